@@ -1,0 +1,1 @@
+"""Corral's own inference worker. Every module is internal; the public surface is `corral worker`."""
