@@ -1,0 +1,3 @@
+from corral_worker.cli import main
+
+main(prog_name="corral worker")

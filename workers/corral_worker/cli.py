@@ -1,0 +1,67 @@
+"""The `corral worker` command. Importing it needs only click, so the control plane can mount it."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXTRA_MODULES = ("torch", "numpy", "safetensors", "grpc_health")
+POSITIVE = click.IntRange(min=1)
+
+
+def _option(flag: str, **attributes: Any) -> Any:
+    variable = "CORRAL_" + flag.removeprefix("--").replace("-", "_").upper()
+    attributes.setdefault("show_default", True)
+    return click.option(flag, envvar=variable, show_envvar=True, **attributes)
+
+
+@click.command("worker")
+@_option("--model", default=DEFAULT_MODEL, help="A Hugging Face name or a folder.")
+@_option("--served-model-name", show_default="the --model value", help="The name that clients ask for.")
+@_option("--host", default="127.0.0.1", help="The address to listen on.")
+@_option("--port", type=click.IntRange(0, 65535), default=50051, help="0 picks a free one.")
+@_option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
+@_option("--threads", type=POSITIVE, show_default="the available cores", help="CPU threads for the model.")
+@_option("--cache-mb", type=POSITIVE, default=1024, help="The size of the KV cache in MiB.")
+@_option("--context-length", type=POSITIVE, show_default="the model's", help="Prompt and output tokens.")
+@_option("--max-running-requests", type=POSITIVE, default=64, help="Requests in the batch at once.")
+@_option(
+    "--max-waiting-requests", type=click.IntRange(min=0), default=1024, help="Requests queued behind them."
+)
+@_option(
+    "--shutdown-grace-secs",
+    type=click.FloatRange(min=0),
+    default=30.0,
+    help="How long accepted requests may run on after SIGTERM.",
+)
+@_option("--exit-with-stdin", is_flag=True, hidden=True)
+def main(exit_with_stdin: bool, **options: Any) -> None:
+    """Serve one model over gRPC."""
+    if missing := [module for module in EXTRA_MODULES if find_spec(module) is None]:
+        raise click.ClickException(
+            f"{missing[0]} is missing; install the `worker` extra: pip install '.[worker]' in Corral's checkout"
+        )
+
+    from corral_worker import process
+    from corral_worker.errors import StartupError, describe
+    from corral_worker.settings import Settings
+
+    if exit_with_stdin:
+        process.watch_stdin()
+    options["served_model_name"] = options["served_model_name"] or options["model"]
+    options["threads"] = options["threads"] or process.available_cores()
+    settings = Settings(**options)
+    process.limit_threads(settings.threads)
+    process.set_up_logging()
+
+    import asyncio
+
+    from corral_worker.server.lifecycle import serve
+
+    try:
+        asyncio.run(serve(settings))
+    except StartupError as error:
+        click.echo(f"Error: {describe(error)}", err=True)
+        process.exit_now(1)
+    process.exit_now(0)

@@ -1,0 +1,1 @@
+"""The few ops that models are built from, behind one interface."""

@@ -1,0 +1,52 @@
+"""The interface between models and the code that does their arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The new tokens of several sequences, laid end to end."""
+
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens], each within its sequence
+    slots: Tensor  # [tokens], where in the cache each one's key and value go
+    page_table: Tensor  # [sequences, most pages], padded with zeros
+    query_lengths: list[int]  # new tokens of each sequence
+    context_lengths: list[int]  # all tokens of each sequence, the new ones included
+    logit_rows: Tensor  # the tokens that a next one is sampled after
+
+
+class Rotation(NamedTuple):
+    """Both `[tokens, 1, head_size]`. A head becomes `head * cos + head with its halves swapped * sin`."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+PagedAttention = Callable[[Tensor, Tensor], Tensor]
+"""Takes queries `[tokens, heads, head_size]` and one layer's cache; the result is shaped like the queries."""
+
+
+class Kernels(Protocol):
+    """A layer's cache is laid out as `cache.storage.allocate_cache` says."""
+
+    name: str
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the normalized sum."""
+
+    def rotate_and_store(self, qkv: Tensor, rotation: Rotation, cache: Tensor, slots: Tensor) -> Tensor:
+        """Store rotated keys and plain values at `slots`, and return the rotated queries.
+
+        `qkv` is `[tokens, heads + 2 * kv_heads, head_size]`, and may be overwritten.
+        """
+
+    def paged_attention(self, batch: Batch) -> PagedAttention:
+        """Prepare causal attention for a batch once; every layer then calls the result."""
+
+    def silu_and_multiply(self, x: Tensor) -> Tensor:
+        """SiLU of the first half of each row, times its second half."""

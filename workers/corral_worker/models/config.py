@@ -1,0 +1,103 @@
+"""What `config.json` and `generation_config.json` say about a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from corral_worker.errors import StartupError
+from corral_worker.models.files import read_json
+from corral_worker.scheduler.sampling import Sampling
+
+ARCHITECTURES = ("LlamaForCausalLM",)
+SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    architecture: str
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context_length: int
+    norm_eps: float
+    rope_theta: float
+    attention_bias: bool
+    mlp_bias: bool
+    tied_embeddings: bool
+    dtype: str | None
+    bos_token: int | None
+    pad_token: int | None
+    eos_tokens: frozenset[int]
+    sampling_defaults: Mapping[str, Any]
+
+
+def read_config(folder: Path) -> ModelConfig:
+    config = read_json(folder / "config.json")
+    generation_path = folder / "generation_config.json"
+    generation = read_json(generation_path) if generation_path.exists() else {}
+    try:
+        return _parse(config, generation)
+    except KeyError as error:
+        raise StartupError(f"{folder / 'config.json'} has no {error}") from error
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise StartupError(f"the configuration in {folder} is invalid: {error}") from error
+
+
+def _parse(config: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
+    architecture = (config.get("architectures") or [config["model_type"]])[0]
+    _require("architecture", architecture, ARCHITECTURES)
+    _require("activation", config.get("hidden_act", "silu"), ("silu",))
+    if config.get("quantization_config"):
+        raise StartupError("unsupported quantized checkpoint; supported: float32, float16, bfloat16")
+
+    heads = int(config["num_attention_heads"])
+    vocab_size = int(config["vocab_size"])
+    defaults = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
+    Sampling(**defaults)  # a bad default would otherwise be blamed on each client
+    eos_tokens = _token_set(config.get("eos_token_id")) | _token_set(generation.get("eos_token_id"))
+    return ModelConfig(
+        architecture=architecture,
+        model_type=config.get("model_type", ""),
+        vocab_size=vocab_size,
+        hidden_size=int(config["hidden_size"]),
+        intermediate_size=int(config["intermediate_size"]),
+        layers=int(config["num_hidden_layers"]),
+        heads=heads,
+        kv_heads=int(config.get("num_key_value_heads") or heads),
+        head_size=int(config.get("head_dim") or config["hidden_size"] // heads),
+        context_length=int(config.get("max_position_embeddings", 2048)),
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
+        rope_theta=_rope_theta(config),
+        attention_bias=bool(config.get("attention_bias")),
+        mlp_bias=bool(config.get("mlp_bias")),
+        tied_embeddings=bool(config.get("tie_word_embeddings")),
+        dtype=config.get("dtype") or config.get("torch_dtype"),
+        bos_token=config.get("bos_token_id"),
+        pad_token=config.get("pad_token_id"),
+        eos_tokens=frozenset(token for token in eos_tokens if 0 <= token < vocab_size),
+        sampling_defaults=defaults,
+    )
+
+
+def _rope_theta(config: dict[str, Any]) -> float:
+    # Before transformers 5, `rope_theta` and `rope_scaling` stood where `rope_parameters` does.
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    _require("rope scaling", rope.get("rope_type") or rope.get("type") or "default", ("default",))
+    return float(rope.get("rope_theta") or config.get("rope_theta") or 10000)
+
+
+def _require(what: str, value: str, supported: tuple[str, ...]) -> None:
+    if value not in supported:
+        raise StartupError(f"unsupported {what} {value}; supported: {', '.join(supported)}")
+
+
+def _token_set(value: int | list[int] | None) -> set[int]:
+    if value is None:
+        return set()
+    return set(value) if isinstance(value, list) else {value}

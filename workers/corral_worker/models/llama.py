@@ -1,0 +1,77 @@
+"""The Llama architecture, over a flat batch of tokens and a paged cache."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from corral_worker.kernels.base import Batch, Kernels, PagedAttention, Rotation
+from corral_worker.models.config import ModelConfig
+from corral_worker.models.layers import Linear, Rotary
+from corral_worker.models.weights import Weights
+
+
+class Attention:
+    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._head_size = config.head_size
+        hidden, bias = config.hidden_size, config.attention_bias
+        q_size, kv_size = config.heads * config.head_size, config.kv_heads * config.head_size
+        sizes = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        self._qkv = Linear.load(weights, prefix, hidden, sizes, bias)
+        self._out = Linear.load(weights, prefix, q_size, {"o_proj": hidden}, bias)
+
+    def __call__(
+        self, x: Tensor, cache: Tensor, slots: Tensor, rotation: Rotation, attend: PagedAttention
+    ) -> Tensor:
+        qkv = self._qkv(x).view(len(x), -1, self._head_size)
+        queries = self._kernels.rotate_and_store(qkv, rotation, cache, slots)
+        return self._out(attend(queries, cache).flatten(1))
+
+
+class FeedForward:
+    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, kernels: Kernels) -> None:
+        self._kernels = kernels
+        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        self._gate_up = Linear.load(weights, prefix, hidden, {"gate_proj": inner, "up_proj": inner}, bias)
+        self._down = Linear.load(weights, prefix, inner, {"down_proj": hidden}, bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._kernels.silu_and_multiply(self._gate_up(x)))
+
+
+class Layer:
+    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, kernels: Kernels) -> None:
+        self.attention_norm = weights.take(f"{prefix}.input_layernorm.weight", config.hidden_size)
+        self.attention = Attention(config, weights, f"{prefix}.self_attn", kernels)
+        self.feed_forward_norm = weights.take(f"{prefix}.post_attention_layernorm.weight", config.hidden_size)
+        self.feed_forward = FeedForward(config, weights, f"{prefix}.mlp", kernels)
+
+
+class Llama:
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._eps = config.norm_eps
+        self._rotary = Rotary(config.head_size, config.rope_theta, weights.dtype, weights.device)
+        table_shape = (config.vocab_size, config.hidden_size)
+        self._embeddings = weights.take("model.embed_tokens.weight", *table_shape)
+        self._layers = [Layer(config, weights, f"model.layers.{i}", kernels) for i in range(config.layers)]
+        self._norm = weights.take("model.norm.weight", config.hidden_size)
+        tied = config.tied_embeddings
+        self._head = Linear(self._embeddings if tied else weights.take("lm_head.weight", *table_shape))
+
+    def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+        """Store the batch's keys and values, and return float32 logits for its `logit_rows`."""
+        add_norm = self._kernels.add_rms_norm
+        rotation = self._rotary(batch.positions)
+        attend = self._kernels.paged_attention(batch)
+
+        x = self._embeddings[batch.tokens]
+        residual = torch.zeros_like(x)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            x = add_norm(x, residual, layer.attention_norm, self._eps)
+            x = layer.attention(x, cache, batch.slots, rotation, attend)
+            x = add_norm(x, residual, layer.feed_forward_norm, self._eps)
+            x = layer.feed_forward(x)
+        x = add_norm(x[batch.logit_rows], residual[batch.logit_rows], self._norm, self._eps)
+        return self._head(x).float()

@@ -1,0 +1,51 @@
+"""What must be set up in the process before torch and gRPC are imported, and how it ends."""
+
+import contextlib
+import logging
+import math
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import NoReturn
+
+
+def available_cores() -> int:
+    """The cores that this process may use, going by its affinity and its container's CPU quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # no cgroup, or a quota of "max"
+        return cores
+
+
+def limit_threads(threads: int) -> None:
+    """The math libraries read these once, as they load."""
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's pool, which nothing here uses
+    # An OpenMP thread that spins between ops takes a core from the worker next door.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def set_up_logging() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors also reach us as exceptions
+    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("corral_worker").setLevel(logging.INFO)
+
+
+def watch_stdin() -> None:
+    """Exit when stdin closes, which it does however the parent dies."""
+
+    def watch() -> None:
+        with contextlib.suppress(OSError):
+            while os.read(0, 4096):
+                pass
+        exit_now(0)
+
+    threading.Thread(target=watch, name="stdin", daemon=True).start()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Skip Python's teardown: it waits for downloads, and aborts if a thread is inside torch."""
+    os._exit(status)

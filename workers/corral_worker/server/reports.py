@@ -1,0 +1,89 @@
+"""The answers to GetModelInfo, GetServerInfo and GetLoads."""
+
+import json
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib import metadata
+
+from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
+
+from corral_worker.cache.pages import PAGE_SIZE
+from corral_worker.server.model import LoadedModel
+from corral_worker.settings import Settings
+
+try:
+    VERSION = f"corral-{metadata.version('corral')}"
+except metadata.PackageNotFoundError:  # run from a source tree
+    VERSION = "corral"
+
+
+def model_info(settings: Settings, model: LoadedModel) -> pb.GetModelInfoResponse:
+    config = model.config
+    return pb.GetModelInfoResponse(
+        model_path=model.path,
+        tokenizer_path=model.path,
+        served_model_name=settings.served_model_name,
+        model_type=config.model_type,
+        architectures=[config.architecture],
+        max_context_length=model.context_length,
+        max_req_input_len=model.context_length - 1,
+        vocab_size=config.vocab_size,
+        eos_token_ids=sorted(config.eos_tokens),
+        pad_token_id=config.pad_token,
+        bos_token_id=config.bos_token,
+        default_sampling_params_json=json.dumps(config.sampling_defaults) if config.sampling_defaults else "",
+        model_dtype=model.dtype,
+    )
+
+
+def server_info(settings: Settings, model: LoadedModel, started: datetime) -> pb.GetServerInfoResponse:
+    load = model.engine.load()
+    info = pb.GetServerInfoResponse(
+        active_requests=load.running + load.waiting,
+        uptime_seconds=(datetime.now(UTC) - started).total_seconds(),
+        max_total_num_tokens=model.cache_tokens,
+        tokenspeed_version=VERSION,
+    )
+    info.server_args.update(
+        asdict(settings) | {"device": model.device, "context_length": model.context_length}
+    )
+    info.scheduler_info.update({"page_size": PAGE_SIZE, "kernels": model.kernels})
+    info.start_time.FromDatetime(started)
+    return info
+
+
+def loads(settings: Settings, model: LoadedModel) -> pb.GetLoadsResponse:
+    """Every section, whatever was asked for: none costs anything."""
+    load = model.engine.load()
+    usage = load.used_tokens / model.cache_tokens
+    rank = pb.SchedulerLoad(
+        num_running_reqs=load.running,
+        num_waiting_reqs=load.waiting,
+        num_total_reqs=load.running + load.waiting,
+        num_used_tokens=load.used_tokens,
+        num_waiting_uncached_tokens=load.waiting_tokens,
+        max_total_num_tokens=model.cache_tokens,
+        max_running_requests=settings.max_running_requests,
+        token_usage=usage,
+        active_token_usage=usage,
+        gen_throughput=load.tokens_per_sec,
+        utilization=load.running / settings.max_running_requests,
+        memory=pb.MemoryMetrics(
+            weight_gb=model.weight_bytes / 2**30,
+            kv_cache_gb=model.cache_bytes / 2**30,
+            token_capacity=model.cache_tokens,
+        ),
+        queues=pb.QueueMetrics(waiting=load.waiting, retracted=load.preempted),
+    )
+    aggregate = pb.AggregateMetrics(
+        total_running_reqs=rank.num_running_reqs,
+        total_waiting_reqs=rank.num_waiting_reqs,
+        total_reqs=rank.num_total_reqs,
+        avg_token_usage=rank.token_usage,
+        avg_throughput=rank.gen_throughput,
+        avg_utilization=rank.utilization,
+    )
+    now = datetime.now(UTC).isoformat()
+    return pb.GetLoadsResponse(
+        timestamp=now, version=VERSION, dp_rank_count=1, loads=[rank], aggregate=aggregate
+    )

@@ -1,0 +1,18 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The command line, with its defaults worked out."""
+
+    model: str
+    served_model_name: str
+    host: str
+    port: int
+    device: str
+    threads: int
+    cache_mb: int
+    context_length: int | None
+    max_running_requests: int
+    max_waiting_requests: int
+    shutdown_grace_secs: float
