@@ -1,5 +1,6 @@
 """The `corral worker` command. Importing it needs only click, so the control plane can mount it."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,7 +11,7 @@ EXTRA_MODULES = ("torch", "numpy", "safetensors", "grpc_health")
 POSITIVE = click.IntRange(min=1)
 
 
-def _option(flag: str, **attributes: Any) -> Any:
+def _option(flag: str, **attributes: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
     variable = "CORRAL_" + flag.removeprefix("--").replace("-", "_").upper()
     attributes.setdefault("show_default", True)
     return click.option(flag, envvar=variable, show_envvar=True, **attributes)
@@ -24,7 +25,12 @@ def _option(flag: str, **attributes: Any) -> Any:
 @_option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @_option("--threads", type=POSITIVE, show_default="the available cores", help="CPU threads for the model.")
 @_option("--cache-mb", type=POSITIVE, default=1024, help="The size of the KV cache in MiB.")
-@_option("--context-length", type=POSITIVE, show_default="the model's", help="Prompt and output tokens.")
+@_option(
+    "--context-length",
+    type=click.IntRange(min=2),
+    show_default="the model's",
+    help="Prompt and output tokens.",
+)
 @_option("--max-running-requests", type=POSITIVE, default=64, help="Requests in the batch at once.")
 @_option(
     "--max-waiting-requests", type=click.IntRange(min=0), default=1024, help="Requests queued behind them."
@@ -40,7 +46,7 @@ def main(exit_with_stdin: bool, **options: Any) -> None:
     """Serve one model over gRPC."""
     if missing := [module for module in EXTRA_MODULES if find_spec(module) is None]:
         raise click.ClickException(
-            f"{missing[0]} is missing; install the `worker` extra: pip install '.[worker]' in Corral's checkout"
+            f"{missing[0]} is missing; install Corral's `worker` extra: pip install '.[worker]'"
         )
 
     from corral_worker import process
@@ -60,7 +66,8 @@ def main(exit_with_stdin: bool, **options: Any) -> None:
     from corral_worker.server.lifecycle import serve
 
     try:
-        asyncio.run(serve(settings))
+        # Not asyncio.run: it cancels open health watches on its way out, and gRPC prints a traceback each.
+        asyncio.new_event_loop().run_until_complete(serve(settings))
     except StartupError as error:
         click.echo(f"Error: {describe(error)}", err=True)
         process.exit_now(1)

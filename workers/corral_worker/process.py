@@ -30,6 +30,8 @@ def limit_threads(threads: int) -> None:
 
 def set_up_logging() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors also reach us as exceptions
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("corral_worker").setLevel(logging.INFO)
 

@@ -20,7 +20,7 @@ class Weights:
         self._files: dict[str, Any] = {}
         for path in paths:
             try:
-                file = safe_open(path, framework="pt")
+                file: Any = safe_open(path, framework="pt")
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"cannot read checkpoint {path}: {error}") from error
             self._files.update(dict.fromkeys(file.keys(), file))

@@ -10,7 +10,7 @@ class Health:
     def __init__(self) -> None:
         self.serving = False
         self.message = "starting"
-        self.standard_service = health.aio.HealthServicer()
+        self.standard_service = health.aio.HealthServicer()  # type: ignore[attr-defined]
 
     async def set(self, serving: bool, message: str) -> None:
         self.serving, self.message = serving, message

@@ -1,7 +1,6 @@
 """The life of a worker: bind, load, serve, drain."""
 
 import asyncio
-import contextlib
 import logging
 import signal
 import threading
@@ -76,10 +75,9 @@ def _run_engine(
         loop.call_soon_threadsafe(events.put_nowait, model)
         model.engine.run(lambda updates: loop.call_soon_threadsafe(streams.deliver, updates))
     except BaseException as error:
-        with contextlib.suppress(RuntimeError):  # the loop has closed: the process is ending
-            loop.call_soon_threadsafe(events.put_nowait, error)
-            # While draining, `serve` reads no more events.
-            loop.call_soon_threadsafe(streams.abort_all, grpc.StatusCode.INTERNAL, _failure(error))
+        loop.call_soon_threadsafe(events.put_nowait, error)
+        # While draining, `serve` reads no more events.
+        loop.call_soon_threadsafe(streams.abort_all, grpc.StatusCode.INTERNAL, _failure(error))
 
 
 def _watch_signals(loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event]) -> None:
