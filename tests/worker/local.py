@@ -1,0 +1,87 @@
+"""Running the engine, and transformers as its reference, inside the test process."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import torch
+
+from corral_worker.cache.pages import PagePool
+from corral_worker.cache.storage import allocate_cache
+from corral_worker.kernels.torch_ops import TorchKernels
+from corral_worker.models.config import read_config
+from corral_worker.models.files import ModelFiles
+from corral_worker.models.llama import Llama
+from corral_worker.models.weights import Weights
+from corral_worker.runner.runner import ModelRunner
+from corral_worker.scheduler.engine import Engine
+from corral_worker.scheduler.request import Request
+from corral_worker.scheduler.sampling import Sampling
+from corral_worker.scheduler.scheduler import Scheduler
+
+CPU = torch.device("cpu")
+GREEDY = Sampling(temperature=0)
+
+
+def copy_model(source: Path, target: Path, **config: Any) -> Path:
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    edit_json(target / "config.json", **config)
+    return target
+
+
+def edit_json(path: Path, **changes: Any) -> None:
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_prompt(length: int) -> list[int]:
+    return Random(length).choices(range(3, 259), k=length)
+
+
+def load(model: Path | str, pages: int = 64) -> tuple[Llama, Sequence[torch.Tensor]]:
+    """The cache is full of NaN, so reading a slot that was never written shows."""
+    files = ModelFiles(str(model))
+    config = read_config(files.folder)
+    caches = [cache.fill_(torch.nan) for cache in allocate_cache(config, pages, torch.float32, CPU)]
+    return Llama(config, Weights(files.weights(), torch.float32, CPU), TorchKernels()), caches
+
+
+def generate(
+    model: Path | str,
+    requests: list[Request],
+    pages: int = 64,
+    max_running: int = 16,
+    step_tokens: int = 1024,
+) -> int:
+    """Run the requests to their end. Returns the most that were ever preempted at once."""
+    scheduler = Scheduler(PagePool(pages), max_running, step_tokens)
+    engine = Engine(scheduler, ModelRunner(*load(model, pages)).run)
+    for request in requests:
+        engine.add(request)
+    preempted = 0
+    while not scheduler.idle:
+        engine.step()
+        preempted = max(preempted, engine.load().preempted)
+    return preempted
+
+
+def reference(model: Path | str) -> Any:
+    from transformers import LlamaForCausalLM
+
+    return LlamaForCausalLM.from_pretrained(model, dtype=torch.float32)
+
+
+def reference_tokens(model: Any, prompt: list[int], count: int, **options: Any) -> list[int]:
+    """`count` greedy tokens, going past any end of sequence."""
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=count,
+        do_sample=False,
+        eos_token_id=-1,
+        **options,
+    )
+    return output[0, len(prompt) :].tolist()

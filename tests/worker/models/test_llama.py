@@ -1,0 +1,77 @@
+import pytest
+import torch
+
+from corral_worker.cli import DEFAULT_MODEL
+from corral_worker.runner.batch import build_batch
+from corral_worker.scheduler.request import Chunk, Request
+from tests.worker.local import (
+    CPU,
+    GREEDY,
+    copy_model,
+    edit_json,
+    generate,
+    load,
+    random_prompt,
+    reference,
+    reference_tokens,
+)
+
+
+def assert_same_logits(model, expected_model, prompt):
+    """At every position, over pages that are out of order."""
+    llama, caches = load(model)
+    batch = build_batch([Chunk(Request("r", prompt, 1), prompt, 0, [5, 2, 9, 0], samples=True)], CPU)
+    batch.logit_rows.set_(torch.arange(len(prompt)))
+    with torch.no_grad():
+        expected = expected_model(torch.tensor([prompt])).logits[0]
+    torch.testing.assert_close(llama(batch, caches), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"tie_word_embeddings": True},
+        {"num_key_value_heads": 4},
+        {"num_key_value_heads": 1, "head_dim": 32},
+        {"attention_bias": True, "mlp_bias": True},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}, "rms_norm_eps": 0.1},
+    ],
+    ids=str,
+)
+def test_logits_match_transformers(tiny, tmp_path, changes):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(1)
+    model = LlamaForCausalLM(LlamaConfig.from_pretrained(copy_model(tiny, tmp_path, **changes))).eval()
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
+            parameter.data.uniform_(0.5, 1.5)
+    model.save_pretrained(tmp_path)
+    assert_same_logits(tmp_path, model, random_prompt(50))
+
+
+def test_sharded_bfloat16_checkpoint_with_the_old_rope_spelling(tiny, tmp_path):
+    reference(tiny).bfloat16().save_pretrained(tmp_path, max_shard_size="50KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    edit_json(tmp_path / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500.0})
+    expected = reference(tmp_path)
+    edit_json(tmp_path / "config.json", rope_parameters=None, rope_scaling=None, rope_theta=500.0)
+    assert_same_logits(tmp_path, expected, random_prompt(50))
+
+
+def test_smollm2_gives_transformers_logits_and_tokens():
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)[
+        "input_ids"
+    ]
+    expected = reference(DEFAULT_MODEL)
+    assert_same_logits(DEFAULT_MODEL, expected, prompt)
+
+    request = Request("r", prompt, 8, sampling=GREEDY)
+    generate(DEFAULT_MODEL, [request])
+    assert request.output == reference_tokens(expected, prompt, 8)
+    assert "Paris" in tokenizer.decode(request.output)

@@ -1,0 +1,99 @@
+import math
+from collections import Counter
+from random import Random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corral_worker.runner.penalties import adjust_logits
+from corral_worker.runner.sampler import LIKELY_NUCLEUS, sample
+from corral_worker.scheduler.request import Request
+from corral_worker.scheduler.sampling import Sampling
+
+PROBS = [0.1, 0.4, 0.2, 0.3]
+
+
+def frequencies(probs, sampling, draws=4000):
+    random = Random(0)
+    requests = [Request("r", [0], 1, sampling=sampling, random=random) for _ in range(draws)]
+    counts = Counter(sample(torch.tensor(probs).log().repeat(draws, 1), requests))
+    return [counts[token] / draws for token in range(len(probs))]
+
+
+@pytest.mark.parametrize(
+    ("fields", "weights"),
+    [
+        ({}, [1, 4, 2, 3]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+        ({"temperature": 1e-30}, [0, 1, 0, 0]),
+        ({"temperature": 0.5}, [1, 16, 4, 9]),
+        ({"temperature": 1e38}, [1, 1, 1, 1]),
+        ({"top_k": 2}, [0, 4, 0, 3]),
+        ({"top_k": 1000}, [1, 4, 2, 3]),
+        ({"top_p": 0.75}, [0, 4, 2, 3]),
+        ({"top_p": 1e-30}, [0, 1, 0, 0]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4, 0, 3]),
+        ({"min_p": 0.6}, [0, 4, 0, 3]),
+        ({"min_p": 1}, [0, 1, 0, 0]),
+        ({"logit_bias": {0: math.log(5), 1: -100}}, [5, 0, 2, 3]),
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution(fields, weights):
+    seen = frequencies(PROBS, Sampling(**fields))
+    assert seen == pytest.approx([weight / sum(weights) for weight in weights], abs=0.025)
+    assert [share > 0 for share in seen] == [weight > 0 for weight in weights]
+
+
+def test_a_wide_nucleus_is_kept_whole():
+    vocab = 4 * LIKELY_NUCLEUS
+    seen = frequencies([1 - token * 1e-6 for token in range(vocab)], Sampling(top_p=0.5), draws=300)
+    assert LIKELY_NUCLEUS * 1.9 < max(token for token, share in enumerate(seen) if share) < vocab / 2
+
+
+def test_each_row_keeps_its_own_settings():
+    rows = [Sampling(top_k=1), Sampling(temperature=0), Sampling(), Sampling(top_p=0.6), Sampling(min_p=0.4)]
+    requests = [Request("r", [0], 1, sampling=row, random=Random(i)) for i, row in enumerate(rows * 100)]
+    tokens = sample(torch.tensor(PROBS).log().repeat(len(requests), 1), requests)
+    assert [set(tokens[i::5]) for i in range(5)] == [{1}, {1}, {0, 1, 2, 3}, {1, 3}, {1, 2, 3}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"repetition_penalty": 2}, [2, -8, 2, 4]),
+        ({"frequency_penalty": 0.5}, [4, -5, 3.5, 4]),
+        ({"presence_penalty": 0.5}, [4, -4.5, 3.5, 4]),
+    ],
+)
+def test_penalties(fields, expected):
+    logits = torch.tensor([4.0, -4.0, 4.0, 4.0])
+    adjust_logits(logits, Request("r", [0], 9, sampling=Sampling(**fields), output=[1, 2, 1]))
+    assert logits.tolist() == expected
+
+
+def floats(low, high, **options):
+    return st.floats(low, high, width=32, **options)
+
+
+LARGEST = torch.finfo(torch.float32).max
+VALID_SAMPLING = st.builds(
+    Sampling,
+    temperature=floats(0, LARGEST) | floats(0, 2**-10),
+    top_p=floats(0, 1),
+    top_k=st.integers(-1, 2**31 - 1),
+    min_p=floats(0, 1),
+    frequency_penalty=floats(-2, 2),
+    presence_penalty=floats(-2, 2),
+    repetition_penalty=floats(0, LARGEST, exclude_min=True),
+    logit_bias=st.dictionaries(st.integers(0, 4), floats(-LARGEST, LARGEST)),
+)
+
+
+@settings(max_examples=300, deadline=None)
+@given(VALID_SAMPLING, st.lists(st.integers(0, 4), max_size=5))
+def test_any_valid_settings_give_an_allowed_token(sampling, output):
+    request = Request("r", [1, 2], 9, 9, stop_tokens=frozenset({0, 4}), sampling=sampling, output=output)
+    assert sample(torch.tensor([[9.0, 30.0, -30.0, 0.0, 9.0]]), [request])[0] in (1, 2, 3)
