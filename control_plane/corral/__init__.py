@@ -1,1 +1,1 @@
-"""Corral, a control plane for LLM inference workers. Every module is internal; see docs/ for what is public."""
+"""Corral, a control plane for LLM inference workers. Every module is internal: docs/ says what is public."""

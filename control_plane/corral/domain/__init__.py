@@ -1,0 +1,1 @@
+"""Specs, states, snapshots and errors. No I/O."""

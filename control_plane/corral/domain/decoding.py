@@ -1,0 +1,100 @@
+"""Strict decoding of what operators send, with errors that name the field and the fix."""
+
+import difflib
+import re
+from collections.abc import Hashable, Iterable
+from functools import cache
+from typing import Any, ClassVar, TypeVar, cast
+
+import msgspec
+from msgspec import inspect
+
+from corral.domain.errors import InvalidRequest
+
+T = TypeVar("T")
+
+
+class Input(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A document written by an operator."""
+
+    #: Fields that SMG takes and Corral does not act on.
+    unsupported: ClassVar[frozenset[str]] = frozenset()
+    #: Other accepted spellings of a field.
+    synonyms: ClassVar[dict[str, str]] = {}
+
+
+def decode(body: bytes, into: type[T]) -> T:
+    try:
+        document = msgspec.json.decode(body) if body.strip() else {}
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}", code="invalid_json") from None
+    return convert(document, into)
+
+
+def convert(document: Any, into: type[T]) -> T:
+    try:
+        return msgspec.convert(_checked(document, _shape(cast(Hashable, into)), ""), into)
+    except msgspec.ValidationError as error:
+        raise invalid_field(error) from None
+
+
+def invalid_field(error: msgspec.ValidationError) -> InvalidRequest:
+    problem, _, place = str(error).partition(" - at ")
+    if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
+        param = f"{place.strip('`$')}.{missing[1]}".lstrip(".")
+        return InvalidRequest(
+            f"The field {param!r} is required", code="missing_required_parameter", param=param
+        )
+    path = place.rpartition("`$")[2].strip("`.")
+    return InvalidRequest(f"Bad {path or 'body'}: {problem}", code="invalid_value", param=path or None)
+
+
+def suggestion(word: str, valid: Iterable[str]) -> str:
+    choices = sorted(valid)
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Valid ones: {', '.join(choices) or 'none'}."
+
+
+@cache
+def _shape(into: Hashable) -> inspect.Type:
+    return inspect.type_info(into)
+
+
+def _checked(value: Any, shape: inspect.Type, path: str) -> Any:
+    """Check field names and choices, which msgspec would refuse without saying what is valid."""
+    match shape, value:
+        case inspect.Metadata(), _:
+            return _checked(value, shape.type, path)
+        case inspect.UnionType(), _:
+            for option in shape.types:
+                value = _checked(value, option, path)
+        case inspect.StructType(), dict():
+            return _checked_fields(value, shape, path)
+        case inspect.VarTupleType(), list():
+            return [_checked(item, shape.item_type, f"{path}[{index}]") for index, item in enumerate(value)]
+        case inspect.LiteralType(), str():
+            choice = value.strip().lower()
+            if choice not in shape.values:
+                message = f"Bad {path}: {value!r} is not one of {', '.join(map(str, shape.values))}"
+                raise InvalidRequest(message, code="invalid_value", param=path)
+            return choice
+    return value
+
+
+def _checked_fields(document: dict[str, Any], shape: inspect.StructType, path: str) -> dict[str, Any]:
+    assert issubclass(shape.cls, Input)
+    fields = {field.encode_name: field.type for field in shape.fields}
+    checked = {}
+    for written, value in document.items():
+        name = shape.cls.synonyms.get(written, written)
+        place = f"{path}.{written}".lstrip(".")
+        if name in shape.cls.unsupported:
+            message = f"Corral does not act on the field {place!r}; leave it out"
+            raise InvalidRequest(message, code="unsupported_field", param=place)
+        if name not in fields:
+            message = f"Unknown field {place!r}. {suggestion(name, fields)}"
+            raise InvalidRequest(message, code="unknown_field", param=place)
+        if name in checked:
+            raise InvalidRequest(f"The field {name!r} is given under two names", param=place)
+        checked[name] = _checked(value, fields[name], place)
+    return checked

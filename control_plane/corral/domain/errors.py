@@ -1,0 +1,45 @@
+"""Errors whose message is meant for the person who caused them."""
+
+from typing import Any
+
+
+class CorralError(Exception):
+    status = 500
+    code = "internal_error"
+
+    def __init__(
+        self, message: str, *, code: str | None = None, param: str | None = None, status: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code or self.code
+        self.status = status or self.status
+        self.param = param
+
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"error": {"message": self.message, "type": kind, "code": self.code, "param": self.param}}
+
+
+class InvalidRequest(CorralError):
+    status = 400
+    code = "bad_request"
+
+
+class NotFound(CorralError):
+    status = 404
+    code = "not_found"
+
+
+class Conflict(CorralError):
+    status = 409
+    code = "conflict"
+
+
+class Unavailable(CorralError):
+    status = 503
+    code = "unavailable"
+
+
+class StartupError(Exception):
+    """The process cannot start. Shown as one line."""

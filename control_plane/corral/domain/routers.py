@@ -1,0 +1,31 @@
+"""What routers report, and what their reports prove about a drain."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from corral.domain.workers import Traffic
+
+
+@dataclass(frozen=True)
+class RouterReport:
+    """A router's snapshot revision and its traffic by worker id, both read at one instant."""
+
+    revision: int
+    traffic: Mapping[str, Traffic]
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """A router that has not yet shown that it is done with a draining worker."""
+
+    address: str
+    in_flight: int
+    silent: bool
+
+    def __str__(self) -> str:
+        if self.silent:
+            return f"the router at {self.address} has gone silent"
+        if self.in_flight:
+            plural = "s" if self.in_flight > 1 else ""
+            return f"{self.in_flight} request{plural} in flight from the router at {self.address}"
+        return f"the router at {self.address} has not yet confirmed the drain"

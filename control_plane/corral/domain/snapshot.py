@@ -1,0 +1,88 @@
+"""The whole fleet at one revision. Routers and the API read nothing else."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from corral.domain.errors import NotFound
+from corral.domain.specs import ModelSettings, Role
+from corral.domain.workers import Worker
+
+
+@dataclass(frozen=True)
+class Model:
+    id: str
+    settings: ModelSettings
+    workers: tuple[Worker, ...]
+
+    def ready_workers(self, role: Role) -> list[Worker]:
+        return [w for w in self.workers if w.spec.worker_type == role and w.status == "ready"]
+
+    @cached_property
+    def unready_reason(self) -> str | None:
+        if self.ready_workers("regular"):
+            return None
+        if not self.workers:
+            return "it has no workers"
+        regular = [worker for worker in self.workers if worker.spec.worker_type == "regular"]
+        if not regular:
+            return (
+                "it has no regular worker, and requests are not split over encode, prefill and decode workers"
+            )
+        counts = Counter(worker.status for worker in regular)
+        return f"no worker is ready ({', '.join(f'{n} {status}' for status, n in sorted(counts.items()))})"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    revision: int = 0
+    workers: Mapping[str, Worker] = field(default_factory=dict)
+    model_settings: Mapping[str, ModelSettings] = field(default_factory=dict)
+
+    @cached_property
+    def models(self) -> dict[str, Model]:
+        members: dict[str, list[Worker]] = defaultdict(list, {name: [] for name in self.model_settings})
+        for worker in self.workers.values():
+            for model_id in worker.model_ids:
+                members[model_id].append(worker)
+        return {
+            model_id: Model(model_id, self.model_settings.get(model_id, ModelSettings()), tuple(workers))
+            for model_id, workers in sorted(members.items())
+        }
+
+    @cached_property
+    def aliases(self) -> dict[str, str]:
+        """Alias to model id. A served model's own name wins, then the model's aliases, then a worker's."""
+        aliases = {
+            alias: model.id
+            for worker in sorted(self.workers.values(), key=lambda worker: worker.lifecycle == "active")
+            for model in worker.models
+            for alias in model.aliases
+        }
+        aliases |= {
+            a: model_id for model_id, settings in self.model_settings.items() for a in settings.aliases
+        }
+        served = {model.id for model in self.models.values() if model.workers}
+        return {alias: model_id for alias, model_id in aliases.items() if alias not in served}
+
+    def find_model(self, name: str) -> Model | None:
+        return self.models.get(self.aliases.get(name, name))
+
+    def require_model(self, name: str) -> Model:
+        model = self.find_model(name)
+        if model is None:
+            raise NotFound(f"No worker serves a model named {name!r}", code="model_not_found")
+        return model
+
+    def aliases_of(self, model_id: str) -> list[str]:
+        return sorted(alias for alias, target in self.aliases.items() if target == model_id)
+
+    def drain_warning(self, worker: Worker) -> str | None:
+        if worker.status != "ready":
+            return None
+        role = worker.spec.worker_type
+        alone = [name for name in worker.model_ids if len(self.models[name].ready_workers(role)) == 1]
+        if not alone:
+            return None
+        return f"{worker.spec.url} is the last ready {role} worker of {', '.join(alone)}"

@@ -1,0 +1,166 @@
+"""What operators ask for: workers, changes to them, drains and model settings."""
+
+from typing import Annotated, ClassVar, Literal, get_args
+
+import msgspec
+from msgspec import UNSET, Meta, UnsetType
+from msgspec.structs import replace
+
+from corral.domain.address import ConnectionMode, parse_address
+from corral.domain.decoding import Input, convert, suggestion
+from corral.domain.errors import InvalidRequest
+
+Role = Literal["regular", "encode", "prefill", "decode"]
+PolicyName = Literal["round_robin", "least_load", "consistent_hashing"]
+Runtime = Literal[
+    "unspecified", "vllm", "sglang", "llamacpp", "tokenspeed", "trtllm", "mlx", "generic", "external"
+]
+ROLES: tuple[Role, ...] = get_args(Role)
+POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
+POLICY_LABEL = "policy"
+
+Name = Annotated[str, Meta(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f]*$(?!\n)")]
+Text = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]*$")]
+ApiKey = Annotated[str, Meta(max_length=4096, pattern=r"^[!-~]+$(?!\n)")]
+Seconds = Annotated[float, Meta(gt=0, le=86_400)]
+Count = Annotated[int, Meta(ge=1, le=1000)]
+Priority = Annotated[int, Meta(ge=0, le=1_000_000, description="Higher tiers get all the traffic they can.")]
+Cost = Annotated[float, Meta(gt=0, le=1_000_000, description="Multiplies the load that least_load sees.")]
+
+
+class ModelSpec(Input, frozen=True, omit_defaults=True):
+    id: Name
+    aliases: tuple[Name, ...] = ()
+    context_length: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+    tokenizer_path: Name | None = None
+    chat_template: Annotated[str, Meta(min_length=1, description="Jinja text, or a file's path.")] | None = (
+        None
+    )
+
+    unsupported: ClassVar = frozenset({"model_type", "tool_parser", "reasoning_parser"})
+
+
+class HealthSpec(Input, frozen=True, omit_defaults=True):
+    """One worker's departures from the health settings."""
+
+    timeout_secs: Seconds | None = None
+    check_interval_secs: Seconds | None = None
+    success_threshold: Count | None = None
+    failure_threshold: Count | None = None
+    disable_health_check: bool | None = None
+
+    unsupported: ClassVar = frozenset({"drain_settle_secs"})
+
+
+class WorkerSpec(Input, frozen=True):
+    """A worker as the operator wants it, less its key. This is what is stored and shown."""
+
+    url: str
+    worker_type: Role = "regular"
+    connection_mode: ConnectionMode | None = None
+    runtime_type: Runtime = "unspecified"
+    models: tuple[ModelSpec, ...] = ()
+    labels: dict[Name, Text] = msgspec.field(default_factory=dict)
+    priority: Priority = 50
+    cost: Cost = 1.0
+    bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    health: HealthSpec = HealthSpec()
+
+    def normalized(self) -> "WorkerSpec":
+        """Check what types cannot, and give the URL its one spelling."""
+        address = parse_address(self.url)
+        if self.connection_mode and address.mode and self.connection_mode != address.mode:
+            message = (
+                f"connection_mode is {self.connection_mode!r}, but the URL's scheme is {address.scheme!r}"
+            )
+            raise InvalidRequest(message, param="connection_mode")
+        if self.connection_mode == "grpc" and address.path:
+            raise InvalidRequest("A gRPC URL has no path", code="invalid_url", param="url")
+        if self.bootstrap_port and self.worker_type not in ("prefill", "encode"):
+            raise InvalidRequest(
+                "Only prefill and encode workers have a bootstrap_port", param="bootstrap_port"
+            )
+        if len({model.id for model in self.models}) < len(self.models):
+            raise InvalidRequest("models lists an id twice", param="models")
+        if (policy := self.labels.get(POLICY_LABEL)) is not None and policy not in POLICY_NAMES:
+            message = (
+                f"The label 'policy' names an unknown policy {policy!r}. {suggestion(policy, POLICY_NAMES)}"
+            )
+            raise InvalidRequest(message, param="labels.policy")
+        return replace(self, url=address.url)
+
+
+class WorkerRequest(WorkerSpec, frozen=True):
+    """A worker to add. Only `url` is needed."""
+
+    api_key: ApiKey | None = None
+
+    synonyms: ClassVar = {"runtime": "runtime_type"}
+    unsupported: ClassVar = frozenset(
+        {
+            "dp_base_url",
+            "dp_rank",
+            "dp_size",
+            "http_pool",
+            "kv_block_size",
+            "kv_connector",
+            "kv_engine_id",
+            "kv_role",
+            "load_monitor_interval_secs",
+            "max_connection_attempts",
+            "provider",
+            "resilience",
+        }
+    )
+
+    def spec(self) -> WorkerSpec:
+        return WorkerSpec(**{name: getattr(self, name) for name in WorkerSpec.__struct_fields__}).normalized()
+
+
+class WorkerPatch(Input, frozen=True):
+    """Fields to change. Labels and health are merged; null removes a label or the key."""
+
+    priority: Priority | None = None
+    cost: Cost | None = None
+    labels: dict[Name, Text | None] | None = None
+    health: HealthSpec | None = None
+    api_key: ApiKey | UnsetType | None = UNSET
+
+    def applied_to(self, spec: WorkerSpec) -> WorkerSpec:
+        labels = spec.labels | (self.labels or {})
+        health = msgspec.to_builtins(spec.health) | msgspec.to_builtins(self.health or {})
+        return replace(
+            spec,
+            priority=spec.priority if self.priority is None else self.priority,
+            cost=spec.cost if self.cost is None else self.cost,
+            labels={name: value for name, value in labels.items() if value is not None},
+            health=convert(health, HealthSpec),
+        ).normalized()
+
+
+class DrainOptions(Input, frozen=True):
+    """With `force`, requests still running at `timeout_secs` are cut; at once, if no time is given."""
+
+    timeout_secs: Annotated[float, Meta(ge=0, le=7 * 86_400)] | None = None
+    force: bool = False
+    reason: Text | None = None
+
+
+class RolePolicies(Input, frozen=True, omit_defaults=True):
+    regular: PolicyName | None = None
+    encode: PolicyName | None = None
+    prefill: PolicyName | None = None
+    decode: PolicyName | None = None
+
+
+class ModelSettings(Input, frozen=True):
+    """A model's routing policy (one name, or one for each role) and its other names."""
+
+    policy: PolicyName | RolePolicies | None = None
+    aliases: tuple[Name, ...] = ()
+
+    def policy_for(self, role: Role) -> PolicyName | None:
+        if isinstance(self.policy, RolePolicies):
+            policy: PolicyName | None = getattr(self.policy, role)
+            return policy
+        return self.policy

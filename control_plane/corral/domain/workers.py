@@ -1,0 +1,139 @@
+"""A registered worker: its spec, what was discovered about it, its health and its lifecycle."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from msgspec import Struct
+
+from corral.domain.address import Address, parse_address
+from corral.domain.specs import WorkerSpec
+
+Lifecycle = Literal["pending", "failed", "active", "draining", "drained"]
+Status = Literal["pending", "ready", "not_ready", "failed", "draining", "drained"]
+Circuit = Literal["closed", "half_open", "open"]
+
+LOST_KEY = "its api_key was stored under another secret key: restore CORRAL_SECRET_KEY, or set api_key again"
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """All that is needed to call an engine."""
+
+    address: Address
+    api_key: str | None = field(default=None, repr=False)
+
+
+class EngineModel(Struct, frozen=True, omit_defaults=True):
+    """A model as its engine describes it."""
+
+    id: str
+    aliases: tuple[str, ...] = ()
+    context_length: int | None = None
+    tokenizer_path: str | None = None
+    sampling_defaults: dict[str, float] = {}
+
+
+class ServedModel(Struct, frozen=True, omit_defaults=True):
+    """A model as it is routed: the engine's description under the spec's overrides."""
+
+    id: str
+    engine_name: str
+    aliases: tuple[str, ...] = ()
+    context_length: int | None = None
+    tokenizer_path: str | None = None
+    sampling_defaults: dict[str, float] = {}
+    tokenizer_hash: str | None = None
+
+
+class Facts(Struct, frozen=True):
+    """What the last finished probe found."""
+
+    url: str
+    runtime_type: str
+    version: str | None
+    dp_size: int | None
+    listed: tuple[EngineModel, ...]
+    models: tuple[ServedModel, ...]
+
+
+class Traffic(Struct, frozen=True):
+    """One router's dealings with one worker."""
+
+    in_flight: int = 0
+    requests_total: int = 0
+    circuit: Circuit = "closed"
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    id: str
+    source: str
+    created_at: float
+    spec: WorkerSpec
+    api_key: str | None = field(repr=False)
+    key_lost: bool
+    #: Rises with each command that outdates running jobs and probes.
+    generation: int
+    lifecycle: Lifecycle
+    #: Why the last job is waiting or has failed.
+    job_error: str | None
+    drain_reason: str | None
+    #: The first snapshot in which the worker is draining.
+    drain_revision: int | None
+    #: Routers must end the requests that they still have there.
+    cut: bool
+    facts: Facts | None
+    #: Why the prober holds it to be down.
+    health_error: str | None
+
+    @property
+    def status(self) -> Status:
+        if self.lifecycle != "active":
+            return self.lifecycle
+        return "not_ready" if self.health_error or self.key_lost else "ready"
+
+    @property
+    def last_error(self) -> str | None:
+        if self.key_lost:
+            return LOST_KEY
+        if self.lifecycle == "active":
+            return self.health_error or self.job_error
+        return self.job_error
+
+    @property
+    def models(self) -> tuple[ServedModel, ...]:
+        return self.facts.models if self.facts else ()
+
+    @property
+    def model_ids(self) -> list[str]:
+        return [model.id for model in self.models or self.spec.models]
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(parse_address(self.facts.url if self.facts else self.spec.url), self.api_key)
+
+
+def serve_models(spec: WorkerSpec, listed: tuple[EngineModel, ...]) -> tuple[ServedModel, ...]:
+    """Every listed model is routed, unless the spec names the ones it wants."""
+    if not spec.models:
+        return tuple(
+            ServedModel(m.id, m.id, m.aliases, m.context_length, m.tokenizer_path, m.sampling_defaults)
+            for m in listed
+        )
+    by_id = {model.id: model for model in listed}
+    served = []
+    for wanted in spec.models:
+        # An engine with one model leaves no doubt about what another name stands for.
+        found = by_id.get(wanted.id) or (listed[0] if len(listed) == 1 else EngineModel(wanted.id))
+        served.append(
+            ServedModel(
+                id=wanted.id,
+                engine_name=found.id,
+                aliases=wanted.aliases,
+                context_length=wanted.context_length or found.context_length,
+                tokenizer_path=wanted.tokenizer_path or found.tokenizer_path,
+                sampling_defaults=found.sampling_defaults,
+            )
+        )
+    return tuple(served)

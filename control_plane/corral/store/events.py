@@ -1,0 +1,52 @@
+"""The audit log."""
+
+import sqlalchemy as sa
+
+from corral.domain.jobs import Event
+from corral.store.database import Transaction
+from corral.store.tables import events
+
+SYSTEM = "system"
+
+_INSERT = events.insert()
+
+
+def record(
+    tx: Transaction,
+    kind: str,
+    message: str,
+    *,
+    actor: str = SYSTEM,
+    worker_id: str | None = None,
+    job_id: str | None = None,
+) -> None:
+    values = {"kind": kind, "message": message, "actor": actor, "worker_id": worker_id, "job_id": job_id}
+    tx.execute(_INSERT, {"at": tx.now, **values})
+    tx.changes.has_events = True
+
+
+def page(
+    tx: Transaction, *, limit: int, offset: int = 0, kind: str | None = None, worker_id: str | None = None
+) -> tuple[list[Event], int]:
+    """Matching events, newest first, and how many there are in all."""
+    wanted = {"kind": kind, "worker_id": worker_id}
+    conditions = [events.c[name] == value for name, value in wanted.items() if value is not None]
+    rows = tx.execute(
+        events.select().where(*conditions).order_by(events.c.id.desc()).limit(limit).offset(offset)
+    )
+    found = [Event(*row) for row in rows]
+    return found, tx.execute(sa.select(sa.func.count()).select_from(events).where(*conditions)).scalar_one()
+
+
+def after(tx: Transaction, event_id: int, limit: int) -> list[Event]:
+    rows = tx.execute(events.select().where(events.c.id > event_id).order_by(events.c.id).limit(limit))
+    return [Event(*row) for row in rows]
+
+
+def last_id(tx: Transaction) -> int:
+    return tx.execute(sa.select(sa.func.max(events.c.id))).scalar_one() or 0
+
+
+def prune(tx: Transaction, before: float, limit: int) -> int:
+    old = sa.select(events.c.id).where(events.c.at < before).limit(limit)
+    return tx.execute(events.delete().where(events.c.id.in_(old))).rowcount

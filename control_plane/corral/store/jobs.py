@@ -1,0 +1,146 @@
+"""Job rows: the queue, its leases and its history."""
+
+import uuid
+from collections.abc import Collection, Iterable
+from dataclasses import fields
+from typing import Any
+
+import sqlalchemy as sa
+
+from corral.domain.errors import NotFound
+from corral.domain.jobs import Job, JobState, StepRecord
+from corral.domain.workers import Worker
+from corral.store.database import Transaction
+from corral.store.tables import jobs
+
+LEASE_SECS = 10.0
+
+_FIELDS = [jobs.c[field.name] for field in fields(Job)]
+_SELECT = sa.select(*_FIELDS)
+_INSERT = jobs.insert()
+_SAVE = jobs.update().where(jobs.c.id == sa.bindparam("job_id"), jobs.c.epoch == sa.bindparam("held_epoch"))
+_OPEN = _SELECT.where(jobs.c.worker_id == sa.bindparam("worker_id"), jobs.c.finished_at.is_(None))
+_other = jobs.alias("other")
+_CLAIM = (
+    jobs.update()
+    .where(
+        jobs.c.id == sa.bindparam("job_id"),
+        jobs.c.due_at <= sa.bindparam("now"),
+        ~sa.exists().where(
+            _other.c.worker_id == jobs.c.worker_id, _other.c.state == "running", _other.c.id != jobs.c.id
+        ),
+    )
+    .values(state="running", epoch=jobs.c.epoch + 1, holder=sa.bindparam("by"), due_at=sa.bindparam("until"))
+    .returning(*_FIELDS)
+)
+
+
+class ClaimLost(Exception):
+    """The job was cancelled, or claimed by another runner."""
+
+
+def insert(
+    tx: Transaction, workflow: str, steps: Iterable[str], worker: Worker, params: dict[str, Any]
+) -> Job:
+    job = Job(
+        id=str(uuid.uuid4()),
+        workflow=workflow,
+        worker_id=worker.id,
+        worker_url=worker.spec.url,
+        generation=worker.generation,
+        params=params,
+        state="queued",
+        steps={name: StepRecord() for name in steps},
+        error=None,
+        epoch=0,
+        due_at=tx.now,
+        created_at=tx.now,
+        finished_at=None,
+    )
+    tx.execute(_INSERT, {field.name: getattr(job, field.name) for field in _FIELDS})
+    tx.changes.due_jobs[job.id] = tx.now
+    return job
+
+
+def require(tx: Transaction, job_id: str) -> Job:
+    row = tx.execute(_SELECT.where(jobs.c.id == job_id)).first()
+    if row is None:
+        raise NotFound(f"No job has the id {job_id}", code="job_not_found")
+    return Job(*row)
+
+
+def open_for_worker(tx: Transaction, worker_id: str) -> list[Job]:
+    return [Job(*row) for row in tx.execute(_OPEN, {"worker_id": worker_id})]
+
+
+def page(
+    tx: Transaction,
+    *,
+    limit: int,
+    offset: int = 0,
+    state: JobState | None = None,
+    workflow: str | None = None,
+    worker_id: str | None = None,
+) -> tuple[list[Job], int]:
+    """Matching jobs, newest first, and how many there are in all."""
+    wanted = {"state": state, "workflow": workflow, "worker_id": worker_id}
+    conditions = [jobs.c[name] == value for name, value in wanted.items() if value is not None]
+    rows = tx.execute(_SELECT.where(*conditions).order_by(jobs.c.number.desc()).limit(limit).offset(offset))
+    found = [Job(*row) for row in rows]
+    return found, tx.execute(sa.select(sa.func.count()).select_from(jobs).where(*conditions)).scalar_one()
+
+
+def claim(tx: Transaction, job_id: str, holder: str) -> Job | None:
+    """Take a job that is due or whose lease has run out, unless another is running for its worker."""
+    row = tx.execute(
+        _CLAIM, {"job_id": job_id, "now": tx.now, "by": holder, "until": tx.now + LEASE_SECS}
+    ).first()
+    return Job(*row) if row else None
+
+
+def save(tx: Transaction, job: Job) -> None:
+    """Write the job's progress. Raising rolls back whatever else a stale runner did in the transaction."""
+    if job.state == "running":
+        job.due_at = tx.now + LEASE_SECS
+    held_epoch = job.epoch
+    if not job.is_open:
+        job.epoch += 1
+    values = {
+        name: getattr(job, name) for name in ("state", "steps", "error", "epoch", "due_at", "finished_at")
+    }
+    if tx.execute(_SAVE, {**values, "job_id": job.id, "held_epoch": held_epoch}).rowcount == 0:
+        raise ClaimLost(job.id)
+    if job.state != "running" and job.due_at is not None:
+        tx.changes.due_jobs[job.id] = job.due_at
+
+
+def wake_for_worker(tx: Transaction, worker_id: str, state: JobState) -> None:
+    """Make the worker's jobs in that state due now."""
+    wake = jobs.update().where(jobs.c.worker_id == worker_id, jobs.c.state == state).values(due_at=tx.now)
+    for job_id in tx.execute(wake.returning(jobs.c.id)).scalars():
+        tx.changes.due_jobs[job_id] = tx.now
+
+
+def renew(tx: Transaction, holder: str, job_ids: Collection[str]) -> set[str]:
+    """Extend the leases, and return the jobs that the holder still has."""
+    held = jobs.update().where(jobs.c.id.in_(job_ids), jobs.c.holder == holder, jobs.c.state == "running")
+    return set(tx.execute(held.values(due_at=tx.now + LEASE_SECS).returning(jobs.c.id)).scalars())
+
+
+def release_all(tx: Transaction, holder: str) -> None:
+    """End the leases of a process that has stopped, so that its jobs go on at once."""
+    held = jobs.update().where(jobs.c.holder == holder, jobs.c.state == "running")
+    released = held.values(state="queued", epoch=jobs.c.epoch + 1, due_at=tx.now).returning(jobs.c.id)
+    for job_id in tx.execute(released).scalars():
+        tx.changes.due_jobs[job_id] = tx.now
+
+
+def due(tx: Transaction) -> list[str]:
+    return list(
+        tx.execute(sa.select(jobs.c.id).where(jobs.c.due_at <= tx.now).order_by(jobs.c.due_at)).scalars()
+    )
+
+
+def prune(tx: Transaction, before: float, limit: int) -> int:
+    old = sa.select(jobs.c.number).where(jobs.c.finished_at < before).limit(limit)
+    return tx.execute(jobs.delete().where(jobs.c.number.in_(old))).rowcount

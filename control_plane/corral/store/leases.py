@@ -1,0 +1,18 @@
+"""Named leases, for work that one process does on behalf of all."""
+
+from corral.store.database import Transaction
+from corral.store.tables import leases
+
+
+def acquire(tx: Transaction, name: str, holder: str, secs: float) -> bool:
+    """Take or renew the lease, unless another holds it."""
+    current = tx.execute(leases.select().where(leases.c.name == name)).first()
+    if current and current.holder != holder and current.lease_until > tx.now:
+        return False
+    write = leases.update().where(leases.c.name == name) if current else leases.insert()
+    tx.execute(write.values(name=name, holder=holder, lease_until=tx.now + secs))
+    return True
+
+
+def release_all(tx: Transaction, holder: str) -> None:
+    tx.execute(leases.delete().where(leases.c.holder == holder))

@@ -1,0 +1,168 @@
+"""The declared schema. Changing it needs a migration, and a test checks that the two agree.
+
+Times are seconds since the epoch.
+"""
+
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from corral.domain.jobs import StepRecord
+from corral.domain.specs import ModelSettings, WorkerSpec
+from corral.domain.workers import Facts
+
+
+class Document(sa.TypeDecorator[Any]):
+    """JSON text that is read back as a typed value."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def __init__(self, shape: Any) -> None:
+        super().__init__()
+        self.shape = shape
+        self._decoder = msgspec.json.Decoder(shape)
+
+    def process_bind_param(self, value: Any, dialect: sa.Dialect) -> str | None:
+        return None if value is None else msgspec.json.encode(value).decode()
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> Any:
+        return None if value is None else self._decoder.decode(value)
+
+
+# SQLite numbers rows only in a column of type INTEGER.
+Serial = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+
+metadata = sa.MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+registry = sa.Table(
+    "registry",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("revision", sa.BigInteger, nullable=False),
+)
+
+workers = sa.Table(
+    "workers",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("identity", sa.Text, nullable=False, unique=True),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("revision", sa.BigInteger, nullable=False, index=True),
+    sa.Column("spec", Document(WorkerSpec), nullable=False),
+    sa.Column("sealed_key", sa.Text),
+    sa.Column("generation", sa.Integer, nullable=False),
+    sa.Column("lifecycle", sa.Text, nullable=False, index=True),
+    sa.Column("job_error", sa.Text),
+    sa.Column("drain_reason", sa.Text),
+    sa.Column("drain_revision", sa.BigInteger),
+    sa.Column("cut", sa.Boolean, nullable=False),
+    sa.Column("facts", Document(Facts)),
+    sa.Column("health_error", sa.Text),
+    # Requests sent by routers that have since left.
+    sa.Column("past_requests", sa.BigInteger, nullable=False),
+)
+
+models = sa.Table(
+    "models",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("settings", Document(ModelSettings), nullable=False),
+)
+
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("number", Serial, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False, unique=True),
+    sa.Column("workflow", sa.Text, nullable=False),
+    # No foreign key: history outlives the worker.
+    sa.Column("worker_id", sa.Text, index=True),
+    sa.Column("worker_url", sa.Text),
+    sa.Column("generation", sa.Integer),
+    sa.Column("params", Document(dict[str, Any]), nullable=False),
+    sa.Column("state", sa.Text, nullable=False),
+    sa.Column("steps", Document(dict[str, StepRecord]), nullable=False),
+    sa.Column("error", sa.Text),
+    sa.Column("epoch", sa.Integer, nullable=False),
+    sa.Column("holder", sa.Text),
+    # When the job may next be claimed. While it runs, that is the end of its lease.
+    sa.Column("due_at", sa.Double, index=True),
+    sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("finished_at", sa.Double, index=True),
+    sa.Index(
+        "one_running_job_per_worker",
+        "worker_id",
+        unique=True,
+        sqlite_where=sa.text("state = 'running'"),
+        postgresql_where=sa.text("state = 'running'"),
+    ),
+)
+
+events = sa.Table(
+    "events",
+    metadata,
+    sa.Column("id", Serial, primary_key=True),
+    sa.Column("at", sa.Double, nullable=False, index=True),
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("message", sa.Text, nullable=False),
+    sa.Column("actor", sa.Text, nullable=False),
+    sa.Column("worker_id", sa.Text, index=True),
+    sa.Column("job_id", sa.Text),
+    # Streams resume from an id, so pruning must not let one be used again.
+    sqlite_autoincrement=True,
+)
+
+routers = sa.Table(
+    "routers",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("address", sa.Text, nullable=False),
+    sa.Column("revision", sa.BigInteger, nullable=False),
+    sa.Column("lease_until", sa.Double, nullable=False),
+)
+
+traffic = sa.Table(
+    "traffic",
+    metadata,
+    sa.Column("worker_id", sa.ForeignKey(workers.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("router_id", sa.ForeignKey(routers.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("in_flight", sa.Integer, nullable=False),
+    sa.Column("requests_total", sa.BigInteger, nullable=False),
+    sa.Column("circuit", sa.Text, nullable=False),
+    sa.Column("error", sa.Text),
+)
+
+leases = sa.Table(
+    "leases",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("holder", sa.Text, nullable=False),
+    sa.Column("lease_until", sa.Double, nullable=False),
+)
+
+tokenizers = sa.Table(
+    "tokenizers",
+    metadata,
+    sa.Column("hash", sa.Text, primary_key=True),
+    sa.Column("bundle", sa.LargeBinary, nullable=False),
+    sa.Column("stored_at", sa.Double, nullable=False),
+)
+
+api_keys = sa.Table(
+    "api_keys",
+    metadata,
+    sa.Column("hash", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False, unique=True),
+    sa.Column("role", sa.Text, nullable=False),
+    sa.Column("created_at", sa.Double, nullable=False),
+)
