@@ -1,0 +1,114 @@
+"""What every engine looks like from outside its adapter."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Self
+
+from msgspec import Struct
+
+from corral.domain.errors import CorralError
+from corral.domain.workers import Endpoint, EngineModel
+
+_MAX_MESSAGE_LENGTH = 500
+
+
+class EngineError(CorralError):
+    """A call failed. `status` is what a client should be told."""
+
+    status = 502
+    code = "worker_error"
+
+    @property
+    def is_fault(self) -> bool:
+        """Whether it counts against the worker. A client's mistake or back-pressure does not."""
+        return self.status >= 500 and self.status not in (501, 503)
+
+    @property
+    def is_retryable(self) -> bool:
+        return self.status in (408, 429, 500, 502, 503, 504)
+
+
+class TransportError(EngineError):
+    """The engine could not be reached, or went away."""
+
+    code = "worker_unreachable"
+
+
+class EngineInfo(Struct, frozen=True):
+    models: tuple[EngineModel, ...]
+    version: str | None = None
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """None leaves the choice to the model's defaults."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Generation:
+    request_id: str
+    prompt_ids: list[int]
+    sampling: Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: str
+    completion_tokens: int
+    matched_stop: int | str | None = None
+
+
+class Engine(ABC):
+    """A connection to one worker. Its calls raise EngineError; the caller sets their deadlines."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+
+    @abstractmethod
+    async def check_health(self) -> None: ...
+
+    @abstractmethod
+    async def describe(self) -> EngineInfo: ...
+
+    @abstractmethod
+    async def count_ranks(self) -> int | None:
+        """The number of data-parallel ranks, if the engine says."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    def quote(self, text: str) -> str:
+        """An engine's own words, made fit to store and show."""
+        if self.endpoint.api_key:
+            text = text.replace(self.endpoint.api_key, "[key]")
+        text = " ".join(text[: _MAX_MESSAGE_LENGTH * 4].split())[:_MAX_MESSAGE_LENGTH]
+        return "".join(character for character in text if character.isprintable())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def positive_int(value: object) -> int | None:
+    return int(value) if isinstance(value, int | float) and 1 <= value < 2**31 else None

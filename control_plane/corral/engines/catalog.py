@@ -1,0 +1,19 @@
+"""The engines that Corral knows, by runtime type. Detection tries them in this order."""
+
+from corral.domain.workers import Endpoint
+from corral.engines.base import Engine
+from corral.engines.grpc import GrpcEngine
+from corral.engines.http import HttpEngine, HttpPool
+from corral.engines.llamacpp import LlamaCppHttp
+from corral.engines.sglang import SglangHttp
+from corral.engines.tokenspeed import TokenSpeedGrpc
+from corral.engines.vllm import VllmHttp
+
+HTTP_ENGINES: dict[str, type[HttpEngine]] = {"vllm": VllmHttp, "sglang": SglangHttp, "llamacpp": LlamaCppHttp}
+GRPC_ENGINES: dict[str, type[GrpcEngine]] = {"tokenspeed": TokenSpeedGrpc}
+
+
+def connect(endpoint: Endpoint, runtime_type: str, pool: HttpPool) -> Engine:
+    if endpoint.address.mode == "grpc":
+        return GRPC_ENGINES[runtime_type](endpoint)
+    return HTTP_ENGINES.get(runtime_type, HttpEngine)(endpoint, pool)

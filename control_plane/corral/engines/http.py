@@ -1,0 +1,175 @@
+"""Any OpenAI-compatible server over HTTP."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import aiohttp
+import msgspec
+from msgspec import Struct
+
+from corral.domain.workers import Endpoint, EngineModel
+from corral.engines.base import Engine, EngineError, EngineInfo, TransportError, positive_int
+
+_MAX_PROBE_BYTES = 4 << 20
+_CONNECT_TIMEOUT_SECS = 5
+_ABSENT = (404, 405)
+
+
+class ListedModel(Struct):
+    """An entry of /v1/models. Servers agree only on the id."""
+
+    id: str
+    owned_by: Any = None
+    max_model_len: Any = None
+    aliases: Any = None
+    meta: Any = None
+
+
+class _ModelList(Struct):
+    data: list[ListedModel] | None
+
+
+class HttpPool:
+    """The connections to all HTTP workers."""
+
+    def __init__(self, health_path: str = "/health") -> None:
+        self.health_path = health_path
+        # Shorter than the 5 s after which uvicorn, and so most engines, close an idle connection.
+        self.kept = self._session(aiohttp.TCPConnector(limit=0, keepalive_timeout=4))
+        self.fresh = self._session(aiohttp.TCPConnector(limit=0, force_close=True))
+
+    async def close(self) -> None:
+        await self.kept.close()
+        await self.fresh.close()
+
+    @staticmethod
+    def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=connector,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_SECS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"accept-encoding": "identity"},
+        )
+
+
+class HttpEngine(Engine):
+    #: Values of `owned_by` in /v1/models that give this engine away.
+    owners: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, endpoint: Endpoint, pool: HttpPool) -> None:
+        super().__init__(endpoint)
+        self._pool = pool
+        self._base_url = endpoint.address.url
+        self._auth = {"authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
+
+    async def version(self) -> str | None:
+        """Asked on a route that only this engine has, so an answer also identifies it."""
+        return None
+
+    async def check_health(self) -> None:
+        health_path = self._pool.health_path
+        if await self._get(health_path) is None and await self._get("/v1/models") is None:
+            raise EngineError(f"it has neither {health_path} nor /v1/models", status=404)
+
+    async def describe(self) -> EngineInfo:
+        models = {entry.id: self.to_model(entry) for entry in await self.list_models()}
+        return EngineInfo(tuple(models.values()), await self.version())
+
+    async def count_ranks(self) -> int | None:
+        return None
+
+    async def close(self) -> None:
+        """The connections belong to the pool."""
+
+    async def list_models(self) -> list[ListedModel]:
+        body = await self._get("/v1/models")
+        if body is None:
+            return []
+        try:
+            entries = msgspec.json.decode(body, type=_ModelList).data or []
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise EngineError(f"/v1/models is not an OpenAI model list: {error}") from None
+        return [entry for entry in entries if entry.id and entry.id.isprintable()]
+
+    def to_model(self, entry: ListedModel) -> EngineModel:
+        return EngineModel(entry.id, context_length=positive_int(entry.max_model_len))
+
+    async def get_object(self, path: str) -> dict[str, Any]:
+        """The JSON object at an optional route; empty if the route gives anything else."""
+        try:
+            return msgspec.json.decode(await self._get(path) or b"{}", type=dict[str, Any])
+        except TransportError:
+            raise
+        except (EngineError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return {}
+
+    async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
+        """The caller reads the response under `transport_errors`, and must close it."""
+        with self.transport_errors():
+            return await self._send("POST", path, body, {**headers, **self._auth})
+
+    @contextmanager
+    def transport_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except aiohttp.ClientError as error:
+            raise TransportError(self.quote(_explain(error))) from None
+
+    async def _get(self, path: str) -> bytes | None:
+        """None if there is no such route."""
+        with self.transport_errors():
+            async with await self._send("GET", path, None, self._auth) as response:
+                body = await read_body(response, _MAX_PROBE_BYTES)
+        if response.status in _ABSENT:
+            return None
+        if response.status >= 300:
+            said = self.quote(response.headers.get("location") or body.decode(errors="replace"))
+            message = f"GET {path} answered {response.status}" + (f": {said}" if said else "")
+            raise EngineError(message, status=response.status)
+        return body
+
+    async def _send(
+        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
+    ) -> aiohttp.ClientResponse:
+        url = self._base_url + path
+        try:
+            return await self._pool.kept.request(
+                method, url, data=body, headers=headers, allow_redirects=False
+            )
+        except aiohttp.ClientConnectorError:
+            raise
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
+            # The engine may have closed the idle connection just as it was picked.
+            return await self._pool.fresh.request(
+                method, url, data=body, headers=headers, allow_redirects=False
+            )
+
+
+async def read_body(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    body = bytearray()
+    async for chunk in response.content.iter_any():
+        body += chunk
+        if len(body) > limit:
+            raise EngineError(f"its answer to {response.url.path} is larger than {limit} bytes")
+    return bytes(body)
+
+
+def _explain(error: aiohttp.ClientError) -> str:
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            return f"its TLS certificate was refused: {error.certificate_error}"
+        case aiohttp.ClientSSLError():
+            return f"the TLS handshake failed: {error.os_error}"
+        case aiohttp.ClientConnectorDNSError():
+            return f"the host name {error.host} does not resolve"
+        case aiohttp.ClientConnectorError():
+            return f"cannot connect: {os.strerror(error.errno).lower() if error.errno else error.os_error}"
+        case aiohttp.ServerTimeoutError():
+            return f"cannot connect within {_CONNECT_TIMEOUT_SECS} s"
+        case aiohttp.ClientResponseError():
+            return "it does not answer in HTTP/1.1; is the URL's scheme right?"
+        case aiohttp.ClientPayloadError():
+            return "the connection broke in the middle of its answer"
+    return "it closed the connection without answering"

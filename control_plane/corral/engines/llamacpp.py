@@ -1,0 +1,19 @@
+"""llama.cpp's llama-server."""
+
+from corral.domain.workers import EngineModel
+from corral.engines.base import positive_int
+from corral.engines.http import HttpEngine, ListedModel
+
+
+class LlamaCppHttp(HttpEngine):
+    owners = ("llamacpp",)
+
+    async def version(self) -> str | None:
+        build = (await self.get_object("/props")).get("build_info")
+        return self.quote(build) if isinstance(build, str) else None
+
+    def to_model(self, entry: ListedModel) -> EngineModel:
+        meta = entry.meta if isinstance(entry.meta, dict) else {}
+        names = entry.aliases if isinstance(entry.aliases, list) else []
+        aliases = tuple(name for name in names if isinstance(name, str) and name != entry.id)
+        return EngineModel(entry.id, aliases, context_length=positive_int(meta.get("n_ctx")))

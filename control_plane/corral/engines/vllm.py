@@ -1,0 +1,11 @@
+"""vLLM's OpenAI server."""
+
+from corral.engines.http import HttpEngine
+
+
+class VllmHttp(HttpEngine):
+    owners = ("vllm",)
+
+    async def version(self) -> str | None:
+        version = (await self.get_object("/version")).get("version")
+        return self.quote(version) if isinstance(version, str) else None

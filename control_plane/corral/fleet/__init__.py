@@ -1,0 +1,1 @@
+"""What happens to the fleet: commands, health, snapshots and router leases."""

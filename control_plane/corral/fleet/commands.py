@@ -1,0 +1,212 @@
+"""What an operator can ask for. Each command is one transaction: the change, its job and its event."""
+
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import msgspec
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from corral.domain.address import parse_address
+from corral.domain.errors import Conflict, InvalidRequest
+from corral.domain.jobs import Job
+from corral.domain.snapshot import Model, Snapshot
+from corral.domain.specs import DrainOptions, ModelSettings, WorkerPatch, WorkerRequest
+from corral.domain.workers import Worker
+from corral.jobs import transitions
+from corral.jobs.workflow import Workflow
+from corral.store import events, jobs, models, snapshots, workers
+from corral.store.database import Transaction
+from corral.workflows.definitions import DRAIN, REFRESH, REGISTER, REMOVE, RESUME, UPDATE, WORKFLOWS, steers
+
+_OUT_OF_SERVICE = ("draining", "drained")
+_REFRESH_RETRY_SECS = 60
+
+
+@dataclass(frozen=True)
+class Accepted:
+    worker: Worker
+    job: Job
+
+
+def add(tx: Transaction, request: WorkerRequest, source: str, actor: str) -> Accepted:
+    spec = request.spec()
+    existing = workers.find_by_url(tx, spec.url)
+    if existing is None:
+        worker = workers.insert(tx, spec, request.api_key, source)
+        return _start(tx, REGISTER, worker, "worker.added", "was added", actor)
+    if _open_job(tx, existing, REMOVE) is None:
+        message = (
+            f"{spec.url} is already registered as {existing.spec.url} (id {existing.id}, {existing.status})"
+        )
+        raise Conflict(message, code="worker_already_exists", param="url")
+    # Put back before its removal has ended.
+    workers.update(tx, existing.id, spec=spec, api_key=request.api_key)
+    return resume(tx, existing.id, actor)
+
+
+def put(tx: Transaction, worker_id: str, request: WorkerRequest, actor: str) -> Accepted:
+    worker, spec = workers.require(tx, worker_id), request.spec()
+    if parse_address(spec.url).identity != parse_address(worker.spec.url).identity:
+        message = (
+            f"A worker's URL cannot change (it is {worker.spec.url}); add the new one and remove this one"
+        )
+        raise InvalidRequest(message, param="url")
+    return _update(tx, worker, actor, probe=True, spec=spec, api_key=request.api_key)
+
+
+def patch(tx: Transaction, worker_id: str, change: WorkerPatch, actor: str) -> Accepted:
+    worker = workers.require(tx, worker_id)
+    spec = change.applied_to(worker.spec)
+    if change.api_key is UNSET:
+        return _update(tx, worker, actor, probe=False, spec=spec)
+    return _update(tx, worker, actor, probe=True, spec=spec, api_key=change.api_key)
+
+
+def drain(
+    tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str
+) -> Accepted:
+    worker = workers.require(tx, worker_id)
+    # Draining a worker that is being removed hurries the removal along; it does not call it off.
+    workflow = REMOVE if _open_job(tx, worker, REMOVE) else DRAIN
+    return _take_out(tx, workflow, worker, options, default_secs, actor)
+
+
+def remove(
+    tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str
+) -> Accepted:
+    return _take_out(tx, REMOVE, workers.require(tx, worker_id), options, default_secs, actor)
+
+
+def resume(tx: Transaction, worker_id: str, actor: str) -> Accepted:
+    worker = workers.require(tx, worker_id)
+    worker = _supersede(
+        tx,
+        worker,
+        RESUME,
+        actor,
+        lifecycle="active" if worker.lifecycle == "active" else "pending",
+        drain_reason=None,
+        drain_revision=None,
+        cut=False,
+    )
+    return _start(tx, RESUME, worker, "worker.resumed", "is being put back in service", actor)
+
+
+def refresh(tx: Transaction, probed: Worker, *, keep_serving: bool) -> None:
+    """Follow a change that the prober saw, unless a command or a job has the worker in hand."""
+    worker = workers.get(tx, probed.id)
+    if worker is None or (worker.generation, worker.facts) != (probed.generation, probed.facts):
+        return
+    if worker.lifecycle != "active" or any(map(steers, jobs.open_for_worker(tx, worker.id))):
+        return
+    last, _ = jobs.page(tx, worker_id=worker.id, workflow=REFRESH.name, limit=1)
+    if last and last[0].state == "failed" and tx.now - last[0].created_at < _REFRESH_RETRY_SECS:
+        return
+    worker = _supersede(tx, worker, REFRESH, events.SYSTEM, lifecycle="active" if keep_serving else "pending")
+    _start(tx, REFRESH, worker, "worker.changed", "reports other models or another version", events.SYSTEM)
+
+
+def retry_job(tx: Transaction, job_id: str, actor: str) -> Job:
+    job = jobs.require(tx, job_id)
+    transitions.retry(tx, WORKFLOWS[job.workflow], job, actor)
+    return job
+
+
+def cancel_job(tx: Transaction, job_id: str, actor: str) -> Job:
+    job = jobs.require(tx, job_id)
+    transitions.cancel(tx, WORKFLOWS[job.workflow], job, f"asked for by {actor}", actor)
+    return job
+
+
+def configure_model(
+    tx: Transaction, known: Snapshot, name: str, settings: ModelSettings, actor: str
+) -> Model:
+    snapshot = snapshots.load(tx, known)
+    model = snapshot.require_model(name)
+    for alias in settings.aliases:
+        other = snapshot.find_model(alias)
+        if other and (other.id != model.id or alias == model.id):
+            raise Conflict(
+                f"{alias!r} already names the model {other.id}", code="alias_taken", param="aliases"
+            )
+    models.put(tx, model.id, settings)
+    events.record(
+        tx, "model.configured", f"{model.id} was set to {msgspec.json.encode(settings).decode()}", actor=actor
+    )
+    return Model(model.id, settings, model.workers)
+
+
+def _update(
+    tx: Transaction, worker: Worker, actor: str, *, probe: bool, **fields: Unpack[workers.Fields]
+) -> Accepted:
+    before = worker
+    # A worker that is out of service may well be stopped. It is probed when it is resumed.
+    probe = probe and worker.lifecycle not in _OUT_OF_SERVICE
+    if probe:
+        fields["lifecycle"] = "active" if worker.lifecycle == "active" else "pending"
+        worker = _supersede(tx, worker, UPDATE, actor, **fields)
+    else:
+        worker = workers.update(tx, worker.id, **fields)
+    changed = [
+        name
+        for name in worker.spec.__struct_fields__
+        if getattr(worker.spec, name) != getattr(before.spec, name)
+    ]
+    if worker.api_key != before.api_key:
+        changed.append("api_key")
+    what = f"was updated ({', '.join(changed) or 'no change'})"
+    return _start(tx, UPDATE, worker, "worker.updated", what, actor, {"probe": probe})
+
+
+def _take_out(
+    tx: Transaction,
+    workflow: Workflow[Any],
+    worker: Worker,
+    options: DrainOptions,
+    default_secs: float,
+    actor: str,
+) -> Accepted:
+    if options.timeout_secs is None:
+        options = replace(options, timeout_secs=0 if options.force else default_secs)
+    params = msgspec.to_builtins(options)
+    if (repeated := _open_job(tx, worker, workflow)) and repeated.params == params:
+        return Accepted(worker, repeated)
+    fields = workers.Fields(drain_reason=options.reason or worker.drain_reason)
+    if worker.lifecycle not in _OUT_OF_SERVICE:
+        fields.update({"lifecycle": "draining", "drain_revision": tx.bump_revision()})
+    worker = _supersede(tx, worker, workflow, actor, **fields)
+    kind, what = (
+        ("worker.removing", "is being removed") if workflow is REMOVE else ("worker.draining", "is draining")
+    )
+    detail = (" by force" if options.force else "") + (f": {options.reason}" if options.reason else "")
+    return _start(tx, workflow, worker, kind, what + detail, actor, params)
+
+
+def _supersede(
+    tx: Transaction, worker: Worker, by: Workflow[Any], actor: str, **fields: Unpack[workers.Fields]
+) -> Worker:
+    """Change the worker in a way that outdates its jobs and any probe in flight."""
+    fields.update({"generation": worker.generation + 1, "job_error": None})
+    worker = workers.update(tx, worker.id, **fields)
+    for job in filter(steers, jobs.open_for_worker(tx, worker.id)):
+        transitions.cancel(tx, WORKFLOWS[job.workflow], job, f"superseded by a later {by.name}", actor)
+    return worker
+
+
+def _start(
+    tx: Transaction,
+    workflow: Workflow[Any],
+    worker: Worker,
+    kind: str,
+    what: str,
+    actor: str,
+    params: dict[str, Any] | None = None,
+) -> Accepted:
+    job = transitions.enqueue(tx, workflow, worker, params)
+    events.record(tx, kind, f"{worker.spec.url} {what}", actor=actor, worker_id=worker.id, job_id=job.id)
+    return Accepted(worker, job)
+
+
+def _open_job(tx: Transaction, worker: Worker, workflow: Workflow[Any]) -> Job | None:
+    return next((job for job in jobs.open_for_worker(tx, worker.id) if job.workflow == workflow.name), None)

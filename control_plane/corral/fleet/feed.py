@@ -1,0 +1,38 @@
+"""Keeps this process's snapshot current."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+from corral.domain.snapshot import Snapshot
+from corral.jobs.periodic import repeat
+from corral.store import snapshots
+from corral.store.database import Changes, Database
+
+_POLL_SECS = 0.5
+
+
+class SnapshotFeed:
+    def __init__(self, database: Database, deliver: Callable[[Snapshot], Awaitable[None]]) -> None:
+        self.snapshot = Snapshot()
+        self._database = database
+        self._deliver = deliver
+        self._lock = asyncio.Lock()
+        self._nudge = asyncio.Event()
+        database.on_commit(self._on_commit)
+
+    async def current(self) -> Snapshot:
+        """A snapshot no older than this call, which this process's router already uses."""
+        async with self._lock:
+            snapshot = await self._database.read(snapshots.load, self.snapshot)
+            if snapshot is not self.snapshot:
+                await self._deliver(snapshot)
+                self.snapshot = snapshot
+            return snapshot
+
+    async def run(self) -> NoReturn:
+        await repeat(self.current, _POLL_SECS, self._nudge)
+
+    def _on_commit(self, changes: Changes) -> None:
+        if changes.revision is not None:
+            self._nudge.set()

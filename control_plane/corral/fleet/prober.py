@@ -1,0 +1,163 @@
+"""Health probing. One process holds the lease and probes for all; only transitions are written."""
+
+import asyncio
+import logging
+import random
+import time
+from dataclasses import dataclass
+from typing import NoReturn
+
+import msgspec
+
+from corral.domain.errors import CorralError
+from corral.domain.workers import Worker, serve_models
+from corral.engines import catalog
+from corral.engines.base import EngineError, EngineInfo
+from corral.engines.detection import deadline
+from corral.engines.http import HttpPool
+from corral.fleet import commands
+from corral.fleet.feed import SnapshotFeed
+from corral.jobs.periodic import repeat
+from corral.store import events, leases, workers
+from corral.store.database import Database, Transaction
+from corral.workflows.probing import NO_MODELS
+
+log = logging.getLogger(__name__)
+
+_LEASE_SECS = 10.0
+_RENEW_SECS = 3.0
+_RECONCILE_SECS = 0.5
+_RECHECK_SECS = 1.0
+_DESCRIBE_TIMEOUT_SECS = 10.0
+
+
+class HealthPolicy(msgspec.Struct, frozen=True):
+    """The settings, under the names by which a worker's `health` overrides them."""
+
+    timeout_secs: float
+    check_interval_secs: float
+    success_threshold: int
+    failure_threshold: int
+    disable_health_check: bool
+    info_interval_secs: float
+
+    def for_worker(self, worker: Worker) -> "HealthPolicy":
+        return msgspec.structs.replace(self, **msgspec.to_builtins(worker.spec.health))
+
+
+@dataclass
+class _Streak:
+    hits: int = 0
+    misses: int = 0
+    #: None when the engine may have been replaced since it was last asked for its models.
+    described_at: float | None = None
+
+
+class Prober:
+    def __init__(
+        self, database: Database, feed: SnapshotFeed, http: HttpPool, policy: HealthPolicy, holder: str
+    ) -> None:
+        self._database = database
+        self._feed = feed
+        self._http = http
+        self._policy = policy
+        self._holder = holder
+        self._leading = False
+        self._renewed_at = -_LEASE_SECS
+        self._watches: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
+
+    async def run(self) -> NoReturn:
+        try:
+            await repeat(self._reconcile, _RECONCILE_SECS)
+        finally:
+            for _, watch in self._watches.values():
+                watch.cancel()
+
+    async def _reconcile(self) -> None:
+        if time.monotonic() - self._renewed_at >= _RENEW_SECS:
+            self._leading = await self._database.write(leases.acquire, "prober", self._holder, _LEASE_SECS)
+            self._renewed_at = time.monotonic()
+        fleet = self._feed.snapshot.workers if self._leading else {}
+        wanted = {w.id: w for w in fleet.values() if w.lifecycle == "active" and not w.key_lost}
+        for worker_id, (watched, watch) in list(self._watches.items()):
+            now = wanted.get(worker_id)
+            if (
+                not now
+                or watch.done()
+                or (now.generation, now.spec.health) != (watched.generation, watched.spec.health)
+            ):
+                watch.cancel()
+                del self._watches[worker_id]
+        for worker_id in wanted.keys() - self._watches.keys():
+            self._watches[worker_id] = wanted[worker_id], asyncio.create_task(self._watch(wanted[worker_id]))
+
+    async def _watch(self, watched: Worker) -> None:
+        policy, streak = self._policy.for_worker(watched), _Streak()
+        # Spread over the interval, so that a restart does not probe the whole fleet at once.
+        await asyncio.sleep(random.uniform(0, min(policy.check_interval_secs, 5)))
+        while (worker := self._feed.snapshot.workers.get(watched.id)) and worker.lifecycle == "active":
+            started = time.monotonic()
+            try:
+                await self._probe(worker, policy, streak)
+            except Exception as error:
+                log.error(
+                    "Probing %s failed: %s",
+                    worker.spec.url,
+                    error,
+                    exc_info=not isinstance(error, CorralError),
+                )
+            # A result that disagrees with the stored health is confirmed or refuted quickly.
+            in_doubt = (
+                0 < streak.misses < policy.failure_threshold or 0 < streak.hits < policy.success_threshold
+            )
+            pause = policy.check_interval_secs * random.uniform(0.8, 1.0)
+            await asyncio.sleep(
+                min(pause, _RECHECK_SECS if in_doubt else pause) - (time.monotonic() - started)
+            )
+
+    async def _probe(self, worker: Worker, policy: HealthPolicy, streak: _Streak) -> None:
+        try:
+            info = None if policy.disable_health_check else await self._ask(worker, policy, streak)
+        except EngineError as error:
+            streak.hits, streak.misses, streak.described_at = 0, streak.misses + 1, None
+            if streak.misses >= policy.failure_threshold and worker.health_error != error.message:
+                await self._database.write(_set_health, worker, error.message)
+            return
+        streak.hits, streak.misses = streak.hits + 1, 0
+        assert worker.facts
+        if info and (info.models, info.version) != (worker.facts.listed, worker.facts.version):
+            kept = {model.id for model in info.models} & {model.id for model in worker.facts.listed}
+            await self._database.write(
+                commands.refresh, worker, keep_serving=bool(kept) or not worker.facts.listed
+            )
+        elif worker.health_error and streak.hits >= policy.success_threshold:
+            await self._database.write(_set_health, worker, None)
+
+    async def _ask(self, worker: Worker, policy: HealthPolicy, streak: _Streak) -> EngineInfo | None:
+        """Check health, and return the engine's description if one is due."""
+        assert worker.facts
+        async with catalog.connect(worker.endpoint, worker.facts.runtime_type, self._http) as engine:
+            async with deadline(policy.timeout_secs):
+                await engine.check_health()
+            is_fresh = (
+                streak.described_at and time.monotonic() - streak.described_at < policy.info_interval_secs
+            )
+            if is_fresh and not worker.health_error:
+                return None
+            async with deadline(max(policy.timeout_secs, _DESCRIBE_TIMEOUT_SECS)):
+                info = await engine.describe()
+        if not serve_models(worker.spec, info.models):
+            raise EngineError(NO_MODELS)
+        streak.described_at = time.monotonic()
+        return info
+
+
+def _set_health(tx: Transaction, probed: Worker, error: str | None) -> None:
+    worker = workers.get(tx, probed.id)
+    if worker is None or worker.generation != probed.generation or worker.health_error == error:
+        return
+    workers.update(tx, worker.id, health_error=error)
+    if error is None:
+        events.record(tx, "worker.ready", f"{worker.spec.url} is ready again", worker_id=worker.id)
+    elif worker.health_error is None:
+        events.record(tx, "worker.not_ready", f"{worker.spec.url} is not ready: {error}", worker_id=worker.id)

@@ -1,0 +1,92 @@
+"""The fleet as the API sees it: commands and reads, in step with this process's router."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Concatenate, ParamSpec, TypeVar
+
+from corral.domain.jobs import Event
+from corral.domain.specs import PolicyName
+from corral.domain.workers import Traffic
+from corral.fleet.feed import SnapshotFeed
+from corral.store import events, routers
+from corral.store.database import Changes, Database, StoreUnavailable, Transaction
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_EVENT_POLL_SECS = 1.0
+_EVENT_BATCH = 500
+_CIRCUITS_BY_SEVERITY = ("closed", "half_open", "open")
+
+
+@dataclass
+class Fleet:
+    database: Database
+    feed: SnapshotFeed
+    router_id: str
+    own_traffic: Callable[[str], Traffic]
+    default_policy: PolicyName
+    drain_timeout_secs: float
+    is_stopping: bool = False
+    _followers: set[asyncio.Event] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.database.on_commit(self._on_commit)
+
+    async def read(
+        self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Whatever the result shows, this process's router already acts on."""
+        result = await self.database.read(query, *args, **kwargs)
+        await self.feed.current()
+        return result
+
+    async def run(
+        self, command: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """On return the command is committed, and this process's router acts on it."""
+        result = await self.database.write(command, *args, **kwargs)
+        # The command stands even if the snapshot cannot be read just now.
+        with suppress(StoreUnavailable):
+            await self.feed.current()
+        return result
+
+    async def traffic(self) -> Callable[[str], Traffic]:
+        """A look-up, by worker id, of the traffic from all routers together."""
+        others = await self.database.read(routers.traffic_of_others, self.router_id)
+
+        def total(worker_id: str) -> Traffic:
+            parts = [self.own_traffic(worker_id), *others.get(worker_id, ())]
+            worst = max(parts, key=lambda part: _CIRCUITS_BY_SEVERITY.index(part.circuit))
+            return Traffic(
+                sum(p.in_flight for p in parts),
+                sum(p.requests_total for p in parts),
+                worst.circuit,
+                worst.error,
+            )
+
+        return total
+
+    async def follow_events(self, after: int) -> AsyncIterator[list[Event]]:
+        """Batches of new events, empty while nothing happens, until the process stops."""
+        news = asyncio.Event()
+        self._followers.add(news)
+        try:
+            while not self.is_stopping:
+                news.clear()
+                batch = await self.read(events.after, after, _EVENT_BATCH)
+                yield batch
+                if batch:
+                    after = batch[-1].id
+                else:
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(news.wait(), _EVENT_POLL_SECS)
+        finally:
+            self._followers.remove(news)
+
+    def _on_commit(self, changes: Changes) -> None:
+        if changes.has_events:
+            for follower in self._followers:
+                follower.set()

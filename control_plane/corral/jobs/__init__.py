@@ -1,0 +1,1 @@
+"""The generic workflow runner, its wake-up and its sweeper."""

@@ -1,0 +1,1 @@
+"""Chat templates, tokenizers and the way back from tokens to text."""

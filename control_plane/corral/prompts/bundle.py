@@ -1,0 +1,112 @@
+"""A tokenizer bundle: all that a router needs of a model's files, as one stored value."""
+
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from corral.domain.errors import CorralError
+
+FILE_NAMES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_MAX_FILE_BYTES = 128 << 20
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json")
+
+Files = dict[str, bytes]
+
+
+class TokenizerError(CorralError):
+    """A tokenizer could not be found or read."""
+
+
+def pack(files: Mapping[str, bytes]) -> bytes:
+    """Equal files give equal bytes, so that workers of one model share a bundle."""
+    return msgspec.msgpack.encode(files, order="deterministic")
+
+
+def unpack(bundle: bytes) -> Files:
+    return msgspec.msgpack.decode(bundle, type=Files)
+
+
+def from_folder(folder: Path) -> Files:
+    try:
+        return {name: (folder / name).read_bytes() for name in FILE_NAMES if (folder / name).is_file()}
+    except OSError as error:
+        raise TokenizerError(str(error)) from None
+
+
+def from_archive(archive: bytes) -> Files:
+    """Reads known names into memory, so no path in the archive is ever followed."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(archive)) as opened:
+            members = [member for member in opened.infolist() if member.filename in FILE_NAMES]
+            if sum(member.file_size for member in members) > _MAX_FILE_BYTES:
+                raise TokenizerError(f"the archive unpacks to more than {_MAX_FILE_BYTES >> 20} MiB")
+            return {member.filename: opened.read(member) for member in members}
+    except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError) as error:
+        raise TokenizerError(f"the archive cannot be read: {error}") from None
+
+
+def from_hub(name: str) -> Files:
+    # Imported late: few fleets need it, and it is slow to load.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        return from_folder(Path(snapshot_download(name, allow_patterns=list(FILE_NAMES))))
+    except Exception as error:  # the hub's client has no one base class for its failures
+        raise TokenizerError(str(error).strip().partition("\n")[0] or repr(error)) from None
+
+
+def with_template(files: Files, template: str) -> Files:
+    """Replace the chat template with the given text, or with that of the file that it names."""
+    if template.endswith(_TEMPLATE_SUFFIXES):
+        try:
+            text = Path(template).read_text(encoding="utf-8-sig")
+            template = json.loads(text)["chat_template"] if template.endswith(".json") else text
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise TokenizerError(f"the chat template {template} cannot be read: {error}") from None
+    elif "{" not in template:
+        raise TokenizerError(f"chat_template is neither Jinja text nor a file ending in {_TEMPLATE_SUFFIXES}")
+    return files | {"chat_template.jinja": template.encode()}
+
+
+def special_tokens(files: Files) -> dict[str, str]:
+    """Tokens such as `bos_token`, which templates use by name."""
+    config = _json(files, "special_tokens_map.json") | _json(files, "tokenizer_config.json")
+    tokens = {
+        name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()
+    }
+    return {
+        name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)
+    }
+
+
+def template_source(files: Files) -> str | None:
+    if "chat_template.jinja" in files:
+        return files["chat_template.jinja"].decode(errors="replace")
+    template = (_json(files, "chat_template.json") | _json(files, "tokenizer_config.json")).get(
+        "chat_template"
+    )
+    if isinstance(template, list):
+        named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
+        template = named.get("default")
+    return template if isinstance(template, str) else None
+
+
+def _json(files: Files, name: str) -> dict[str, Any]:
+    try:
+        return {key: value for key, value in json.loads(files.get(name, b"{}")).items() if value is not None}
+    except (ValueError, AttributeError) as error:
+        raise TokenizerError(f"{name} is not a JSON object: {error}") from None

@@ -1,0 +1,84 @@
+"""The steps that take a worker out of service. The command has already marked it as draining."""
+
+import msgspec
+
+from corral.domain.jobs import Job
+from corral.domain.routers import Holdout
+from corral.domain.specs import DrainOptions
+from corral.jobs.workflow import Done, Fail, Outcome, Wait, in_transaction
+from corral.store import events, routers, workers
+from corral.store.database import Transaction
+from corral.workflows.services import StepContext
+
+# The proof wakes the job. Polling only keeps its note fresh, and notices deadlines and silence.
+_POLL_SECS = 1.0
+_STAYS = "The worker stays draining, and becomes drained once every router reports that it is idle"
+
+
+def is_forced(job: Job) -> bool:
+    return msgspec.convert(job.params, DrainOptions).force
+
+
+@in_transaction
+def await_requests(tx: Transaction, context: StepContext) -> Outcome:
+    """Let running requests finish, until the deadline."""
+    holdouts = _holdouts(tx, context)
+    if not holdouts:
+        return Done({"in_flight": 0})
+    timeout = msgspec.convert(context.job.params, DrainOptions).timeout_secs or 0
+    left = (context.job.steps["await_requests"].started_at or tx.now) + timeout - tx.now
+    in_flight = sum(holdout.in_flight for holdout in holdouts)
+    if left > 0 and not (_any_silent(holdouts) and not is_forced(context.job)):
+        return Wait(min(left, _POLL_SECS), _describe(holdouts))
+    # With nothing known to be running, a router's confirmation is a moment away: the last step waits for it.
+    if is_forced(context.job) or not (in_flight or _any_silent(holdouts)):
+        return Done({"in_flight": in_flight})
+    lead = "no proof" if left > 0 else f"the deadline of {timeout:g} s passed"
+    return Fail(f"{lead}: {_describe(holdouts)}. {_STAYS}")
+
+
+@in_transaction
+def cut_requests(tx: Transaction, context: StepContext) -> Outcome:
+    """Tell routers to end what is still running."""
+    needed = bool(_holdouts(tx, context))
+    if needed:
+        workers.update(tx, context.worker.id, cut=True)
+    return Done({"cut": needed})
+
+
+@in_transaction
+def confirm_drained(tx: Transaction, context: StepContext) -> Outcome:
+    """Wait for every router's word that it knows of the drain and has nothing in flight."""
+    holdouts = _holdouts(tx, context)
+    if not holdouts:
+        return Done({"revision": context.worker.drain_revision})
+    waited = tx.now - (context.job.steps["confirm_drained"].started_at or tx.now)
+    if _any_silent(holdouts) or waited > routers.LEASE_SECS:
+        return Fail(f"no proof: {_describe(holdouts)}. {_STAYS}")
+    return Wait(_POLL_SECS, _describe(holdouts))
+
+
+@in_transaction
+def delete_worker(tx: Transaction, context: StepContext) -> Outcome:
+    """Forget the worker. Its jobs and events stay."""
+    worker = context.worker
+    workers.delete(tx, worker.id)
+    events.record(
+        tx, "worker.removed", f"{worker.spec.url} was removed", worker_id=worker.id, job_id=context.job.id
+    )
+    return Done()
+
+
+def _holdouts(tx: Transaction, context: StepContext) -> list[Holdout]:
+    """Empty exactly when the worker is drained."""
+    routers.settle_drains(tx)
+    worker = workers.require(tx, context.worker.id)
+    return [] if worker.lifecycle == "drained" else routers.holdouts(tx, worker)
+
+
+def _any_silent(holdouts: list[Holdout]) -> bool:
+    return any(holdout.silent for holdout in holdouts)
+
+
+def _describe(holdouts: list[Holdout]) -> str:
+    return "; ".join(map(str, holdouts))

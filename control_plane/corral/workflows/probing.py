@@ -1,0 +1,179 @@
+"""The steps that take a worker from a URL to serving."""
+
+import time
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from corral.domain.address import parse_address
+from corral.domain.specs import POLICY_LABEL, POLICY_NAMES, ModelSettings
+from corral.domain.workers import LOST_KEY, Endpoint, Facts, ServedModel, serve_models
+from corral.engines import catalog, detection
+from corral.engines.base import Engine, EngineError, EngineInfo
+from corral.engines.grpc import GrpcEngine
+from corral.jobs.workflow import Done, Effect, Fail, Outcome, Wait, in_transaction
+from corral.store import models, tokenizers, workers
+from corral.store.database import Transaction
+from corral.workflows.services import StepContext
+from corral.workflows.tokenizer_sources import find_tokenizer
+
+NO_MODELS = "it lists no models; name them in the worker's `models`"
+
+_FIRST_BACKOFF_SECS = 0.25
+_LONGEST_BACKOFF_SECS = 2.0
+
+
+class Connection(Struct):
+    url: str
+
+
+class Backend(Struct):
+    runtime_type: str
+
+
+class Ranks(Struct):
+    dp_size: int | None = None
+
+
+class LoadedTokenizer(Struct):
+    hash: str
+    source: str
+
+
+async def detect_connection(context: StepContext) -> Outcome | Effect:
+    """Wait for the engine to come up, and find its protocol."""
+    worker, services = context.worker, context.services
+    if worker.key_lost:
+        return Fail(LOST_KEY)
+    endpoint = Endpoint(parse_address(worker.spec.url), worker.api_key)
+    timeout = worker.spec.health.timeout_secs or services.probe_timeout_secs
+    try:
+        address = await detection.reach(endpoint, worker.spec.connection_mode, services.http, timeout)
+    except EngineError as error:
+        return _key_refused(context, error) or _wait_for_engine(context, error.message)
+    return Done(Connection(address.url))
+
+
+async def detect_backend(context: StepContext) -> Outcome:
+    """Tell which engine it is, unless the spec says."""
+    endpoint = _endpoint(context)
+    runtime_type: str | None = context.worker.spec.runtime_type
+    if runtime_type == "unspecified":
+        try:
+            runtime_type = await detection.identify(endpoint, context.services.http)
+        except EngineError as error:
+            if failure := _key_refused(context, error):
+                return failure
+            raise
+    if runtime_type is None or (endpoint.address.mode == "grpc" and runtime_type not in catalog.GRPC_ENGINES):
+        known = ", ".join(catalog.GRPC_ENGINES)
+        return Fail(f"over gRPC Corral speaks only to {known}; register the engine's HTTP server instead")
+    return Done(Backend(runtime_type))
+
+
+async def probe_model_info(context: StepContext) -> Outcome:
+    """Ask which models it serves."""
+    async with _engine(context) as engine:
+        info = await engine.describe()
+    if not serve_models(context.worker.spec, info.models):
+        raise EngineError(NO_MODELS)
+    return Done(info)
+
+
+async def expand_ranks(context: StepContext) -> Outcome:
+    """Count its data-parallel ranks. The engine spreads requests over them."""
+    async with _engine(context) as engine:
+        return Done(Ranks(await engine.count_ranks()))
+
+
+async def load_tokenizer(context: StepContext) -> Outcome | Effect:
+    """Find and store the tokenizer of each model that is served as token ids."""
+    specs = {model.id: model for model in context.worker.spec.models}
+    async with _engine(context) as engine:
+        if not isinstance(engine, GrpcEngine):
+            return Done({})
+        found = {m.id: await find_tokenizer(engine, m, specs.get(m.id)) for m in _served_models(context)}
+    return lambda tx: Done(
+        {
+            name: LoadedTokenizer(tokenizers.put(tx, bundle), source)
+            for name, (bundle, source) in found.items()
+        }
+    )
+
+
+@in_transaction
+def apply_policies(tx: Transaction, context: StepContext) -> Outcome:
+    """Give each of its models that has no policy the one in the worker's `policy` label."""
+    worker = workers.require(tx, context.worker.id)
+    label = next((name for name in POLICY_NAMES if name == worker.spec.labels.get(POLICY_LABEL)), None)
+    probed = context.job.steps["probe_model_info"].state == "succeeded"
+    stored = models.all_settings(tx)
+    in_force = {}
+    for model in _served_models(context) if probed else worker.models:
+        settings = stored.get(model.id, ModelSettings())
+        if label and settings.policy is None:
+            settings = replace(settings, policy=label)
+            models.put(tx, model.id, settings)
+        in_force[model.id] = settings.policy_for(worker.spec.worker_type) or context.services.default_policy
+    return Done(in_force)
+
+
+@in_transaction
+def activate(tx: Transaction, context: StepContext) -> Outcome:
+    """Publish what was found, and let routers use the worker."""
+    info = context.output("probe_model_info", EngineInfo)
+    hashes = {
+        name: t.hash for name, t in context.output("load_tokenizer", dict[str, LoadedTokenizer]).items()
+    }
+    has_ranks = context.job.steps["expand_ranks"].state == "succeeded"
+    facts = Facts(
+        url=context.output("detect_connection", Connection).url,
+        runtime_type=context.output("detect_backend", Backend).runtime_type,
+        version=info.version,
+        dp_size=context.output("expand_ranks", Ranks).dp_size if has_ranks else None,
+        listed=info.models,
+        models=tuple(
+            replace(model, tokenizer_hash=hashes.get(model.id)) for model in _served_models(context)
+        ),
+    )
+    worker = workers.update(
+        tx, context.worker.id, facts=facts, lifecycle="active", job_error=None, health_error=None
+    )
+    return Done({"models": worker.model_ids})
+
+
+def _key_refused(context: StepContext, error: EngineError) -> Fail | None:
+    if error.status not in (401, 403):
+        return None
+    advice = "its api_key was refused" if context.worker.api_key else "it wants an api_key"
+    return Fail(f"{advice} ({error.message})")
+
+
+def _wait_for_engine(context: StepContext, reason: str) -> Outcome | Effect:
+    record = context.job.steps["detect_connection"]
+    patience = context.services.startup_timeout_secs
+    if time.time() - (record.started_at or 0) >= patience:
+        return Fail(f"not up after {patience:g} s: {reason}")
+
+    def wait(tx: Transaction) -> Outcome:
+        if reason != context.worker.job_error:
+            workers.update(tx, context.worker.id, job_error=reason)
+        backoff = _FIRST_BACKOFF_SECS * 2 ** min(record.attempts - 1, 8)
+        return Wait(min(backoff, _LONGEST_BACKOFF_SECS), reason)
+
+    return wait
+
+
+def _endpoint(context: StepContext) -> Endpoint:
+    return Endpoint(
+        parse_address(context.output("detect_connection", Connection).url), context.worker.api_key
+    )
+
+
+def _engine(context: StepContext) -> Engine:
+    runtime_type = context.output("detect_backend", Backend).runtime_type
+    return catalog.connect(_endpoint(context), runtime_type, context.services.http)
+
+
+def _served_models(context: StepContext) -> tuple[ServedModel, ...]:
+    return serve_models(context.worker.spec, context.output("probe_model_info", EngineInfo).models)

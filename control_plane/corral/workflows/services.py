@@ -1,0 +1,18 @@
+"""What steps may use besides SQL."""
+
+from dataclasses import dataclass
+
+from corral.domain.specs import PolicyName
+from corral.engines.http import HttpPool
+from corral.jobs.workflow import Context
+
+
+@dataclass(frozen=True)
+class Services:
+    http: HttpPool
+    startup_timeout_secs: float
+    probe_timeout_secs: float
+    default_policy: PolicyName
+
+
+StepContext = Context[Services]

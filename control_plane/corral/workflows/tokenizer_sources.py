@@ -1,0 +1,56 @@
+"""Where a gRPC worker's tokenizer comes from."""
+
+import asyncio
+import os
+from pathlib import Path
+
+from corral.domain.specs import ModelSpec
+from corral.domain.workers import ServedModel
+from corral.engines.base import EngineError, TransportError
+from corral.engines.grpc import GrpcEngine
+from corral.prompts import bundle
+from corral.prompts.bundle import Files, TokenizerError
+from corral.prompts.tokenizer import Tokenizer
+
+
+async def find_tokenizer(engine: GrpcEngine, model: ServedModel, spec: ModelSpec | None) -> tuple[bytes, str]:
+    """A bundle that is known to load, and its source.
+
+    The spec's path wins. Otherwise the worker's own copy comes first, since the path that it reports may
+    hold other files on this machine.
+    """
+    template = spec.chat_template if spec else None
+    failures = []
+    if not (spec and spec.tokenizer_path):
+        try:
+            archive = await engine.fetch_tokenizer()
+            return await asyncio.to_thread(lambda: _checked(bundle.from_archive(archive), template)), "worker"
+        except TransportError:
+            raise
+        except (EngineError, TokenizerError) as error:
+            failures.append(f"from the worker: {error}")
+    if path := model.tokenizer_path:
+        try:
+            return await asyncio.to_thread(_from_path, path, template)
+        except TokenizerError as error:
+            failures.append(f"from {path}: {error}")
+    raise TokenizerError(
+        f"no usable tokenizer for {model.id} ({'; '.join(failures)}). "
+        "Set tokenizer_path in the worker's `models` to a folder or a hub name"
+    )
+
+
+def _from_path(path: str, template: str | None) -> tuple[bytes, str]:
+    local = Path(path.removesuffix("/tokenizer.json"))
+    if os.access(local, os.R_OK) and local.is_dir():
+        return _checked(bundle.from_folder(local), template), "folder"
+    if path.startswith(("/", ".")):
+        raise TokenizerError("no such folder on the control plane's machine")
+    return _checked(bundle.from_hub(path), template), "hub"
+
+
+def _checked(files: Files, template: str | None) -> bytes:
+    if template:
+        files = bundle.with_template(files, template)
+    Tokenizer(files)
+    return bundle.pack(files)
