@@ -1,0 +1,1 @@
+"""The OpenAI endpoints, as a raw ASGI app."""

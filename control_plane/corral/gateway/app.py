@@ -1,0 +1,95 @@
+"""The routes under /v1."""
+
+import logging
+from typing import Any
+
+from corral.domain.errors import CorralError, InvalidRequest, NotFound
+from corral.engines.base import EngineError, TransportError
+from corral.engines.grpc import GrpcEngine
+from corral.engines.http import HttpEngine
+from corral.gateway.exchange import ClientLeft, Exchange
+from corral.gateway.generation import generate
+from corral.gateway.relay import WorkerResponse, relay
+from corral.gateway.request import InferenceRequest
+from corral.routing.execution import Executor
+from corral.routing.policies.base import RouteRequest
+from corral.routing.target import Reservation
+
+log = logging.getLogger(__name__)
+
+_CHAT = "/v1/chat/completions"
+_COMPLETIONS = "/v1/completions"
+_MODELS = "/v1/models"
+
+
+class Gateway:
+    def __init__(self, executor: Executor, max_body_bytes: int) -> None:
+        self._executor = executor
+        self._router = executor.router
+        self._max_body_bytes = max_body_bytes
+
+    @staticmethod
+    def serves(path: str) -> bool:
+        return path.startswith("/v1/")
+
+    async def handle(self, exchange: Exchange) -> None:
+        try:
+            await self._dispatch(exchange)
+        except ClientLeft:
+            pass
+        except WorkerResponse as response:
+            await exchange.respond(response.status, response.content, response.headers)
+        except TransportError as error:
+            await exchange.fail(EngineError(f"The worker failed: {error.message}", code=error.code))
+        except CorralError as error:
+            await exchange.fail(error)
+        except Exception:
+            log.exception("%s %s failed", exchange.method, exchange.path)
+            await exchange.fail(CorralError("Internal error; the server's log has the details"))
+
+    async def _dispatch(self, exchange: Exchange) -> None:
+        path = exchange.path
+        if path in (_CHAT, _COMPLETIONS):
+            _require_method(exchange, "POST")
+            await self._infer(exchange)
+        elif path == _MODELS:
+            _require_method(exchange, "GET")
+            await exchange.respond_json(
+                200, {"object": "list", "data": list(map(_card, self._router.served_names()))}
+            )
+        elif path.startswith(f"{_MODELS}/"):
+            _require_method(exchange, "GET")
+            name = path.removeprefix(f"{_MODELS}/")
+            if name not in self._router.served_names():
+                raise self._router.unknown_model(name)
+            await exchange.respond_json(200, _card(name))
+        else:
+            raise NotFound(
+                f"No such route: {path}. There are {_CHAT}, {_COMPLETIONS} and {_MODELS}", code="unknown_url"
+            )
+
+    async def _infer(self, exchange: Exchange) -> None:
+        body = await exchange.read_body(self._max_body_bytes)
+        request = InferenceRequest.parse(body, is_chat=exchange.path == _CHAT)
+
+        async def call(reservation: Reservation) -> None:
+            engine = reservation.engine
+            if isinstance(engine, GrpcEngine):
+                await generate(exchange, request, reservation, engine)
+            else:
+                assert isinstance(engine, HttpEngine)
+                await relay(exchange, request, reservation, engine)
+
+        async with exchange.until_client_leaves():
+            await self._executor.execute(
+                RouteRequest(request.model, exchange.headers), call, lambda: exchange.begun
+            )
+
+
+def _require_method(exchange: Exchange, method: str) -> None:
+    if exchange.method != method:
+        raise InvalidRequest(f"{exchange.path} takes {method}", code="method_not_allowed", status=405)
+
+
+def _card(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "self_hosted"}

@@ -1,0 +1,106 @@
+"""One HTTP request and its response, over raw ASGI."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, MutableMapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+
+from corral.domain.errors import CorralError, InvalidRequest
+
+Scope = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Any]]
+Send = Callable[[Any], Awaitable[None]]
+Headers = Iterable[tuple[bytes, bytes]]
+
+END_OF_STREAM = b"data: [DONE]\n\n"
+_JSON = (b"content-type", b"application/json")
+
+
+class ClientLeft(Exception):
+    """The client closed its connection."""
+
+
+def sse(document: Any) -> bytes:
+    return b"data: " + msgspec.json.encode(document) + b"\n\n"
+
+
+class Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"]
+        self.query: str = scope["query_string"].decode("latin-1")
+        self.headers = {
+            name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]
+        }
+        #: Once true, the status is sent and nothing can be taken back.
+        self.begun = False
+        self._receive = receive
+        self._send = send
+
+    async def read_body(self, limit: int) -> bytes:
+        chunks, size, more = [], 0, True
+        declared = int(self.headers.get("content-length", 0))
+        while more:
+            if declared <= limit:
+                message = await self._receive()
+                if message["type"] == "http.disconnect":
+                    raise ClientLeft
+                chunks.append(message.get("body", b""))
+                size, more = size + len(chunks[-1]), message.get("more_body", False)
+            if max(size, declared) > limit:
+                raise InvalidRequest(
+                    f"The body is larger than {limit} bytes", code="body_too_large", status=413
+                )
+        return b"".join(chunks)
+
+    @asynccontextmanager
+    async def until_client_leaves(self) -> AsyncIterator[None]:
+        """Cancels the block when the client disconnects, which only `receive` ever reports."""
+
+        async def watch() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            scope.reschedule(0)
+
+        try:
+            async with asyncio.timeout(None) as scope:
+                watcher = asyncio.create_task(watch())
+                try:
+                    yield
+                finally:
+                    watcher.cancel()
+        except TimeoutError:
+            if scope.expired():
+                raise ClientLeft from None
+            raise
+
+    async def begin(self, status: int, headers: Headers) -> None:
+        self.begun = True
+        await self._send({"type": "http.response.start", "status": status, "headers": list(headers)})
+
+    async def write(self, data: bytes) -> None:
+        """Waits while the client is not reading."""
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def end(self, data: bytes = b"") -> None:
+        await self._send({"type": "http.response.body", "body": data})
+
+    async def respond(self, status: int, body: bytes, headers: Headers) -> None:
+        await self.begin(status, [*headers, (b"content-length", b"%d" % len(body))])
+        await self.end(body)
+
+    async def respond_json(self, status: int, document: Any, headers: Headers = ()) -> None:
+        await self.respond(status, msgspec.json.encode(document), [_JSON, *headers])
+
+    async def fail(self, error: CorralError) -> None:
+        if self.begun:
+            await self.end(sse(error.body()) + END_OF_STREAM)
+            return
+        headers = [(b"x-smg-error-code", error.code.encode())]
+        if error.status in (429, 503):
+            headers.append((b"retry-after", b"1"))
+        if error.status == 401:
+            headers.append((b"www-authenticate", b"Bearer"))
+        await self.respond_json(error.status, error.body(), headers)

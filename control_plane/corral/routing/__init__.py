@@ -1,0 +1,1 @@
+"""Choosing a worker, and accounting for what it was sent."""

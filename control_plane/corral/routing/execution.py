@@ -1,0 +1,68 @@
+"""Running one request: reserve, call, release, and fail over while the client has seen nothing."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from corral.domain.errors import NotFound, Unavailable
+from corral.engines.base import EngineError, TransportError
+from corral.routing.policies.base import RouteRequest
+from corral.routing.router import Router
+from corral.routing.target import Reservation, Target
+
+Call = Callable[[Reservation], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class Executor:
+    router: Router
+    max_retries: int
+    timeout_secs: float
+
+    async def execute(self, request: RouteRequest, call: Call, has_begun: Callable[[], bool]) -> None:
+        """Each worker is tried once at most. When none is left, the last one's error is raised."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + self.timeout_secs
+        tried: list[Target] = []
+        failure: EngineError | None = None
+        while True:
+            try:
+                await self._attempt(request, call, tried, deadline)
+                return
+            except EngineError as error:
+                failure = error
+                out_of_budget = len(tried) > self.max_retries or error.code == "request_timeout"
+                if has_begun() or out_of_budget or not error.is_retryable:
+                    raise
+            except (NotFound, Unavailable):
+                # A doubted worker that proves to be down adds nothing to "no worker is ready".
+                if failure is None or (isinstance(failure, TransportError) and tried[-1].worker.health_error):
+                    raise
+                raise failure from None
+
+    async def _attempt(self, request: RouteRequest, call: Call, tried: list[Target], deadline: float) -> None:
+        scope = asyncio.timeout_at(deadline)
+        reservation = self.router.reserve(request, tried, scope)
+        target = reservation.target
+        tried.append(target)
+        try:
+            async with scope:
+                await call(reservation)
+        except TimeoutError:
+            if reservation.was_cut:
+                raise EngineError(
+                    "The worker was drained by force", status=503, code="worker_drained"
+                ) from None
+            message = f"The request did not finish within {self.timeout_secs:g} s"
+            timeout = EngineError(message, status=504, code="request_timeout")
+            # Once the answer has begun, the slow one may be the client.
+            if not reservation.answered:
+                target.record_failure(timeout)
+            raise timeout from None
+        except EngineError as error:
+            target.record_failure(error)
+            raise
+        else:
+            target.record_success()
+        finally:
+            target.release(reservation)

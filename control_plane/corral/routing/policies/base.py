@@ -1,0 +1,21 @@
+"""The interface of a routing policy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from corral.routing.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class RouteRequest:
+    model: str
+    #: With lower-case names.
+    headers: Mapping[str, str]
+
+
+class Policy(Protocol):
+    """One instance serves one model, and lives across snapshots."""
+
+    def choose(self, candidates: Sequence[Target], request: RouteRequest) -> Target:
+        """Pick one of the candidates. There is at least one, and all can take the request."""

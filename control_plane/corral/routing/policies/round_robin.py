@@ -1,0 +1,15 @@
+"""Each worker in turn."""
+
+from collections.abc import Sequence
+from itertools import count
+
+from corral.routing.policies.base import RouteRequest
+from corral.routing.target import Target
+
+
+class RoundRobin:
+    def __init__(self) -> None:
+        self._turns = count()
+
+    def choose(self, candidates: Sequence[Target], request: RouteRequest) -> Target:
+        return candidates[next(self._turns) % len(candidates)]

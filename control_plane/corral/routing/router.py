@@ -1,0 +1,141 @@
+"""The routing table, rebuilt from each snapshot."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+
+from corral.domain.errors import NotFound, Unavailable
+from corral.domain.routers import RouterReport
+from corral.domain.snapshot import Model, Snapshot
+from corral.domain.specs import PolicyName
+from corral.domain.workers import Traffic
+from corral.engines.http import HttpPool
+from corral.prompts import bundle
+from corral.prompts.tokenizer import Tokenizer
+from corral.routing.breaker import BreakerPolicy
+from corral.routing.policies import POLICIES
+from corral.routing.policies.base import Policy, RouteRequest
+from corral.routing.target import Reservation, Target
+
+log = logging.getLogger(__name__)
+
+_MODELS_NAMED_IN_ERROR = 10
+
+
+@dataclass(frozen=True)
+class _Route:
+    model: Model
+    policy_name: PolicyName
+    policy: Policy
+    #: Ready workers by priority, highest first.
+    tiers: list[list[Target]]
+    #: Workers that the prober holds to be down.
+    doubted: list[Target]
+
+    def candidates(self, tried: Collection[Target]) -> list[Target]:
+        # If the prober sees the whole model down, the fault may be the prober's.
+        for tier in self.tiers or [[target for target in self.doubted if target.answered_lately]]:
+            if usable := [target for target in tier if target not in tried and target.admits()]:
+                return usable
+        return []
+
+
+class Router:
+    def __init__(
+        self,
+        http: HttpPool,
+        fetch_bundle: Callable[[str], Awaitable[bytes]],
+        default_policy: PolicyName,
+        breaker_policy: BreakerPolicy,
+    ) -> None:
+        self.snapshot = Snapshot()
+        self.drain_news = asyncio.Event()
+        self._http = http
+        self._fetch_bundle = fetch_bundle
+        self._default_policy = default_policy
+        self._breaker_policy = breaker_policy
+        self._targets: dict[str, Target] = {}
+        self._routes: dict[str, _Route] = {}
+        self._tokenizers: dict[str, Tokenizer | None] = {}
+
+    async def apply(self, snapshot: Snapshot) -> None:
+        tokenizers = await self._load_tokenizers(snapshot)
+        # No await from here on: requests and reports see the old table or the new one.
+        for worker_id in self._targets.keys() - snapshot.workers.keys():
+            self._targets.pop(worker_id).disconnect()
+        for worker in snapshot.workers.values():
+            target = self._targets.get(worker.id)
+            if target is None:
+                self._targets[worker.id] = Target(
+                    worker, self._http, self._breaker_policy, self.drain_news.set
+                )
+            elif target.worker is not worker:
+                target.update(worker)
+            if worker.lifecycle == "draining":
+                self.drain_news.set()
+        self._routes = {model.id: self._route(model) for model in snapshot.models.values() if model.workers}
+        self.snapshot, self._tokenizers = snapshot, tokenizers
+
+    def reserve(
+        self, request: RouteRequest, tried: Collection[Target], scope: asyncio.Timeout
+    ) -> Reservation:
+        """Choose and reserve in one step, so that a drain cannot slip in between."""
+        route = self._routes.get(self.snapshot.aliases.get(request.model, request.model))
+        if route is None:
+            raise self.unknown_model(request.model)
+        candidates = route.candidates(tried)
+        if not candidates:
+            reason = route.model.unready_reason or "the circuit of every ready worker is open"
+            message = f"The model {route.model.id} cannot be served now: {reason}"
+            raise Unavailable(message, code="no_available_workers", param="model")
+        target = route.policy.choose(candidates, request)
+        model = next(model for model in target.worker.models if model.id == route.model.id)
+        return target.reserve(model, self._tokenizers.get(model.tokenizer_hash or ""), scope)
+
+    def served_names(self) -> list[str]:
+        """The names and aliases of the models that can be served now."""
+        ready = [model_id for model_id, route in self._routes.items() if route.tiers]
+        return ready + sorted(alias for alias, model_id in self.snapshot.aliases.items() if model_id in ready)
+
+    def unknown_model(self, name: str) -> NotFound:
+        served = ", ".join(self.served_names()[:_MODELS_NAMED_IN_ERROR]) or "none"
+        message = f"No worker serves the model {name[:200]!r}. Models served: {served}"
+        return NotFound(message, code="model_not_found", param="model")
+
+    def report(self) -> RouterReport:
+        traffic = {worker_id: target.traffic for worker_id, target in self._targets.items()}
+        return RouterReport(self.snapshot.revision, traffic)
+
+    def traffic(self, worker_id: str) -> Traffic:
+        target = self._targets.get(worker_id)
+        return target.traffic if target else Traffic()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(target.close() for target in self._targets.values()))
+
+    def _route(self, model: Model) -> _Route:
+        name = model.settings.policy_for("regular") or self._default_policy
+        before = self._routes.get(model.id)
+        policy = before.policy if before and before.policy_name == name else POLICIES[name]()
+        tiers: dict[int, list[Target]] = {}
+        for worker in model.ready_workers("regular"):
+            tiers.setdefault(worker.spec.priority, []).append(self._targets[worker.id])
+        doubted = [w for w in model.workers if w.status == "not_ready" and w.spec.worker_type == "regular"]
+        by_priority = [tiers[priority] for priority in sorted(tiers, reverse=True)]
+        return _Route(model, name, policy, by_priority, [self._targets[worker.id] for worker in doubted])
+
+    async def _load_tokenizers(self, snapshot: Snapshot) -> dict[str, Tokenizer | None]:
+        """Ahead of the table, so that no request waits for SQL."""
+        hashes = {model.tokenizer_hash for worker in snapshot.workers.values() for model in worker.models}
+        known = self._tokenizers
+        return {h: known[h] if h in known else await self._load_tokenizer(h) for h in hashes if h}
+
+    async def _load_tokenizer(self, content_hash: str) -> Tokenizer | None:
+        files = bundle.unpack(await self._fetch_bundle(content_hash))
+        try:
+            return await asyncio.to_thread(Tokenizer, files)
+        except bundle.TokenizerError as error:
+            # It loaded when it was stored, but libraries change. Other models must go on being routed.
+            log.error("The stored tokenizer %s no longer loads: %s", content_hash, error)
+            return None

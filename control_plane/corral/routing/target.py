@@ -1,0 +1,127 @@
+"""What a router knows about one worker beyond the snapshot: its connection, load and circuit."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from corral.domain.workers import ServedModel, Traffic, Worker
+from corral.engines import catalog
+from corral.engines.base import Engine, EngineError, TransportError
+from corral.engines.http import HttpPool
+from corral.prompts.tokenizer import Tokenizer
+from corral.routing.breaker import Breaker, BreakerPolicy
+
+_LATELY_SECS = 30
+
+
+@dataclass(eq=False)
+class Reservation:
+    """One request's claim on one worker. It counts as in flight until it is released."""
+
+    target: "Target"
+    engine: Engine
+    model: ServedModel
+    tokenizer: Tokenizer | None
+    scope: asyncio.Timeout
+    #: Whether the worker has begun to answer.
+    answered: bool = field(default=False, init=False)
+    was_cut: bool = field(default=False, init=False)
+
+    def mark_sent(self) -> None:
+        self.target.requests_total += 1
+
+    def mark_answered(self) -> None:
+        self.answered = True
+        self.target.answered_at = time.monotonic()
+
+    def cut(self) -> None:
+        if not self.was_cut and not self.scope.expired():
+            self.was_cut = True
+            self.scope.reschedule(0)
+
+
+class Target:
+    def __init__(
+        self, worker: Worker, http: HttpPool, breaker_policy: BreakerPolicy, on_drain_news: Callable[[], None]
+    ) -> None:
+        self.worker = worker
+        self.requests_total = 0
+        self.answered_at = -math.inf
+        self._http = http
+        self._breaker_policy = breaker_policy
+        self._breaker = Breaker(breaker_policy)
+        self._on_drain_news = on_drain_news
+        self._reservations: set[Reservation] = set()
+        self._engine: Engine | None = None
+        self._closing: set[asyncio.Task[None]] = set()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._reservations)
+
+    @property
+    def traffic(self) -> Traffic:
+        return Traffic(self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause)
+
+    @property
+    def answered_lately(self) -> bool:
+        return time.monotonic() - self.answered_at < _LATELY_SECS
+
+    def admits(self) -> bool:
+        state = self._breaker.state
+        # Half open, it takes one trial at a time. A request that is being answered is no longer a trial.
+        return state == "closed" or (state == "half_open" and all(r.answered for r in self._reservations))
+
+    def update(self, worker: Worker) -> None:
+        before, self.worker = self.worker, worker
+        came_back = worker.status == "ready" and before.status != "ready"
+        if came_back or (worker.facts, worker.api_key) != (before.facts, before.api_key):
+            self._breaker = Breaker(self._breaker_policy)
+            self.disconnect()
+        if worker.lifecycle != "active":
+            self.disconnect()
+        if worker.cut:
+            for reservation in self._reservations:
+                reservation.cut()
+
+    def reserve(self, model: ServedModel, tokenizer: Tokenizer | None, scope: asyncio.Timeout) -> Reservation:
+        if self._engine is None:
+            assert self.worker.facts
+            self._engine = catalog.connect(self.worker.endpoint, self.worker.facts.runtime_type, self._http)
+        reservation = Reservation(self, self._engine, model, tokenizer, scope)
+        self._reservations.add(reservation)
+        return reservation
+
+    def release(self, reservation: Reservation) -> None:
+        self._reservations.remove(reservation)
+        if reservation.engine is not self._engine:
+            self._close_if_unused(reservation.engine)
+        if not self._reservations and self.worker.lifecycle == "draining":
+            self._on_drain_news()
+
+    def record_success(self) -> None:
+        self._breaker.record_success()
+
+    def record_failure(self, error: EngineError) -> None:
+        if isinstance(error, TransportError):
+            self.answered_at = -math.inf
+        if error.is_fault:
+            self._breaker.record_fault(error.message)
+
+    def disconnect(self) -> None:
+        """Later requests get a new connection. Running ones keep theirs."""
+        engine, self._engine = self._engine, None
+        if engine is not None:
+            self._close_if_unused(engine)
+
+    async def close(self) -> None:
+        self.disconnect()
+        await asyncio.gather(*self._closing)
+
+    def _close_if_unused(self, engine: Engine) -> None:
+        if all(reservation.engine is not engine for reservation in self._reservations):
+            task = asyncio.create_task(engine.close())
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
