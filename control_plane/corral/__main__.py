@@ -1,0 +1,3 @@
+from corral.app.cli import main
+
+main(prog_name="corral")

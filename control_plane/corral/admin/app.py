@@ -1,0 +1,66 @@
+"""The Litestar application."""
+
+import logging
+from http import HTTPStatus
+from importlib.metadata import version
+from typing import Any
+
+from litestar import Litestar, Response
+from litestar.di import Provide
+from litestar.exceptions import HTTPException, ValidationException
+from litestar.openapi import OpenAPIConfig
+from litestar.openapi.plugins import JsonRenderPlugin
+from litestar.openapi.spec import Components, SecurityScheme
+
+from corral.admin import events, health, jobs, models, workers
+from corral.admin.bodies import AnyRequest
+from corral.admin.openapi import describe_errors
+from corral.domain.errors import CorralError, InvalidRequest, NotFound
+from corral.fleet.service import Fleet
+
+log = logging.getLogger(__name__)
+
+_MAX_BODY_BYTES = 1 << 20
+
+
+def create_admin(fleet: Fleet) -> Litestar:
+    return Litestar(
+        route_handlers=[workers.routes, jobs.routes, models.routes, events.routes, health.routes],
+        dependencies={"fleet": Provide(lambda: fleet, sync_to_thread=False)},
+        exception_handlers={Exception: _error_response},
+        request_max_body_size=_MAX_BODY_BYTES,
+        logging_config=None,
+        openapi_config=OpenAPIConfig(
+            title="Corral",
+            version=version("corral"),
+            use_handler_docstrings=True,
+            components=Components(security_schemes={"key": SecurityScheme(type="http", scheme="bearer")}),
+            security=[{"key": []}, {}],
+            render_plugins=[_SchemaRenderer()],
+        ),
+    )
+
+
+class _SchemaRenderer(JsonRenderPlugin):
+    def render(self, request: AnyRequest, openapi_schema: dict[str, Any]) -> bytes:
+        return super().render(request, describe_errors(openapi_schema))
+
+
+def _error_response(request: AnyRequest, exception: Exception) -> Response[Any]:
+    error = _as_corral_error(request, exception)
+    headers = exception.headers if isinstance(exception, HTTPException) else None
+    return Response(error.body(), status_code=error.status, headers=headers, media_type="application/json")
+
+
+def _as_corral_error(request: AnyRequest, exception: Exception) -> CorralError:
+    match exception:
+        case CorralError():
+            return exception
+        case ValidationException(extra=[{"key": str(name), "message": str(problem)}, *_]):
+            return InvalidRequest(f"Bad {name}: {problem}", code="invalid_value", param=name)
+        case HTTPException(status_code=404):
+            return NotFound(f"No such route: {request.url.path}. /schema lists them", code="unknown_url")
+        case HTTPException(status_code=status) if status < 500:
+            return InvalidRequest(exception.detail, code=HTTPStatus(status).name.lower(), status=status)
+    log.error("%s failed", request.url.path, exc_info=exception)
+    return CorralError("Internal error; the server's log has the details")

@@ -1,0 +1,75 @@
+"""/events"""
+
+from collections.abc import AsyncIterator
+from datetime import datetime
+from typing import Annotated
+
+import msgspec
+from litestar import Router, get
+from litestar.di import NamedDependency
+from litestar.params import FromQuery, HeaderParameter, QueryParameter
+from litestar.response import Stream
+
+from corral.admin.views import Limit, Offset, moment
+from corral.domain.jobs import Event
+from corral.fleet.service import Fleet
+from corral.store import events
+
+_EVENT_STREAM = "text/event-stream"
+
+
+class EventInfo(msgspec.Struct):
+    id: int
+    at: datetime
+    kind: str
+    message: str
+    actor: str
+    worker_id: str | None
+    job_id: str | None
+
+
+class EventList(msgspec.Struct):
+    events: list[EventInfo]
+    total: int
+
+
+@get("/", operation_id="list_events")
+async def list_events(
+    fleet: NamedDependency[Fleet],
+    kind: FromQuery[str | None] = None,
+    worker_id: FromQuery[str | None] = None,
+    limit: Limit = 100,
+    offset: Offset = 0,
+) -> EventList:
+    """The audit log, newest first."""
+    found, total = await fleet.read(events.page, limit=limit, offset=offset, kind=kind, worker_id=worker_id)
+    return EventList([_event_view(event) for event in found], total)
+
+
+@get("/stream", operation_id="stream_events", media_type=_EVENT_STREAM)
+async def stream_events(
+    fleet: NamedDependency[Fleet],
+    after: Annotated[int | None, QueryParameter(ge=0, le=2**62)] = None,
+    last_event_id: Annotated[int | None, HeaderParameter(name="Last-Event-ID", ge=0, le=2**62)] = None,
+) -> Stream:
+    """The audit log as server-sent events: those after the given id, or else those from now on."""
+    start = after if last_event_id is None else last_event_id
+    if start is None:
+        start = await fleet.database.read(events.last_id)
+
+    async def messages() -> AsyncIterator[bytes]:
+        async for batch in fleet.follow_events(start):
+            framed = (b"id: %d\ndata: %b\n\n" % (e.id, msgspec.json.encode(_event_view(e))) for e in batch)
+            # A comment keeps proxies from closing a quiet stream.
+            yield b"".join(framed) or b":\n\n"
+
+    return Stream(messages(), media_type=_EVENT_STREAM, headers={"Cache-Control": "no-cache"})
+
+
+def _event_view(event: Event) -> EventInfo:
+    return EventInfo(
+        event.id, moment(event.at), event.kind, event.message, event.actor, event.worker_id, event.job_id
+    )
+
+
+routes = Router("/events", tags=["events"], route_handlers=[list_events, stream_events])

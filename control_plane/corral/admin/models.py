@@ -1,0 +1,79 @@
+"""/models"""
+
+from litestar import Router, get, put
+from litestar.di import NamedDependency
+from litestar.params import FromPath
+from msgspec import Struct
+
+from corral.admin.bodies import AnyRequest, actor, body_as, takes
+from corral.domain.snapshot import Model, Snapshot
+from corral.domain.specs import ROLES, ModelSettings, PolicyName
+from corral.fleet import commands
+from corral.fleet.service import Fleet
+
+
+class RoleInfo(Struct):
+    ready: int
+    total: int
+    worker_ids: list[str]
+
+
+class ModelInfo(Struct):
+    id: str
+    ready: bool
+    reason: str | None
+    aliases: list[str]
+    policy: dict[str, PolicyName]
+    topology: dict[str, RoleInfo]
+
+
+class ModelList(Struct):
+    models: list[ModelInfo]
+    total: int
+
+
+@get("/", operation_id="list_models")
+async def list_models(fleet: NamedDependency[Fleet]) -> ModelList:
+    """Each model's workers by role, readiness, policies and aliases."""
+    snapshot = await fleet.feed.current()
+    found = [_model_view(snapshot, model, fleet.default_policy) for model in snapshot.models.values()]
+    return ModelList(found, len(found))
+
+
+@get("/{model_id:path}", operation_id="get_model")
+async def get_model(fleet: NamedDependency[Fleet], model_id: FromPath[str]) -> ModelInfo:
+    """One model, by its id or an alias."""
+    snapshot = await fleet.feed.current()
+    return _model_view(snapshot, snapshot.require_model(_name(snapshot, model_id)), fleet.default_policy)
+
+
+@put("/{model_id:path}", operation_id="configure_model", operation_class=takes(ModelSettings))
+async def configure_model(
+    fleet: NamedDependency[Fleet], request: AnyRequest, model_id: FromPath[str]
+) -> ModelInfo:
+    """Replace the model's policy and aliases. They outlive its workers."""
+    settings = await body_as(request, ModelSettings)
+    known = await fleet.feed.current()
+    model = await fleet.run(commands.configure_model, known, _name(known, model_id), settings, actor(request))
+    return _model_view(fleet.feed.snapshot, model, fleet.default_policy)
+
+
+def _name(snapshot: Snapshot, path: str) -> str:
+    # Litestar gives a path parameter one leading slash, and a model named by its folder has one too.
+    return path if snapshot.find_model(path) else path.removeprefix("/")
+
+
+def _model_view(snapshot: Snapshot, model: Model, default_policy: PolicyName) -> ModelInfo:
+    topology, policy = {}, {}
+    for role in ROLES:
+        members = [worker.id for worker in model.workers if worker.spec.worker_type == role]
+        chosen = model.settings.policy_for(role)
+        if members:
+            topology[str(role)] = RoleInfo(len(model.ready_workers(role)), len(members), members)
+        if members or role == "regular":
+            policy[str(role)] = chosen or default_policy
+    reason = model.unready_reason
+    return ModelInfo(model.id, reason is None, reason, snapshot.aliases_of(model.id), policy, topology)
+
+
+routes = Router("/models", tags=["models"], route_handlers=[list_models, get_model, configure_model])

@@ -1,0 +1,145 @@
+"""Workers as the API shows them."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from corral.admin.views import moment
+from corral.domain.address import ConnectionMode
+from corral.domain.jobs import Job, JobState
+from corral.domain.specs import HealthSpec, ModelSpec, Role
+from corral.domain.workers import Circuit, Status, Traffic, Worker
+from corral.fleet.commands import Accepted
+
+_SMG_JOB_TYPES = {"register": "AddWorker", "remove": "RemoveWorker", "drain": "DrainWorker"}
+_SMG_JOB_STATUSES: dict[JobState, str] = {
+    "queued": "pending",
+    "running": "processing",
+    "waiting": "processing",
+}
+
+
+class WorkerInfo(Struct):
+    id: str
+    url: str
+    resolved_url: str | None
+    status: Status
+    is_healthy: bool
+    last_error: str | None
+    model_id: str | None
+    models: list[ModelSpec]
+    worker_type: Role
+    connection_mode: ConnectionMode | None
+    runtime_type: str
+    engine_version: str | None
+    dp_size: int | None
+    labels: dict[str, str]
+    priority: int
+    cost: float
+    bootstrap_port: int | None
+    health: HealthSpec
+    has_api_key: bool
+    load: int
+    requests_total: int
+    circuit: Circuit
+    drain_reason: str | None
+    source: str
+    created_at: datetime
+
+
+class JobStatus(Struct):
+    job_id: str
+    job_type: str
+    worker_url: str | None
+    status: str
+    message: str | None
+    timestamp: int
+
+
+class WorkerDetail(WorkerInfo):
+    job_status: JobStatus | None = None
+    drain_warning: str | None = None
+
+
+class WorkerStats(Struct):
+    regular_count: int
+    encode_count: int
+    prefill_count: int
+    decode_count: int
+
+
+class WorkerList(Struct):
+    workers: list[WorkerInfo]
+    total: int
+    stats: WorkerStats
+
+
+class Acceptance(Struct):
+    status: Literal["accepted"]
+    worker_id: str
+    job_id: str
+    url: str
+    location: str
+    message: str
+    warning: str | None
+
+
+def acceptance_view(accepted: Accepted, warning: str | None = None) -> Acceptance:
+    worker, job = accepted.worker, accepted.job
+    message = f"Follow the {job.workflow} job at /jobs/{job.id}" + (
+        f". Warning: {warning}" if warning else ""
+    )
+    return Acceptance(
+        "accepted", worker.id, job.id, worker.spec.url, f"/workers/{worker.id}", message, warning
+    )
+
+
+def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
+    spec, facts = worker.spec, worker.facts
+    templates = {model.id: model.chat_template for model in spec.models}
+    served = [
+        ModelSpec(m.id, m.aliases, m.context_length, m.tokenizer_path, templates.get(m.id))
+        for m in worker.models
+    ]
+    return WorkerInfo(
+        id=worker.id,
+        url=spec.url,
+        resolved_url=facts.url if facts else None,
+        status=worker.status,
+        is_healthy=worker.status == "ready",
+        last_error=worker.last_error or traffic.error,
+        model_id=next(iter(worker.model_ids), None),
+        models=served or list(spec.models),
+        worker_type=spec.worker_type,
+        connection_mode=worker.endpoint.address.mode or spec.connection_mode,
+        runtime_type=facts.runtime_type if facts else spec.runtime_type,
+        engine_version=facts.version if facts else None,
+        dp_size=facts.dp_size if facts else None,
+        labels=spec.labels,
+        priority=spec.priority,
+        cost=spec.cost,
+        bootstrap_port=spec.bootstrap_port,
+        health=spec.health,
+        has_api_key=worker.api_key is not None or worker.key_lost,
+        load=traffic.in_flight,
+        requests_total=traffic.requests_total,
+        circuit=traffic.circuit,
+        drain_reason=worker.drain_reason,
+        source=worker.source,
+        created_at=moment(worker.created_at),
+    )
+
+
+def job_status_view(job: Job) -> JobStatus:
+    waiting_for = next(
+        (step.note or step.error for step in job.steps.values() if step.state == "waiting"), None
+    )
+    return JobStatus(
+        job_id=job.id,
+        job_type=_SMG_JOB_TYPES.get(job.workflow, "UpdateWorker"),
+        worker_url=job.worker_url,
+        status=_SMG_JOB_STATUSES.get(job.state, job.state),
+        message=job.error or waiting_for,
+        timestamp=int(job.finished_at or job.created_at),
+    )

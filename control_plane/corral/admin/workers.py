@@ -1,0 +1,167 @@
+"""/workers"""
+
+from collections import Counter
+
+import msgspec
+from litestar import Response, Router, delete, get, patch, post, put
+from litestar.di import NamedDependency
+from litestar.params import FromPath, FromQuery
+
+from corral.admin.bodies import AnyRequest, actor, body_as, checked_id, takes
+from corral.admin.worker_views import (
+    Acceptance,
+    WorkerDetail,
+    WorkerList,
+    WorkerStats,
+    acceptance_view,
+    job_status_view,
+    worker_view,
+)
+from corral.domain.decoding import convert
+from corral.domain.specs import DrainOptions, WorkerPatch, WorkerRequest
+from corral.domain.workers import Status
+from corral.fleet import commands
+from corral.fleet.service import Fleet
+from corral.store import jobs, workers
+
+_SOURCE = "api"
+
+
+@get("/", operation_id="list_workers")
+async def list_workers(
+    fleet: NamedDependency[Fleet],
+    model: FromQuery[str | None] = None,
+    status: FromQuery[Status | None] = None,
+) -> WorkerList:
+    """Every worker, from the moment it is accepted."""
+    traffic = await fleet.traffic()
+    snapshot = await fleet.feed.current()
+    found = list(snapshot.workers.values())
+    if model is not None:
+        served = snapshot.find_model(model)
+        found = list(served.workers) if served else []
+    found = [worker for worker in found if status in (None, worker.status)]
+    roles = Counter(worker.spec.worker_type for worker in found)
+    stats = WorkerStats(roles["regular"], roles["encode"], roles["prefill"], roles["decode"])
+    return WorkerList([worker_view(worker, traffic(worker.id)) for worker in found], len(found), stats)
+
+
+@get("/{worker_id:str}", operation_id="get_worker")
+async def get_worker(fleet: NamedDependency[Fleet], worker_id: FromPath[str]) -> WorkerDetail:
+    """One worker, with its latest job unless that succeeded."""
+    worker_id = checked_id(worker_id, "worker")
+    traffic = await fleet.traffic()
+    snapshot = await fleet.feed.current()
+    worker = snapshot.workers.get(worker_id)
+    if worker is None:
+        raise workers.not_found(worker_id)
+    latest, _ = await fleet.database.read(jobs.page, worker_id=worker_id, limit=1)
+    return WorkerDetail(
+        **msgspec.structs.asdict(worker_view(worker, traffic(worker_id))),
+        job_status=job_status_view(latest[0]) if latest and latest[0].state != "succeeded" else None,
+        drain_warning=snapshot.drain_warning(worker),
+    )
+
+
+@post("/", status_code=202, operation_id="add_worker", operation_class=takes(WorkerRequest))
+async def add_worker(fleet: NamedDependency[Fleet], request: AnyRequest) -> Response[Acceptance]:
+    """Register a worker. Its engine need not be up yet."""
+    wanted = await body_as(request, WorkerRequest)
+    acceptance = acceptance_view(await fleet.run(commands.add, wanted, _SOURCE, actor(request)))
+    return Response(acceptance, status_code=202, headers={"Location": acceptance.location})
+
+
+@put("/{worker_id:str}", status_code=202, operation_id="replace_worker", operation_class=takes(WorkerRequest))
+async def replace_worker(
+    fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]
+) -> Acceptance:
+    """Replace the spec and probe again. Fields left out return to their defaults."""
+    wanted = await body_as(request, WorkerRequest)
+    return acceptance_view(
+        await fleet.run(commands.put, checked_id(worker_id, "worker"), wanted, actor(request))
+    )
+
+
+@patch("/{worker_id:str}", status_code=202, operation_id="update_worker", operation_class=takes(WorkerPatch))
+async def update_worker(
+    fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]
+) -> Acceptance:
+    """Change some fields in place."""
+    change = await body_as(request, WorkerPatch)
+    return acceptance_view(
+        await fleet.run(commands.patch, checked_id(worker_id, "worker"), change, actor(request))
+    )
+
+
+@delete(
+    "/{worker_id:str}",
+    status_code=202,
+    operation_id="remove_worker",
+    operation_class=takes(DrainOptions, required=False),
+)
+async def remove_worker(
+    fleet: NamedDependency[Fleet],
+    request: AnyRequest,
+    worker_id: FromPath[str],
+    force: FromQuery[bool | None] = None,
+    timeout_secs: FromQuery[float | None] = None,
+) -> Acceptance:
+    """Drain the worker, then forget it. The drain's options go in the query or the body."""
+    query = {
+        name: value for name, value in (("force", force), ("timeout_secs", timeout_secs)) if value is not None
+    }
+    options = convert(msgspec.to_builtins(await body_as(request, DrainOptions)) | query, DrainOptions)
+    worker_id = checked_id(worker_id, "worker")
+    warning = await _drain_warning(fleet, worker_id)
+    return acceptance_view(
+        await fleet.run(commands.remove, worker_id, options, fleet.drain_timeout_secs, actor(request)),
+        warning,
+    )
+
+
+@post(
+    "/{worker_id:str}/drain",
+    status_code=202,
+    operation_id="drain_worker",
+    operation_class=takes(DrainOptions, required=False),
+)
+async def drain_worker(
+    fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]
+) -> Acceptance:
+    """Send the worker no new requests. It is `drained` once no router has one there."""
+    options = await body_as(request, DrainOptions)
+    worker_id = checked_id(worker_id, "worker")
+    warning = await _drain_warning(fleet, worker_id)
+    return acceptance_view(
+        await fleet.run(commands.drain, worker_id, options, fleet.drain_timeout_secs, actor(request)), warning
+    )
+
+
+@post("/{worker_id:str}/resume", status_code=202, operation_id="resume_worker")
+async def resume_worker(
+    fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]
+) -> Acceptance:
+    """Call off a drain or a removal, probe the worker afresh and route to it."""
+    return acceptance_view(await fleet.run(commands.resume, checked_id(worker_id, "worker"), actor(request)))
+
+
+async def _drain_warning(fleet: Fleet, worker_id: str) -> str | None:
+    snapshot = await fleet.feed.current()
+    worker = snapshot.workers.get(worker_id)
+    return snapshot.drain_warning(worker) if worker else None
+
+
+routes = Router(
+    "/workers",
+    tags=["workers"],
+    route_handlers=[
+        list_workers,
+        get_worker,
+        add_worker,
+        replace_worker,
+        update_worker,
+        remove_worker,
+        drain_worker,
+        resume_worker,
+    ],
+)

@@ -1,0 +1,74 @@
+"""The `corral` command. Servers are imported only by the commands that run them, to keep the others quick."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from corral.app.job_commands import jobs
+from corral.app.settings import Settings, option, settings_options
+from corral.app.worker_commands import workers
+from corral.domain.errors import CorralError, StartupError
+
+_MOST_LOCAL_WORKERS = 64
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*self.commands, "worker"])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name == "worker":
+            from corral_worker.cli import main as worker
+
+            return worker
+        return super().get_command(ctx, cmd_name)
+
+
+@click.group(
+    cls=_Commands, commands=[workers, jobs], context_settings={"help_option_names": ["-h", "--help"]}
+)
+@click.version_option(package_name="corral")
+def main() -> None:
+    """A control plane for fleets of LLM inference workers.
+
+    Every setting is also an environment variable: --data-dir is CORRAL_DATA_DIR, and so on.
+    """
+
+
+@main.command()
+@settings_options
+def serve(**settings: Any) -> None:
+    """Run the API, the job runner and the router, on one port."""
+    from corral.app import serving
+
+    with _one_line_errors():
+        serving.serve(Settings(**settings))
+
+
+@main.command()
+@option("model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub name or a folder.")
+@option("topology", default="2", help="The number of local workers.")
+@option("devices", default="auto", help="Devices to deal out to them, such as cuda:0,cuda:1.")
+@option("cache_mb", default=2048, type=click.IntRange(min=1), help="KV cache for each device, in MiB.")
+@settings_options
+def up(model: str, topology: str, devices: str, cache_mb: int, **settings: Any) -> None:
+    """Run `serve` together with local workers."""
+    from corral.app.local_workers import LocalPlan
+    from corral.app.up import up
+
+    if not (topology.isdecimal() and 1 <= int(topology) <= _MOST_LOCAL_WORKERS):
+        message = f"{topology!r} is not a number of workers from 1 to {_MOST_LOCAL_WORKERS}"
+        raise click.BadParameter(message, param_hint="--topology")
+    plan = LocalPlan(model, int(topology), tuple(devices.replace(",", " ").split()) or ("auto",), cache_mb)
+    with _one_line_errors():
+        up(Settings(**settings), plan)
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except (StartupError, CorralError) as error:
+        raise click.ClickException(str(error)) from None

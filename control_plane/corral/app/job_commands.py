@@ -1,0 +1,115 @@
+"""`corral jobs`"""
+
+import json
+from datetime import datetime
+from typing import Any
+
+import click
+
+from corral.app.client import Client, ListingGroup, only_match, short, table, wait_option, with_client
+from corral.app.progress import describe_step
+from corral.app.worker_commands import find_worker
+
+_FULL_ID_LENGTH = 36
+_PAGE = 1000
+
+
+@click.group(cls=ListingGroup)
+def jobs() -> None:
+    """List, retry and cancel jobs. A JOB is its id, or the start of it."""
+
+
+@jobs.command("list")
+@with_client
+@click.option("--state", help="Only jobs in this state.")
+@click.option("--workflow", help="Only jobs of this workflow.")
+@click.option("--worker", help="Only this worker's jobs.")
+@click.option("--limit", default=20, show_default=True)
+@click.option("--offset", default=0)
+def list_jobs(client: Client, worker: str | None, **query: Any) -> None:
+    """List the jobs, newest first."""
+    # A whole id may be that of a worker that is gone.
+    worker_id = worker if worker is None or _is_whole_id(worker) else find_worker(client, worker)
+    listing = client.call("GET", "/jobs", worker_id=worker_id, **query)
+    rows = [("ID", "WORKFLOW", "STATE", "WORKER", "CREATED", "NOTE")]
+    rows += [
+        (
+            short(job["id"]),
+            job["workflow"],
+            job["state"],
+            job["worker_url"],
+            _local(job["created_at"]),
+            _note(job),
+        )
+        for job in listing["jobs"]
+    ]
+    shown = len(listing["jobs"])
+    rest = (
+        f"\n{shown} of {listing['total']} shown; see --limit and --offset."
+        if shown < listing["total"]
+        else ""
+    )
+    client.show(listing, lambda: table(rows) + rest if listing["total"] else "No jobs.")
+
+
+@jobs.command()
+@with_client
+@click.argument("job")
+@wait_option
+def get(client: Client, job: str, wait: bool) -> None:
+    """Show a job and its steps."""
+    job_id = _find_job(client, job)
+    _show(client, client.wait(job_id) if wait else client.call("GET", f"/jobs/{job_id}"))
+
+
+@jobs.command()
+@with_client
+@click.argument("job")
+@wait_option
+def retry(client: Client, job: str, wait: bool) -> None:
+    """Run a failed or cancelled job again, from the step at which it stopped."""
+    retried = client.call("POST", f"/jobs/{_find_job(client, job)}/retry")
+    _show(client, client.wait(retried["id"]) if wait else retried)
+
+
+@jobs.command()
+@with_client
+@click.argument("job")
+def cancel(client: Client, job: str) -> None:
+    """Stop a job."""
+    _show(client, client.call("POST", f"/jobs/{_find_job(client, job)}/cancel"))
+
+
+def _find_job(client: Client, reference: str) -> str:
+    if _is_whole_id(reference):
+        return reference
+    offset = 0
+    while True:
+        page = client.call("GET", "/jobs", limit=_PAGE, offset=offset)["jobs"]
+        ids = [job["id"] for job in page if reference and job["id"].startswith(reference)]
+        if ids or len(page) < _PAGE:
+            return only_match(ids, reference, "job")
+        offset += _PAGE
+
+
+def _is_whole_id(reference: str) -> bool:
+    return len(reference) == _FULL_ID_LENGTH and reference.replace("-", "").isalnum()
+
+
+def _show(client: Client, job: dict[str, Any]) -> None:
+    rows = [("STEP", "ATTEMPTS", "STATE", "OUTPUT")]
+    rows += [
+        (s["name"], s["attempts"], describe_step(s), json.dumps(s["output"]) if s["output"] else "")
+        for s in job["steps"]
+    ]
+    heading = f"Job {job['id']}: {job['workflow']} of {job['worker_url']}, {job['state']}"
+    client.show(job, lambda: heading + (f": {job['error']}" if job["error"] else "") + f"\n\n{table(rows)}")
+
+
+def _note(job: dict[str, Any]) -> str:
+    waiting = (f"{step['name']} {describe_step(step)}" for step in job["steps"] if step["state"] == "waiting")
+    return job["error"] or next(waiting, "")
+
+
+def _local(timestamp: str) -> str:
+    return datetime.fromisoformat(timestamp).astimezone().strftime("%Y-%m-%d %H:%M:%S")

@@ -1,0 +1,116 @@
+"""Listening, and stopping gracefully."""
+
+import asyncio
+import errno
+import logging
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+
+import click
+import uvicorn
+import uvloop
+
+from corral.app.data_dir import DataDir
+from corral.app.settings import Settings
+from corral.app.wiring import ControlPlane, control_plane
+from corral.domain.address import Address
+from corral.domain.errors import StartupError
+
+#: Runs beside the server: entered before it serves, and left once the last request has ended.
+#: It is given a function that stops the server.
+Companion = Callable[[ControlPlane, Callable[[], None]], AbstractAsyncContextManager[None]]
+
+_BACKLOG = 2048
+# Longer than load balancers keep idle connections, so that they never reuse one that is being closed.
+_KEEP_ALIVE_SECS = 75
+_MOST_OPEN_FILES = 65_536
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        # uvicorn would raise the signal again after a clean stop, and so not exit with 0.
+        yield
+
+
+@asynccontextmanager
+async def _announce(plane: ControlPlane, stop: Callable[[], None]) -> AsyncIterator[None]:
+    click.echo(f"Corral is serving at {plane.url}")
+    yield
+
+
+def serve(settings: Settings, companion: Companion = _announce) -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    _raise_open_file_limit()
+    with _listen(settings.host, settings.port) as listener:
+        uvloop.run(_serve(settings, DataDir(settings.data_dir), listener, companion))
+
+
+async def _serve(
+    settings: Settings, data_dir: DataDir, listener: socket.socket, companion: Companion
+) -> None:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    async with control_plane(settings, data_dir, Address("http", *listener.getsockname()[:2])) as plane:
+        server = _Server(
+            uvicorn.Config(
+                plane.front,
+                interface="asgi3",
+                http="httptools",
+                ws="none",
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                backlog=_BACKLOG,
+                timeout_keep_alive=_KEEP_ALIVE_SECS,
+                timeout_graceful_shutdown=settings.shutdown_grace_period_secs,
+            )
+        )
+        async with companion(plane, signalled.set):
+            stopper = asyncio.create_task(_stop_when(signalled, server, plane))
+            try:
+                await server.serve([listener])
+            finally:
+                stopper.cancel()
+                # The router is about to declare that it has nothing in flight.
+                for request in server.server_state.tasks:
+                    request.cancel()
+                await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
+
+
+async def _stop_when(signalled: asyncio.Event, server: uvicorn.Server, plane: ControlPlane) -> None:
+    await signalled.wait()
+    signalled.clear()
+    server.should_exit = plane.fleet.is_stopping = True
+    if open_requests := len(server.server_state.tasks):
+        click.echo(
+            f"Stopping once {open_requests} open request(s) have ended. Signal again to cut them.", err=True
+        )
+    await signalled.wait()
+    server.force_exit = True
+    for connection in list(server.server_state.connections):
+        connection.transport.abort()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
+        return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"Port {port} on {host} is already in use. Pass another --port") from None
+        raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}") from None
+
+
+def _raise_open_file_limit() -> None:
+    # Each stream takes two sockets, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,114 @@
+"""The settings of `corral serve`. Each field is a flag, and an environment variable CORRAL_<NAME>."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from corral.domain.specs import POLICY_NAMES, PolicyName
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+DEFAULT_PORT = 30000
+
+
+class _Duration(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+_POSITIVE = _Duration(min=0, min_open=True)
+_COUNT = click.IntRange(min=1)
+
+
+def _setting(default: Any, kind: Any, help: str) -> Any:
+    return field(default=default, metadata={"type": kind, "help": help})
+
+
+def _default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "corral"
+
+
+@dataclass(frozen=True, repr=False)
+class Settings:
+    host: str = _setting("127.0.0.1", str, "Address to listen on. Off loopback, keys are required.")
+    port: int = _setting(
+        DEFAULT_PORT, click.IntRange(0, 65535), "Port for the API and inference; 0 picks one."
+    )
+    data_dir: Path = _setting(
+        _default_data_dir,
+        click.Path(path_type=Path),
+        "Folder for the database.  [default: ~/.local/share/corral]",
+    )
+    admin_key: str | None = _setting(None, str, "Key for the admin API; also works for inference.")
+    api_key: str | None = _setting(None, str, "Key that inference requests must carry.")
+    allow_anonymous_inference: bool = _setting(False, bool, "Off loopback, serve inference without a key.")
+    secret_key: str | None = _setting(
+        None, str, "Encrypts workers' keys.  [default: made in the data folder]"
+    )
+    policy: PolicyName = _setting(
+        "least_load", click.Choice(POLICY_NAMES, case_sensitive=False), "Policy for models that have none."
+    )
+
+    worker_startup_timeout_secs: float = _setting(
+        1800, _POSITIVE, "How long registration waits for an engine."
+    )
+    drain_timeout_secs: float = _setting(1800, _POSITIVE, "Deadline of a drain that names none.")
+    job_queue_concurrency: int = _setting(
+        200, _COUNT, "Jobs that may run at once. Waiting ones do not count."
+    )
+    history_days: float = _setting(14, _POSITIVE, "How long finished jobs and events are kept.")
+
+    health_check_endpoint: str = _setting("/health", str, "Route probed on HTTP workers.")
+    health_check_interval_secs: float = _setting(5, _POSITIVE, "Longest time between probes.")
+    health_check_timeout_secs: float = _setting(3, _POSITIVE, "Time after which a probe is a miss.")
+    health_failure_threshold: int = _setting(3, _COUNT, "Misses in a row that make a worker not_ready.")
+    health_success_threshold: int = _setting(1, _COUNT, "Answers in a row that make it ready again.")
+    model_info_interval_secs: float = _setting(60, _POSITIVE, "Time between asking a worker for its models.")
+    disable_health_check: bool = _setting(False, bool, "Do not probe workers once they are registered.")
+
+    retry_max_retries: int = _setting(5, click.IntRange(min=0), "Other workers tried before the first byte.")
+    disable_retries: bool = _setting(False, bool, "Never fail over.")
+    cb_failure_threshold: int = _setting(5, _COUNT, "Faults in a row that open a worker's circuit.")
+    cb_success_threshold: int = _setting(2, _COUNT, "Successful trials that close it.")
+    cb_timeout_duration_secs: float = _setting(10, _POSITIVE, "How long it stays open before a trial.")
+    disable_circuit_breaker: bool = _setting(False, bool, "Never open a circuit.")
+
+    request_timeout_secs: float = _setting(1800, _POSITIVE, "Longest life of an inference request.")
+    max_payload_size: int = _setting(64 << 20, _COUNT, "Largest inference request, in bytes.")
+    shutdown_grace_period_secs: int = _setting(180, _COUNT, "Time that open requests get after SIGTERM.")
+
+    def __post_init__(self) -> None:
+        for name in ("host", "admin_key", "api_key", "secret_key"):
+            value = getattr(self, name)
+            if value is not None and (not value or value != value.strip()):
+                raise click.BadParameter("it is empty, or has a space at one end", param_hint=_flag(name))
+        if not self.health_check_endpoint.startswith("/"):
+            raise click.BadParameter("it must start with /", param_hint=_flag("health_check_endpoint"))
+
+
+def option(name: str, **attributes: Any) -> Callable[[Command], Command]:
+    attributes.setdefault("show_default", True)
+    return click.option(_flag(name), envvar=f"CORRAL_{name.upper()}", **attributes)
+
+
+def settings_options(command: Command) -> Command:
+    for setting in reversed(fields(Settings)):
+        kind, default = setting.metadata["type"], setting.default
+        shape = {"is_flag": True} if kind is bool else {"type": kind}
+        help = setting.metadata["help"]
+        command = option(
+            setting.name, default=default, help=help, show_default=not callable(default), **shape
+        )(command)
+    return command
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,223 @@
+"""`corral workers`"""
+
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from corral.app.client import (
+    Client,
+    ListingGroup,
+    has_terminal,
+    only_match,
+    short,
+    table,
+    wait_option,
+    with_client,
+)
+from corral.domain.address import parse_address
+from corral.domain.errors import InvalidRequest
+from corral.domain.specs import ROLES
+
+_OUTCOMES = {"drain": "is drained and safe to stop", "remove": "was removed", "update": "was updated"}
+
+Command = Callable[..., None]
+
+
+@click.group(cls=ListingGroup)
+def workers() -> None:
+    """List, add, drain and remove workers. A WORKER is its URL, its id, or the start of its id."""
+
+
+def _spec_options(command: Command) -> Command:
+    for add_option in (
+        click.option(
+            "--api-key-env", metavar="NAME", help="Environment variable that holds the engine's key."
+        ),
+        click.option("--cost", type=float, help="Multiplies the load that least_load sees."),
+        click.option("--priority", type=int, help="Higher tiers get all the traffic that they can."),
+        click.option("--label", "labels", multiple=True, metavar="NAME=VALUE", help="May be repeated."),
+    ):
+        command = add_option(command)
+    return command
+
+
+def _drain_options(command: Command) -> Command:
+    for add_option in (
+        click.option("--yes", "-y", is_flag=True, help="Do not ask before a model's last worker goes."),
+        click.option("--reason", help="Shown on the worker and in the events."),
+        click.option(
+            "--force", is_flag=True, help="Cut what still runs at the deadline; at once, if there is none."
+        ),
+        click.option("--timeout-secs", type=float, help="The deadline."),
+    ):
+        command = add_option(command)
+    return command
+
+
+@workers.command("list")
+@with_client
+@click.option("--model", help="Only this model's workers.")
+@click.option("--status", help="Only workers with this status.")
+def list_workers(client: Client, model: str | None, status: str | None) -> None:
+    """List the workers."""
+    listing = client.call("GET", "/workers", model=model, status=status)
+    rows = [("ID", "URL", "STATUS", "ROLE", "ENGINE", "MODELS", "LOAD", "REQUESTS", "NOTE")]
+    rows += [
+        (
+            short(w["id"]),
+            w["url"],
+            w["status"],
+            w["worker_type"],
+            w["runtime_type"],
+            ", ".join(served["id"] for served in w["models"]),
+            w["load"],
+            w["requests_total"],
+            (f"circuit {w['circuit']}: " if w["circuit"] != "closed" else "")
+            + (w["last_error"] or w["drain_reason"] or ""),
+        )
+        for w in listing["workers"]
+    ]
+    empty = (
+        "No workers match." if model or status else "No workers yet. Add one with `corral workers add URL`."
+    )
+    client.show(listing, lambda: table(rows) if listing["workers"] else empty)
+
+
+@workers.command()
+@with_client
+@click.argument("worker")
+def get(client: Client, worker: str) -> None:
+    """Show one worker."""
+    info = client.call("GET", f"/workers/{find_worker(client, worker)}")
+    rows = [
+        (name, json.dumps(value) if isinstance(value, dict | list) else value) for name, value in info.items()
+    ]
+    client.show(info, lambda: table(rows))
+
+
+@workers.command()
+@with_client
+@click.argument("url")
+@click.option("--role", type=click.Choice(ROLES, case_sensitive=False))
+@click.option("--runtime", help="The engine's kind, if it should not be detected.")
+@click.option(
+    "--model", "models", multiple=True, help="Route only this model, or name the engine's only one."
+)
+@_spec_options
+@wait_option
+def add(
+    client: Client,
+    url: str,
+    role: str | None,
+    runtime: str | None,
+    models: tuple[str, ...],
+    wait: bool,
+    **spec: Any,
+) -> None:
+    """Register the engine at URL."""
+    own = {
+        "url": url,
+        "worker_type": role,
+        "runtime_type": runtime,
+        "models": [{"id": name} for name in models],
+    }
+    _report(client, client.call("POST", "/workers", _given(own) | _spec_fields(**spec)), wait)
+
+
+@workers.command()
+@with_client
+@click.argument("worker")
+@_spec_options
+@click.option("--remove-label", "removed", multiple=True, metavar="NAME", help="May be repeated.")
+@wait_option
+def update(client: Client, worker: str, removed: tuple[str, ...], wait: bool, **spec: Any) -> None:
+    """Change a worker in place."""
+    change = _spec_fields(**spec)
+    change["labels"] |= dict.fromkeys(removed)
+    _report(client, client.call("PATCH", f"/workers/{find_worker(client, worker)}", change), wait)
+
+
+@workers.command()
+@with_client
+@click.argument("worker")
+@_drain_options
+@wait_option
+def drain(client: Client, worker: str, yes: bool, wait: bool, **options: Any) -> None:
+    """Send a worker no new requests, and let its running ones finish."""
+    path = _confirmed_path(client, worker, yes)
+    _report(client, client.call("POST", f"{path}/drain", _given(options)), wait)
+
+
+@workers.command()
+@with_client
+@click.argument("worker")
+@wait_option
+def resume(client: Client, worker: str, wait: bool) -> None:
+    """Put a worker back in service."""
+    _report(client, client.call("POST", f"/workers/{find_worker(client, worker)}/resume"), wait)
+
+
+@workers.command()
+@with_client
+@click.argument("worker")
+@_drain_options
+@wait_option
+def remove(client: Client, worker: str, yes: bool, wait: bool, **options: Any) -> None:
+    """Drain a worker, then forget it."""
+    _report(client, client.call("DELETE", _confirmed_path(client, worker, yes), _given(options)), wait)
+
+
+def find_worker(client: Client, reference: str) -> str:
+    try:
+        identity = parse_address(reference).identity
+    except InvalidRequest:
+        identity = None
+    ids = [
+        worker["id"]
+        for worker in client.call("GET", "/workers")["workers"]
+        if parse_address(worker["url"]).identity == identity
+        or (reference and worker["id"].startswith(reference))
+    ]
+    return only_match(ids, reference, "worker")
+
+
+def _confirmed_path(client: Client, worker: str, yes: bool) -> str:
+    path = f"/workers/{find_worker(client, worker)}"
+    if not yes and has_terminal() and (warning := client.call("GET", path)["drain_warning"]):
+        click.confirm(f"{warning}. Go on?", abort=True, err=True)
+    return path
+
+
+def _spec_fields(
+    labels: tuple[str, ...], priority: int | None, cost: float | None, api_key_env: str | None
+) -> dict[str, Any]:
+    if malformed := [label for label in labels if "=" not in label]:
+        raise click.BadParameter(f"{malformed[0]!r} is not NAME=VALUE", param_hint="--label")
+    api_key = os.environ.get(api_key_env) if api_key_env else None
+    if api_key_env and not api_key:
+        raise click.BadParameter(f"the variable {api_key_env} is not set", param_hint="--api-key-env")
+    pairs = dict(label.split("=", 1) for label in labels)
+    return _given({"labels": pairs, "priority": priority, "cost": cost, "api_key": api_key})
+
+
+def _given(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _report(client: Client, accepted: dict[str, Any], wait: bool) -> None:
+    if accepted["warning"]:
+        click.echo(f"Warning: {accepted['warning']}", err=True)
+    worker = f"Worker {short(accepted['worker_id'])} ({accepted['url']})"
+    if wait:
+        job = client.wait(accepted["job_id"])
+        client.show(job, lambda: f"{worker} {_OUTCOMES.get(job['workflow'], 'is ready')}")
+    else:
+        client.show(
+            accepted,
+            lambda: (
+                f"{worker}: accepted. Follow it with `corral jobs get {short(accepted['job_id'])} --wait`"
+            ),
+        )
