@@ -13,7 +13,7 @@ from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
 from corral.admin import events, health, jobs, models, workers
-from corral.admin.bodies import AnyRequest
+from corral.admin.inputs import AnyRequest, query_names, refuse_unknown_query
 from corral.admin.openapi import describe_errors
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
 from corral.fleet.service import Fleet
@@ -27,6 +27,7 @@ def create_admin(fleet: Fleet) -> Litestar:
     return Litestar(
         route_handlers=[workers.routes, jobs.routes, models.routes, events.routes, health.routes],
         dependencies={"fleet": Provide(lambda: fleet, sync_to_thread=False)},
+        before_request=refuse_unknown_query,
         exception_handlers={Exception: _error_response},
         request_max_body_size=_MAX_BODY_BYTES,
         logging_config=None,
@@ -57,6 +58,7 @@ def _as_corral_error(request: AnyRequest, exception: Exception) -> CorralError:
         case CorralError():
             return exception
         case ValidationException(extra=[{"key": str(name), "message": str(problem)}, *_]):
+            name = query_names(request).get(name, name)
             return InvalidRequest(f"Bad {name}: {problem}", code="invalid_value", param=name)
         case HTTPException(status_code=404):
             return NotFound(f"No such route: {request.url.path}. /schema lists them", code="unknown_url")

@@ -8,7 +8,7 @@ from litestar.di import NamedDependency
 from litestar.params import FromPath, FromQuery, QueryParameter
 from msgspec import Struct
 
-from corral.admin.bodies import AnyRequest, actor, checked_id
+from corral.admin.inputs import AnyRequest, actor, checked_id
 from corral.admin.views import Limit, Offset, moment
 from corral.domain.decoding import suggestion
 from corral.domain.errors import InvalidRequest

@@ -5,7 +5,7 @@ from litestar.di import NamedDependency
 from litestar.params import FromPath
 from msgspec import Struct
 
-from corral.admin.bodies import AnyRequest, actor, body_as, takes
+from corral.admin.inputs import AnyRequest, actor, body_as, takes
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import ROLES, ModelSettings, PolicyName
 from corral.fleet import commands

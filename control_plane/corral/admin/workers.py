@@ -7,7 +7,7 @@ from litestar import Response, Router, delete, get, patch, post, put
 from litestar.di import NamedDependency
 from litestar.params import FromPath, FromQuery
 
-from corral.admin.bodies import AnyRequest, actor, body_as, checked_id, takes
+from corral.admin.inputs import AnyRequest, actor, body_as, checked_id, takes
 from corral.admin.worker_views import (
     Acceptance,
     WorkerDetail,

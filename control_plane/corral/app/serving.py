@@ -24,6 +24,7 @@ from corral.domain.errors import StartupError
 Companion = Callable[[ControlPlane, Callable[[], None]], AbstractAsyncContextManager[None]]
 
 _BACKLOG = 2048
+_LAST_WORDS_SECS = 1
 # Longer than load balancers keep idle connections, so that they never reuse one that is being closed.
 _KEEP_ALIVE_SECS = 75
 _MOST_OPEN_FILES = 65_536
@@ -69,31 +70,31 @@ async def _serve(
                 server_header=False,
                 backlog=_BACKLOG,
                 timeout_keep_alive=_KEEP_ALIVE_SECS,
-                timeout_graceful_shutdown=settings.shutdown_grace_period_secs,
             )
         )
         async with companion(plane, signalled.set):
-            stopper = asyncio.create_task(_stop_when(signalled, server, plane))
+            stopper = asyncio.create_task(
+                _stop_when(signalled, server, plane, settings.shutdown_grace_period_secs)
+            )
             try:
                 await server.serve([listener])
             finally:
                 stopper.cancel()
-                # The router is about to declare that it has nothing in flight.
-                for request in server.server_state.tasks:
-                    request.cancel()
-                await asyncio.gather(*server.server_state.tasks, return_exceptions=True)
 
 
-async def _stop_when(signalled: asyncio.Event, server: uvicorn.Server, plane: ControlPlane) -> None:
+async def _stop_when(
+    signalled: asyncio.Event, server: uvicorn.Server, plane: ControlPlane, grace_secs: float
+) -> None:
     await signalled.wait()
     signalled.clear()
     server.should_exit = plane.fleet.is_stopping = True
-    if open_requests := len(server.server_state.tasks):
-        click.echo(
-            f"Stopping once {open_requests} open request(s) have ended. Signal again to cut them.", err=True
-        )
-    await signalled.wait()
-    server.force_exit = True
+    if count := plane.front.gateway.open_requests:
+        click.echo(f"Stopping once {count} open request(s) have ended. Signal again to cut them.", err=True)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(signalled.wait(), grace_secs)
+    plane.front.gateway.cut_open_requests()
+    await asyncio.sleep(_LAST_WORDS_SECS)
+    # What is left are clients that do not read, or never finish sending.
     for connection in list(server.server_state.connections):
         connection.transport.abort()
 

@@ -83,7 +83,7 @@ class Settings:
 
     request_timeout_secs: float = _setting(1800, _POSITIVE, "Longest life of an inference request.")
     max_payload_size: int = _setting(64 << 20, _COUNT, "Largest inference request, in bytes.")
-    shutdown_grace_period_secs: int = _setting(180, _COUNT, "Time that open requests get after SIGTERM.")
+    shutdown_grace_period_secs: float = _setting(180, _POSITIVE, "Time that open requests get after SIGTERM.")
 
     def __post_init__(self) -> None:
         for name in ("host", "admin_key", "api_key", "secret_key"):

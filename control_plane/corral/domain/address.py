@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -12,7 +13,7 @@ ConnectionMode = Literal["http", "grpc"]
 
 # In the order in which they are tried for a URL without a scheme.
 DEFAULT_PORTS = {"http": 80, "grpc": 80, "https": 443, "grpcs": 443}
-_HOST_NAME = re.compile(r"[a-z0-9_]([a-z0-9_.-]*[a-z0-9_])?")
+_HOST_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _MAX_URL_LENGTH = 2000
 
 
@@ -48,6 +49,7 @@ class Address:
         return replace(self, scheme=scheme)
 
 
+@lru_cache(maxsize=32_768)
 def parse_address(url: str) -> Address:
     try:
         return _parse(url.strip())
@@ -80,7 +82,7 @@ def _parse(url: str) -> Address:
     if port == 0:
         raise ValueError("the port must be a number from 1 to 65535")
     # People paste OpenAI base URLs, which end in /v1.
-    address = Address(scheme, host, port, parts.path.rstrip("/").removesuffix("/v1"))
+    address = Address(scheme, host, port, re.sub(r"(/|/v1)+$", "", parts.path))
     if address.mode == "grpc" and address.path:
         raise ValueError("a gRPC URL has no path")
     return address
@@ -91,7 +93,7 @@ def _normal_host(host: str | None) -> str:
         raise ValueError("it has no host")
     if ":" in host or host.replace(".", "").isdigit():
         return str(ipaddress.ip_address(host))
-    name = host.encode("idna").decode()
+    name = host if host.isascii() else host.encode("idna").decode()
     if not _HOST_NAME.fullmatch(name.removesuffix(".")):
         raise ValueError(f"{host!r} is not a host name")
     return name

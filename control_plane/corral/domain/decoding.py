@@ -1,5 +1,6 @@
 """Strict decoding of what operators send, with errors that name the field and the fix."""
 
+import codecs
 import difflib
 import re
 from collections.abc import Hashable, Iterable
@@ -24,6 +25,7 @@ class Input(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
 
 def decode(body: bytes, into: type[T]) -> T:
+    body = body.removeprefix(codecs.BOM_UTF8)
     try:
         document = msgspec.json.decode(body) if body.strip() else {}
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:

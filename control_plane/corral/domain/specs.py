@@ -1,5 +1,6 @@
 """What operators ask for: workers, changes to them, drains and model settings."""
 
+import re
 from typing import Annotated, ClassVar, Literal, get_args
 
 import msgspec
@@ -19,13 +20,18 @@ ROLES: tuple[Role, ...] = get_args(Role)
 POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
 POLICY_LABEL = "policy"
 
-Name = Annotated[str, Meta(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f]*$(?!\n)")]
+Name = Annotated[str, Meta(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f]*$")]
 Text = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]*$")]
-ApiKey = Annotated[str, Meta(max_length=4096, pattern=r"^[!-~]+$(?!\n)")]
+ApiKey = Annotated[str, Meta(max_length=4096, description="Sent to the engine as a bearer token.")]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Count = Annotated[int, Meta(ge=1, le=1000)]
 Priority = Annotated[int, Meta(ge=0, le=1_000_000, description="Higher tiers get all the traffic they can.")]
 Cost = Annotated[float, Meta(gt=0, le=1_000_000, description="Multiplies the load that least_load sees.")]
+
+
+def _check_api_key(key: object) -> None:
+    if isinstance(key, str) and not re.fullmatch(r"[!-~]+", key):
+        raise InvalidRequest("api_key must be printable ASCII with no spaces or line breaks", param="api_key")
 
 
 class ModelSpec(Input, frozen=True, omit_defaults=True):
@@ -113,6 +119,9 @@ class WorkerRequest(WorkerSpec, frozen=True):
         }
     )
 
+    def __post_init__(self) -> None:
+        _check_api_key(self.api_key)
+
     def spec(self) -> WorkerSpec:
         return WorkerSpec(**{name: getattr(self, name) for name in WorkerSpec.__struct_fields__}).normalized()
 
@@ -125,6 +134,9 @@ class WorkerPatch(Input, frozen=True):
     labels: dict[Name, Text | None] | None = None
     health: HealthSpec | None = None
     api_key: ApiKey | UnsetType | None = UNSET
+
+    def __post_init__(self) -> None:
+        _check_api_key(self.api_key)
 
     def applied_to(self, spec: WorkerSpec) -> WorkerSpec:
         labels = spec.labels | (self.labels or {})

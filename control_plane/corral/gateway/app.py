@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from corral.domain.errors import CorralError, InvalidRequest, NotFound
+from corral.domain.errors import CorralError, InvalidRequest, NotFound, Unavailable
 from corral.engines.base import EngineError, TransportError
 from corral.engines.grpc import GrpcEngine
 from corral.engines.http import HttpEngine
@@ -27,12 +27,22 @@ class Gateway:
         self._executor = executor
         self._router = executor.router
         self._max_body_bytes = max_body_bytes
+        self._open: set[Exchange] = set()
 
     @staticmethod
     def serves(path: str) -> bool:
         return path.startswith("/v1/")
 
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def cut_open_requests(self) -> None:
+        for exchange in self._open:
+            exchange.interrupt(Unavailable("The router is shutting down", code="shutting_down"))
+
     async def handle(self, exchange: Exchange) -> None:
+        self._open.add(exchange)
         try:
             await self._dispatch(exchange)
         except ClientLeft:
@@ -46,6 +56,8 @@ class Gateway:
         except Exception:
             log.exception("%s %s failed", exchange.method, exchange.path)
             await exchange.fail(CorralError("Internal error; the server's log has the details"))
+        finally:
+            self._open.remove(exchange)
 
     async def _dispatch(self, exchange: Exchange) -> None:
         path = exchange.path
@@ -80,7 +92,7 @@ class Gateway:
                 assert isinstance(engine, HttpEngine)
                 await relay(exchange, request, reservation, engine)
 
-        async with exchange.until_client_leaves():
+        async with exchange.interruptible():
             await self._executor.execute(
                 RouteRequest(request.model, exchange.headers), call, lambda: exchange.begun
             )

@@ -38,6 +38,8 @@ class Exchange:
         self.begun = False
         self._receive = receive
         self._send = send
+        self._scope: asyncio.Timeout | None = None
+        self._interruption: Exception | None = None
 
     async def read_body(self, limit: int) -> bytes:
         chunks, size, more = [], 0, True
@@ -56,25 +58,29 @@ class Exchange:
         return b"".join(chunks)
 
     @asynccontextmanager
-    async def until_client_leaves(self) -> AsyncIterator[None]:
-        """Cancels the block when the client disconnects, which only `receive` ever reports."""
+    async def interruptible(self) -> AsyncIterator[None]:
+        """A block that `interrupt` can end, as does the client's leaving, which only `receive` reports."""
 
         async def watch() -> None:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
-            scope.reschedule(0)
+            self.interrupt(ClientLeft())
 
         try:
-            async with asyncio.timeout(None) as scope:
+            async with asyncio.timeout(None) as self._scope:
                 watcher = asyncio.create_task(watch())
                 try:
                     yield
                 finally:
                     watcher.cancel()
-        except TimeoutError:
-            if scope.expired():
-                raise ClientLeft from None
-            raise
+                    self._scope = None
+        except TimeoutError as error:
+            raise self._interruption or error from None
+
+    def interrupt(self, reason: Exception) -> None:
+        if self._scope and not self._interruption:
+            self._interruption = reason
+            self._scope.reschedule(0)
 
     async def begin(self, status: int, headers: Headers) -> None:
         self.begun = True

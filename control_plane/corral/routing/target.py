@@ -77,7 +77,7 @@ class Target:
     def update(self, worker: Worker) -> None:
         before, self.worker = self.worker, worker
         came_back = worker.status == "ready" and before.status != "ready"
-        if came_back or (worker.facts, worker.api_key) != (before.facts, before.api_key):
+        if came_back or (worker.generation, worker.facts) != (before.generation, before.facts):
             self._breaker = Breaker(self._breaker_policy)
             self.disconnect()
         if worker.lifecycle != "active":

@@ -6,10 +6,11 @@ leave it half done. Writers run one at a time, which is what makes read-then-wri
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
@@ -21,6 +22,7 @@ from corral.store.tables import registry
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_MOST_WRITES_PER_COMMIT = 64
 _BUMP_REVISION = registry.update().values(revision=registry.c.revision + 1).returning(registry.c.revision)
 
 
@@ -51,12 +53,27 @@ class Transaction:
         return self.changes.revision
 
 
+class StoreUnavailable(Unavailable):
+    code = "database_unavailable"
+
+
+@dataclass
+class _Write:
+    work: Callable[[Transaction], Any]
+    reply: asyncio.Future[Any]
+    result: Any = None
+    error: Exception | None = None
+    changes: Changes = field(default_factory=Changes)
+
+
 class Database:
     def __init__(self, engine: sa.Engine, sealer: Sealer) -> None:
         self._engine = engine
         self._sealer = sealer
+        self._loop = asyncio.get_running_loop()
         self._writer = ThreadPoolExecutor(1, "sql-writer")
         self._readers = ThreadPoolExecutor(2, "sql-reader")
+        self._queued: deque[_Write] = deque()
         self._listeners: list[Callable[[Changes], None]] = []
 
     def on_commit(self, listener: Callable[[Changes], None]) -> None:
@@ -65,42 +82,69 @@ class Database:
     async def read(
         self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        run = partial(self._transact, "BEGIN", lambda tx: work(tx, *args, **kwargs))
-        result: T = (await asyncio.get_running_loop().run_in_executor(self._readers, run))[0]
-        return result
+        def run() -> T:
+            with self._begin("BEGIN") as connection:
+                return work(Transaction(connection, self._sealer), *args, **kwargs)
+
+        return await self._loop.run_in_executor(self._readers, run)
 
     async def write(
         self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        loop = asyncio.get_running_loop()
-
-        def run() -> T:
-            result, changes = self._transact("BEGIN IMMEDIATE", lambda tx: work(tx, *args, **kwargs))
-            # From the thread, so that listeners hear of it even if the caller was cancelled.
-            if changes != Changes():
-                loop.call_soon_threadsafe(self._announce, changes)
-            return result
-
-        return await loop.run_in_executor(self._writer, run)
+        """Returns once the work is on disk. It commits, and is announced, even if the caller is cancelled."""
+        reply: asyncio.Future[T] = self._loop.create_future()
+        self._queued.append(_Write(lambda tx: work(tx, *args, **kwargs), reply))
+        self._writer.submit(self._commit_queued)
+        return await reply
 
     def close(self) -> None:
         self._writer.shutdown()
         self._readers.shutdown()
         self._engine.dispose()
 
-    def _transact(self, begin: str, work: Callable[[Transaction], T]) -> tuple[T, Changes]:
+    def _commit_queued(self) -> None:
+        """Writes that queued up share one commit, since flushing to disk is most of their cost."""
+        batch = [self._queued.popleft() for _ in range(min(len(self._queued), _MOST_WRITES_PER_COMMIT))]
+        if not batch:
+            return
+        try:
+            with self._begin("BEGIN IMMEDIATE") as connection:
+                for write in batch:
+                    self._apply(connection, write)
+        except Exception as error:
+            for write in batch:
+                write.error = error
+        self._loop.call_soon_threadsafe(self._announce, batch)
+
+    def _apply(self, connection: sa.Connection, write: _Write) -> None:
+        # The commit releases every savepoint, and a rollback goes to the latest of this name.
+        connection.exec_driver_sql("SAVEPOINT work")
+        tx = Transaction(connection, self._sealer)
+        try:
+            write.result, write.changes = write.work(tx), tx.changes
+        except sa.exc.OperationalError:
+            raise  # the database may have rolled back the whole batch
+        except Exception as error:
+            connection.exec_driver_sql("ROLLBACK TO SAVEPOINT work")
+            write.error = error
+
+    @contextmanager
+    def _begin(self, statement: str) -> Iterator[sa.Connection]:
         try:
             with self._engine.begin() as connection:
-                connection.exec_driver_sql(begin)
-                tx = Transaction(connection, self._sealer)
-                return work(tx), tx.changes
+                connection.exec_driver_sql(statement)
+                yield connection
         except sa.exc.OperationalError as error:
             raise StoreUnavailable(f"The database is unavailable: {error.orig}") from error
 
-    def _announce(self, changes: Changes) -> None:
-        for listener in self._listeners:
-            listener(changes)
-
-
-class StoreUnavailable(Unavailable):
-    code = "database_unavailable"
+    def _announce(self, batch: list[_Write]) -> None:
+        for write in batch:
+            if write.error is None:
+                for listener in self._listeners:
+                    listener(write.changes)
+            if write.reply.cancelled():
+                continue
+            if write.error is None:
+                write.reply.set_result(write.result)
+            else:
+                write.reply.set_exception(write.error)

@@ -1,4 +1,4 @@
-"""Request bodies: decoded by the domain's strict decoder, and described in OpenAPI from the same types."""
+"""What handlers read from a request. Bodies are decoded strictly, and documented from the same types."""
 
 import uuid
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import msgspec
 from litestar import Request
 from litestar.openapi.spec import OpenAPIMediaType, Operation, RequestBody
+from litestar.params import QueryParameter
 
-from corral.domain.decoding import decode
+from corral.domain.decoding import decode, suggestion
 from corral.domain.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -30,6 +31,23 @@ def takes(shape: type, *, required: bool = True) -> type[Operation]:
             self.request_body = RequestBody(content, required=required)
 
     return WithBody
+
+
+def query_names(request: AnyRequest) -> dict[str, str]:
+    """The handler's query parameters: from the name of its argument to the name in the URL."""
+    return {
+        argument: parameter.kwarg_definition.name or argument
+        for argument, parameter in request.route_handler.parsed_fn_signature.parameters.items()
+        if isinstance(parameter.kwarg_definition, QueryParameter)
+    }
+
+
+async def refuse_unknown_query(request: AnyRequest) -> None:
+    """A misspelt filter or option must not pass for an absent one."""
+    known = query_names(request).values()
+    for name in request.query_params.keys() - known:
+        message = f"Unknown query parameter {name[:100]!r}. {suggestion(name, known)}"
+        raise InvalidRequest(message, code="unknown_field", param=name[:100])
 
 
 def actor(request: AnyRequest) -> str:

@@ -1,0 +1,66 @@
+import pytest
+
+from tests.engines.gguf_model import write_gguf
+from tests.support.ports import HeldPort
+from tests.support.processes import BIN, Process
+from tests.support.programs import require_program
+from tests.support.reference import SMOLLM, greedy, user
+
+
+@pytest.fixture
+def start_server(cleanup):
+    def start(*command):
+        port = HeldPort()
+        port.close()
+        cleanup.callback(Process([*command, "--host", port.host, "--port", port.port]).kill)
+        return port.authority
+
+    return start
+
+
+def streamed(client, **request):
+    chunks = client.chat.completions.create(**request, stream=True)
+    return "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
+
+
+def test_transformers_serve(corral, start_server):
+    question = "What is the capital of France?"
+    expected, *_ = greedy(question, 12)
+    address = start_server(BIN / "transformers", "serve", SMOLLM, "--device", "cpu", "--dtype", "float32")
+    worker = corral.worker(corral.add(address))
+    assert (worker["runtime_type"], worker["model_id"]) == ("generic", SMOLLM)
+
+    client = corral.openai()
+    request = {"model": SMOLLM, "messages": user(question), "temperature": 0, "max_tokens": 12}
+    assert client.chat.completions.create(**request).choices[0].message.content == expected
+    assert streamed(client, **request) == expected
+
+
+def test_llama_cpp(corral, start_server, tiny_model, tmp_path):
+    program = require_program("llama-server", "install llama.cpp, for example from conda-forge")
+    model = write_gguf(tiny_model, tmp_path / "tiny.gguf")
+    options = (
+        "--alias",
+        "tiny,small",
+        "--ctx-size",
+        256,
+        "--parallel",
+        1,
+        "--threads",
+        1,
+        "--api-key",
+        "key",
+    )
+    worker = corral.worker(corral.add(start_server(program, "--model", model, *options), api_key="key"))
+    assert worker["runtime_type"] == "llamacpp"
+    assert worker["engine_version"]
+    assert worker["models"][0]["context_length"] == 256
+    assert sorted(corral.model_names()) == ["small", "tiny"]
+
+    # The weights are random, so a grammar, which only llama.cpp knows of, supplies the words.
+    client, request = (
+        corral.openai(),
+        {"messages": user("Hi"), "extra_body": {"grammar": 'root ::= "Hello there"'}},
+    )
+    assert client.chat.completions.create(model="tiny", **request).choices[0].message.content == "Hello there"
+    assert streamed(client, model="small", **request) == "Hello there"

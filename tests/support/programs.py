@@ -1,0 +1,17 @@
+"""Programs that some tests need, and that pip does not install."""
+
+import os
+import shutil
+
+import pytest
+
+
+def require_program(name, how_to_install):
+    """Skip the test if the program is missing. CI installs them all, so there the test fails instead."""
+    path = shutil.which(name)
+    if path is None:
+        message = f"{name} is not on PATH: {how_to_install}"
+        if os.environ.get("CI"):
+            pytest.fail(message)
+        pytest.skip(message)
+    return path

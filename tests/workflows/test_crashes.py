@@ -1,0 +1,85 @@
+"""kill -9 after each step of each workflow, in turn."""
+
+import signal
+import sqlite3
+import sys
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+
+import pytest
+import requests
+
+from corral.workflows.definitions import WORKFLOWS
+from tests.support.corral import FAST_PROBES, MODEL, content, steps
+from tests.support.waiting import wait_for
+
+CRASH_POINTS = [
+    (workflow.name, step)
+    for workflow in WORKFLOWS.values()
+    for step in ["accepted", *(s.name for s in workflow.steps)]
+]
+
+
+def begin(workflow, corral, engine):
+    """Bring about a job of the workflow. The process may be killed before it has replied."""
+    if workflow == "register":
+        return lambda: corral.post_worker(engine.url)
+    worker_id = corral.add(engine.url)
+    path = f"/workers/{worker_id}"
+    if workflow == "update":
+        return lambda: corral.accept("PUT", path, {"url": engine.url, "models": [{"id": "renamed"}]})
+    if workflow == "refresh":
+        return lambda: setattr(engine, "model", "renamed")
+    if workflow == "resume":
+        corral.finish(corral.drain(worker_id))
+        return lambda: corral.accept("POST", f"{path}/resume")
+    engine.gate.clear()
+    stream = corral.open_stream()
+    method, path = ("POST", f"{path}/drain") if workflow == "drain" else ("DELETE", path)
+    return lambda: (corral.accept(method, path, {"force": True}), stream)
+
+
+def stored_job_states(corral, workflow):
+    with closing(sqlite3.connect(corral.data_dir / "corral.db")) as connection:
+        return [
+            state for (state,) in connection.execute("SELECT state FROM jobs WHERE workflow = ?", [workflow])
+        ]
+
+
+@pytest.mark.parametrize(("workflow", "step"), CRASH_POINTS)
+def test_a_restart_finishes_the_job(start_corral, grpc_engine, workflow, step):
+    engine = grpc_engine()
+    doomed = start_corral(
+        *FAST_PROBES, program=[sys.executable, "-m", "tests.workflows.crashing", workflow, step]
+    )
+    trigger = begin(workflow, doomed, engine)
+    with suppress(requests.RequestException):
+        trigger()
+    if step == "accepted":
+        wait_for(lambda: stored_job_states(doomed, workflow))
+        doomed.kill()
+    assert doomed.wait() == -signal.SIGKILL
+    order = ["accepted", *(s.name for s in WORKFLOWS[workflow].steps)]
+    assert (stored_job_states(doomed, workflow) == ["succeeded"]) == (step == order[-1])
+    crashed_at = datetime.now(UTC)
+
+    corral = start_corral()
+    (job,) = corral.get(f"/jobs?workflow={workflow}")["jobs"]
+    done = steps(corral.finish(job))
+    assert {record["state"] for record in done.values()} == {"succeeded"}
+    done_before = [name for name in done if datetime.fromisoformat(done[name]["finished_at"]) < crashed_at]
+    assert done_before == order[1 : order.index(step) + 1]
+    kinds = [event["kind"] for event in corral.get("/events")["events"] if event["job_id"] == job["id"]]
+    assert len(kinds) == len(set(kinds)), "no effect is committed twice"
+
+    workers = corral.get("/workers")["workers"]
+    status = {"drain": "drained", "remove": None}.get(workflow, "ready")
+    assert [(w["id"], w["status"], w["load"]) for w in workers] == (
+        [(job["worker_id"], status, 0)] if status else []
+    )
+    if status == "ready":
+        name = "renamed" if workflow in ("update", "refresh") else MODEL
+        assert corral.model_names() == [name]
+        assert content(corral.chat(name)) == engine.answer
+    else:
+        assert corral.model_names() == []
