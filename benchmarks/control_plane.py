@@ -23,7 +23,7 @@ from tests.support.ports import HeldPort
 from tests.support.processes import Process
 from tests.support.waiting import wait_for
 
-_CLIENTS = 16
+_CLIENT_COUNTS = (16, 1)
 _IDLE_SECS = 5
 
 
@@ -73,9 +73,9 @@ def start_and_idle() -> tuple[float, float]:
         return elapsed, psutil.Process(server.pid).memory_info().rss / 1e6
 
 
-async def register(server_url: str, engine_urls: list[str]) -> float:
+async def register(server_url: str, engine_urls: list[str], clients: int) -> float:
     """Seconds from the first POST until every worker is ready."""
-    connector = aiohttp.TCPConnector(limit=_CLIENTS)
+    connector = aiohttp.TCPConnector(limit=clients)
     async with aiohttp.ClientSession(server_url, connector=connector, raise_for_status=True) as session:
 
         async def post(url: str) -> None:
@@ -121,6 +121,20 @@ def show(name: str, values: list[float], unit: str, target: float | None = None)
     click.echo(f"{name:<34} median {median:7.2f} {unit:<2}  worst {worst:7.2f} {unit:<2}{verdict}")
 
 
+def compare_registration(urls: list[str], clients: int, runs: int, smg_program: str | None) -> None:
+    ours, theirs = [], []
+    for _ in range(runs):
+        with corral() as server:
+            ours.append(asyncio.run(register(server.url, urls, clients)))
+        if smg_program:
+            with smg(smg_program) as url:
+                theirs.append(asyncio.run(register(url, urls, clients)))
+    show(f"{len(urls)} workers, {clients} POST(s) at a time", ours, "s", 5 if len(urls) == 300 else None)
+    if theirs:
+        show("  the same with SMG", theirs, "s")
+        show("  ratio, run by run", [a / b for a, b in zip(ours, theirs, strict=True)], "x")
+
+
 @click.command()
 @click.option("--runs", default=5, show_default=True)
 @click.option("--workers", default=300, show_default=True)
@@ -137,17 +151,8 @@ def main(runs: int, workers: int, smg_program: str | None) -> None:
         engines = Process([sys.executable, "-m", "benchmarks.live_engines", workers])
         stack.callback(engines.kill)
         urls = engines.expect(r"engines: (.*)\n")[1].split()
-        ours, theirs = [], []
-        for _ in range(runs):
-            with corral() as server:
-                ours.append(asyncio.run(register(server.url, urls)))
-            if smg_program:
-                with smg(smg_program) as url:
-                    theirs.append(asyncio.run(register(url, urls)))
-        show(f"{workers} workers, POST to ready", ours, "s", 5 if workers == 300 else None)
-        if theirs:
-            show("  the same with SMG", theirs, "s")
-            show("  ratio, run by run", [a / b for a, b in zip(ours, theirs, strict=True)], "x")
+        for clients in _CLIENT_COUNTS:
+            compare_registration(urls, clients, runs, smg_program)
 
         server = stack.enter_context(corral())
         engine = HttpEngine().start()

@@ -67,7 +67,8 @@ async def get_worker(fleet: NamedDependency[Fleet], worker_id: FromPath[str]) ->
 async def add_worker(fleet: NamedDependency[Fleet], request: AnyRequest) -> Response[Acceptance]:
     """Register a worker. Its engine need not be up yet."""
     wanted = await body_as(request, WorkerRequest)
-    acceptance = acceptance_view(await fleet.run(commands.add, wanted, _SOURCE, actor(request)))
+    # A pending worker is nothing to a router, so the reply need not wait for a snapshot.
+    acceptance = acceptance_view(await fleet.database.write(commands.add, wanted, _SOURCE, actor(request)))
     return Response(acceptance, status_code=202, headers={"Location": acceptance.location})
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import resource
 import signal
@@ -72,6 +73,8 @@ async def _serve(
                 timeout_keep_alive=_KEEP_ALIVE_SECS,
             )
         )
+        # What start-up made lives for ever, so the collector need not pause requests to look at it.
+        gc.freeze()
         async with companion(plane, signalled.set):
             stopper = asyncio.create_task(
                 _stop_when(signalled, server, plane, settings.shutdown_grace_period_secs)

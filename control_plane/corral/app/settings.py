@@ -60,6 +60,7 @@ class Settings:
     worker_startup_timeout_secs: float = _setting(
         1800, _POSITIVE, "How long registration waits for an engine."
     )
+    worker_startup_check_interval: float = _setting(2, _POSITIVE, "Longest pause in that wait, in seconds.")
     drain_timeout_secs: float = _setting(1800, _POSITIVE, "Deadline of a drain that names none.")
     job_queue_concurrency: int = _setting(
         200, _COUNT, "Jobs that may run at once. Waiting ones do not count."

@@ -101,7 +101,11 @@ async def control_plane(
 
 def _job_loops(settings: Settings, database: Database, http: HttpPool, process_id: str) -> list[Loop]:
     services = Services(
-        http, settings.worker_startup_timeout_secs, settings.health_check_timeout_secs, settings.policy
+        http=http,
+        startup_timeout_secs=settings.worker_startup_timeout_secs,
+        startup_check_interval_secs=settings.worker_startup_check_interval,
+        probe_timeout_secs=settings.health_check_timeout_secs,
+        default_policy=settings.policy,
     )
     runner = Runner(database, WORKFLOWS.values(), services, process_id)
     dispatcher: Dispatcher = LocalDispatcher(settings.job_queue_concurrency)

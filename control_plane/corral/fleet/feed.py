@@ -10,6 +10,7 @@ from corral.store import snapshots
 from corral.store.database import Changes, Database
 
 _POLL_SECS = 0.5
+_PAUSE_SECS = 0.05
 
 
 class SnapshotFeed:
@@ -31,7 +32,13 @@ class SnapshotFeed:
             return snapshot
 
     async def run(self) -> NoReturn:
-        await repeat(self.current, _POLL_SECS, self._nudge)
+        await repeat(self._catch_up, _POLL_SECS, self._nudge)
+
+    async def _catch_up(self) -> None:
+        known = self.snapshot
+        if await self.current() is not known:
+            # Each snapshot costs time in proportion to the fleet, so a burst of changes should share one.
+            await asyncio.sleep(_PAUSE_SECS)
 
     def _on_commit(self, changes: Changes) -> None:
         if changes.revision is not None:

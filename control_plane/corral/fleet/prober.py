@@ -28,6 +28,7 @@ _LEASE_SECS = 10.0
 _RENEW_SECS = 3.0
 _RECONCILE_SECS = 0.5
 _RECHECK_SECS = 1.0
+_FIRST_PROBE_SECS = 5.0
 _DESCRIBE_TIMEOUT_SECS = 10.0
 
 
@@ -93,8 +94,8 @@ class Prober:
 
     async def _watch(self, watched: Worker) -> None:
         policy, streak = self._policy.for_worker(watched), _Streak()
-        # Spread over the interval, so that a restart does not probe the whole fleet at once.
-        await asyncio.sleep(random.uniform(0, min(policy.check_interval_secs, 5)))
+        # Spread out, so that a restart does not probe the whole fleet at once.
+        await asyncio.sleep(min(policy.check_interval_secs, _FIRST_PROBE_SECS) * random.uniform(0.5, 1.0))
         while (worker := self._feed.snapshot.workers.get(watched.id)) and worker.lifecycle == "active":
             started = time.monotonic()
             try:

@@ -10,6 +10,8 @@ log = logging.getLogger(__name__)
 
 # Timers are rounded to the millisecond, and a job woken too early would have to wait for the sweeper.
 _TIMER_MARGIN_SECS = 0.002
+# Jobs that start together go through their steps together, and so share commits.
+_GATHER_SECS = 0.05
 
 
 class Dispatcher(Protocol):
@@ -42,6 +44,8 @@ class LocalDispatcher:
                 await self._slots.acquire()
                 self._queued.discard(job_id)
                 tasks.create_task(self._run_in_slot(run, job_id))
+                if self._queue.empty():
+                    await asyncio.sleep(_GATHER_SECS)
 
     def _enqueue(self, job_id: str) -> None:
         if job_id not in self._queued:

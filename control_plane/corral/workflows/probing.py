@@ -20,7 +20,6 @@ from corral.workflows.tokenizer_sources import find_tokenizer
 NO_MODELS = "it lists no models; name them in the worker's `models`"
 
 _FIRST_BACKOFF_SECS = 0.25
-_LONGEST_BACKOFF_SECS = 2.0
 
 
 class Connection(Struct):
@@ -159,7 +158,7 @@ def _wait_for_engine(context: StepContext, reason: str) -> Outcome | Effect:
         if reason != context.worker.job_error:
             workers.update(tx, context.worker.id, job_error=reason)
         backoff = _FIRST_BACKOFF_SECS * 2 ** min(record.attempts - 1, 8)
-        return Wait(min(backoff, _LONGEST_BACKOFF_SECS), reason)
+        return Wait(min(backoff, context.services.startup_check_interval_secs), reason)
 
     return wait
 

@@ -11,6 +11,7 @@ from corral.jobs.workflow import Context
 class Services:
     http: HttpPool
     startup_timeout_secs: float
+    startup_check_interval_secs: float
     probe_timeout_secs: float
     default_policy: PolicyName
 
