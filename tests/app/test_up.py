@@ -8,6 +8,7 @@ import pytest
 
 from corral.app.local_workers import LocalPlan
 from tests.support.corral import routed_to
+from tests.support.ports import HeldPort
 from tests.support.processes import WorkerProcess, run_corral
 from tests.support.reference import SMOLLM, greedy, user
 from tests.support.waiting import wait_for
@@ -49,7 +50,9 @@ def text_of(chunks):
 
 def test_the_whole_story(start_corral, cleanup):
     expected, *_ = greedy(LONG_QUESTION, 96)
-    corral = start_up(start_corral)
+    port = HeldPort()
+    cleanup.callback(port.close)
+    corral = start_up(start_corral, "--port", port.port)
     for words in (
         "worker 1: [7/7] activate succeeded",
         "worker 2: [7/7]",
@@ -80,7 +83,7 @@ def test_the_whole_story(start_corral, cleanup):
     children = psutil.Process(corral.pid).children()
     corral.kill()
     wait_until_gone(children)
-    corral = start_up(start_corral, "--port", corral.port)
+    corral = start_up(start_corral, "--port", port.port)
     workers = corral.get("/workers")["workers"]
     assert [(w["source"], w["status"]) for w in workers] == [
         ("api", "ready"),

@@ -11,7 +11,7 @@ from tests.support.reference import SMOLLM, greedy, user
 def start_server(cleanup):
     def start(*command):
         port = HeldPort()
-        port.close()
+        cleanup.callback(port.close)
         cleanup.callback(Process([*command, "--host", port.host, "--port", port.port]).kill)
         return port.authority
 

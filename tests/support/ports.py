@@ -21,4 +21,5 @@ class HeldPort:
         # Lets a second socket bind, for as long as this one does not listen.
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind((self.host, port))
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # for servers that set only this one
         return bound

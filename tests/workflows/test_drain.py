@@ -1,6 +1,7 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.corral import MODEL, content, error, routed_to, steps
@@ -163,6 +164,7 @@ def test_a_silent_router_fails_the_job_until_it_speaks_again(start_corral, http_
     worker_id = first.add(http_engine().url)
     with first.database_locked():  # so that the other is not stopped while it holds the lock
         second.signal(signal.SIGSTOP)
+        wait_for(lambda: psutil.Process(second.pid).status() == psutil.STATUS_STOPPED)
     job = first.finish(first.drain(worker_id), "failed")
     assert f"the router at 127.0.0.1:{second.port} has gone silent" in job["error"]
     assert first.worker(worker_id)["status"] == "draining"
