@@ -111,6 +111,19 @@ def confirm_drain(server: Any, engine: Any, worker_id: str, hold_secs: float) ->
     return elapsed
 
 
+def notice_hang(server: Any, engine: Any, worker_id: str) -> float:
+    """Seconds until a worker is `not_ready`, when it stops answering just after a probe: the slowest case."""
+    probes = len(engine.probes)
+    wait_for(lambda: len(engine.probes) > probes)
+    engine.routes["/health"] = lambda request: asyncio.Event().wait()
+    hung = time.perf_counter()
+    server.wait_worker(worker_id, status="not_ready")
+    elapsed = time.perf_counter() - hung
+    engine.routes.clear()
+    server.wait_worker(worker_id, status="ready")
+    return elapsed
+
+
 def show(name: str, values: list[float], unit: str, target: float | None = None) -> None:
     verdict = (
         ""
@@ -161,6 +174,9 @@ def main(runs: int, workers: int, smg_program: str | None) -> None:
         # Held for various times, so that the end falls at every phase of the server's timers.
         drains = [confirm_drain(server, engine, worker_id, 0.1 + run * 0.053) for run in range(runs * 4)]
         show("drain: last request to confirmed", drains, "s", 1)
+        show(
+            "hung worker to not_ready", [notice_hang(server, engine, worker_id) for _ in range(runs)], "s", 15
+        )
 
 
 if __name__ == "__main__":

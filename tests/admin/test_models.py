@@ -3,6 +3,7 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.corral import MODEL, error
+from tests.support.waiting import wait_for
 
 
 def readiness(corral, query=""):
@@ -13,9 +14,10 @@ def readiness(corral, query=""):
 
 def test_readiness_explains_itself(corral, http_engine):
     assert [corral.request("GET", path).text for path in ("/health", "/liveness")] == ["OK", "OK"]
+    assert corral.request("HEAD", "/health").ok
     assert readiness(corral) == "no workers are registered"
     corral.post_worker(http_engine(started=False).url)
-    assert readiness(corral) == "no worker has finished registering"
+    wait_for(lambda: readiness(corral) == "no worker has finished registering")
 
     corral.add(http_engine(models=["a"]).url, worker_type="prefill")
     corral.add(http_engine(models=["b"]).url, worker_type="decode")

@@ -25,6 +25,10 @@ def test_a_port_in_use_is_one_line(tmp_path, command):
     assert f"Port {port} on 127.0.0.1 is already in use" in line
 
 
+def test_a_bad_host_is_one_line(tmp_path):
+    assert "not a host name" in one_line(run_corral("serve", "--host", "a..b", "--data-dir", tmp_path))
+
+
 @pytest.mark.parametrize("inside", ["", "folder"])
 def test_an_unwritable_data_folder_is_one_line(tmp_path, inside):
     # A file in the way, since permissions do not stop root.

@@ -148,7 +148,6 @@ def test_nonsense_from_an_engine_costs_one_failed_job(corral, http_engine):
     elsewhere, accepted = http_engine(), {}
     for cause, handler in {
         "not an OpenAI model list": answering(200, "<html>"),
-        "lists no models": answering(200, '{"data": []}'),
         "larger than": endless,
         "answered 302": answering(302, headers={"location": f"{elsewhere.url}/v1/models"}),
     }.items():

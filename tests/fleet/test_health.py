@@ -1,4 +1,7 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 from tests.support.corral import FAST_PROBES, MODEL, content, error, routed_to
 from tests.support.http_engine import answering
@@ -84,8 +87,56 @@ def test_a_model_whose_tokenizer_cannot_be_had_is_not_served_with_the_old_one(st
     corral, engine = start_corral(*FAST_PROBES), grpc_engine()
     worker_id = corral.add(engine.url)
     engine.serves_tokenizer, engine.model = False, "successor"
-    assert "no usable tokenizer for successor" in corral.wait_worker(worker_id, status="failed")["last_error"]
+    wait_for(lambda: "no usable tokenizer for successor" in (corral.worker(worker_id)["last_error"] or ""))
     assert corral.model_names() == []
+    engine.serves_tokenizer = True
+    wait_for(lambda: corral.model_names() == ["successor"])
+    corral.wait_worker(worker_id, status="ready", last_error=None)
+
+
+@pytest.mark.parametrize("name", [MODEL, "renamed"])
+def test_no_other_model_answers_to_a_name_in_the_spec(start_corral, http_engine, name):
+    corral, engine = start_corral(*FAST_PROBES), http_engine()
+    worker_id = corral.add(engine.url, models=[{"id": name}])
+    assert corral.chat(name).ok
+    engine.models = ["successor"]
+    wait_for(lambda: f"no longer lists {MODEL}" in (corral.worker(worker_id)["last_error"] or ""))
+    error(corral.chat(name), 503)
+    engine.models = [MODEL]
+    corral.wait_worker(worker_id, status="ready")
+    assert corral.chat(name).json()["model"] == MODEL
+
+
+def test_the_base_model_does_not_answer_for_an_unloaded_adapter(start_corral, http_engine):
+    corral, engine = start_corral(*FAST_PROBES), http_engine(models=[MODEL, "adapter"])
+    corral.add(engine.url, models=[{"id": MODEL}, {"id": "adapter"}])
+    engine.models = [MODEL]
+    wait_for(lambda: corral.model_names() == [MODEL])
+    wait_for_probes(engine, 20)
+    assert (corral.model_names(), corral.get("/jobs?workflow=refresh")["total"]) == ([MODEL], 1)
+
+
+def test_a_spec_whose_update_failed_takes_effect_once_it_can(start_corral, http_engine):
+    corral, engine = start_corral(*FAST_PROBES), http_engine()
+    worker_id = corral.add(engine.url)
+    engine.routes["/v1/models"] = answering(200, "<html>")
+    spec = {"url": engine.url, "models": [{"id": "renamed"}]}
+    corral.finish(corral.accept("PUT", f"/workers/{worker_id}", spec), "failed")
+    engine.routes.clear()
+    wait_for(lambda: corral.model_names() == ["renamed"])
+
+
+def test_a_request_stuck_on_a_worker_that_goes_down_moves_once_another_is_ready(start_corral, http_engine):
+    corral, stuck, other = start_corral(*FAST_PROBES), http_engine(), http_engine()
+    worker_id = corral.add(stuck.url)
+    stuck.gate.clear()
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(corral.chat)
+        wait_for(lambda: stuck.running)
+        stuck.routes["/health"] = answering(500)
+        corral.wait_worker(worker_id, status="not_ready", load=1)
+        corral.add(other.url)
+        assert routed_to(waiting.result()) == other.url
 
 
 def test_a_probe_in_flight_cannot_undo_a_drain(start_corral, http_engine):

@@ -1,3 +1,6 @@
+import sqlite3
+from contextlib import closing
+
 from tests.support.corral import FAST_PROBES, MODEL, content, error
 from tests.support.waiting import wait_for
 
@@ -83,4 +86,19 @@ def test_requests_are_served_while_the_database_is_locked(corral, grpc_engine):
         assert corral.request("GET", "/readiness").ok
         corral.expect("The database is unavailable")
         assert content(corral.chat()) == engine.answer
+    corral.finish(corral.drain(worker_id))
+
+
+def test_a_backup_of_a_running_control_plane_restores_whole(start_corral, http_engine, tmp_path):
+    corral = start_corral()
+    worker_id = corral.add(http_engine(api_key=KEY).url, api_key=KEY)
+    database, backup = corral.data_dir / "corral.db", tmp_path / "backup.db"
+    with closing(sqlite3.connect(database)) as source, closing(sqlite3.connect(backup)) as copy:
+        source.backup(copy)
+    corral.finish(corral.accept("DELETE", f"/workers/{worker_id}"))
+    corral.terminate()
+    backup.replace(database)
+
+    corral = start_corral()
+    assert corral.chat().ok
     corral.finish(corral.drain(worker_id))

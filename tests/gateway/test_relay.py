@@ -85,6 +85,20 @@ def test_a_stream_that_ends_early_gets_an_error_event_and_no_retry(corral, engin
     assert spare.requests == []
 
 
+@pytest.mark.parametrize(
+    ("prompt", "is_whole"), [("a", True), ([1, 2], True), (["a", "b"], False), ([[1], [2]], False)]
+)
+def test_each_prompt_of_a_batch_must_finish(corral, engine, prompt, is_whole):
+    async def finish_one(request):
+        response = await begin_stream(request)
+        await response.write(chunk(finish_reason="stop"))
+        return response
+
+    engine.routes["/v1/completions"] = finish_one
+    response = corral.request("POST", "/v1/completions", {"model": MODEL, "prompt": prompt, "stream": True})
+    assert ('"error"' not in response.text) == is_whole
+
+
 def test_an_engine_that_drops_reused_connections_fails_nothing(corral, engine):
     seen = set()
 

@@ -29,6 +29,7 @@ def test_bad_requests_name_their_cause(start_corral, http_engine):
         (iter([b" " * 60_000] * 2), 413, "body_too_large"),
     ]:
         assert error(corral.request("POST", "/v1/chat/completions", data=body), status)["code"] == code
+    assert "half of a character" in error(corral.chat(user="\ud83d"), 400)["message"]
     error(corral.request("GET", "/v1/chat/completions"), 405)
     assert error(corral.request("POST", "/v1/nothing"), 404)["code"] == "unknown_url"
     assert engine.requests == []

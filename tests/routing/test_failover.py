@@ -1,8 +1,10 @@
+import asyncio
+
 import grpc
 import pytest
 
 from tests.support.corral import NO_PROBES, content, error, routed_to
-from tests.support.http_engine import answering, begin_stream
+from tests.support.http_engine import DONE, answering, begin_stream
 from tests.support.waiting import wait_for
 
 
@@ -116,6 +118,32 @@ def test_trials_close_the_circuit(start_corral, http_engine):
     corral.wait_worker(worker_id, circuit="half_open")
     assert corral.chat().ok and corral.chat().ok
     corral.wait_worker(worker_id, circuit="closed", last_error=None)
+
+
+def test_a_client_that_leaves_at_the_last_event_has_still_made_a_trial(start_corral, http_engine):
+    flags = ("--cb-failure-threshold", 1, "--cb-success-threshold", 1, "--cb-timeout-duration-secs", 0.1)
+    corral, engine = start_corral(*flags), http_engine()
+    worker_id = corral.add(engine.url)
+    engine.on_chat(answering(500))
+    corral.chat()
+    corral.wait_worker(worker_id, circuit="half_open")
+
+    async def linger(request):
+        await (await begin_stream(request)).write(DONE)
+        await asyncio.Event().wait()
+
+    engine.on_chat(linger)
+    corral.open_stream().response.close()
+    corral.wait_worker(worker_id, circuit="closed", load=0)
+
+
+def test_a_worker_that_refuses_its_key_is_not_the_clients_fault(corral, any_engine):
+    changed = any_engine()
+    corral.add(changed.url, priority=60)
+    changed.api_key = "rotated"
+    assert "refused its api_key" in error(corral.chat(), 502)["message"]
+    corral.add(any_engine().url)
+    assert corral.chat().ok
 
 
 def test_a_request_that_outlives_the_timeout_is_ended(start_corral, any_engine):

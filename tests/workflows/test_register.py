@@ -1,4 +1,4 @@
-from tests.support.corral import MODEL, content, error, steps
+from tests.support.corral import MODEL, Corral, content, error, steps
 from tests.support.http_engine import answering
 from tests.support.waiting import wait_for
 
@@ -50,6 +50,33 @@ def test_an_engine_that_is_loading_is_waited_for(corral, http_engine, grpc_engin
     over_grpc.healthy = True
     for worker_id in ids:
         corral.wait_worker(worker_id, status="ready", last_error=None)
+
+
+def test_an_engine_that_is_healthy_before_it_has_models_is_waited_for(corral, http_engine):
+    engine = http_engine(models=[])
+    engine.routes["/v1/models"] = answering(503, "loading")
+    accepted = corral.post_worker(engine.url)
+    wait_for(lambda: steps(corral.job(accepted))["detect_backend"]["attempts"] > 3)
+    engine.routes.clear()
+    wait_for(lambda: steps(corral.job(accepted))["probe_model_info"]["attempts"] > 3)
+    assert "lists no models" in corral.worker(accepted["worker_id"])["last_error"]
+    engine.models = [MODEL]
+    corral.finish(accepted)
+
+
+def test_corral_cannot_be_its_own_worker_but_can_be_anothers(corral, http_engine, cleanup, tmp_path):
+    corral.add(http_engine().url)
+    assert (
+        "leads back to Corral itself"
+        in corral.finish(corral.post_worker(f"{corral.url}/v1"), "failed")["error"]
+    )
+
+    outer = Corral(tmp_path / "outer")
+    cleanup.callback(outer.kill)
+    outer.add(corral.url)
+    assert outer.chat().ok
+    corral.add(outer.url, priority=99)
+    assert error(outer.chat(), 508)["code"] == "routing_loop"
 
 
 def test_a_pending_worker_that_is_deleted_never_serves(corral, http_engine):

@@ -5,9 +5,9 @@ from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
 
-from litestar import Litestar, Response
+from litestar import Litestar, Response, Router
 from litestar.di import Provide
-from litestar.exceptions import HTTPException, ValidationException
+from litestar.exceptions import HTTPException, NotFoundException, ValidationException
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
@@ -37,9 +37,18 @@ def create_admin(fleet: Fleet) -> Litestar:
             use_handler_docstrings=True,
             components=Components(security_schemes={"key": SecurityScheme(type="http", scheme="bearer")}),
             security=[{"key": []}, {}],
+            openapi_router=Router(
+                "/schema", route_handlers=[], include_in_schema=False, before_request=_only_json
+            ),
             render_plugins=[_SchemaRenderer()],
         ),
     )
+
+
+async def _only_json(request: AnyRequest) -> None:
+    # Litestar would answer any other path here with a page of HTML.
+    if request.url.path not in ("/schema", "/schema/openapi.json"):
+        raise NotFoundException
 
 
 class _SchemaRenderer(JsonRenderPlugin):

@@ -10,6 +10,7 @@ from litestar.di import NamedDependency
 from litestar.params import FromQuery, HeaderParameter, QueryParameter
 from litestar.response import Stream
 
+from corral.admin.inputs import checked_id
 from corral.admin.views import Limit, Offset, moment
 from corral.domain.jobs import Event
 from corral.fleet.service import Fleet
@@ -42,7 +43,13 @@ async def list_events(
     offset: Offset = 0,
 ) -> EventList:
     """The audit log, newest first."""
-    found, total = await fleet.read(events.page, limit=limit, offset=offset, kind=kind, worker_id=worker_id)
+    found, total = await fleet.read(
+        events.page,
+        limit=limit,
+        offset=offset,
+        kind=kind,
+        worker_id=worker_id and checked_id(worker_id, "worker"),
+    )
     return EventList([_event_view(event) for event in found], total)
 
 

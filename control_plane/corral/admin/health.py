@@ -1,6 +1,6 @@
 """Health and readiness. They read the snapshot in memory, so they do not depend on the database."""
 
-from litestar import MediaType, Response, Router, get
+from litestar import MediaType, Response, Router, get, head
 from litestar.di import NamedDependency
 from litestar.openapi import ResponseSpec
 from litestar.params import FromQuery
@@ -53,4 +53,9 @@ def _unready_reason(snapshot: Snapshot, name: str | None) -> str | None:
     return explained or "no worker has finished registering"
 
 
-routes = Router("/", tags=["health"], route_handlers=[health, readiness])
+@head(["/health", "/liveness"], include_in_schema=False)
+async def health_without_body() -> None:
+    """For load balancers that probe with HEAD."""
+
+
+routes = Router("/", tags=["health"], route_handlers=[health, health_without_body, readiness])

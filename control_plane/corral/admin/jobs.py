@@ -81,6 +81,7 @@ async def list_jobs(
         raise InvalidRequest(
             f"Unknown workflow {workflow!r}. {suggestion(workflow, WORKFLOWS)}", param="workflow"
         )
+    worker_id = worker_id and checked_id(worker_id, "worker")
     found, total = await fleet.read(
         jobs.page, limit=limit, offset=offset, state=job_state, workflow=workflow, worker_id=worker_id
     )

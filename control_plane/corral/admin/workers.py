@@ -17,7 +17,7 @@ from corral.admin.worker_views import (
     job_status_view,
     worker_view,
 )
-from corral.domain.decoding import convert
+from corral.domain.decoding import Input, convert
 from corral.domain.specs import DrainOptions, WorkerPatch, WorkerRequest
 from corral.domain.workers import Status
 from corral.fleet import commands
@@ -143,6 +143,7 @@ async def resume_worker(
     fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]
 ) -> Acceptance:
     """Call off a drain or a removal, probe the worker afresh and route to it."""
+    await body_as(request, Input)  # it takes no fields, and refuses any
     return acceptance_view(await fleet.run(commands.resume, checked_id(worker_id, "worker"), actor(request)))
 
 

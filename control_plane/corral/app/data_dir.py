@@ -4,7 +4,7 @@ import fcntl
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,7 +30,7 @@ class DataDir:
                     os.fsync(draft.fileno())
                     # It appears whole, and the first of two starting processes wins.
                     os.link(draft.name, path)
-            return path.read_text().strip()
+            return path.read_text(errors="replace").strip()
 
     @contextmanager
     def presence(self, process_id: str) -> Iterator[None]:
@@ -43,13 +43,10 @@ class DataDir:
             draft.rename(draft.with_suffix(".lock"))
             yield
 
-    def dead_processes(self) -> list[str]:
-        dead = []
-        for path in self._processes.glob("*.lock"):
-            with suppress(BlockingIOError, FileNotFoundError), path.open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                dead.append(path.stem)
-        return dead
+    def dead_processes(self, suspects: Iterable[str]) -> list[str]:
+        """Those of the suspects, and of the lock files' owners, that hold no lock."""
+        known = {*suspects, *(path.stem for path in self._processes.glob("*.lock"))}
+        return [process_id for process_id in known if not self._is_alive(process_id)]
 
     def forget_process(self, process_id: str) -> None:
         (self._processes / f"{process_id}.lock").unlink(missing_ok=True)
@@ -67,6 +64,16 @@ class DataDir:
                 )
                 raise StartupError(message) from None
             yield
+
+    def _is_alive(self, process_id: str) -> bool:
+        try:
+            with (self._processes / f"{process_id}.lock").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -106,6 +106,8 @@ def _listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
         return socket.create_server(address, family=family, backlog=_BACKLOG)
+    except UnicodeError:
+        raise StartupError(f"Cannot listen on {host}: it is not a host name") from None
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(f"Port {port} on {host} is already in use. Pass another --port") from None

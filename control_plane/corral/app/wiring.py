@@ -32,7 +32,7 @@ from corral.jobs.runner import Runner
 from corral.routing.breaker import BreakerPolicy
 from corral.routing.execution import Executor
 from corral.routing.router import Router
-from corral.store import jobs, keys, tokenizers
+from corral.store import jobs, keys, routers, tokenizers
 from corral.store.database import Changes, Database, StoreUnavailable
 from corral.store.sealing import Sealer
 from corral.store.sqlite import open_sqlite
@@ -66,7 +66,7 @@ async def control_plane(
         stack.callback(database.close)
         stack.enter_context(data_dir.presence(process_id))
         stack.push_async_callback(_leave, database, data_dir, process_id)
-        await _retire_the_dead(database, data_dir)
+        await _retire_the_dead(database, data_dir, process_id)
 
         http = HttpPool(settings.health_check_endpoint)
         stack.push_async_callback(http.close)
@@ -85,14 +85,16 @@ async def control_plane(
             database, feed, process_id, router.traffic, settings.policy, settings.drain_timeout_secs
         )
         retries = 0 if settings.disable_retries else settings.retry_max_retries
-        gateway = Gateway(Executor(router, retries, settings.request_timeout_secs), settings.max_payload_size)
+        gateway = Gateway(
+            Executor(router, retries, settings.request_timeout_secs), settings.max_payload_size, http.via
+        )
         front = Front(await _access(settings, database, address), gateway, create_admin(fleet))
 
         loops = [
             feed.run(),
             reporter.run(),
             Prober(database, feed, http, _health_policy(settings), process_id).run(),
-            repeat(partial(_retire_the_dead, database, data_dir), _SWEEP_SECS),
+            repeat(partial(_retire_the_dead, database, data_dir, process_id), _SWEEP_SECS),
             *_job_loops(settings, database, http, process_id),
         ]
         stack.push_async_callback(_stop, [asyncio.create_task(loop) for loop in loops])
@@ -155,8 +157,9 @@ def _health_policy(settings: Settings) -> HealthPolicy:
     )
 
 
-async def _retire_the_dead(database: Database, data_dir: DataDir) -> None:
-    for process_id in data_dir.dead_processes():
+async def _retire_the_dead(database: Database, data_dir: DataDir, own_id: str) -> None:
+    # Every router of a SQLite database runs from its folder. One with no lock file came with a restored backup.
+    for process_id in data_dir.dead_processes(set(await database.read(routers.ids)) - {own_id}):
         await database.write(processes.retire, process_id)
         data_dir.forget_process(process_id)
 

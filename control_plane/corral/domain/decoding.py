@@ -14,6 +14,8 @@ from corral.domain.errors import InvalidRequest
 
 T = TypeVar("T")
 
+_HALF_A_CHARACTER = re.compile(rb"(?<!\\)\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
+
 
 class Input(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A document written by an operator."""
@@ -29,7 +31,7 @@ def decode(body: bytes, into: type[T]) -> T:
     try:
         document = msgspec.json.decode(body) if body.strip() else {}
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-        raise InvalidRequest(f"The body is not valid JSON: {error}", code="invalid_json") from None
+        raise invalid_json(body, error) from None
     return convert(document, into)
 
 
@@ -38,6 +40,13 @@ def convert(document: Any, into: type[T]) -> T:
         return msgspec.convert(_checked(document, _shape(cast(Hashable, into)), ""), into)
     except msgspec.ValidationError as error:
         raise invalid_field(error) from None
+
+
+def invalid_json(body: bytes, error: Exception) -> InvalidRequest:
+    # msgspec calls this one truncated input.
+    half = _HALF_A_CHARACTER.search(body)
+    cause = f"{half[0].decode()} is half of a character" if half else error
+    return InvalidRequest(f"The body is not valid JSON: {cause}", code="invalid_json")
 
 
 def invalid_field(error: msgspec.ValidationError) -> InvalidRequest:

@@ -20,7 +20,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
 POLICY_LABEL = "policy"
 
-Name = Annotated[str, Meta(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f]*$")]
+Name = Annotated[str, Meta(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f]*$(?!\n)")]
 Text = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]*$")]
 ApiKey = Annotated[str, Meta(max_length=4096, description="Sent to the engine as a bearer token.")]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]

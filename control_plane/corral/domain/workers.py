@@ -1,5 +1,6 @@
 """A registered worker: its spec, what was discovered about it, its health and its lifecycle."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -52,8 +53,9 @@ class Facts(Struct, frozen=True):
     runtime_type: str
     version: str | None
     dp_size: int | None
-    listed: tuple[EngineModel, ...]
     models: tuple[ServedModel, ...]
+    #: The listed model that each id in the spec was found to stand for.
+    bindings: dict[str, str] = {}
 
 
 class Traffic(Struct, frozen=True):
@@ -114,8 +116,13 @@ class Worker:
         return Endpoint(parse_address(self.facts.url if self.facts else self.spec.url), self.api_key)
 
 
-def serve_models(spec: WorkerSpec, listed: tuple[EngineModel, ...]) -> tuple[ServedModel, ...]:
-    """Every listed model is routed, unless the spec names the ones it wants."""
+def serve_models(
+    spec: WorkerSpec, listed: tuple[EngineModel, ...], bindings: Mapping[str, str]
+) -> tuple[ServedModel, ...]:
+    """Every listed model is routed, unless the spec names the ones it wants.
+
+    A name that is bound to a listed model goes when that model goes, so that no other answers in its name.
+    """
     if not spec.models:
         return tuple(
             ServedModel(m.id, m.id, m.aliases, m.context_length, m.tokenizer_path, m.sampling_defaults)
@@ -124,8 +131,14 @@ def serve_models(spec: WorkerSpec, listed: tuple[EngineModel, ...]) -> tuple[Ser
     by_id = {model.id: model for model in listed}
     served = []
     for wanted in spec.models:
-        # An engine with one model leaves no doubt about what another name stands for.
-        found = by_id.get(wanted.id) or (listed[0] if len(listed) == 1 else EngineModel(wanted.id))
+        found = by_id.get(wanted.id)
+        if found is None and wanted.id in bindings:
+            found = by_id.get(bindings[wanted.id])
+        elif found is None:
+            # An engine with one model leaves no doubt about what another name stands for.
+            found = listed[0] if len(listed) == 1 else EngineModel(wanted.id)
+        if found is None:
+            continue
         served.append(
             ServedModel(
                 id=wanted.id,

@@ -34,6 +34,17 @@ class TransportError(EngineError):
     code = "worker_unreachable"
 
 
+class BadAnswer(EngineError):
+    """The engine is up, and what it says makes no sense."""
+
+
+class KeyRefused(EngineError):
+    """The engine turned down a request for its key. That is the worker's key, never the client's."""
+
+    def __init__(self) -> None:
+        super().__init__("The worker refused its api_key, or wants one")
+
+
 class EngineInfo(Struct, frozen=True):
     models: tuple[EngineModel, ...]
     version: str | None = None

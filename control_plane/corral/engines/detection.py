@@ -10,6 +10,7 @@ from corral.engines.base import EngineError, TransportError
 from corral.engines.catalog import GRPC_ENGINES, HTTP_ENGINES
 from corral.engines.http import HttpEngine, HttpPool
 
+DESCRIBE_TIMEOUT_SECS = 10.0
 _UNIMPLEMENTED = 501
 
 

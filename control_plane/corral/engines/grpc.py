@@ -12,7 +12,7 @@ import msgspec
 from grpc import StatusCode
 
 from corral.domain.workers import Endpoint
-from corral.engines.base import Engine, EngineError, Finish, Generation, Tokens, TransportError
+from corral.engines.base import Engine, EngineError, Finish, Generation, KeyRefused, Tokens, TransportError
 
 _MAX_MESSAGE_BYTES = 256 << 20
 _MAX_ARCHIVE_BYTES = 128 << 20
@@ -74,7 +74,7 @@ class GrpcEngine(Engine):
         task.add_done_callback(self._aborts.discard)
 
     @contextmanager
-    def rpc_errors(self) -> Iterator[None]:
+    def rpc_errors(self, *, for_client: bool = False) -> Iterator[None]:
         try:
             yield
         except grpc.aio.AioRpcError as error:
@@ -82,6 +82,8 @@ class GrpcEngine(Engine):
             connected = self.channel.get_state() is grpc.ChannelConnectivity.READY
             if error.code() is StatusCode.UNAVAILABLE and not connected:
                 raise TransportError(_explain(details)) from None
+            if for_client and error.code() is StatusCode.UNAUTHENTICATED:
+                raise KeyRefused from None
             status = _STATUSES.get(error.code(), 502)
             raise EngineError(details, status=status, code="bad_request" if status == 400 else None) from None
 

@@ -1,6 +1,7 @@
 """Any OpenAI-compatible server over HTTP."""
 
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from corral.domain.workers import Endpoint, EngineModel
-from corral.engines.base import Engine, EngineError, EngineInfo, TransportError, positive_int
+from corral.engines.base import BadAnswer, Engine, EngineError, EngineInfo, TransportError, positive_int
 
 _MAX_PROBE_BYTES = 4 << 20
 _CONNECT_TIMEOUT_SECS = 5
@@ -36,6 +37,8 @@ class HttpPool:
 
     def __init__(self, health_path: str = "/health") -> None:
         self.health_path = health_path
+        #: Marks all that this process sends, so that it knows a request of its own when one comes back.
+        self.via = f"1.1 corral-{secrets.token_hex(8)}"
         # Shorter than the 5 s after which uvicorn, and so most engines, close an idle connection.
         self.kept = self._session(aiohttp.TCPConnector(limit=0, keepalive_timeout=4))
         self.fresh = self._session(aiohttp.TCPConnector(limit=0, force_close=True))
@@ -44,13 +47,12 @@ class HttpPool:
         await self.kept.close()
         await self.fresh.close()
 
-    @staticmethod
-    def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+    def _session(self, connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
         return aiohttp.ClientSession(
             connector=connector,
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_SECS),
             cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"accept-encoding": "identity"},
+            headers={"accept-encoding": "identity", "via": self.via},
         )
 
 
@@ -90,7 +92,7 @@ class HttpEngine(Engine):
         try:
             entries = msgspec.json.decode(body, type=_ModelList).data or []
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise EngineError(f"/v1/models is not an OpenAI model list: {error}") from None
+            raise BadAnswer(f"/v1/models is not an OpenAI model list: {error}") from None
         return [entry for entry in entries if entry.id and entry.id.isprintable()]
 
     def to_model(self, entry: ListedModel) -> EngineModel:
@@ -107,8 +109,9 @@ class HttpEngine(Engine):
 
     async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
         """The caller reads the response under `transport_errors`, and must close it."""
+        via = ", ".join(filter(None, [headers.get("via"), self._pool.via]))
         with self.transport_errors():
-            return await self._send("POST", path, body, {**headers, **self._auth})
+            return await self._send("POST", path, body, {**headers, **self._auth, "via": via})
 
     @contextmanager
     def transport_errors(self) -> Iterator[None]:
@@ -152,7 +155,7 @@ async def read_body(response: aiohttp.ClientResponse, limit: int) -> bytes:
     async for chunk in response.content.iter_any():
         body += chunk
         if len(body) > limit:
-            raise EngineError(f"its answer to {response.url.path} is larger than {limit} bytes")
+            raise BadAnswer(f"its answer to {response.url.path} is larger than {limit} bytes")
     return bytes(body)
 
 

@@ -68,7 +68,7 @@ class TokenSpeedGrpc(GrpcEngine):
         call = self._stub.Generate(request, metadata=self.metadata)
         finish = None
         try:
-            with self.rpc_errors():
+            with self.rpc_errors(for_client=True):
                 async for response in call:
                     # Complete repeats the last chunk's ids, so tokens come from chunks alone.
                     if response.HasField("complete"):

@@ -20,7 +20,6 @@ from corral.store.database import Transaction
 from corral.workflows.definitions import DRAIN, REFRESH, REGISTER, REMOVE, RESUME, UPDATE, WORKFLOWS, steers
 
 _OUT_OF_SERVICE = ("draining", "drained")
-_REFRESH_RETRY_SECS = 60
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,7 @@ def resume(tx: Transaction, worker_id: str, actor: str) -> Accepted:
     return _start(tx, RESUME, worker, "worker.resumed", "is being put back in service", actor)
 
 
-def refresh(tx: Transaction, probed: Worker, *, keep_serving: bool) -> None:
+def refresh(tx: Transaction, probed: Worker, retry_secs: float, *, keep_serving: bool) -> None:
     """Follow a change that the prober saw, unless a command or a job has the worker in hand."""
     worker = workers.get(tx, probed.id)
     if worker is None or (worker.generation, worker.facts) != (probed.generation, probed.facts):
@@ -101,7 +100,7 @@ def refresh(tx: Transaction, probed: Worker, *, keep_serving: bool) -> None:
     if worker.lifecycle != "active" or any(map(steers, jobs.open_for_worker(tx, worker.id))):
         return
     last, _ = jobs.page(tx, worker_id=worker.id, workflow=REFRESH.name, limit=1)
-    if last and last[0].state == "failed" and tx.now - last[0].created_at < _REFRESH_RETRY_SECS:
+    if last and last[0].state != "succeeded" and tx.now - last[0].created_at < retry_secs:
         return
     worker = _supersede(tx, worker, REFRESH, events.SYSTEM, lifecycle="active" if keep_serving else "pending")
     _start(tx, REFRESH, worker, "worker.changed", "reports other models or another version", events.SYSTEM)

@@ -13,14 +13,13 @@ from corral.domain.errors import CorralError
 from corral.domain.workers import Worker, serve_models
 from corral.engines import catalog
 from corral.engines.base import EngineError, EngineInfo
-from corral.engines.detection import deadline
+from corral.engines.detection import DESCRIBE_TIMEOUT_SECS, deadline
 from corral.engines.http import HttpPool
 from corral.fleet import commands
 from corral.fleet.feed import SnapshotFeed
 from corral.jobs.periodic import repeat
 from corral.store import events, leases, workers
 from corral.store.database import Database, Transaction
-from corral.workflows.probing import NO_MODELS
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +28,6 @@ _RENEW_SECS = 3.0
 _RECONCILE_SECS = 0.5
 _RECHECK_SECS = 1.0
 _FIRST_PROBE_SECS = 5.0
-_DESCRIBE_TIMEOUT_SECS = 10.0
 
 
 class HealthPolicy(msgspec.Struct, frozen=True):
@@ -125,13 +123,14 @@ class Prober:
                 await self._database.write(_set_health, worker, error.message)
             return
         streak.hits, streak.misses = streak.hits + 1, 0
-        assert worker.facts
-        if info and (info.models, info.version) != (worker.facts.listed, worker.facts.version):
-            kept = {model.id for model in info.models} & {model.id for model in worker.facts.listed}
+        if info and not _is_current(worker, info):
+            assert worker.facts
+            served = serve_models(worker.spec, info.models, worker.facts.bindings)
+            kept = {model.engine_name for model in served} & {model.engine_name for model in worker.models}
             await self._database.write(
-                commands.refresh, worker, keep_serving=bool(kept) or not worker.facts.listed
+                commands.refresh, worker, policy.info_interval_secs, keep_serving=bool(kept)
             )
-        elif worker.health_error and streak.hits >= policy.success_threshold:
+        elif worker.health_error and worker.models and streak.hits >= policy.success_threshold:
             await self._database.write(_set_health, worker, None)
 
     async def _ask(self, worker: Worker, policy: HealthPolicy, streak: _Streak) -> EngineInfo | None:
@@ -145,12 +144,18 @@ class Prober:
             )
             if is_fresh and not worker.health_error:
                 return None
-            async with deadline(max(policy.timeout_secs, _DESCRIBE_TIMEOUT_SECS)):
+            async with deadline(max(policy.timeout_secs, DESCRIBE_TIMEOUT_SECS)):
                 info = await engine.describe()
-        if not serve_models(worker.spec, info.models):
-            raise EngineError(NO_MODELS)
         streak.described_at = time.monotonic()
         return info
+
+
+def _is_current(worker: Worker, info: EngineInfo) -> bool:
+    """Whether what is routed is what the spec and the engine's description call for."""
+    assert worker.facts
+    routed = tuple(msgspec.structs.replace(model, tokenizer_hash=None) for model in worker.models)
+    wanted = serve_models(worker.spec, info.models, worker.facts.bindings)
+    return bool(routed) and (routed, worker.facts.version) == (wanted, info.version)
 
 
 def _set_health(tx: Transaction, probed: Worker, error: str | None) -> None:

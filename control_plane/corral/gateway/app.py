@@ -23,7 +23,8 @@ _MODELS = "/v1/models"
 
 
 class Gateway:
-    def __init__(self, executor: Executor, max_body_bytes: int) -> None:
+    def __init__(self, executor: Executor, max_body_bytes: int, own_via: str) -> None:
+        self._own_via = own_via
         self._executor = executor
         self._router = executor.router
         self._max_body_bytes = max_body_bytes
@@ -60,6 +61,8 @@ class Gateway:
             self._open.remove(exchange)
 
     async def _dispatch(self, exchange: Exchange) -> None:
+        if self._own_via in exchange.headers.get("via", ""):
+            raise CorralError("This URL leads back to Corral itself", code="routing_loop", status=508)
         path = exchange.path
         if path in (_CHAT, _COMPLETIONS):
             _require_method(exchange, "POST")

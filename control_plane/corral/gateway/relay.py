@@ -2,7 +2,7 @@
 
 import aiohttp
 
-from corral.engines.base import EngineError, TransportError
+from corral.engines.base import EngineError, KeyRefused, TransportError
 from corral.engines.http import HttpEngine, read_body
 from corral.gateway.exchange import Exchange, Headers
 from corral.gateway.framing import EventFramer
@@ -64,6 +64,8 @@ async def relay(
     finally:
         # Unless the response was read to its end, this closes the connection, and the engine stops its work.
         response.release()
+    if response.status == 401:
+        raise KeyRefused
     if response.status >= 400:
         raise WorkerResponse(
             response.status, engine.quote(content[:2000].decode(errors="replace")), content, returned
@@ -85,6 +87,8 @@ async def _relay_stream(
             async for chunk in response.content.iter_any():
                 if events := framer.push(chunk):
                     reservation.mark_answered()
+                    if framer.saw_done:  # clients may leave now, without waiting for the body's end
+                        reservation.mark_succeeded()
                     if not exchange.begun:
                         await exchange.begin(200, headers)
                     await exchange.write(events)

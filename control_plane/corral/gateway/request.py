@@ -1,20 +1,29 @@
 """The little of a request that routing needs."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
 
-from corral.domain.decoding import invalid_field
-from corral.domain.errors import InvalidRequest
+from corral.domain.decoding import invalid_field, invalid_json
 from corral.routing.target import Reservation
 
 T = TypeVar("T")
+
+_BATCH = re.compile(rb'\[\s*["\[]')
 
 
 class _Envelope(msgspec.Struct):
     model: str
     n: Any = None
+    prompt: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+
+    def count_choices(self) -> int:
+        # A list of numbers is one prompt; a list of texts, or of such lists, is several.
+        is_batch = _BATCH.match(memoryview(self.prompt)) is not None
+        prompts = len(decode_body(bytes(self.prompt), list[msgspec.Raw])) if is_batch else 1
+        return prompts * (self.n if isinstance(self.n, int) else 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +36,7 @@ class InferenceRequest:
     @classmethod
     def parse(cls, body: bytes, *, is_chat: bool) -> "InferenceRequest":
         envelope = decode_body(body, _Envelope)
-        return cls(is_chat, body, envelope.model, envelope.n if isinstance(envelope.n, int) else 1)
+        return cls(is_chat, body, envelope.model, envelope.count_choices())
 
     def body_for(self, model: str) -> bytes:
         """The body under another model name, with every other value exactly as the client wrote it."""
@@ -43,7 +52,7 @@ def decode_body(body: bytes, into: type[T]) -> T:
     except msgspec.ValidationError as error:
         raise invalid_field(error) from None
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-        raise InvalidRequest(f"The body is not valid JSON: {error}", code="invalid_json") from None
+        raise invalid_json(body, error) from None
 
 
 def routed_header(reservation: Reservation) -> tuple[bytes, bytes]:

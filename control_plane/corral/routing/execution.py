@@ -45,14 +45,13 @@ class Executor:
         reservation = self.router.reserve(request, tried, scope)
         target = reservation.target
         tried.append(target)
+        reservation.movable_from = tried if len(tried) <= self.max_retries else None
         try:
             async with scope:
                 await call(reservation)
         except TimeoutError:
-            if reservation.was_cut:
-                raise EngineError(
-                    "The worker was drained by force", status=503, code="worker_drained"
-                ) from None
+            if reservation.cut_by:
+                raise reservation.cut_by from None
             message = f"The request did not finish within {self.timeout_secs:g} s"
             timeout = EngineError(message, status=504, code="request_timeout")
             # Once the answer has begun, the slow one may be the client.
@@ -63,6 +62,6 @@ class Executor:
             target.record_failure(error)
             raise
         else:
-            target.record_success()
+            reservation.mark_succeeded()
         finally:
             target.release(reservation)

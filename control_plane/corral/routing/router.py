@@ -10,6 +10,7 @@ from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import PolicyName
 from corral.domain.workers import Traffic
+from corral.engines.base import TransportError
 from corral.engines.http import HttpPool
 from corral.prompts import bundle
 from corral.prompts.tokenizer import Tokenizer
@@ -39,6 +40,14 @@ class _Route:
             if usable := [target for target in tier if target not in tried and target.admits()]:
                 return usable
         return []
+
+    def rescue_stuck_requests(self) -> None:
+        """Move what a worker that is down has not begun to answer, if a ready one can take it."""
+        for target in self.doubted if self.tiers else ():
+            for reservation in target.unanswered():
+                tried = reservation.movable_from
+                if reservation.model.id == self.model.id and tried is not None and self.candidates(tried):
+                    reservation.cut(TransportError(target.worker.last_error or "it is not ready"))
 
 
 class Router:
@@ -76,6 +85,8 @@ class Router:
                 self.drain_news.set()
         self._routes = {model.id: self._route(model) for model in snapshot.models.values() if model.workers}
         self.snapshot, self._tokenizers = snapshot, tokenizers
+        for route in self._routes.values():
+            route.rescue_stuck_requests()
 
     def reserve(
         self, request: RouteRequest, tried: Collection[Target], scope: asyncio.Timeout

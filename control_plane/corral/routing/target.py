@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from corral.domain.workers import ServedModel, Traffic, Worker
@@ -25,9 +25,12 @@ class Reservation:
     model: ServedModel
     tokenizer: Tokenizer | None
     scope: asyncio.Timeout
+    #: The workers that the request has been sent to, if it may still move to another.
+    movable_from: Collection["Target"] | None = field(default=None, init=False)
     #: Whether the worker has begun to answer.
     answered: bool = field(default=False, init=False)
-    was_cut: bool = field(default=False, init=False)
+    succeeded: bool = field(default=False, init=False)
+    cut_by: EngineError | None = field(default=None, init=False)
 
     def mark_sent(self) -> None:
         self.target.requests_total += 1
@@ -36,9 +39,14 @@ class Reservation:
         self.answered = True
         self.target.answered_at = time.monotonic()
 
-    def cut(self) -> None:
-        if not self.was_cut and not self.scope.expired():
-            self.was_cut = True
+    def mark_succeeded(self) -> None:
+        if not self.succeeded:
+            self.succeeded = True
+            self.target.record_success()
+
+    def cut(self, cause: EngineError) -> None:
+        if self.cut_by is None and not self.scope.expired():
+            self.cut_by = cause
             self.scope.reschedule(0)
 
 
@@ -69,10 +77,13 @@ class Target:
     def answered_lately(self) -> bool:
         return time.monotonic() - self.answered_at < _LATELY_SECS
 
+    def unanswered(self) -> list[Reservation]:
+        return [reservation for reservation in self._reservations if not reservation.answered]
+
     def admits(self) -> bool:
         state = self._breaker.state
         # Half open, it takes one trial at a time. A request that is being answered is no longer a trial.
-        return state == "closed" or (state == "half_open" and all(r.answered for r in self._reservations))
+        return state == "closed" or (state == "half_open" and not self.unanswered())
 
     def update(self, worker: Worker) -> None:
         before, self.worker = self.worker, worker
@@ -84,7 +95,9 @@ class Target:
             self.disconnect()
         if worker.cut:
             for reservation in self._reservations:
-                reservation.cut()
+                reservation.cut(
+                    EngineError("The worker was drained by force", status=503, code="worker_drained")
+                )
 
     def reserve(self, model: ServedModel, tokenizer: Tokenizer | None, scope: asyncio.Timeout) -> Reservation:
         if self._engine is None:

@@ -37,6 +37,10 @@ def report(tx: Transaction, router_id: str, address: str, news: RouterReport) ->
     settle_drains(tx)
 
 
+def ids(tx: Transaction) -> list[str]:
+    return list(tx.execute(sa.select(routers.c.id)).scalars())
+
+
 def remove(tx: Transaction, router_id: str) -> None:
     """Forget a router that is known to have stopped, keeping its request counts."""
     own = traffic.c.router_id == router_id

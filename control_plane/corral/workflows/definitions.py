@@ -1,5 +1,7 @@
 """The workflows. Stored jobs refer to them and their steps by name, so names must not change."""
 
+from msgspec.structs import replace
+
 from corral.domain.errors import Conflict
 from corral.domain.jobs import Job
 from corral.domain.workers import Worker
@@ -23,11 +25,16 @@ def _current_worker(tx: Transaction, job: Job) -> Worker | None:
 
 def _explain_on_worker(tx: Transaction, job: Job) -> None:
     worker = _current_worker(tx, job)
-    if worker and steers(job) and worker.lifecycle != "drained":
-        lifecycle = "failed" if worker.lifecycle == "pending" else worker.lifecycle
-        workers.update(
-            tx, worker.id, lifecycle=lifecycle, job_error=f"{job.workflow} {job.state}: {job.error}"
-        )
+    if worker is None or not steers(job) or worker.lifecycle == "drained":
+        return
+    fields = workers.Fields(job_error=f"{job.workflow} {job.state}: {job.error}")
+    if worker.lifecycle == "pending" and job.workflow == REFRESH.name and worker.facts:
+        # Nobody asked for this job, so nobody should have to retry it: the prober will, and routes nothing till then.
+        nothing = replace(worker.facts, models=())
+        fields.update({"lifecycle": "active", "facts": nothing, "health_error": fields["job_error"]})
+    elif worker.lifecycle == "pending":
+        fields["lifecycle"] = "failed"
+    workers.update(tx, worker.id, **fields)
 
 
 def _reopen_worker(tx: Transaction, job: Job) -> None:
@@ -46,8 +53,8 @@ def _workflow(name: str, description: str, *steps: Step[Services]) -> Workflow[S
 
 _PROBING = (
     Step(probing.detect_connection, when=steers, timeout_secs=300),
-    Step(probing.detect_backend, after=("detect_connection",), when=steers, retries=2),
-    Step(probing.probe_model_info, after=("detect_backend",), when=steers, retries=2),
+    Step(probing.detect_backend, after=("detect_connection",), when=steers, retries=2, timeout_secs=30),
+    Step(probing.probe_model_info, after=("detect_backend",), when=steers, retries=2, timeout_secs=30),
     Step(probing.expand_ranks, after=("probe_model_info",), when=steers, retries=2, on_failure="continue"),
     Step(probing.load_tokenizer, after=("probe_model_info",), when=steers, retries=2, timeout_secs=300),
     Step(probing.apply_policies, after=("probe_model_info",)),

@@ -9,15 +9,13 @@ from corral.domain.address import parse_address
 from corral.domain.specs import POLICY_LABEL, POLICY_NAMES, ModelSettings
 from corral.domain.workers import LOST_KEY, Endpoint, Facts, ServedModel, serve_models
 from corral.engines import catalog, detection
-from corral.engines.base import Engine, EngineError, EngineInfo
+from corral.engines.base import BadAnswer, Engine, EngineError, EngineInfo
 from corral.engines.grpc import GrpcEngine
 from corral.jobs.workflow import Done, Effect, Fail, Outcome, Wait, in_transaction
 from corral.store import models, tokenizers, workers
 from corral.store.database import Transaction
 from corral.workflows.services import StepContext
 from corral.workflows.tokenizer_sources import find_tokenizer
-
-NO_MODELS = "it lists no models; name them in the worker's `models`"
 
 _FIRST_BACKOFF_SECS = 0.25
 
@@ -53,30 +51,36 @@ async def detect_connection(context: StepContext) -> Outcome | Effect:
     return Done(Connection(address.url))
 
 
-async def detect_backend(context: StepContext) -> Outcome:
+async def detect_backend(context: StepContext) -> Outcome | Effect:
     """Tell which engine it is, unless the spec says."""
     endpoint = _endpoint(context)
     runtime_type: str | None = context.worker.spec.runtime_type
     if runtime_type == "unspecified":
         try:
-            runtime_type = await detection.identify(endpoint, context.services.http)
+            async with detection.deadline(detection.DESCRIBE_TIMEOUT_SECS):
+                runtime_type = await detection.identify(endpoint, context.services.http)
         except EngineError as error:
-            if failure := _key_refused(context, error):
-                return failure
-            raise
+            return _wait_if_passing(context, error)
     if runtime_type is None or (endpoint.address.mode == "grpc" and runtime_type not in catalog.GRPC_ENGINES):
         known = ", ".join(catalog.GRPC_ENGINES)
         return Fail(f"over gRPC Corral speaks only to {known}; register the engine's HTTP server instead")
     return Done(Backend(runtime_type))
 
 
-async def probe_model_info(context: StepContext) -> Outcome:
+async def probe_model_info(context: StepContext) -> Outcome | Effect:
     """Ask which models it serves."""
-    async with _engine(context) as engine:
-        info = await engine.describe()
-    if not serve_models(context.worker.spec, info.models):
-        raise EngineError(NO_MODELS)
-    return Done(info)
+    try:
+        async with _engine(context) as engine, detection.deadline(detection.DESCRIBE_TIMEOUT_SECS):
+            info = await engine.describe()
+    except EngineError as error:
+        return _wait_if_passing(context, error)
+    if serve_models(context.worker.spec, info.models, _bindings(context)):
+        return Done(info)
+    if gone := ", ".join(_bindings(context).values()):
+        return _wait_for_engine(
+            context, f"it no longer lists {gone}; change the worker's `models`, or resume it"
+        )
+    return _wait_for_engine(context, "it lists no models; load one, or name them in the worker's `models`")
 
 
 async def expand_ranks(context: StepContext) -> Outcome:
@@ -125,15 +129,15 @@ def activate(tx: Transaction, context: StepContext) -> Outcome:
         name: t.hash for name, t in context.output("load_tokenizer", dict[str, LoadedTokenizer]).items()
     }
     has_ranks = context.job.steps["expand_ranks"].state == "succeeded"
+    served, listed = _served_models(context), {model.id for model in info.models}
+    named = {m.id: m.engine_name for m in served if context.worker.spec.models and m.engine_name in listed}
     facts = Facts(
         url=context.output("detect_connection", Connection).url,
         runtime_type=context.output("detect_backend", Backend).runtime_type,
         version=info.version,
         dp_size=context.output("expand_ranks", Ranks).dp_size if has_ranks else None,
-        listed=info.models,
-        models=tuple(
-            replace(model, tokenizer_hash=hashes.get(model.id)) for model in _served_models(context)
-        ),
+        models=tuple(replace(model, tokenizer_hash=hashes.get(model.id)) for model in served),
+        bindings=_bindings(context) | named,
     )
     worker = workers.update(
         tx, context.worker.id, facts=facts, lifecycle="active", job_error=None, health_error=None
@@ -148,8 +152,17 @@ def _key_refused(context: StepContext, error: EngineError) -> Fail | None:
     return Fail(f"{advice} ({error.message})")
 
 
+def _wait_if_passing(context: StepContext, error: EngineError) -> Outcome | Effect:
+    """An engine may pass its health check before it can answer anything else."""
+    if error.is_retryable and not isinstance(error, BadAnswer):
+        return _wait_for_engine(context, error.message)
+    if failure := _key_refused(context, error):
+        return failure
+    raise error
+
+
 def _wait_for_engine(context: StepContext, reason: str) -> Outcome | Effect:
-    record = context.job.steps["detect_connection"]
+    record = next(record for record in context.job.steps.values() if record.state == "running")
     patience = context.services.startup_timeout_secs
     if time.time() - (record.started_at or 0) >= patience:
         return Fail(f"not up after {patience:g} s: {reason}")
@@ -175,4 +188,12 @@ def _engine(context: StepContext) -> Engine:
 
 
 def _served_models(context: StepContext) -> tuple[ServedModel, ...]:
-    return serve_models(context.worker.spec, context.output("probe_model_info", EngineInfo).models)
+    return serve_models(
+        context.worker.spec, context.output("probe_model_info", EngineInfo).models, _bindings(context)
+    )
+
+
+def _bindings(context: StepContext) -> dict[str, str]:
+    """An operator's command binds the spec's names afresh. A refresh must keep their meaning."""
+    facts = context.worker.facts
+    return facts.bindings if facts and context.job.workflow == "refresh" else {}
