@@ -125,11 +125,7 @@ def notice_hang(server: Any, engine: Any, worker_id: str) -> float:
 
 
 def show(name: str, values: list[float], unit: str, target: float | None = None) -> None:
-    verdict = (
-        ""
-        if target is None
-        else f"  target {target:g} {unit}: {'met' if max(values) <= target else 'MISSED'}"
-    )
+    verdict = "" if target is None else f"  target {target:g} {unit}: {'met' if max(values) <= target else 'MISSED'}"
     median, worst = statistics.median(values), max(values)
     click.echo(f"{name:<34} median {median:7.2f} {unit:<2}  worst {worst:7.2f} {unit:<2}{verdict}")
 
@@ -151,9 +147,7 @@ def compare_registration(urls: list[str], clients: int, runs: int, smg_program: 
 @click.command()
 @click.option("--runs", default=5, show_default=True)
 @click.option("--workers", default=300, show_default=True)
-@click.option(
-    "--smg", "smg_program", default=lambda: shutil.which("smg"), help="SMG's program, to compare with."
-)
+@click.option("--smg", "smg_program", default=lambda: shutil.which("smg"), help="SMG's program, to compare with.")
 def main(runs: int, workers: int, smg_program: str | None) -> None:
     click.echo(f"Python {platform.python_version()}, {psutil.cpu_count()} cores, {runs} runs")
     starts, memories = zip(*(start_and_idle() for _ in range(runs)), strict=True)
@@ -174,9 +168,7 @@ def main(runs: int, workers: int, smg_program: str | None) -> None:
         # Held for various times, so that the end falls at every phase of the server's timers.
         drains = [confirm_drain(server, engine, worker_id, 0.1 + run * 0.053) for run in range(runs * 4)]
         show("drain: last request to confirmed", drains, "s", 1)
-        show(
-            "hung worker to not_ready", [notice_hang(server, engine, worker_id) for _ in range(runs)], "s", 15
-        )
+        show("hung worker to not_ready", [notice_hang(server, engine, worker_id) for _ in range(runs)], "s", 15)
 
 
 if __name__ == "__main__":

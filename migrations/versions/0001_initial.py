@@ -115,12 +115,8 @@ def upgrade() -> None:
         sa.Column("circuit", sa.Text, nullable=False),
         sa.Column("error", sa.Text),
         sa.PrimaryKeyConstraint("worker_id", "router_id", name="pk_traffic"),
-        sa.ForeignKeyConstraint(
-            ["worker_id"], ["workers.id"], name="fk_traffic_worker_id", ondelete="CASCADE"
-        ),
-        sa.ForeignKeyConstraint(
-            ["router_id"], ["routers.id"], name="fk_traffic_router_id", ondelete="CASCADE"
-        ),
+        sa.ForeignKeyConstraint(["worker_id"], ["workers.id"], name="fk_traffic_worker_id", ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["router_id"], ["routers.id"], name="fk_traffic_router_id", ondelete="CASCADE"),
     )
 
     op.create_table(

@@ -21,10 +21,7 @@ def every_route(corral):
 
 def test_with_no_key_a_foreign_host_or_origin_is_refused(corral):
     for method, path in [*every_route(corral), ("POST", "/v1/chat/completions"), ("GET", "/v1/models")]:
-        assert (
-            error(corral.request(method, path, headers={"Host": "evil.example"}), 403)["code"]
-            == "foreign_host"
-        )
+        assert error(corral.request(method, path, headers={"Host": "evil.example"}), 403)["code"] == "foreign_host"
         assert (
             error(corral.request(method, path, headers={"Origin": "http://evil.example"}), 403)["code"]
             == "foreign_origin"

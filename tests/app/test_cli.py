@@ -28,11 +28,7 @@ def test_a_workers_life_from_the_shell(corral, http_engine):
     short_id, *rest = row.split()
     assert rest[:5] == [engine.url, "ready", "regular", "vllm", MODEL]
 
-    ok(
-        corral.cli(
-            "workers", "update", short_id, "--priority", 0, "--label", "rack=1", "--remove-label", "zone"
-        )
-    )
+    ok(corral.cli("workers", "update", short_id, "--priority", 0, "--label", "rack=1", "--remove-label", "zone"))
     worker = json.loads(ok(corral.cli("workers", "--json", "get", engine.authority)))
     assert (worker["priority"], worker["labels"], worker["has_api_key"]) == (0, {"rack": "1"}, True)
 
@@ -40,9 +36,7 @@ def test_a_workers_life_from_the_shell(corral, http_engine):
     assert "safe to stop" in ok(drained)
     assert "Warning" in drained.stderr, "without a terminal it warns, and does not ask"
     assert "repair" in ok(corral.cli("workers", "--status", "drained"))
-    assert (
-        json.loads(ok(corral.cli("workers", "resume", short_id, "--wait", "--json")))["state"] == "succeeded"
-    )
+    assert json.loads(ok(corral.cli("workers", "resume", short_id, "--wait", "--json")))["state"] == "succeeded"
     assert "was removed" in ok(corral.cli("workers", "remove", short_id, "--wait"))
     workflows = [row.split()[1] for row in ok(corral.cli("jobs")).splitlines()[1:]]
     assert workflows == ["remove", "resume", "drain", "update", "register"]
@@ -53,9 +47,7 @@ def test_a_failed_job_is_a_failed_command_and_can_be_retried(corral, http_engine
     failed = corral.cli("workers", "add", engine.url, "--wait")
     assert failed.returncode == 1
     assert "it wants an api_key" in failed.stderr.splitlines()[-1]
-    job_id = (
-        ok(corral.cli("jobs", "list", "--state", "failed", "--worker", engine.url)).splitlines()[1].split()[0]
-    )
+    job_id = ok(corral.cli("jobs", "list", "--state", "failed", "--worker", engine.url)).splitlines()[1].split()[0]
     assert "failed: it wants an api_key" in ok(corral.cli("jobs", "get", job_id))
 
     engine.stop()

@@ -125,9 +125,7 @@ def test_greedy_text_equals_transformers_alone_and_all_at_once(start_corral):
 
 
 def test_a_missing_model_is_one_line_and_leaves_no_worker_behind(tmp_path, start_corral):
-    result = run_corral(
-        "up", "--port", 0, "--data-dir", tmp_path / "data", "--model", tmp_path / "no-such-model"
-    )
+    result = run_corral("up", "--port", 0, "--data-dir", tmp_path / "data", "--model", tmp_path / "no-such-model")
     assert result.returncode == 1
     (line,) = result.stderr.splitlines()
     assert "no-such-model" in line
@@ -143,9 +141,7 @@ def test_a_second_up_on_the_same_folder_is_refused(start_corral, tiny_model):
 
 @pytest.mark.parametrize("topology", ["0", "two", "1p1d"])
 def test_a_bad_topology_is_named(tmp_path, topology):
-    assert (
-        "--topology" in run_corral("up", "--port", 0, "--data-dir", tmp_path, "--topology", topology).stderr
-    )
+    assert "--topology" in run_corral("up", "--port", 0, "--data-dir", tmp_path, "--topology", topology).stderr
 
 
 def test_cores_devices_and_cache_are_shared_out(monkeypatch):

@@ -22,9 +22,7 @@ def write_gguf(folder, path):
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
     vocab = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
-    kinds = [gguf.TokenType.CONTROL] * _SPECIAL_TOKENS + [gguf.TokenType.NORMAL] * (
-        len(vocab) - _SPECIAL_TOKENS
-    )
+    kinds = [gguf.TokenType.CONTROL] * _SPECIAL_TOKENS + [gguf.TokenType.NORMAL] * (len(vocab) - _SPECIAL_TOKENS)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(sorted(vocab, key=vocab.get))

@@ -58,9 +58,7 @@ def test_a_grpc_server_of_another_kind_is_explained(corral, grpc_engine):
 def test_host_and_port_are_enough(corral, any_engine):
     engine = any_engine(api_key="key", started=False)
     accepted = corral.post_worker(engine.authority, api_key="key")
-    corral.wait_worker(
-        accepted["worker_id"], last_error="http, grpc, https, grpcs: cannot connect: connection refused"
-    )
+    corral.wait_worker(accepted["worker_id"], last_error="http, grpc, https, grpcs: cannot connect: connection refused")
     engine.start()
     corral.finish(accepted)
     assert routed_to(corral.chat()) == corral.worker(accepted["worker_id"])["resolved_url"] == engine.url

@@ -159,9 +159,7 @@ def test_a_probe_in_flight_cannot_undo_a_drain(start_corral, http_engine):
     assert corral.worker(worker_id)["status"] == "drained"
 
 
-def test_when_the_prober_sees_a_whole_model_down_lately_answering_workers_are_tried(
-    start_corral, http_engine
-):
+def test_when_the_prober_sees_a_whole_model_down_lately_answering_workers_are_tried(start_corral, http_engine):
     corral, used, unused = start_corral(*FAST_PROBES), http_engine(), http_engine()
     used_id = corral.add(used.url)
     assert corral.chat().ok

@@ -54,13 +54,9 @@ def test_a_model_swapped_while_the_control_plane_was_down_is_noticed(start_corra
 def test_a_workers_key_is_never_shown_logged_or_stored_in_the_clear(corral, http_engine):
     worker_id = corral.add(http_engine(api_key=KEY).url, api_key=KEY)
     corral.finish(corral.accept("PATCH", f"/workers/{worker_id}", {"api_key": KEY}))
-    shown = [
-        corral.request("GET", path).text for path in ("/workers", f"/workers/{worker_id}", "/jobs", "/events")
-    ]
+    shown = [corral.request("GET", path).text for path in ("/workers", f"/workers/{worker_id}", "/jobs", "/events")]
     assert KEY not in "".join(shown) + corral.output
-    assert not [
-        path for path in corral.data_dir.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()
-    ]
+    assert not [path for path in corral.data_dir.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
     assert (corral.data_dir / "secret.key").stat().st_mode & 0o077 == 0
 
 

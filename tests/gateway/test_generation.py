@@ -124,14 +124,9 @@ def test_what_is_malformed_or_cannot_be_done_is_refused_by_name(corral, engine):
         ({"response_format": {"type": "json_object"}}, "response_format"),
     ]:
         assert error(corral.chat(**fields), 400)["param"] == param
-    assert (
-        error(corral.request("POST", "/v1/completions", {"model": MODEL, "prompt": ""}), 400)["param"]
-        == "prompt"
-    )
+    assert error(corral.request("POST", "/v1/completions", {"model": MODEL, "prompt": ""}), 400)["param"] == "prompt"
     assert engine.requests == []
-    assert corral.chat(
-        n=1, logprobs=False, tools=[], response_format={"type": "text"}, user="me", stop=None
-    ).ok
+    assert corral.chat(n=1, logprobs=False, tools=[], response_format={"type": "text"}, user="me", stop=None).ok
 
 
 @pytest.mark.parametrize("ending", ["silently", grpc.StatusCode.INTERNAL, "killed"])

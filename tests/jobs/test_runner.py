@@ -71,9 +71,7 @@ class Bench:
         return await self.database.read(jobs.require, job_id)
 
     async def change(self, transition, job_id, *arguments):
-        await self.database.write(
-            lambda tx: transition(tx, self.workflow, jobs.require(tx, job_id), *arguments)
-        )
+        await self.database.write(lambda tx: transition(tx, self.workflow, jobs.require(tx, job_id), *arguments))
 
     async def marks(self):
         return (await self.database.read(events.page, limit=1, kind="mark"))[1]
@@ -98,9 +96,7 @@ def test_a_malformed_workflow_cannot_be_defined(steps, problem):
 
 
 async def test_steps_follow_their_dependencies_and_conditions(bench):
-    job_id = await bench.enqueue(
-        step("c", after=("b",)), step("b", after=("a",), when=lambda job: False), step("a")
-    )
+    job_id = await bench.enqueue(step("c", after=("b",)), step("b", after=("a",), when=lambda job: False), step("a"))
     job = await bench.run(job_id)
     assert (job.state, bench.ran) == ("succeeded", ["a", "c"])
     assert (job.steps["b"].state, job.steps["c"].output) == ("skipped", "c")
@@ -201,9 +197,7 @@ async def test_a_cancelled_job_has_no_further_effect(bench, step_finishes):
 
 
 @pytest.mark.parametrize(("retention_secs", "jobs_left", "events_left"), [(1000, 4, 3), (-200_000, 1, 0)])
-async def test_pruning_takes_old_history_and_no_open_job(
-    bench, monkeypatch, retention_secs, jobs_left, events_left
-):
+async def test_pruning_takes_old_history_and_no_open_job(bench, monkeypatch, retention_secs, jobs_left, events_left):
     monkeypatch.setattr(sweeper, "_PRUNE_BATCH", 2)
     still_open = await bench.enqueue(step("a"))
     for _ in range(3):

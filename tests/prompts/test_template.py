@@ -25,10 +25,7 @@ def test_templates_render_as_transformers_renders_them(tiny_model):
         MESSAGES, chat_template=template, add_generation_prompt=True, tokenize=False
     )
     assert "<é> {{ 1 + 1 }}" in expected
-    assert (
-        Tokenizer(bundle.with_template(bundle.from_folder(tiny_model), template)).render_chat(MESSAGES)
-        == expected
-    )
+    assert Tokenizer(bundle.with_template(bundle.from_folder(tiny_model), template)).render_chat(MESSAGES) == expected
 
 
 @pytest.mark.parametrize(
@@ -53,9 +50,7 @@ def test_older_spellings_of_templates_and_special_tokens_are_read(tiny_model):
     ]
     files = {
         "tokenizer.json": (tiny_model / "tokenizer.json").read_bytes(),
-        "tokenizer_config.json": json.dumps(
-            {"chat_template": named, "bos_token": {"content": "<s>"}}
-        ).encode(),
+        "tokenizer_config.json": json.dumps({"chat_template": named, "bos_token": {"content": "<s>"}}).encode(),
         "special_tokens_map.json": b'{"eos_token": "</s>"}',
     }
     assert Tokenizer(files).render_chat(MESSAGES) == "<s></s>"

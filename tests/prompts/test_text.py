@@ -67,11 +67,7 @@ def test_text_ends_before_the_first_stop_however_it_is_split(pieces, stops):
             break
     text = "".join(pieces)
     ends = (text[:end] for end in range(len(text) + 1))
-    hits = (
-        (start, max(found, key=len))
-        for start in ends
-        if (found := [s for s in stops if s and start.endswith(s)])
-    )
+    hits = ((start, max(found, key=len)) for start in ends if (found := [s for s in stops if s and start.endswith(s)]))
     start, stop = next(hits, (text, None))
     assert (passed + matcher.flush(), matcher.matched) == (start.removesuffix(stop or ""), stop)
 

@@ -44,9 +44,7 @@ def test_an_unstreamed_answer_that_breaks_off_starts_afresh_elsewhere(corral, gr
     assert content(corral.chat()) == good.answer
 
 
-@pytest.mark.parametrize(
-    ("flags", "tried"), [(("--retry-max-retries", 1), 2), (("--disable-retries",), 1), ((), 3)]
-)
+@pytest.mark.parametrize(("flags", "tried"), [(("--retry-max-retries", 1), 2), (("--disable-retries",), 1), ((), 3)])
 def test_the_last_workers_own_error_is_relayed(start_corral, http_engine, flags, tried):
     corral, engines = start_corral(*flags), [http_engine() for _ in range(3)]
     for engine in engines:
@@ -73,9 +71,7 @@ def test_a_400_is_relayed_not_retried_and_the_worker_stays_in(corral, http_engin
         response = corral.chat()
         assert response.status_code == 400 and "scripted refusal" in response.text
     assert len(over_http.requests) == len(over_grpc.requests) == 15
-    assert [(w["status"], w["circuit"], w["load"]) for w in map(corral.worker, ids)] == [
-        ("ready", "closed", 0)
-    ] * 2
+    assert [(w["status"], w["circuit"], w["load"]) for w in map(corral.worker, ids)] == [("ready", "closed", 0)] * 2
 
 
 def test_back_pressure_moves_the_request_and_opens_no_circuit(corral, http_engine, grpc_engine):

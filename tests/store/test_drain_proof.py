@@ -37,9 +37,7 @@ async def test_a_silent_router_is_no_proof(database, draining, status_after_repo
     monkeypatch.setattr(routers, "LEASE_SECS", -1)
     await status_after_report("b", 0, 0)
     assert await status_after_report("a", draining.drain_revision, 0) == "draining"
-    assert list(map(str, await database.read(routers.holdouts, draining))) == [
-        "the router at b has gone silent"
-    ]
+    assert list(map(str, await database.read(routers.holdouts, draining))) == ["the router at b has gone silent"]
 
     await database.write(routers.remove, "b")
     assert (await database.read(workers.require, draining.id)).status == "drained"

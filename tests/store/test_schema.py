@@ -16,9 +16,7 @@ from tests.support.processes import run_corral
 def definitions(engine):
     """Each table's and index's SQL, as a set of clauses. Alembic's comparison misses partial indexes."""
     with engine.connect() as connection:
-        rows = connection.exec_driver_sql(
-            "SELECT name, sql FROM sqlite_master WHERE tbl_name != 'alembic_version'"
-        )
+        rows = connection.exec_driver_sql("SELECT name, sql FROM sqlite_master WHERE tbl_name != 'alembic_version'")
         return {name: {line.strip(" \t,") for line in (sql or "").splitlines()} for name, sql in rows}
 
 

@@ -83,9 +83,7 @@ class Corral(Process):
 
     @contextmanager
     def database_locked(self):
-        with closing(
-            sqlite3.connect(self.data_dir / "corral.db", timeout=30, isolation_level=None)
-        ) as connection:
+        with closing(sqlite3.connect(self.data_dir / "corral.db", timeout=30, isolation_level=None)) as connection:
             connection.execute("BEGIN IMMEDIATE")
             yield
 

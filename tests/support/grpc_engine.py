@@ -65,9 +65,7 @@ class GrpcEngine(rpc.TokenSpeedSchedulerServicer):
 
     def HealthCheck(self, request, context):
         self._authorize(context)
-        return pb.HealthCheckResponse(
-            healthy=self.healthy, message="" if self.healthy else "still warming up"
-        )
+        return pb.HealthCheckResponse(healthy=self.healthy, message="" if self.healthy else "still warming up")
 
     def GetModelInfo(self, request, context):
         self._authorize(context)
@@ -94,9 +92,7 @@ class GrpcEngine(rpc.TokenSpeedSchedulerServicer):
                     zipped.write(path, path.name)
         data = archive.getvalue()
         yield common_pb2.GetTokenizerChunk(data=data[:100])
-        yield common_pb2.GetTokenizerChunk(
-            data=data[100:], sha256=self.checksum or hashlib.sha256(data).hexdigest()
-        )
+        yield common_pb2.GetTokenizerChunk(data=data[100:], sha256=self.checksum or hashlib.sha256(data).hexdigest())
 
     def Abort(self, request, context):
         self.aborted.append(request.request_id)
@@ -121,9 +117,7 @@ class GrpcEngine(rpc.TokenSpeedSchedulerServicer):
             while count == self.gate_after and not self.gate.wait(0.005):
                 if not context.is_active():
                     return
-            yield pb.GenerateResponse(
-                chunk=pb.GenerateStreamChunk(token_ids=[token], completion_tokens=count + 1)
-            )
+            yield pb.GenerateResponse(chunk=pb.GenerateStreamChunk(token_ids=[token], completion_tokens=count + 1))
         if isinstance(self.ending, grpc.StatusCode):
             context.abort(self.ending, "scripted failure")
         if self.ending == "complete":
@@ -134,8 +128,5 @@ class GrpcEngine(rpc.TokenSpeedSchedulerServicer):
             yield pb.GenerateResponse(complete=pb.GenerateComplete(output_ids=ids[-1:], **end))
 
     def _authorize(self, context):
-        if (
-            self.api_key
-            and dict(context.invocation_metadata()).get("authorization") != f"Bearer {self.api_key}"
-        ):
+        if self.api_key and dict(context.invocation_metadata()).get("authorization") != f"Bearer {self.api_key}":
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong key")

@@ -100,9 +100,7 @@ class HttpEngine:
             await asyncio.sleep(0.005)
 
     async def _start(self):
-        self._runner = web.ServerRunner(
-            web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1
-        )
+        self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
         await self._runner.setup()
         await web.SockSite(self._runner, self._port.listener(), ssl_context=self._tls).start()
 
@@ -140,8 +138,7 @@ class HttpEngine:
 
     def _describe(self, path):
         listed = [
-            {"id": name, "owned_by": self.owned_by, "root": "/weights", "max_model_len": 4096}
-            for name in self.models
+            {"id": name, "owned_by": self.owned_by, "root": "/weights", "max_model_len": 4096} for name in self.models
         ]
         routes = {"/health": {}, "/v1/models": {"object": "list", "data": listed}, **_OWN_ROUTES[self.kind]}
         return web.json_response(routes[path]) if path in routes else web.Response(status=404)

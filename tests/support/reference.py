@@ -10,9 +10,7 @@ def _loaded():
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(SMOLLM), AutoModelForCausalLM.from_pretrained(
-        SMOLLM, dtype=torch.float32
-    )
+    return AutoTokenizer.from_pretrained(SMOLLM), AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
 
 
 def user(text):

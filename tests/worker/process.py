@@ -81,9 +81,7 @@ class Client:
         await _until(self.health, lambda reply: reply.healthy == healthy)
 
     async def until_load(self, running: int, waiting: int) -> None:
-        await _until(
-            self.load, lambda load: (load.num_running_reqs, load.num_waiting_reqs) == (running, waiting)
-        )
+        await _until(self.load, lambda load: (load.num_running_reqs, load.num_waiting_reqs) == (running, waiting))
 
     async def complete(self, message: pb.GenerateRequest) -> pb.GenerateComplete:
         return (await read_all(self.stub.Generate(message)))[-1].complete
@@ -130,9 +128,7 @@ def request(prompt: Sequence[int] = PROMPT, **fields: Any) -> pb.GenerateRequest
         "max_new_tokens": 8,
         "ignore_eos": True,
     } | fields
-    sampling = {
-        name: fields.pop(name) for name in pb.SamplingParams.DESCRIPTOR.fields_by_name if name in fields
-    }
+    sampling = {name: fields.pop(name) for name in pb.SamplingParams.DESCRIPTOR.fields_by_name if name in fields}
     return pb.GenerateRequest(tokenized={"input_ids": prompt}, sampling_params=sampling, **fields)
 
 

@@ -14,9 +14,7 @@ from tests.support.corral import FAST_PROBES, MODEL, content, steps
 from tests.support.waiting import wait_for
 
 CRASH_POINTS = [
-    (workflow.name, step)
-    for workflow in WORKFLOWS.values()
-    for step in ["accepted", *(s.name for s in workflow.steps)]
+    (workflow.name, step) for workflow in WORKFLOWS.values() for step in ["accepted", *(s.name for s in workflow.steps)]
 ]
 
 
@@ -41,17 +39,13 @@ def begin(workflow, corral, engine):
 
 def stored_job_states(corral, workflow):
     with closing(sqlite3.connect(corral.data_dir / "corral.db")) as connection:
-        return [
-            state for (state,) in connection.execute("SELECT state FROM jobs WHERE workflow = ?", [workflow])
-        ]
+        return [state for (state,) in connection.execute("SELECT state FROM jobs WHERE workflow = ?", [workflow])]
 
 
 @pytest.mark.parametrize(("workflow", "step"), CRASH_POINTS)
 def test_a_restart_finishes_the_job(start_corral, grpc_engine, workflow, step):
     engine = grpc_engine()
-    doomed = start_corral(
-        *FAST_PROBES, program=[sys.executable, "-m", "tests.workflows.crashing", workflow, step]
-    )
+    doomed = start_corral(*FAST_PROBES, program=[sys.executable, "-m", "tests.workflows.crashing", workflow, step])
     trigger = begin(workflow, doomed, engine)
     with suppress(requests.RequestException):
         trigger()
@@ -74,9 +68,7 @@ def test_a_restart_finishes_the_job(start_corral, grpc_engine, workflow, step):
 
     workers = corral.get("/workers")["workers"]
     status = {"drain": "drained", "remove": None}.get(workflow, "ready")
-    assert [(w["id"], w["status"], w["load"]) for w in workers] == (
-        [(job["worker_id"], status, 0)] if status else []
-    )
+    assert [(w["id"], w["status"], w["load"]) for w in workers] == ([(job["worker_id"], status, 0)] if status else [])
     if status == "ready":
         name = "renamed" if workflow in ("update", "refresh") else MODEL
         assert corral.model_names() == [name]

@@ -17,9 +17,7 @@ def hold_stream(corral, engine):
 
 
 def wait_until_it_counts_the_stream(corral, accepted):
-    wait_for(
-        lambda: "1 request in flight" in (steps(corral.job(accepted))["await_requests"]["waiting_for"] or "")
-    )
+    wait_for(lambda: "1 request in flight" in (steps(corral.job(accepted))["await_requests"]["waiting_for"] or ""))
 
 
 def test_removal_waits_for_the_stream_and_sends_nothing_new(corral, any_engine):
@@ -43,11 +41,7 @@ def test_a_worker_put_back_before_its_removal_ends_stays(corral, http_engine, ho
     engine = http_engine()
     worker_id, stream = hold_stream(corral, engine)
     removal = corral.accept("DELETE", f"/workers/{worker_id}")
-    back = (
-        corral.post_worker(engine.url)
-        if how == "post"
-        else corral.accept("POST", f"/workers/{worker_id}/resume")
-    )
+    back = corral.post_worker(engine.url) if how == "post" else corral.accept("POST", f"/workers/{worker_id}/resume")
     corral.finish(back)
     engine.gate.set()
     assert stream.finish().text == engine.answer

@@ -66,10 +66,7 @@ def test_an_engine_that_is_healthy_before_it_has_models_is_waited_for(corral, ht
 
 def test_corral_cannot_be_its_own_worker_but_can_be_anothers(corral, http_engine, cleanup, tmp_path):
     corral.add(http_engine().url)
-    assert (
-        "leads back to Corral itself"
-        in corral.finish(corral.post_worker(f"{corral.url}/v1"), "failed")["error"]
-    )
+    assert "leads back to Corral itself" in corral.finish(corral.post_worker(f"{corral.url}/v1"), "failed")["error"]
 
     outer = Corral(tmp_path / "outer")
     cleanup.callback(outer.kill)

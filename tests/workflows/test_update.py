@@ -71,7 +71,4 @@ def test_an_update_does_not_undo_a_drain(corral, http_engine):
 
 def test_the_url_cannot_change(corral, http_engine):
     worker_id = corral.add(http_engine().url)
-    assert (
-        error(corral.request("PUT", f"/workers/{worker_id}", {"url": http_engine().url}), 400)["param"]
-        == "url"
-    )
+    assert error(corral.request("PUT", f"/workers/{worker_id}", {"url": http_engine().url}), 400)["param"] == "url"

@@ -32,9 +32,7 @@ def _option(flag: str, **attributes: Any) -> Callable[[Callable[..., None]], Cal
     help="Prompt and output tokens.",
 )
 @_option("--max-running-requests", type=POSITIVE, default=64, help="Requests in the batch at once.")
-@_option(
-    "--max-waiting-requests", type=click.IntRange(min=0), default=1024, help="Requests queued behind them."
-)
+@_option("--max-waiting-requests", type=click.IntRange(min=0), default=1024, help="Requests queued behind them.")
 @_option(
     "--shutdown-grace-secs",
     type=click.FloatRange(min=0),
@@ -45,9 +43,7 @@ def _option(flag: str, **attributes: Any) -> Callable[[Callable[..., None]], Cal
 def main(exit_with_stdin: bool, **options: Any) -> None:
     """Serve one model over gRPC."""
     if missing := [module for module in EXTRA_MODULES if find_spec(module) is None]:
-        raise click.ClickException(
-            f"{missing[0]} is missing; install Corral's `worker` extra: pip install '.[worker]'"
-        )
+        raise click.ClickException(f"{missing[0]} is missing; install Corral's `worker` extra: pip install '.[worker]'")
 
     from corral_worker import process
     from corral_worker.errors import StartupError, describe

@@ -37,9 +37,7 @@ def create_admin(fleet: Fleet) -> Litestar:
             use_handler_docstrings=True,
             components=Components(security_schemes={"key": SecurityScheme(type="http", scheme="bearer")}),
             security=[{"key": []}, {}],
-            openapi_router=Router(
-                "/schema", route_handlers=[], include_in_schema=False, before_request=_only_json
-            ),
+            openapi_router=Router("/schema", route_handlers=[], include_in_schema=False, before_request=_only_json),
             render_plugins=[_SchemaRenderer()],
         ),
     )

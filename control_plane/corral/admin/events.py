@@ -74,9 +74,7 @@ async def stream_events(
 
 
 def _event_view(event: Event) -> EventInfo:
-    return EventInfo(
-        event.id, moment(event.at), event.kind, event.message, event.actor, event.worker_id, event.job_id
-    )
+    return EventInfo(event.id, moment(event.at), event.kind, event.message, event.actor, event.worker_id, event.job_id)
 
 
 routes = Router("/events", tags=["events"], route_handlers=[list_events, stream_events])

@@ -26,12 +26,8 @@ async def health() -> str:
     return "OK"
 
 
-@get(
-    "/readiness", operation_id="readiness", responses={503: ResponseSpec(Readiness, description="Not ready")}
-)
-async def readiness(
-    fleet: NamedDependency[Fleet], model: FromQuery[str | None] = None
-) -> Response[Readiness]:
+@get("/readiness", operation_id="readiness", responses={503: ResponseSpec(Readiness, description="Not ready")})
+async def readiness(fleet: NamedDependency[Fleet], model: FromQuery[str | None] = None) -> Response[Readiness]:
     """Whether some model, or the one named, can be served."""
     snapshot = fleet.feed.snapshot
     reason = "the process is stopping" if fleet.is_stopping else _unready_reason(snapshot, model)

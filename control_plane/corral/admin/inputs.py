@@ -58,9 +58,7 @@ def checked_id(text: str, kind: str) -> str:
     try:
         return str(uuid.UUID(text))
     except ValueError:
-        raise InvalidRequest(
-            f"{text[:100]!r} is not a {kind} id, which is a UUID", param=f"{kind}_id"
-        ) from None
+        raise InvalidRequest(f"{text[:100]!r} is not a {kind} id, which is a UUID", param=f"{kind}_id") from None
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:

@@ -78,9 +78,7 @@ async def list_jobs(
 ) -> JobList:
     """Jobs, newest first."""
     if workflow is not None and workflow not in WORKFLOWS:
-        raise InvalidRequest(
-            f"Unknown workflow {workflow!r}. {suggestion(workflow, WORKFLOWS)}", param="workflow"
-        )
+        raise InvalidRequest(f"Unknown workflow {workflow!r}. {suggestion(workflow, WORKFLOWS)}", param="workflow")
     worker_id = worker_id and checked_id(worker_id, "worker")
     found, total = await fleet.read(
         jobs.page, limit=limit, offset=offset, state=job_state, workflow=workflow, worker_id=worker_id
@@ -112,9 +110,7 @@ async def list_workflows() -> WorkflowList:
     definitions = []
     for workflow in WORKFLOWS.values():
         steps = [
-            StepDefinition(
-                s.name, s.action.__doc__ or "", list(s.after), s.retries, s.timeout_secs, s.on_failure
-            )
+            StepDefinition(s.name, s.action.__doc__ or "", list(s.after), s.retries, s.timeout_secs, s.on_failure)
             for s in workflow.steps
         ]
         definitions.append(WorkflowDefinition(workflow.name, workflow.description, steps))
@@ -123,9 +119,7 @@ async def list_workflows() -> WorkflowList:
 
 def job_view(job: Job) -> JobInfo:
     steps = [
-        StepInfo(
-            name, s.state, s.attempts, moment(s.started_at), moment(s.finished_at), s.output, s.note, s.error
-        )
+        StepInfo(name, s.state, s.attempts, moment(s.started_at), moment(s.finished_at), s.output, s.note, s.error)
         for name, s in job.steps.items()
     ]
     return JobInfo(
@@ -142,6 +136,4 @@ def job_view(job: Job) -> JobInfo:
     )
 
 
-routes = Router(
-    "/", tags=["jobs"], route_handlers=[list_jobs, get_job, retry_job, cancel_job, list_workflows]
-)
+routes = Router("/", tags=["jobs"], route_handlers=[list_jobs, get_job, retry_job, cancel_job, list_workflows])

@@ -48,9 +48,7 @@ async def get_model(fleet: NamedDependency[Fleet], model_id: FromPath[str]) -> M
 
 
 @put("/{model_id:path}", operation_id="configure_model", operation_class=takes(ModelSettings))
-async def configure_model(
-    fleet: NamedDependency[Fleet], request: AnyRequest, model_id: FromPath[str]
-) -> ModelInfo:
+async def configure_model(fleet: NamedDependency[Fleet], request: AnyRequest, model_id: FromPath[str]) -> ModelInfo:
     """Replace the model's policy and aliases. They outlive its workers."""
     settings = await body_as(request, ModelSettings)
     known = await fleet.feed.current()

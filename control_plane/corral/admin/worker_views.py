@@ -87,20 +87,15 @@ class Acceptance(Struct):
 
 def acceptance_view(accepted: Accepted, warning: str | None = None) -> Acceptance:
     worker, job = accepted.worker, accepted.job
-    message = f"Follow the {job.workflow} job at /jobs/{job.id}" + (
-        f". Warning: {warning}" if warning else ""
-    )
-    return Acceptance(
-        "accepted", worker.id, job.id, worker.spec.url, f"/workers/{worker.id}", message, warning
-    )
+    message = f"Follow the {job.workflow} job at /jobs/{job.id}" + (f". Warning: {warning}" if warning else "")
+    return Acceptance("accepted", worker.id, job.id, worker.spec.url, f"/workers/{worker.id}", message, warning)
 
 
 def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
     spec, facts = worker.spec, worker.facts
     templates = {model.id: model.chat_template for model in spec.models}
     served = [
-        ModelSpec(m.id, m.aliases, m.context_length, m.tokenizer_path, templates.get(m.id))
-        for m in worker.models
+        ModelSpec(m.id, m.aliases, m.context_length, m.tokenizer_path, templates.get(m.id)) for m in worker.models
     ]
     return WorkerInfo(
         id=worker.id,
@@ -132,9 +127,7 @@ def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
 
 
 def job_status_view(job: Job) -> JobStatus:
-    waiting_for = next(
-        (step.note or step.error for step in job.steps.values() if step.state == "waiting"), None
-    )
+    waiting_for = next((step.note or step.error for step in job.steps.values() if step.state == "waiting"), None)
     return JobStatus(
         job_id=job.id,
         job_type=_SMG_JOB_TYPES.get(job.workflow, "UpdateWorker"),

@@ -73,25 +73,17 @@ async def add_worker(fleet: NamedDependency[Fleet], request: AnyRequest) -> Resp
 
 
 @put("/{worker_id:str}", status_code=202, operation_id="replace_worker", operation_class=takes(WorkerRequest))
-async def replace_worker(
-    fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]
-) -> Acceptance:
+async def replace_worker(fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]) -> Acceptance:
     """Replace the spec and probe again. Fields left out return to their defaults."""
     wanted = await body_as(request, WorkerRequest)
-    return acceptance_view(
-        await fleet.run(commands.put, checked_id(worker_id, "worker"), wanted, actor(request))
-    )
+    return acceptance_view(await fleet.run(commands.put, checked_id(worker_id, "worker"), wanted, actor(request)))
 
 
 @patch("/{worker_id:str}", status_code=202, operation_id="update_worker", operation_class=takes(WorkerPatch))
-async def update_worker(
-    fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]
-) -> Acceptance:
+async def update_worker(fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]) -> Acceptance:
     """Change some fields in place."""
     change = await body_as(request, WorkerPatch)
-    return acceptance_view(
-        await fleet.run(commands.patch, checked_id(worker_id, "worker"), change, actor(request))
-    )
+    return acceptance_view(await fleet.run(commands.patch, checked_id(worker_id, "worker"), change, actor(request)))
 
 
 @delete(
@@ -108,9 +100,7 @@ async def remove_worker(
     timeout_secs: FromQuery[float | None] = None,
 ) -> Acceptance:
     """Drain the worker, then forget it. The drain's options go in the query or the body."""
-    query = {
-        name: value for name, value in (("force", force), ("timeout_secs", timeout_secs)) if value is not None
-    }
+    query = {name: value for name, value in (("force", force), ("timeout_secs", timeout_secs)) if value is not None}
     options = convert(msgspec.to_builtins(await body_as(request, DrainOptions)) | query, DrainOptions)
     worker_id = checked_id(worker_id, "worker")
     warning = await _drain_warning(fleet, worker_id)
@@ -126,9 +116,7 @@ async def remove_worker(
     operation_id="drain_worker",
     operation_class=takes(DrainOptions, required=False),
 )
-async def drain_worker(
-    fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]
-) -> Acceptance:
+async def drain_worker(fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]) -> Acceptance:
     """Send the worker no new requests. It is `drained` once no router has one there."""
     options = await body_as(request, DrainOptions)
     worker_id = checked_id(worker_id, "worker")
@@ -139,9 +127,7 @@ async def drain_worker(
 
 
 @post("/{worker_id:str}/resume", status_code=202, operation_id="resume_worker")
-async def resume_worker(
-    fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]
-) -> Acceptance:
+async def resume_worker(fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]) -> Acceptance:
     """Call off a drain or a removal, probe the worker afresh and route to it."""
     await body_as(request, Input)  # it takes no fields, and refuses any
     return acceptance_view(await fleet.run(commands.resume, checked_id(worker_id, "worker"), actor(request)))

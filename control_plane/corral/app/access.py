@@ -51,9 +51,7 @@ def _matches(key: str | None, stored_hash: str | None) -> bool:
 
 def _needs_key(which: str, given: str | None) -> InvalidRequest:
     problem = "The key is not valid here" if given else "No key was given"
-    return InvalidRequest(
-        f"{problem}: send {which} as `Authorization: Bearer KEY`", code="invalid_api_key", status=401
-    )
+    return InvalidRequest(f"{problem}: send {which} as `Authorization: Bearer KEY`", code="invalid_api_key", status=401)
 
 
 def _refuse_foreign(headers: Mapping[str, str]) -> None:
@@ -65,9 +63,7 @@ def _refuse_foreign(headers: Mapping[str, str]) -> None:
         raise InvalidRequest(message, code="foreign_host", status=403)
     origin = headers.get("origin")
     if origin is not None and _local_port(origin) != port:
-        raise InvalidRequest(
-            f"Requests from the Origin {origin!r} are refused", code="foreign_origin", status=403
-        )
+        raise InvalidRequest(f"Requests from the Origin {origin!r} are refused", code="foreign_origin", status=403)
 
 
 def _local_port(url: str) -> int | None:

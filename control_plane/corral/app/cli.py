@@ -26,9 +26,7 @@ class _Commands(click.Group):
         return super().get_command(ctx, cmd_name)
 
 
-@click.group(
-    cls=_Commands, commands=[workers, jobs], context_settings={"help_option_names": ["-h", "--help"]}
-)
+@click.group(cls=_Commands, commands=[workers, jobs], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="corral")
 def main() -> None:
     """A control plane for fleets of LLM inference workers.

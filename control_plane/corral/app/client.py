@@ -53,9 +53,7 @@ class Client:
             raise click.ClickException(self._explain(error)) from None
         except (OSError, HTTPException) as error:
             cause = getattr(error, "reason", error)
-            raise ServerUnreachable(
-                f"Cannot reach Corral at {self._server}: {cause}. Is --server right?"
-            ) from None
+            raise ServerUnreachable(f"Cannot reach Corral at {self._server}: {cause}. Is --server right?") from None
         except ValueError as error:
             raise click.ClickException(f"{self._server} is not a Corral server's URL: {error}") from None
 
@@ -110,9 +108,7 @@ class ListingGroup(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         names_command = any(argument in self.commands for argument in args)
-        if not args or (
-            args[0].startswith("-") and args[0] not in ctx.help_option_names and not names_command
-        ):
+        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names and not names_command):
             args = ["list", *args]
         elif args[0].startswith("-") and names_command:
             # Options typed ahead of the command's name belong to the command.

@@ -59,9 +59,7 @@ class DataDir:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                message = (
-                    f"Another `corral {command}` is using {self.path}. Stop it, or pass another --data-dir"
-                )
+                message = f"Another `corral {command}` is using {self.path}. Stop it, or pass another --data-dir"
                 raise StartupError(message) from None
             yield
 

@@ -44,11 +44,7 @@ def list_jobs(client: Client, worker: str | None, **query: Any) -> None:
         for job in listing["jobs"]
     ]
     shown = len(listing["jobs"])
-    rest = (
-        f"\n{shown} of {listing['total']} shown; see --limit and --offset."
-        if shown < listing["total"]
-        else ""
-    )
+    rest = f"\n{shown} of {listing['total']} shown; see --limit and --offset." if shown < listing["total"] else ""
     client.show(listing, lambda: table(rows) + rest if listing["total"] else "No jobs.")
 
 

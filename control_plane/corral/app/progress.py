@@ -20,9 +20,7 @@ class JobProgress:
             news = describe_step(step)
             if self._shown.get(step["name"]) != news:
                 self._shown[step["name"]] = news
-                click.echo(
-                    f"{self._prefix}[{number}/{len(job['steps'])}] {step['name']} {news}", err=self._to_stderr
-                )
+                click.echo(f"{self._prefix}[{number}/{len(job['steps'])}] {step['name']} {news}", err=self._to_stderr)
 
 
 def describe_step(step: dict[str, Any]) -> str:

@@ -51,9 +51,7 @@ def serve(settings: Settings, companion: Companion = _announce) -> None:
         uvloop.run(_serve(settings, DataDir(settings.data_dir), listener, companion))
 
 
-async def _serve(
-    settings: Settings, data_dir: DataDir, listener: socket.socket, companion: Companion
-) -> None:
+async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket, companion: Companion) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
@@ -76,18 +74,14 @@ async def _serve(
         # What start-up made lives for ever, so the collector need not pause requests to look at it.
         gc.freeze()
         async with companion(plane, signalled.set):
-            stopper = asyncio.create_task(
-                _stop_when(signalled, server, plane, settings.shutdown_grace_period_secs)
-            )
+            stopper = asyncio.create_task(_stop_when(signalled, server, plane, settings.shutdown_grace_period_secs))
             try:
                 await server.serve([listener])
             finally:
                 stopper.cancel()
 
 
-async def _stop_when(
-    signalled: asyncio.Event, server: uvicorn.Server, plane: ControlPlane, grace_secs: float
-) -> None:
+async def _stop_when(signalled: asyncio.Event, server: uvicorn.Server, plane: ControlPlane, grace_secs: float) -> None:
     await signalled.wait()
     signalled.clear()
     server.should_exit = plane.fleet.is_stopping = True

@@ -39,9 +39,7 @@ def _default_data_dir() -> Path:
 @dataclass(frozen=True, repr=False)
 class Settings:
     host: str = _setting("127.0.0.1", str, "Address to listen on. Off loopback, keys are required.")
-    port: int = _setting(
-        DEFAULT_PORT, click.IntRange(0, 65535), "Port for the API and inference; 0 picks one."
-    )
+    port: int = _setting(DEFAULT_PORT, click.IntRange(0, 65535), "Port for the API and inference; 0 picks one.")
     data_dir: Path = _setting(
         _default_data_dir,
         click.Path(path_type=Path),
@@ -50,21 +48,15 @@ class Settings:
     admin_key: str | None = _setting(None, str, "Key for the admin API; also works for inference.")
     api_key: str | None = _setting(None, str, "Key that inference requests must carry.")
     allow_anonymous_inference: bool = _setting(False, bool, "Off loopback, serve inference without a key.")
-    secret_key: str | None = _setting(
-        None, str, "Encrypts workers' keys.  [default: made in the data folder]"
-    )
+    secret_key: str | None = _setting(None, str, "Encrypts workers' keys.  [default: made in the data folder]")
     policy: PolicyName = _setting(
         "least_load", click.Choice(POLICY_NAMES, case_sensitive=False), "Policy for models that have none."
     )
 
-    worker_startup_timeout_secs: float = _setting(
-        1800, _POSITIVE, "How long registration waits for an engine."
-    )
+    worker_startup_timeout_secs: float = _setting(1800, _POSITIVE, "How long registration waits for an engine.")
     worker_startup_check_interval: float = _setting(2, _POSITIVE, "Longest pause in that wait, in seconds.")
     drain_timeout_secs: float = _setting(1800, _POSITIVE, "Deadline of a drain that names none.")
-    job_queue_concurrency: int = _setting(
-        200, _COUNT, "Jobs that may run at once. Waiting ones do not count."
-    )
+    job_queue_concurrency: int = _setting(200, _COUNT, "Jobs that may run at once. Waiting ones do not count.")
     history_days: float = _setting(14, _POSITIVE, "How long finished jobs and events are kept.")
 
     health_check_endpoint: str = _setting("/health", str, "Route probed on HTTP workers.")
@@ -105,9 +97,7 @@ def settings_options(command: Command) -> Command:
         kind, default = setting.metadata["type"], setting.default
         shape = {"is_flag": True} if kind is bool else {"type": kind}
         help = setting.metadata["help"]
-        command = option(
-            setting.name, default=default, help=help, show_default=not callable(default), **shape
-        )(command)
+        command = option(setting.name, default=default, help=help, show_default=not callable(default), **shape)(command)
     return command
 
 

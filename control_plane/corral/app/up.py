@@ -60,9 +60,7 @@ async def _with_local_workers(
 
 
 async def _remove_local_workers(fleet: Fleet) -> None:
-    local = [
-        worker.id for worker in (await fleet.feed.current()).workers.values() if worker.source == _SOURCE
-    ]
+    local = [worker.id for worker in (await fleet.feed.current()).workers.values() if worker.source == _SOURCE]
     options = DrainOptions(force=True, reason="its process ends with corral up")
     removals = [await fleet.run(commands.remove, worker_id, options, 0, _ACTOR) for worker_id in local]
     # A removal that takes longer is stored, and goes on by itself.
@@ -89,9 +87,7 @@ async def _register(fleet: Fleet, worker: LocalWorker) -> Job:
     try:
         accepted = await fleet.run(commands.add, WorkerRequest(url), _SOURCE, _ACTOR)
     except Conflict as error:
-        raise StartupError(
-            f"{worker.name} got a port that is taken in the registry; try again. {error}"
-        ) from None
+        raise StartupError(f"{worker.name} got a port that is taken in the registry; try again. {error}") from None
     registration = asyncio.create_task(_follow(fleet, accepted.job.id, JobProgress(f"{worker.name}: ")))
     death = asyncio.create_task(worker.failure())
     try:

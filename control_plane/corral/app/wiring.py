@@ -55,14 +55,10 @@ class ControlPlane:
 
 
 @asynccontextmanager
-async def control_plane(
-    settings: Settings, data_dir: DataDir, address: Address
-) -> AsyncIterator[ControlPlane]:
+async def control_plane(settings: Settings, data_dir: DataDir, address: Address) -> AsyncIterator[ControlPlane]:
     process_id = str(uuid.uuid4())
     async with AsyncExitStack() as stack:
-        database = Database(
-            open_sqlite(data_dir.database), Sealer(settings.secret_key or data_dir.secret_key())
-        )
+        database = Database(open_sqlite(data_dir.database), Sealer(settings.secret_key or data_dir.secret_key()))
         stack.callback(database.close)
         stack.enter_context(data_dir.presence(process_id))
         stack.push_async_callback(_leave, database, data_dir, process_id)
@@ -81,13 +77,9 @@ async def control_plane(
         await feed.current()
         stack.push_async_callback(reporter.send_last_report)
 
-        fleet = Fleet(
-            database, feed, process_id, router.traffic, settings.policy, settings.drain_timeout_secs
-        )
+        fleet = Fleet(database, feed, process_id, router.traffic, settings.policy, settings.drain_timeout_secs)
         retries = 0 if settings.disable_retries else settings.retry_max_retries
-        gateway = Gateway(
-            Executor(router, retries, settings.request_timeout_secs), settings.max_payload_size, http.via
-        )
+        gateway = Gateway(Executor(router, retries, settings.request_timeout_secs), settings.max_payload_size, http.via)
         front = Front(await _access(settings, database, address), gateway, create_admin(fleet))
 
         loops = [

@@ -33,9 +33,7 @@ def workers() -> None:
 
 def _spec_options(command: Command) -> Command:
     for add_option in (
-        click.option(
-            "--api-key-env", metavar="NAME", help="Environment variable that holds the engine's key."
-        ),
+        click.option("--api-key-env", metavar="NAME", help="Environment variable that holds the engine's key."),
         click.option("--cost", type=float, help="Multiplies the load that least_load sees."),
         click.option("--priority", type=int, help="Higher tiers get all the traffic that they can."),
         click.option("--label", "labels", multiple=True, metavar="NAME=VALUE", help="May be repeated."),
@@ -48,9 +46,7 @@ def _drain_options(command: Command) -> Command:
     for add_option in (
         click.option("--yes", "-y", is_flag=True, help="Do not ask before a model's last worker goes."),
         click.option("--reason", help="Shown on the worker and in the events."),
-        click.option(
-            "--force", is_flag=True, help="Cut what still runs at the deadline; at once, if there is none."
-        ),
+        click.option("--force", is_flag=True, help="Cut what still runs at the deadline; at once, if there is none."),
         click.option("--timeout-secs", type=float, help="The deadline."),
     ):
         command = add_option(command)
@@ -80,9 +76,7 @@ def list_workers(client: Client, model: str | None, status: str | None) -> None:
         )
         for w in listing["workers"]
     ]
-    empty = (
-        "No workers match." if model or status else "No workers yet. Add one with `corral workers add URL`."
-    )
+    empty = "No workers match." if model or status else "No workers yet. Add one with `corral workers add URL`."
     client.show(listing, lambda: table(rows) if listing["workers"] else empty)
 
 
@@ -92,9 +86,7 @@ def list_workers(client: Client, model: str | None, status: str | None) -> None:
 def get(client: Client, worker: str) -> None:
     """Show one worker."""
     info = client.call("GET", f"/workers/{find_worker(client, worker)}")
-    rows = [
-        (name, json.dumps(value) if isinstance(value, dict | list) else value) for name, value in info.items()
-    ]
+    rows = [(name, json.dumps(value) if isinstance(value, dict | list) else value) for name, value in info.items()]
     client.show(info, lambda: table(rows))
 
 
@@ -103,9 +95,7 @@ def get(client: Client, worker: str) -> None:
 @click.argument("url")
 @click.option("--role", type=click.Choice(ROLES, case_sensitive=False))
 @click.option("--runtime", help="The engine's kind, if it should not be detected.")
-@click.option(
-    "--model", "models", multiple=True, help="Route only this model, or name the engine's only one."
-)
+@click.option("--model", "models", multiple=True, help="Route only this model, or name the engine's only one.")
 @_spec_options
 @wait_option
 def add(
@@ -178,8 +168,7 @@ def find_worker(client: Client, reference: str) -> str:
     ids = [
         worker["id"]
         for worker in client.call("GET", "/workers")["workers"]
-        if parse_address(worker["url"]).identity == identity
-        or (reference and worker["id"].startswith(reference))
+        if parse_address(worker["url"]).identity == identity or (reference and worker["id"].startswith(reference))
     ]
     return only_match(ids, reference, "worker")
 
@@ -217,7 +206,5 @@ def _report(client: Client, accepted: dict[str, Any], wait: bool) -> None:
     else:
         client.show(
             accepted,
-            lambda: (
-                f"{worker}: accepted. Follow it with `corral jobs get {short(accepted['job_id'])} --wait`"
-            ),
+            lambda: f"{worker}: accepted. Follow it with `corral jobs get {short(accepted['job_id'])} --wait`",
         )

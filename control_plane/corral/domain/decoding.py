@@ -53,9 +53,7 @@ def invalid_field(error: msgspec.ValidationError) -> InvalidRequest:
     problem, _, place = str(error).partition(" - at ")
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         param = f"{place.strip('`$')}.{missing[1]}".lstrip(".")
-        return InvalidRequest(
-            f"The field {param!r} is required", code="missing_required_parameter", param=param
-        )
+        return InvalidRequest(f"The field {param!r} is required", code="missing_required_parameter", param=param)
     path = place.rpartition("`$")[2].strip("`.")
     return InvalidRequest(f"Bad {path or 'body'}: {problem}", code="invalid_value", param=path or None)
 

@@ -27,9 +27,7 @@ class Model:
             return "it has no workers"
         regular = [worker for worker in self.workers if worker.spec.worker_type == "regular"]
         if not regular:
-            return (
-                "it has no regular worker, and requests are not split over encode, prefill and decode workers"
-            )
+            return "it has no regular worker, and requests are not split over encode, prefill and decode workers"
         counts = Counter(worker.status for worker in regular)
         return f"no worker is ready ({', '.join(f'{n} {status}' for status, n in sorted(counts.items()))})"
 
@@ -60,9 +58,7 @@ class Snapshot:
             for model in worker.models
             for alias in model.aliases
         }
-        aliases |= {
-            a: model_id for model_id, settings in self.model_settings.items() for a in settings.aliases
-        }
+        aliases |= {a: model_id for model_id, settings in self.model_settings.items() for a in settings.aliases}
         served = {model.id for model in self.models.values() if model.workers}
         return {alias: model_id for alias, model_id in aliases.items() if alias not in served}
 

@@ -13,9 +13,7 @@ from corral.domain.errors import InvalidRequest
 
 Role = Literal["regular", "encode", "prefill", "decode"]
 PolicyName = Literal["round_robin", "least_load", "consistent_hashing"]
-Runtime = Literal[
-    "unspecified", "vllm", "sglang", "llamacpp", "tokenspeed", "trtllm", "mlx", "generic", "external"
-]
+Runtime = Literal["unspecified", "vllm", "sglang", "llamacpp", "tokenspeed", "trtllm", "mlx", "generic", "external"]
 ROLES: tuple[Role, ...] = get_args(Role)
 POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
 POLICY_LABEL = "policy"
@@ -39,9 +37,7 @@ class ModelSpec(Input, frozen=True, omit_defaults=True):
     aliases: tuple[Name, ...] = ()
     context_length: Annotated[int, Meta(ge=1, le=2**31)] | None = None
     tokenizer_path: Name | None = None
-    chat_template: Annotated[str, Meta(min_length=1, description="Jinja text, or a file's path.")] | None = (
-        None
-    )
+    chat_template: Annotated[str, Meta(min_length=1, description="Jinja text, or a file's path.")] | None = None
 
     unsupported: ClassVar = frozenset({"model_type", "tool_parser", "reasoning_parser"})
 
@@ -76,22 +72,16 @@ class WorkerSpec(Input, frozen=True):
         """Check what types cannot, and give the URL its one spelling."""
         address = parse_address(self.url)
         if self.connection_mode and address.mode and self.connection_mode != address.mode:
-            message = (
-                f"connection_mode is {self.connection_mode!r}, but the URL's scheme is {address.scheme!r}"
-            )
+            message = f"connection_mode is {self.connection_mode!r}, but the URL's scheme is {address.scheme!r}"
             raise InvalidRequest(message, param="connection_mode")
         if self.connection_mode == "grpc" and address.path:
             raise InvalidRequest("A gRPC URL has no path", code="invalid_url", param="url")
         if self.bootstrap_port and self.worker_type not in ("prefill", "encode"):
-            raise InvalidRequest(
-                "Only prefill and encode workers have a bootstrap_port", param="bootstrap_port"
-            )
+            raise InvalidRequest("Only prefill and encode workers have a bootstrap_port", param="bootstrap_port")
         if len({model.id for model in self.models}) < len(self.models):
             raise InvalidRequest("models lists an id twice", param="models")
         if (policy := self.labels.get(POLICY_LABEL)) is not None and policy not in POLICY_NAMES:
-            message = (
-                f"The label 'policy' names an unknown policy {policy!r}. {suggestion(policy, POLICY_NAMES)}"
-            )
+            message = f"The label 'policy' names an unknown policy {policy!r}. {suggestion(policy, POLICY_NAMES)}"
             raise InvalidRequest(message, param="labels.policy")
         return replace(self, url=address.url)
 

@@ -125,8 +125,7 @@ def serve_models(
     """
     if not spec.models:
         return tuple(
-            ServedModel(m.id, m.id, m.aliases, m.context_length, m.tokenizer_path, m.sampling_defaults)
-            for m in listed
+            ServedModel(m.id, m.id, m.aliases, m.context_length, m.tokenizer_path, m.sampling_defaults) for m in listed
         )
     by_id = {model.id: model for model in listed}
     served = []

@@ -23,9 +23,7 @@ async def deadline(secs: float) -> AsyncIterator[None]:
         raise TransportError(f"no answer within {secs:g} s") from None
 
 
-async def reach(
-    endpoint: Endpoint, mode: ConnectionMode | None, pool: HttpPool, timeout_secs: float
-) -> Address:
+async def reach(endpoint: Endpoint, mode: ConnectionMode | None, pool: HttpPool, timeout_secs: float) -> Address:
     """The address, with its scheme, once the engine there is up."""
     address = endpoint.address
     if address.scheme is None:

@@ -138,16 +138,12 @@ class HttpEngine(Engine):
     ) -> aiohttp.ClientResponse:
         url = self._base_url + path
         try:
-            return await self._pool.kept.request(
-                method, url, data=body, headers=headers, allow_redirects=False
-            )
+            return await self._pool.kept.request(method, url, data=body, headers=headers, allow_redirects=False)
         except aiohttp.ClientConnectorError:
             raise
         except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
             # The engine may have closed the idle connection just as it was picked.
-            return await self._pool.fresh.request(
-                method, url, data=body, headers=headers, allow_redirects=False
-            )
+            return await self._pool.fresh.request(method, url, data=body, headers=headers, allow_redirects=False)
 
 
 async def read_body(response: aiohttp.ClientResponse, limit: int) -> bytes:

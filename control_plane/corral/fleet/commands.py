@@ -35,9 +35,7 @@ def add(tx: Transaction, request: WorkerRequest, source: str, actor: str) -> Acc
         worker = workers.insert(tx, spec, request.api_key, source)
         return _start(tx, REGISTER, worker, "worker.added", "was added", actor)
     if _open_job(tx, existing, REMOVE) is None:
-        message = (
-            f"{spec.url} is already registered as {existing.spec.url} (id {existing.id}, {existing.status})"
-        )
+        message = f"{spec.url} is already registered as {existing.spec.url} (id {existing.id}, {existing.status})"
         raise Conflict(message, code="worker_already_exists", param="url")
     # Put back before its removal has ended.
     workers.update(tx, existing.id, spec=spec, api_key=request.api_key)
@@ -47,9 +45,7 @@ def add(tx: Transaction, request: WorkerRequest, source: str, actor: str) -> Acc
 def put(tx: Transaction, worker_id: str, request: WorkerRequest, actor: str) -> Accepted:
     worker, spec = workers.require(tx, worker_id), request.spec()
     if parse_address(spec.url).identity != parse_address(worker.spec.url).identity:
-        message = (
-            f"A worker's URL cannot change (it is {worker.spec.url}); add the new one and remove this one"
-        )
+        message = f"A worker's URL cannot change (it is {worker.spec.url}); add the new one and remove this one"
         raise InvalidRequest(message, param="url")
     return _update(tx, worker, actor, probe=True, spec=spec, api_key=request.api_key)
 
@@ -62,18 +58,14 @@ def patch(tx: Transaction, worker_id: str, change: WorkerPatch, actor: str) -> A
     return _update(tx, worker, actor, probe=True, spec=spec, api_key=change.api_key)
 
 
-def drain(
-    tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str
-) -> Accepted:
+def drain(tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str) -> Accepted:
     worker = workers.require(tx, worker_id)
     # Draining a worker that is being removed hurries the removal along; it does not call it off.
     workflow = REMOVE if _open_job(tx, worker, REMOVE) else DRAIN
     return _take_out(tx, workflow, worker, options, default_secs, actor)
 
 
-def remove(
-    tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str
-) -> Accepted:
+def remove(tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str) -> Accepted:
     return _take_out(tx, REMOVE, workers.require(tx, worker_id), options, default_secs, actor)
 
 
@@ -118,17 +110,13 @@ def cancel_job(tx: Transaction, job_id: str, actor: str) -> Job:
     return job
 
 
-def configure_model(
-    tx: Transaction, known: Snapshot, name: str, settings: ModelSettings, actor: str
-) -> Model:
+def configure_model(tx: Transaction, known: Snapshot, name: str, settings: ModelSettings, actor: str) -> Model:
     snapshot = snapshots.load(tx, known)
     model = snapshot.require_model(name)
     for alias in settings.aliases:
         other = snapshot.find_model(alias)
         if other and (other.id != model.id or alias == model.id):
-            raise Conflict(
-                f"{alias!r} already names the model {other.id}", code="alias_taken", param="aliases"
-            )
+            raise Conflict(f"{alias!r} already names the model {other.id}", code="alias_taken", param="aliases")
     models.put(tx, model.id, settings)
     events.record(
         tx, "model.configured", f"{model.id} was set to {msgspec.json.encode(settings).decode()}", actor=actor
@@ -136,9 +124,7 @@ def configure_model(
     return Model(model.id, settings, model.workers)
 
 
-def _update(
-    tx: Transaction, worker: Worker, actor: str, *, probe: bool, **fields: Unpack[workers.Fields]
-) -> Accepted:
+def _update(tx: Transaction, worker: Worker, actor: str, *, probe: bool, **fields: Unpack[workers.Fields]) -> Accepted:
     before = worker
     # A worker that is out of service may well be stopped. It is probed when it is resumed.
     probe = probe and worker.lifecycle not in _OUT_OF_SERVICE
@@ -148,9 +134,7 @@ def _update(
     else:
         worker = workers.update(tx, worker.id, **fields)
     changed = [
-        name
-        for name in worker.spec.__struct_fields__
-        if getattr(worker.spec, name) != getattr(before.spec, name)
+        name for name in worker.spec.__struct_fields__ if getattr(worker.spec, name) != getattr(before.spec, name)
     ]
     if worker.api_key != before.api_key:
         changed.append("api_key")
@@ -175,9 +159,7 @@ def _take_out(
     if worker.lifecycle not in _OUT_OF_SERVICE:
         fields.update({"lifecycle": "draining", "drain_revision": tx.bump_revision()})
     worker = _supersede(tx, worker, workflow, actor, **fields)
-    kind, what = (
-        ("worker.removing", "is being removed") if workflow is REMOVE else ("worker.draining", "is draining")
-    )
+    kind, what = ("worker.removing", "is being removed") if workflow is REMOVE else ("worker.draining", "is draining")
     detail = (" by force" if options.force else "") + (f": {options.reason}" if options.reason else "")
     return _start(tx, workflow, worker, kind, what + detail, actor, params)
 

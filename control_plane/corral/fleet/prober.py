@@ -106,13 +106,9 @@ class Prober:
                     exc_info=not isinstance(error, CorralError),
                 )
             # A result that disagrees with the stored health is confirmed or refuted quickly.
-            in_doubt = (
-                0 < streak.misses < policy.failure_threshold or 0 < streak.hits < policy.success_threshold
-            )
+            in_doubt = 0 < streak.misses < policy.failure_threshold or 0 < streak.hits < policy.success_threshold
             pause = policy.check_interval_secs * random.uniform(0.8, 1.0)
-            await asyncio.sleep(
-                min(pause, _RECHECK_SECS if in_doubt else pause) - (time.monotonic() - started)
-            )
+            await asyncio.sleep(min(pause, _RECHECK_SECS if in_doubt else pause) - (time.monotonic() - started))
 
     async def _probe(self, worker: Worker, policy: HealthPolicy, streak: _Streak) -> None:
         try:
@@ -127,9 +123,7 @@ class Prober:
             assert worker.facts
             served = serve_models(worker.spec, info.models, worker.facts.bindings)
             kept = {model.engine_name for model in served} & {model.engine_name for model in worker.models}
-            await self._database.write(
-                commands.refresh, worker, policy.info_interval_secs, keep_serving=bool(kept)
-            )
+            await self._database.write(commands.refresh, worker, policy.info_interval_secs, keep_serving=bool(kept))
         elif worker.health_error and worker.models and streak.hits >= policy.success_threshold:
             await self._database.write(_set_health, worker, None)
 
@@ -139,9 +133,7 @@ class Prober:
         async with catalog.connect(worker.endpoint, worker.facts.runtime_type, self._http) as engine:
             async with deadline(policy.timeout_secs):
                 await engine.check_health()
-            is_fresh = (
-                streak.described_at and time.monotonic() - streak.described_at < policy.info_interval_secs
-            )
+            is_fresh = streak.described_at and time.monotonic() - streak.described_at < policy.info_interval_secs
             if is_fresh and not worker.health_error:
                 return None
             async with deadline(max(policy.timeout_secs, DESCRIBE_TIMEOUT_SECS)):

@@ -35,17 +35,13 @@ class Fleet:
     def __post_init__(self) -> None:
         self.database.on_commit(self._on_commit)
 
-    async def read(
-        self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
+    async def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Whatever the result shows, this process's router already acts on."""
         result = await self.database.read(query, *args, **kwargs)
         await self.feed.current()
         return result
 
-    async def run(
-        self, command: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
+    async def run(self, command: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """On return the command is committed, and this process's router acts on it."""
         result = await self.database.write(command, *args, **kwargs)
         # The command stands even if the snapshot cannot be read just now.

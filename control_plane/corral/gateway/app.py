@@ -69,9 +69,7 @@ class Gateway:
             await self._infer(exchange)
         elif path == _MODELS:
             _require_method(exchange, "GET")
-            await exchange.respond_json(
-                200, {"object": "list", "data": list(map(_card, self._router.served_names()))}
-            )
+            await exchange.respond_json(200, {"object": "list", "data": list(map(_card, self._router.served_names()))})
         elif path.startswith(f"{_MODELS}/"):
             _require_method(exchange, "GET")
             name = path.removeprefix(f"{_MODELS}/")
@@ -96,9 +94,7 @@ class Gateway:
                 await relay(exchange, request, reservation, engine)
 
         async with exchange.interruptible():
-            await self._executor.execute(
-                RouteRequest(request.model, exchange.headers), call, lambda: exchange.begun
-            )
+            await self._executor.execute(RouteRequest(request.model, exchange.headers), call, lambda: exchange.begun)
 
 
 def _require_method(exchange: Exchange, method: str) -> None:

@@ -31,9 +31,7 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.query: str = scope["query_string"].decode("latin-1")
-        self.headers = {
-            name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]
-        }
+        self.headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
         #: Once true, the status is sent and nothing can be taken back.
         self.begun = False
         self._receive = receive
@@ -52,9 +50,7 @@ class Exchange:
                 chunks.append(message.get("body", b""))
                 size, more = size + len(chunks[-1]), message.get("more_body", False)
             if max(size, declared) > limit:
-                raise InvalidRequest(
-                    f"The body is larger than {limit} bytes", code="body_too_large", status=413
-                )
+                raise InvalidRequest(f"The body is larger than {limit} bytes", code="body_too_large", status=413)
         return b"".join(chunks)
 
     @asynccontextmanager

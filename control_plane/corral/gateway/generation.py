@@ -24,14 +24,10 @@ _MOST_CHARACTERS_PER_TOKEN = 32
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-async def generate(
-    exchange: Exchange, request: InferenceRequest, reservation: Reservation, engine: GrpcEngine
-) -> None:
+async def generate(exchange: Exchange, request: InferenceRequest, reservation: Reservation, engine: GrpcEngine) -> None:
     model, tokenizer = reservation.model, reservation.tokenizer
     if tokenizer is None:
-        raise EngineError(
-            "The worker's stored tokenizer no longer loads; resume the worker to fetch it again"
-        )
+        raise EngineError("The worker's stored tokenizer no longer loads; resume the worker to fetch it again")
     if len(request.body) <= _INLINE_BODY_BYTES:
         fields, prompt_ids = _prepare(request, tokenizer, model.context_length)
     else:
@@ -41,9 +37,7 @@ async def generate(
     builder = ResponseBuilder(model.id, len(prompt_ids), is_chat=request.is_chat, include_usage=include_usage)
 
     reservation.mark_sent()
-    events = engine.generate(
-        Generation(builder.id, prompt_ids, fields.sampling(model.sampling_defaults, max_tokens))
-    )
+    events = engine.generate(Generation(builder.id, prompt_ids, fields.sampling(model.sampling_defaults, max_tokens)))
     detokenizer = tokenizer.detokenizer(() if request.is_chat else prompt_ids)
     parts = []
     async with aclosing(to_text(events, detokenizer, StopMatcher(fields.stops))) as pieces:
@@ -92,13 +86,9 @@ def _prepare(
 ) -> tuple[ChatRequest | CompletionRequest, list[int]]:
     fields = openai_requests.parse(request)
     text = (
-        tokenizer.render_chat(fields.template_messages())
-        if isinstance(fields, ChatRequest)
-        else fields.prompt_text()
+        tokenizer.render_chat(fields.template_messages()) if isinstance(fields, ChatRequest) else fields.prompt_text()
     )
-    if context_length and len(text) > max(
-        _ALWAYS_TOKENIZED_CHARACTERS, context_length * _MOST_CHARACTERS_PER_TOKEN
-    ):
+    if context_length and len(text) > max(_ALWAYS_TOKENIZED_CHARACTERS, context_length * _MOST_CHARACTERS_PER_TOKEN):
         raise _too_long(f"The prompt has {len(text)} characters", context_length, fields)
     # A chat template writes its own special tokens.
     prompt_ids = tokenizer.encode(text, add_special_tokens=not request.is_chat)
@@ -107,9 +97,7 @@ def _prepare(
     return fields, prompt_ids
 
 
-def _fit(
-    prompt_tokens: int, fields: ChatRequest | CompletionRequest, context_length: int | None
-) -> int | None:
+def _fit(prompt_tokens: int, fields: ChatRequest | CompletionRequest, context_length: int | None) -> int | None:
     """The number of tokens to ask for."""
     if context_length is None:
         return fields.token_limit
@@ -118,9 +106,7 @@ def _fit(
         raise _too_long(f"The prompt has {prompt_tokens} tokens", context_length, fields)
     asked = fields.max_completion_tokens or fields.max_tokens
     if asked and asked > room:
-        total = (
-            f"The prompt has {prompt_tokens} tokens and max_tokens is {asked}, {prompt_tokens + asked} in all"
-        )
+        total = f"The prompt has {prompt_tokens} tokens and max_tokens is {asked}, {prompt_tokens + asked} in all"
         raise _too_long(total, context_length, fields)
     return min(fields.token_limit or room, room)
 

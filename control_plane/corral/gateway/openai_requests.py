@@ -142,15 +142,11 @@ def parse(request: InferenceRequest) -> ChatRequest | CompletionRequest:
 def _flattened(message: dict[str, Any], place: str) -> dict[str, Any]:
     role, content = message.get("role"), message.get("content")
     if role not in ("system", "developer", "user", "assistant", "tool"):
-        raise InvalidRequest(
-            f"{place}.role must be system, developer, user, assistant or tool", param=f"{place}.role"
-        )
+        raise InvalidRequest(f"{place}.role must be system, developer, user, assistant or tool", param=f"{place}.role")
     if message.get("tool_calls"):
         raise _unsupported(f"{place}.tool_calls", "A message with tool calls")
     if isinstance(content, list):
-        content = "\n".join(
-            _part_text(part, f"{place}.content[{index}]") for index, part in enumerate(content)
-        )
+        content = "\n".join(_part_text(part, f"{place}.content[{index}]") for index, part in enumerate(content))
     elif content is None and role == "assistant":
         content = ""
     elif not isinstance(content, str):

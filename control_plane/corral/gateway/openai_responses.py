@@ -27,9 +27,7 @@ class ResponseBuilder:
         }
 
     def opening(self) -> bytes:
-        return (
-            self._chunk([_choice({"delta": {"role": "assistant", "content": ""}})]) if self._is_chat else b""
-        )
+        return self._chunk([_choice({"delta": {"role": "assistant", "content": ""}})]) if self._is_chat else b""
 
     def delta(self, text: str) -> bytes:
         return self._chunk([_choice({"delta": {"content": text}} if self._is_chat else {"text": text})])

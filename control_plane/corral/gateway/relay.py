@@ -24,9 +24,7 @@ _PER_HOP = {
 }
 _CLIENT_SECRETS = {"api-key", "authorization", "cookie", "x-api-key"}
 _NOT_SENT = _PER_HOP | _CLIENT_SECRETS | {"accept-encoding", "expect", "host", "origin"}
-_NOT_RETURNED = {
-    name.encode() for name in _PER_HOP | {"date", "server", "set-cookie", "x-smg-routed-worker-id"}
-}
+_NOT_RETURNED = {name.encode() for name in _PER_HOP | {"date", "server", "set-cookie", "x-smg-routed-worker-id"}}
 
 
 class WorkerResponse(EngineError):
@@ -38,26 +36,18 @@ class WorkerResponse(EngineError):
         self.headers = headers
 
 
-async def relay(
-    exchange: Exchange, request: InferenceRequest, reservation: Reservation, engine: HttpEngine
-) -> None:
+async def relay(exchange: Exchange, request: InferenceRequest, reservation: Reservation, engine: HttpEngine) -> None:
     body = request.body_for(reservation.model.engine_name)
     headers = {name: value for name, value in exchange.headers.items() if name not in _NOT_SENT}
     # The body is known to be JSON, whatever a plain `curl -d` called it.
     headers["content-type"] = "application/json"
     reservation.mark_sent()
-    response = await engine.post(
-        exchange.path + (f"?{exchange.query}" if exchange.query else ""), body, headers
-    )
+    response = await engine.post(exchange.path + (f"?{exchange.query}" if exchange.query else ""), body, headers)
     try:
-        returned = [
-            (name.lower(), value) for name, value in response.raw_headers if name.lower() not in _NOT_RETURNED
-        ]
+        returned = [(name.lower(), value) for name, value in response.raw_headers if name.lower() not in _NOT_RETURNED]
         returned.append(routed_header(reservation))
         if response.status == 200 and response.content_type == "text/event-stream":
-            await _relay_stream(
-                exchange, EventFramer(request.choices), reservation, engine, response, returned
-            )
+            await _relay_stream(exchange, EventFramer(request.choices), reservation, engine, response, returned)
             return
         with engine.transport_errors():
             content = await read_body(response, _MAX_RESPONSE_BYTES)
@@ -67,9 +57,7 @@ async def relay(
     if response.status == 401:
         raise KeyRefused
     if response.status >= 400:
-        raise WorkerResponse(
-            response.status, engine.quote(content[:2000].decode(errors="replace")), content, returned
-        )
+        raise WorkerResponse(response.status, engine.quote(content[:2000].decode(errors="replace")), content, returned)
     reservation.mark_answered()
     await exchange.respond(response.status, content, returned)
 

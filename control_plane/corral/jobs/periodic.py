@@ -11,9 +11,7 @@ from corral.domain.errors import CorralError
 log = logging.getLogger(__name__)
 
 
-async def repeat(
-    work: Callable[[], Awaitable[object]], secs: float, nudge: asyncio.Event | None = None
-) -> NoReturn:
+async def repeat(work: Callable[[], Awaitable[object]], secs: float, nudge: asyncio.Event | None = None) -> NoReturn:
     """Do the work now, then every `secs`, and at once whenever `nudge` is set."""
     nudge = nudge or asyncio.Event()
     last_failure = None

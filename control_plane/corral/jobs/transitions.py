@@ -14,9 +14,7 @@ from corral.store.database import Transaction
 _SETTLED = ("succeeded", "skipped", "failed")
 
 
-def enqueue(
-    tx: Transaction, workflow: Workflow[Any], worker: Worker, params: dict[str, Any] | None = None
-) -> Job:
+def enqueue(tx: Transaction, workflow: Workflow[Any], worker: Worker, params: dict[str, Any] | None = None) -> Job:
     return jobs.insert(tx, workflow.name, (step.name for step in workflow.steps), worker, params or {})
 
 

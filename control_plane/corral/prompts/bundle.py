@@ -85,20 +85,14 @@ def with_template(files: Files, template: str) -> Files:
 def special_tokens(files: Files) -> dict[str, str]:
     """Tokens such as `bos_token`, which templates use by name."""
     config = _json(files, "special_tokens_map.json") | _json(files, "tokenizer_config.json")
-    tokens = {
-        name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()
-    }
-    return {
-        name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)
-    }
+    tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
+    return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
 
 
 def template_source(files: Files) -> str | None:
     if "chat_template.jinja" in files:
         return files["chat_template.jinja"].decode(errors="replace")
-    template = (_json(files, "chat_template.json") | _json(files, "tokenizer_config.json")).get(
-        "chat_template"
-    )
+    template = (_json(files, "chat_template.json") | _json(files, "tokenizer_config.json")).get("chat_template")
     if isinstance(template, list):
         named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
         template = named.get("default")

@@ -37,9 +37,7 @@ _SANDBOX = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
 )
 _SANDBOX.filters["tojson"] = _to_json
-_SANDBOX.globals.update(
-    raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern)
-)
+_SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
 
 class ChatTemplate:

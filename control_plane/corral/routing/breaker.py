@@ -43,8 +43,6 @@ class Breaker:
     def record_fault(self, cause: str) -> None:
         self._failures += 1
         state = self.state
-        tripped = state == "half_open" or (
-            state == "closed" and self._failures >= self._policy.failure_threshold
-        )
+        tripped = state == "half_open" or (state == "closed" and self._failures >= self._policy.failure_threshold)
         if tripped and self._policy.enabled:
             self._opened_at, self._successes, self.cause = self._clock(), 0, cause

@@ -76,9 +76,7 @@ class Router:
         for worker in snapshot.workers.values():
             target = self._targets.get(worker.id)
             if target is None:
-                self._targets[worker.id] = Target(
-                    worker, self._http, self._breaker_policy, self.drain_news.set
-                )
+                self._targets[worker.id] = Target(worker, self._http, self._breaker_policy, self.drain_news.set)
             elif target.worker is not worker:
                 target.update(worker)
             if worker.lifecycle == "draining":
@@ -88,9 +86,7 @@ class Router:
         for route in self._routes.values():
             route.rescue_stuck_requests()
 
-    def reserve(
-        self, request: RouteRequest, tried: Collection[Target], scope: asyncio.Timeout
-    ) -> Reservation:
+    def reserve(self, request: RouteRequest, tried: Collection[Target], scope: asyncio.Timeout) -> Reservation:
         """Choose and reserve in one step, so that a drain cannot slip in between."""
         route = self._routes.get(self.snapshot.aliases.get(request.model, request.model))
         if route is None:

@@ -95,9 +95,7 @@ class Target:
             self.disconnect()
         if worker.cut:
             for reservation in self._reservations:
-                reservation.cut(
-                    EngineError("The worker was drained by force", status=503, code="worker_drained")
-                )
+                reservation.cut(EngineError("The worker was drained by force", status=503, code="worker_drained"))
 
     def reserve(self, model: ServedModel, tokenizer: Tokenizer | None, scope: asyncio.Timeout) -> Reservation:
         if self._engine is None:

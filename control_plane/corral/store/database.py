@@ -79,18 +79,14 @@ class Database:
     def on_commit(self, listener: Callable[[Changes], None]) -> None:
         self._listeners.append(listener)
 
-    async def read(
-        self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
+    async def read(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         def run() -> T:
             with self._begin("BEGIN") as connection:
                 return work(Transaction(connection, self._sealer), *args, **kwargs)
 
         return await self._loop.run_in_executor(self._readers, run)
 
-    async def write(
-        self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
-    ) -> T:
+    async def write(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Returns once the work is on disk. It commits, and is announced, even if the caller is cancelled."""
         reply: asyncio.Future[T] = self._loop.create_future()
         self._queued.append(_Write(lambda tx: work(tx, *args, **kwargs), reply))

@@ -31,9 +31,7 @@ def page(
     """Matching events, newest first, and how many there are in all."""
     wanted = {"kind": kind, "worker_id": worker_id}
     conditions = [events.c[name] == value for name, value in wanted.items() if value is not None]
-    rows = tx.execute(
-        events.select().where(*conditions).order_by(events.c.id.desc()).limit(limit).offset(offset)
-    )
+    rows = tx.execute(events.select().where(*conditions).order_by(events.c.id.desc()).limit(limit).offset(offset))
     found = [Event(*row) for row in rows]
     return found, tx.execute(sa.select(sa.func.count()).select_from(events).where(*conditions)).scalar_one()
 

@@ -39,9 +39,7 @@ class ClaimLost(Exception):
     """The job was cancelled, or claimed by another runner."""
 
 
-def insert(
-    tx: Transaction, workflow: str, steps: Iterable[str], worker: Worker, params: dict[str, Any]
-) -> Job:
+def insert(tx: Transaction, workflow: str, steps: Iterable[str], worker: Worker, params: dict[str, Any]) -> Job:
     job = Job(
         id=str(uuid.uuid4()),
         workflow=workflow,
@@ -92,9 +90,7 @@ def page(
 
 def claim(tx: Transaction, job_id: str, holder: str) -> Job | None:
     """Take a job that is due or whose lease has run out, unless another is running for its worker."""
-    row = tx.execute(
-        _CLAIM, {"job_id": job_id, "now": tx.now, "by": holder, "until": tx.now + LEASE_SECS}
-    ).first()
+    row = tx.execute(_CLAIM, {"job_id": job_id, "now": tx.now, "by": holder, "until": tx.now + LEASE_SECS}).first()
     return Job(*row) if row else None
 
 
@@ -105,9 +101,7 @@ def save(tx: Transaction, job: Job) -> None:
     held_epoch = job.epoch
     if not job.is_open:
         job.epoch += 1
-    values = {
-        name: getattr(job, name) for name in ("state", "steps", "error", "epoch", "due_at", "finished_at")
-    }
+    values = {name: getattr(job, name) for name in ("state", "steps", "error", "epoch", "due_at", "finished_at")}
     if tx.execute(_SAVE, {**values, "job_id": job.id, "held_epoch": held_epoch}).rowcount == 0:
         raise ClaimLost(job.id)
     if job.state != "running" and job.due_at is not None:
@@ -136,9 +130,7 @@ def release_all(tx: Transaction, holder: str) -> None:
 
 
 def due(tx: Transaction) -> list[str]:
-    return list(
-        tx.execute(sa.select(jobs.c.id).where(jobs.c.due_at <= tx.now).order_by(jobs.c.due_at)).scalars()
-    )
+    return list(tx.execute(sa.select(jobs.c.id).where(jobs.c.due_at <= tx.now).order_by(jobs.c.due_at)).scalars())
 
 
 def prune(tx: Transaction, before: float, limit: int) -> int:

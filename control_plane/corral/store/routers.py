@@ -44,9 +44,7 @@ def ids(tx: Transaction) -> list[str]:
 def remove(tx: Transaction, router_id: str) -> None:
     """Forget a router that is known to have stopped, keeping its request counts."""
     own = traffic.c.router_id == router_id
-    sent = (
-        sa.select(traffic.c.requests_total).where(own, traffic.c.worker_id == workers.c.id).scalar_subquery()
-    )
+    sent = sa.select(traffic.c.requests_total).where(own, traffic.c.worker_id == workers.c.id).scalar_subquery()
     served = workers.c.id.in_(sa.select(traffic.c.worker_id).where(own))
     tx.execute(workers.update().where(served).values(past_requests=workers.c.past_requests + sent))
     tx.execute(routers.delete().where(routers.c.id == router_id))

@@ -37,9 +37,7 @@ def open_sqlite(path: Path) -> sa.Engine:
 def alembic_config(connection: sa.Connection | None = None) -> Config:
     package = Path(__file__).parents[1]
     # A wheel carries the migrations inside the package; a checkout has them at its root.
-    folder = (
-        package / "migrations" if (package / "migrations").is_dir() else package.parents[1] / "migrations"
-    )
+    folder = package / "migrations" if (package / "migrations").is_dir() else package.parents[1] / "migrations"
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(folder).replace("%", "%%"))
     return config
@@ -48,9 +46,7 @@ def alembic_config(connection: sa.Connection | None = None) -> Config:
 def _refuse_unknown_schema(path: Path) -> None:
     # Read-only: closing an ordinary connection would fold the write-ahead log into the file.
     with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
-        tables = {
-            name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")
-        }
+        tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
         if not tables:
             return
         if "alembic_version" not in tables:

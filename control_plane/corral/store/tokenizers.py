@@ -17,9 +17,7 @@ def put(tx: Transaction, bundle: bytes) -> str:
 
 
 def get(tx: Transaction, content_hash: str) -> bytes:
-    bundle: bytes = tx.execute(
-        sa.select(tokenizers.c.bundle).where(tokenizers.c.hash == content_hash)
-    ).scalar_one()
+    bundle: bytes = tx.execute(sa.select(tokenizers.c.bundle).where(tokenizers.c.hash == content_hash)).scalar_one()
     return bundle
 
 

@@ -63,9 +63,7 @@ def delete_worker(tx: Transaction, context: StepContext) -> Outcome:
     """Forget the worker. Its jobs and events stay."""
     worker = context.worker
     workers.delete(tx, worker.id)
-    events.record(
-        tx, "worker.removed", f"{worker.spec.url} was removed", worker_id=worker.id, job_id=context.job.id
-    )
+    events.record(tx, "worker.removed", f"{worker.spec.url} was removed", worker_id=worker.id, job_id=context.job.id)
     return Done()
 
 

@@ -77,9 +77,7 @@ async def probe_model_info(context: StepContext) -> Outcome | Effect:
     if serve_models(context.worker.spec, info.models, _bindings(context)):
         return Done(info)
     if gone := ", ".join(_bindings(context).values()):
-        return _wait_for_engine(
-            context, f"it no longer lists {gone}; change the worker's `models`, or resume it"
-        )
+        return _wait_for_engine(context, f"it no longer lists {gone}; change the worker's `models`, or resume it")
     return _wait_for_engine(context, "it lists no models; load one, or name them in the worker's `models`")
 
 
@@ -97,10 +95,7 @@ async def load_tokenizer(context: StepContext) -> Outcome | Effect:
             return Done({})
         found = {m.id: await find_tokenizer(engine, m, specs.get(m.id)) for m in _served_models(context)}
     return lambda tx: Done(
-        {
-            name: LoadedTokenizer(tokenizers.put(tx, bundle), source)
-            for name, (bundle, source) in found.items()
-        }
+        {name: LoadedTokenizer(tokenizers.put(tx, bundle), source) for name, (bundle, source) in found.items()}
     )
 
 
@@ -125,9 +120,7 @@ def apply_policies(tx: Transaction, context: StepContext) -> Outcome:
 def activate(tx: Transaction, context: StepContext) -> Outcome:
     """Publish what was found, and let routers use the worker."""
     info = context.output("probe_model_info", EngineInfo)
-    hashes = {
-        name: t.hash for name, t in context.output("load_tokenizer", dict[str, LoadedTokenizer]).items()
-    }
+    hashes = {name: t.hash for name, t in context.output("load_tokenizer", dict[str, LoadedTokenizer]).items()}
     has_ranks = context.job.steps["expand_ranks"].state == "succeeded"
     served, listed = _served_models(context), {model.id for model in info.models}
     named = {m.id: m.engine_name for m in served if context.worker.spec.models and m.engine_name in listed}
@@ -139,9 +132,7 @@ def activate(tx: Transaction, context: StepContext) -> Outcome:
         models=tuple(replace(model, tokenizer_hash=hashes.get(model.id)) for model in served),
         bindings=_bindings(context) | named,
     )
-    worker = workers.update(
-        tx, context.worker.id, facts=facts, lifecycle="active", job_error=None, health_error=None
-    )
+    worker = workers.update(tx, context.worker.id, facts=facts, lifecycle="active", job_error=None, health_error=None)
     return Done({"models": worker.model_ids})
 
 
@@ -177,9 +168,7 @@ def _wait_for_engine(context: StepContext, reason: str) -> Outcome | Effect:
 
 
 def _endpoint(context: StepContext) -> Endpoint:
-    return Endpoint(
-        parse_address(context.output("detect_connection", Connection).url), context.worker.api_key
-    )
+    return Endpoint(parse_address(context.output("detect_connection", Connection).url), context.worker.api_key)
 
 
 def _engine(context: StepContext) -> Engine:
@@ -188,9 +177,7 @@ def _engine(context: StepContext) -> Engine:
 
 
 def _served_models(context: StepContext) -> tuple[ServedModel, ...]:
-    return serve_models(
-        context.worker.spec, context.output("probe_model_info", EngineInfo).models, _bindings(context)
-    )
+    return serve_models(context.worker.spec, context.output("probe_model_info", EngineInfo).models, _bindings(context))
 
 
 def _bindings(context: StepContext) -> dict[str, str]:

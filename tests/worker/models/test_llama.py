@@ -65,9 +65,7 @@ def test_smollm2_gives_transformers_logits_and_tokens():
 
     tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)[
-        "input_ids"
-    ]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
     expected = reference(DEFAULT_MODEL)
     assert_same_logits(DEFAULT_MODEL, expected, prompt)
 

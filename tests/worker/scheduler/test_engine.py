@@ -35,9 +35,7 @@ def test_greedy_tokens_match_transformers_however_they_are_scheduled(tiny, expec
 def test_a_seed_gives_the_same_tokens_however_they_are_scheduled(tiny):
     def outputs(seed, schedule):
         sampling = Sampling(top_k=5, frequency_penalty=0.5)
-        requests = [
-            Request("r", prompt, NEW_TOKENS, sampling=sampling, random=Random(seed)) for prompt in PROMPTS
-        ]
+        requests = [Request("r", prompt, NEW_TOKENS, sampling=sampling, random=Random(seed)) for prompt in PROMPTS]
         generate(tiny, requests, **SCHEDULES[schedule])
         return [request.output for request in requests]
 

@@ -22,9 +22,7 @@ def expected(tiny):
 
 async def test_unstreamed_is_one_complete(client, expected):
     (response,) = await read_all(client.stub.Generate(request(request_id="a")))
-    complete = pb.GenerateComplete(
-        output_ids=expected, finish_reason="length", prompt_tokens=5, completion_tokens=8
-    )
+    complete = pb.GenerateComplete(output_ids=expected, finish_reason="length", prompt_tokens=5, completion_tokens=8)
     assert response == pb.GenerateResponse(request_id="a", complete=complete)
 
 
@@ -66,9 +64,7 @@ async def test_the_worker_supplies_eos(client, fields, reason, count):
 
 async def test_a_seed_repeats_and_no_seed_does_not(client):
     async def draw(seed):
-        return (
-            await client.complete(request(temperature=2, max_new_tokens=24, sampling_seed=seed))
-        ).output_ids
+        return (await client.complete(request(temperature=2, max_new_tokens=24, sampling_seed=seed))).output_ids
 
     first, again, other, unseeded, unseeded_again = await asyncio.gather(*map(draw, (0, 0, 1, None, None)))
     assert first == again != other

@@ -53,9 +53,7 @@ async def test_a_hub_model_loads_behind_an_open_port_and_then_needs_no_hub(launc
 
 
 async def test_the_models_defaults_apply_and_the_context_fits_the_cache(launch, roomy, tmp_path):
-    edit_json(
-        copy_model(roomy, tmp_path) / "generation_config.json", top_k=1, temperature=3.0, eos_token_id=[7]
-    )
+    edit_json(copy_model(roomy, tmp_path) / "generation_config.json", top_k=1, temperature=3.0, eos_token_id=[7])
     client = await launch.healthy(env={"CORRAL_MODEL": str(tmp_path), "CORRAL_CACHE_MB": "1"})
     info = await client.stub.GetModelInfo(pb.GetModelInfoRequest())
     assert json.loads(info.default_sampling_params_json) == {"top_k": 1, "temperature": 3.0}
@@ -68,9 +66,7 @@ async def test_the_models_defaults_apply_and_the_context_fits_the_cache(launch, 
 
     # Each of these needs the whole cache.
     limits = (None, 100)
-    for complete in await asyncio.gather(
-        *(client.complete(request([5] * 2040, max_new_tokens=n)) for n in limits)
-    ):
+    for complete in await asyncio.gather(*(client.complete(request([5] * 2040, max_new_tokens=n)) for n in limits)):
         assert (complete.finish_reason, complete.completion_tokens) == ("length", 8)
 
 
@@ -94,9 +90,7 @@ async def test_a_port_in_use(launch, tiny):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         port = taken.getsockname()[1]
         process = launch.process("--model", tiny, "--port", port)
-        assert (
-            await process.error_line() == f"Error: cannot listen on 127.0.0.1:{port}: Address already in use"
-        )
+        assert await process.error_line() == f"Error: cannot listen on 127.0.0.1:{port}: Address already in use"
     assert process.popen.stdout.read() == ""
 
 

@@ -43,9 +43,7 @@ class _Prefill:
 
     def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
         keys, values = _gather(cache, self._slots)
-        out = scaled_dot_product_attention(
-            queries.transpose(0, 1)[None], keys, values, self._visible, enable_gqa=True
-        )
+        out = scaled_dot_product_attention(queries.transpose(0, 1)[None], keys, values, self._visible, enable_gqa=True)
         return out[0].transpose(0, 1)
 
 

@@ -85,9 +85,7 @@ class ModelFiles:
         try:
             return Path(snapshot_download(self._model, revision=revision, allow_patterns=list(names)))
         except GatedRepoError as error:
-            raise StartupError(
-                f"model {self._model} is gated; set HF_TOKEN to a token with access"
-            ) from error
+            raise StartupError(f"model {self._model} is gated; set HF_TOKEN to a token with access") from error
         except (HFValidationError, RepositoryNotFoundError) as error:
             raise self._not_found() from error
         except Exception as error:  # the hub's client lets its HTTP library's errors through

@@ -17,9 +17,7 @@ class Linear:
     bias: Tensor | None = None
 
     @classmethod
-    def load(
-        cls, weights: Weights, prefix: str, inputs: int, outputs: Mapping[str, int], bias: bool
-    ) -> "Linear":
+    def load(cls, weights: Weights, prefix: str, inputs: int, outputs: Mapping[str, int], bias: bool) -> "Linear":
         """Stack the projections named in `outputs`, which share an input, into one matrix product."""
         matrices = [weights.take(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()]
         if not bias:

@@ -21,9 +21,7 @@ class Attention:
         self._qkv = Linear.load(weights, prefix, hidden, sizes, bias)
         self._out = Linear.load(weights, prefix, q_size, {"o_proj": hidden}, bias)
 
-    def __call__(
-        self, x: Tensor, cache: Tensor, slots: Tensor, rotation: Rotation, attend: PagedAttention
-    ) -> Tensor:
+    def __call__(self, x: Tensor, cache: Tensor, slots: Tensor, rotation: Rotation, attend: PagedAttention) -> Tensor:
         qkv = self._qkv(x).view(len(x), -1, self._head_size)
         queries = self._kernels.rotate_and_store(qkv, rotation, cache, slots)
         return self._out(attend(queries, cache).flatten(1))

@@ -44,9 +44,7 @@ def server_info(settings: Settings, model: LoadedModel, started: datetime) -> pb
         max_total_num_tokens=model.cache_tokens,
         tokenspeed_version=VERSION,
     )
-    info.server_args.update(
-        asdict(settings) | {"device": model.device, "context_length": model.context_length}
-    )
+    info.server_args.update(asdict(settings) | {"device": model.device, "context_length": model.context_length})
     info.scheduler_info.update({"page_size": PAGE_SIZE, "kernels": model.kernels})
     info.start_time.FromDatetime(started)
     return info
@@ -84,6 +82,4 @@ def loads(settings: Settings, model: LoadedModel) -> pb.GetLoadsResponse:
         avg_utilization=rank.utilization,
     )
     now = datetime.now(UTC).isoformat()
-    return pb.GetLoadsResponse(
-        timestamp=now, version=VERSION, dp_rank_count=1, loads=[rank], aggregate=aggregate
-    )
+    return pb.GetLoadsResponse(timestamp=now, version=VERSION, dp_rank_count=1, loads=[rank], aggregate=aggregate)

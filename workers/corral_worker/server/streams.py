@@ -109,9 +109,7 @@ class Streams:
             if update.finish:
                 del self._live[update.request.id]
 
-    def abort(
-        self, request_id: str, code: grpc.StatusCode = grpc.StatusCode.ABORTED, message: str = "aborted"
-    ) -> bool:
+    def abort(self, request_id: str, code: grpc.StatusCode = grpc.StatusCode.ABORTED, message: str = "aborted") -> bool:
         if request_id not in self._live:
             return False
         stream, engine = self._live.pop(request_id)

@@ -17,6 +17,4 @@ class ConsistentHashing:
         key = next(filter(None, map(request.headers.get, _KEY_HEADERS)), None)
         if key is None:
             return random.choice(candidates)
-        return max(
-            candidates, key=lambda t: blake2b(f"{t.worker.spec.url} {key}".encode(), digest_size=8).digest()
-        )
+        return max(candidates, key=lambda t: blake2b(f"{t.worker.spec.url} {key}".encode(), digest_size=8).digest())
