@@ -1,3 +1,4 @@
+import re
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -17,7 +18,7 @@ def definitions(engine):
     """Each table's and index's SQL, as a set of clauses. Alembic's comparison misses partial indexes."""
     with engine.connect() as connection:
         rows = connection.exec_driver_sql("SELECT name, sql FROM sqlite_master WHERE tbl_name != 'alembic_version'")
-        return {name: {line.strip(" \t,") for line in (sql or "").splitlines()} for name, sql in rows}
+        return {name: set(re.split(r"\s*[,\n]\s*", sql or "")) for name, sql in rows}
 
 
 def test_the_migrations_give_the_declared_schema(tmp_path):

@@ -3,19 +3,21 @@
 import signal
 import sqlite3
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 
 import pytest
 import requests
 
-from corral.workflows.definitions import WORKFLOWS
+from corral.fleet.job_control import WORKFLOWS
+from corral.workflows.definitions import WORKER_WORKFLOWS
 from tests.support.corral import FAST_PROBES, MODEL, content, steps
 from tests.support.waiting import wait_for
 
-CRASH_POINTS = [
-    (workflow.name, step) for workflow in WORKFLOWS.values() for step in ["accepted", *(s.name for s in workflow.steps)]
-]
+
+def crash_points(workflows):
+    return [(name, step) for name in workflows for step in ["accepted", *(s.name for s in WORKFLOWS[name].steps)]]
 
 
 def begin(workflow, corral, engine):
@@ -42,16 +44,21 @@ def stored_job_states(corral, workflow):
         return [state for (state,) in connection.execute("SELECT state FROM jobs WHERE workflow = ?", [workflow])]
 
 
-@pytest.mark.parametrize(("workflow", "step"), CRASH_POINTS)
-def test_a_restart_finishes_the_job(start_corral, grpc_engine, workflow, step):
-    engine = grpc_engine()
+def crash_and_restart(start_corral, workflow, step, prepare):
+    """The restarted control plane, and the job, which has succeeded."""
     doomed = start_corral(*FAST_PROBES, program=[sys.executable, "-m", "tests.workflows.crashing", workflow, step])
-    trigger = begin(workflow, doomed, engine)
-    with suppress(requests.RequestException):
-        trigger()
-    if step == "accepted":
-        wait_for(lambda: stored_job_states(doomed, workflow))
-        doomed.kill()
+    trigger = prepare(doomed)
+
+    def trigger_quietly():
+        with suppress(requests.RequestException):
+            return trigger()
+
+    with ThreadPoolExecutor() as pool:
+        triggered = pool.submit(trigger_quietly)
+        if step == "accepted":
+            wait_for(lambda: stored_job_states(doomed, workflow))
+            doomed.kill()
+        triggered.result()
     assert doomed.wait() == -signal.SIGKILL
     order = ["accepted", *(s.name for s in WORKFLOWS[workflow].steps)]
     assert (stored_job_states(doomed, workflow) == ["succeeded"]) == (step == order[-1])
@@ -65,7 +72,38 @@ def test_a_restart_finishes_the_job(start_corral, grpc_engine, workflow, step):
     assert done_before == order[1 : order.index(step) + 1]
     kinds = [event["kind"] for event in corral.get("/events")["events"] if event["job_id"] == job["id"]]
     assert len(kinds) == len(set(kinds)), "no effect is committed twice"
+    return corral, job
 
+
+@pytest.mark.parametrize(("workflow", "step"), crash_points(sorted(WORKFLOWS.keys() - WORKER_WORKFLOWS.keys())))
+def test_a_restart_finishes_a_job_that_starts_others(start_corral, http_engine, workflow, step):
+    old, new = http_engine(), http_engine()
+
+    def prepare(corral):
+        corral.add(old.url)
+        if workflow == "maintain":
+            return lambda: corral.accept("POST", "/maintenance", {"action": "drain", "pool": "default"})
+        with closing(sqlite3.connect(corral.data_dir / "corral.db", isolation_level=None)) as connection:
+            # As if an earlier file had brought it, which here would have set off the crash.
+            connection.execute("UPDATE workers SET source = 'file', revision = revision + 1")
+            connection.execute("UPDATE registry SET revision = revision + 1")
+        document = {"pools": {"chat": {"workers": [new.url]}}, "models": {MODEL: {"aliases": ["default"]}}}
+        return lambda: corral.accept("PUT", "/fleet?prune=true", document)
+
+    corral, job = crash_and_restart(start_corral, workflow, step, prepare)
+    workers = [(worker["url"], worker["status"]) for worker in corral.get("/workers")["workers"]]
+    children = [child["workflow"] for child in corral.get(f"/jobs?parent_id={job['id']}")["jobs"]]
+    if workflow == "maintain":
+        assert (workers, children) == ([(old.url, "drained")], ["drain"])
+    else:
+        assert (workers, children) == ([(new.url, "ready")], ["remove", "register"])
+        assert corral.chat("default").ok
+
+
+@pytest.mark.parametrize(("workflow", "step"), crash_points(WORKER_WORKFLOWS))
+def test_a_restart_finishes_a_workers_job(start_corral, grpc_engine, workflow, step):
+    engine = grpc_engine()
+    corral, job = crash_and_restart(start_corral, workflow, step, lambda doomed: begin(workflow, doomed, engine))
     workers = corral.get("/workers")["workers"]
     status = {"drain": "drained", "remove": None}.get(workflow, "ready")
     assert [(w["id"], w["status"], w["load"]) for w in workers] == ([(job["worker_id"], status, 0)] if status else [])

@@ -12,7 +12,7 @@ from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
-from corral.admin import events, health, jobs, models, workers
+from corral.admin import events, fleets, health, jobs, models, workers
 from corral.admin.inputs import AnyRequest, query_names, refuse_unknown_query
 from corral.admin.openapi import describe_errors
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
@@ -25,7 +25,14 @@ _MAX_BODY_BYTES = 1 << 20
 
 def create_admin(fleet: Fleet) -> Litestar:
     return Litestar(
-        route_handlers=[workers.routes, jobs.routes, models.routes, events.routes, health.routes],
+        route_handlers=[
+            workers.routes,
+            fleets.routes,
+            jobs.routes,
+            models.routes,
+            events.routes,
+            health.routes,
+        ],
         dependencies={"fleet": Provide(lambda: fleet, sync_to_thread=False)},
         before_request=refuse_unknown_query,
         exception_handlers={Exception: _error_response},

@@ -20,10 +20,12 @@ async def body_as(request: AnyRequest, shape: type[T]) -> T:
     return decode(await request.body(), shape)
 
 
-def takes(shape: type, *, required: bool = True) -> type[Operation]:
+def takes(
+    shape: type, *, required: bool = True, media_types: tuple[str, ...] = ("application/json",)
+) -> type[Operation]:
     """An `operation_class` that documents the handler's body."""
     (root,), definitions = msgspec.json.schema_components([shape], ref_template="{name}")
-    content = {"application/json": OpenAPIMediaType(schema=_inlined(root, definitions))}
+    content = dict.fromkeys(media_types, OpenAPIMediaType(schema=_inlined(root, definitions)))
 
     @dataclass
     class WithBody(Operation):

@@ -13,10 +13,10 @@ from corral.admin.views import Limit, Offset, moment
 from corral.domain.decoding import suggestion
 from corral.domain.errors import InvalidRequest
 from corral.domain.jobs import Job, JobState, StepState
-from corral.fleet import commands
+from corral.fleet import job_control
+from corral.fleet.job_control import WORKFLOWS
 from corral.fleet.service import Fleet
 from corral.store import jobs
-from corral.workflows.definitions import WORKFLOWS
 
 
 class StepInfo(Struct):
@@ -35,6 +35,7 @@ class JobInfo(Struct):
     workflow: str
     state: JobState
     error: str | None
+    parent_id: str | None
     worker_id: str | None
     worker_url: str | None
     params: dict[str, Any]
@@ -73,6 +74,7 @@ async def list_jobs(
     job_state: Annotated[JobState | None, QueryParameter(name="state")] = None,
     workflow: FromQuery[str | None] = None,
     worker_id: FromQuery[str | None] = None,
+    parent_id: FromQuery[str | None] = None,
     limit: Limit = 100,
     offset: Offset = 0,
 ) -> JobList:
@@ -80,8 +82,15 @@ async def list_jobs(
     if workflow is not None and workflow not in WORKFLOWS:
         raise InvalidRequest(f"Unknown workflow {workflow!r}. {suggestion(workflow, WORKFLOWS)}", param="workflow")
     worker_id = worker_id and checked_id(worker_id, "worker")
+    parent_id = parent_id and checked_id(parent_id, "job")
     found, total = await fleet.read(
-        jobs.page, limit=limit, offset=offset, state=job_state, workflow=workflow, worker_id=worker_id
+        jobs.page,
+        limit=limit,
+        offset=offset,
+        state=job_state,
+        workflow=workflow,
+        worker_id=worker_id,
+        parent_id=parent_id,
     )
     return JobList([job_view(job) for job in found], total)
 
@@ -95,13 +104,13 @@ async def get_job(fleet: NamedDependency[Fleet], job_id: FromPath[str]) -> JobIn
 @post("/jobs/{job_id:str}/retry", status_code=202, operation_id="retry_job")
 async def retry_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id: FromPath[str]) -> JobInfo:
     """Run a failed or cancelled job again, from the step at which it stopped."""
-    return job_view(await fleet.run(commands.retry_job, checked_id(job_id, "job"), actor(request)))
+    return job_view(await fleet.run(job_control.retry, checked_id(job_id, "job"), actor(request)))
 
 
 @post("/jobs/{job_id:str}/cancel", status_code=202, operation_id="cancel_job")
 async def cancel_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id: FromPath[str]) -> JobInfo:
     """Stop a job. A pending worker becomes `failed`; a draining one goes on draining."""
-    return job_view(await fleet.run(commands.cancel_job, checked_id(job_id, "job"), actor(request)))
+    return job_view(await fleet.run(job_control.cancel, checked_id(job_id, "job"), actor(request)))
 
 
 @get("/workflows", operation_id="list_workflows")
@@ -127,6 +136,7 @@ def job_view(job: Job) -> JobInfo:
         workflow=job.workflow,
         state=job.state,
         error=job.error,
+        parent_id=job.parent_id,
         worker_id=job.worker_id,
         worker_url=job.worker_url,
         params=job.params,

@@ -30,6 +30,7 @@ class WorkerInfo(Struct):
     model_id: str | None
     models: list[ModelSpec]
     worker_type: Role
+    pool: str
     connection_mode: ConnectionMode | None
     runtime_type: str
     engine_version: str | None
@@ -107,6 +108,7 @@ def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
         model_id=next(iter(worker.model_ids), None),
         models=served or list(spec.models),
         worker_type=spec.worker_type,
+        pool=spec.pool,
         connection_mode=worker.endpoint.address.mode or spec.connection_mode,
         runtime_type=facts.runtime_type if facts else spec.runtime_type,
         engine_version=facts.version if facts else None,
@@ -127,12 +129,11 @@ def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
 
 
 def job_status_view(job: Job) -> JobStatus:
-    waiting_for = next((step.note or step.error for step in job.steps.values() if step.state == "waiting"), None)
     return JobStatus(
         job_id=job.id,
         job_type=_SMG_JOB_TYPES.get(job.workflow, "UpdateWorker"),
         worker_url=job.worker_url,
         status=_SMG_JOB_STATUSES.get(job.state, job.state),
-        message=job.error or waiting_for,
+        message=job.error or job.waiting_for,
         timestamp=int(job.finished_at or job.created_at),
     )

@@ -18,13 +18,11 @@ from corral.admin.worker_views import (
     worker_view,
 )
 from corral.domain.decoding import Input, convert
-from corral.domain.specs import DrainOptions, WorkerPatch, WorkerRequest
+from corral.domain.specs import API_SOURCE, DrainOptions, WorkerPatch, WorkerRequest
 from corral.domain.workers import Status
 from corral.fleet import commands
 from corral.fleet.service import Fleet
 from corral.store import jobs, workers
-
-_SOURCE = "api"
 
 
 @get("/", operation_id="list_workers")
@@ -32,6 +30,7 @@ async def list_workers(
     fleet: NamedDependency[Fleet],
     model: FromQuery[str | None] = None,
     status: FromQuery[Status | None] = None,
+    pool: FromQuery[str | None] = None,
 ) -> WorkerList:
     """Every worker, from the moment it is accepted."""
     traffic = await fleet.traffic()
@@ -40,7 +39,7 @@ async def list_workers(
     if model is not None:
         served = snapshot.find_model(model)
         found = list(served.workers) if served else []
-    found = [worker for worker in found if status in (None, worker.status)]
+    found = [worker for worker in found if status in (None, worker.status) and pool in (None, worker.spec.pool)]
     roles = Counter(worker.spec.worker_type for worker in found)
     stats = WorkerStats(roles["regular"], roles["encode"], roles["prefill"], roles["decode"])
     return WorkerList([worker_view(worker, traffic(worker.id)) for worker in found], len(found), stats)
@@ -68,7 +67,7 @@ async def add_worker(fleet: NamedDependency[Fleet], request: AnyRequest) -> Resp
     """Register a worker. Its engine need not be up yet."""
     wanted = await body_as(request, WorkerRequest)
     # A pending worker is nothing to a router, so the reply need not wait for a snapshot.
-    acceptance = acceptance_view(await fleet.database.write(commands.add, wanted, _SOURCE, actor(request)))
+    acceptance = acceptance_view(await fleet.database.write(commands.add, wanted, API_SOURCE, actor(request)))
     return Response(acceptance, status_code=202, headers={"Location": acceptance.location})
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
+from corral.app.fleet_commands import apply, export
 from corral.app.job_commands import jobs
-from corral.app.settings import Settings, option, settings_options
+from corral.app.settings import ServerCommand, Settings, option, settings_options
 from corral.app.worker_commands import workers
 from corral.domain.errors import CorralError, StartupError
 
@@ -26,7 +27,11 @@ class _Commands(click.Group):
         return super().get_command(ctx, cmd_name)
 
 
-@click.group(cls=_Commands, commands=[workers, jobs], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    commands=[workers, jobs, apply, export],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="corral")
 def main() -> None:
     """A control plane for fleets of LLM inference workers.
@@ -35,7 +40,7 @@ def main() -> None:
     """
 
 
-@main.command()
+@main.command(cls=ServerCommand)
 @settings_options
 def serve(**settings: Any) -> None:
     """Run the API, the job runner and the router, on one port."""
@@ -45,7 +50,7 @@ def serve(**settings: Any) -> None:
         serving.serve(Settings(**settings))
 
 
-@main.command()
+@main.command(cls=ServerCommand)
 @option("model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub name or a folder.")
 @option("topology", default="2", help="The number of local workers.")
 @option("devices", default="auto", help="Devices to deal out to them, such as cuda:0,cuda:1.")

@@ -35,18 +35,20 @@ class Client:
     def __init__(self, server: str, admin_key: str | None, as_json: bool) -> None:
         self.as_json = as_json
         self._server = (server if "://" in server else f"http://{server}").rstrip("/")
-        self._headers = {"Content-Type": "application/json"}
+        self._headers = {}
         if admin_key:
             self._headers["Authorization"] = f"Bearer {admin_key}"
 
-    def call(self, method: str, path: str, body: Any = None, **query: Any) -> Any:
+    def call(
+        self, method: str, path: str, body: Any = None, content_type: str = "application/json", **query: Any
+    ) -> Any:
         given = {name: value for name, value in query.items() if value is not None}
         url = self._server + path + (f"?{urlencode(given)}" if given else "")
         data = None if body is None else json.dumps(body).encode()
         try:
             proxies: dict[str, str] | None = {} if is_loopback(urlsplit(url).hostname or "") else None
             opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
-            request = urllib.request.Request(url, data, self._headers, method=method)
+            request = urllib.request.Request(url, data, {"Content-Type": content_type, **self._headers}, method=method)
             with opener.open(request, timeout=_TIMEOUT_SECS) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
@@ -60,7 +62,10 @@ class Client:
     def show(self, document: Any, as_text: Callable[[], str]) -> None:
         click.echo(json.dumps(document, indent=2) if self.as_json else as_text())
 
-    def wait(self, job_id: str) -> dict[str, Any]:
+    def remark(self, text: str) -> None:
+        click.echo(text, err=self.as_json)
+
+    def wait(self, job_id: str, *, show_failed: bool = True) -> dict[str, Any]:
         """The job, once it has succeeded."""
         progress = JobProgress(to_stderr=True)
         answered_at = time.monotonic()
@@ -76,7 +81,7 @@ class Client:
                     raise
             time.sleep(_POLL_SECS)
         if job["state"] != "succeeded":
-            if self.as_json:
+            if self.as_json and show_failed:
                 click.echo(json.dumps(job, indent=2))
             raise click.ClickException(f"Job {short(job_id)} {job['state']}: {job['error']}")
         return job
@@ -115,6 +120,10 @@ class ListingGroup(click.Group):
             at = next(index for index, argument in enumerate(args) if argument in self.commands)
             args = [args[at], *args[:at], *args[at + 1 :]]
         return super().parse_args(ctx, args)
+
+
+def follow_hint(job_id: str) -> str:
+    return f"Follow it with `corral jobs get {short(job_id)} --wait`"
 
 
 def only_match(ids: list[str], reference: str, kind: str) -> str:

@@ -24,13 +24,14 @@ def jobs() -> None:
 @click.option("--state", help="Only jobs in this state.")
 @click.option("--workflow", help="Only jobs of this workflow.")
 @click.option("--worker", help="Only this worker's jobs.")
+@click.option("--parent", help="Only the jobs that this job started.")
 @click.option("--limit", default=20, show_default=True)
 @click.option("--offset", default=0)
-def list_jobs(client: Client, worker: str | None, **query: Any) -> None:
+def list_jobs(client: Client, worker: str | None, parent: str | None, **query: Any) -> None:
     """List the jobs, newest first."""
     # A whole id may be that of a worker that is gone.
     worker_id = worker if worker is None or _is_whole_id(worker) else find_worker(client, worker)
-    listing = client.call("GET", "/jobs", worker_id=worker_id, **query)
+    listing = client.call("GET", "/jobs", worker_id=worker_id, parent_id=parent and _find_job(client, parent), **query)
     rows = [("ID", "WORKFLOW", "STATE", "WORKER", "CREATED", "NOTE")]
     rows += [
         (
@@ -98,7 +99,7 @@ def _show(client: Client, job: dict[str, Any]) -> None:
         (s["name"], s["attempts"], describe_step(s), json.dumps(s["output"]) if s["output"] else "")
         for s in job["steps"]
     ]
-    heading = f"Job {job['id']}: {job['workflow']} of {job['worker_url']}, {job['state']}"
+    heading = f"Job {job['id']}: {job['workflow']} of {job['worker_url'] or 'the fleet'}, {job['state']}"
     client.show(job, lambda: heading + (f": {job['error']}" if job["error"] else "") + f"\n\n{table(rows)}")
 
 

@@ -16,6 +16,7 @@ import uvloop
 
 from corral.app.data_dir import DataDir
 from corral.app.settings import Settings
+from corral.app.startup_fleet import apply_at_start
 from corral.app.wiring import ControlPlane, control_plane
 from corral.domain.address import Address
 from corral.domain.errors import StartupError
@@ -56,6 +57,7 @@ async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket,
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     async with control_plane(settings, data_dir, Address("http", *listener.getsockname()[:2])) as plane:
+        await apply_at_start(settings, plane.fleet)
         server = _Server(
             uvicorn.Config(
                 plane.front,

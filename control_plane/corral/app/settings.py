@@ -24,6 +24,31 @@ class _Duration(click.FloatRange):
         return number
 
 
+class _Words(click.types.StringParamType):
+    """The type of a flag that may be repeated, and takes all the words up to the next flag."""
+
+    def __init__(self, metavar: str) -> None:
+        self._metavar = metavar
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return self._metavar
+
+
+class ServerCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # click gives a flag a fixed number of values, so `--flag a b` is rewritten as `--flag a --flag b`.
+        greedy = {flag for param in self.params if isinstance(param.type, _Words) for flag in param.opts}
+        rewritten: list[str] = []
+        flag = None
+        for word in args:
+            if word.startswith("-"):
+                flag = word.partition("=")[0]
+            elif flag in greedy and rewritten[-1] != flag:
+                rewritten.append(flag)
+            rewritten.append(word)
+        return super().parse_args(ctx, rewritten)
+
+
 _POSITIVE = _Duration(min=0, min_open=True)
 _COUNT = click.IntRange(min=1)
 
@@ -52,6 +77,14 @@ class Settings:
     policy: PolicyName = _setting(
         "least_load", click.Choice(POLICY_NAMES, case_sensitive=False), "Policy for models that have none."
     )
+
+    fleet: Path | None = _setting(None, click.Path(path_type=Path), "A fleet file to apply at start, without pruning.")
+    worker_urls: tuple[str, ...] = _setting((), _Words("URL..."), "Workers to register.")
+    encode: tuple[str, ...] = _setting((), _Words("URL [PORT|none]"), "An encode worker, and its bootstrap port.")
+    prefill: tuple[str, ...] = _setting((), _Words("URL [PORT|none]"), "A prefill worker, and its bootstrap port.")
+    decode: tuple[str, ...] = _setting((), _Words("URL"), "A decode worker.")
+    pd_disaggregation: bool = _setting(False, bool, "Refuse to start without prefill and decode workers.")
+    epd_disaggregation: bool = _setting(False, bool, "The same, and encode workers too.")
 
     worker_startup_timeout_secs: float = _setting(1800, _POSITIVE, "How long registration waits for an engine.")
     worker_startup_check_interval: float = _setting(2, _POSITIVE, "Longest pause in that wait, in seconds.")
@@ -95,7 +128,7 @@ def option(name: str, **attributes: Any) -> Callable[[Command], Command]:
 def settings_options(command: Command) -> Command:
     for setting in reversed(fields(Settings)):
         kind, default = setting.metadata["type"], setting.default
-        shape = {"is_flag": True} if kind is bool else {"type": kind}
+        shape = {"is_flag": True} if kind is bool else {"type": kind, "multiple": isinstance(kind, _Words)}
         help = setting.metadata["help"]
         command = option(setting.name, default=default, help=help, show_default=not callable(default), **shape)(command)
     return command

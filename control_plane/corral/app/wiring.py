@@ -21,6 +21,7 @@ from corral.domain.address import Address, is_loopback
 from corral.engines.http import HttpPool
 from corral.fleet import processes
 from corral.fleet.feed import SnapshotFeed
+from corral.fleet.job_control import WORKFLOWS
 from corral.fleet.prober import HealthPolicy, Prober
 from corral.fleet.reporter import Reporter
 from corral.fleet.service import Fleet
@@ -36,7 +37,6 @@ from corral.store import jobs, keys, routers, tokenizers
 from corral.store.database import Changes, Database, StoreUnavailable
 from corral.store.sealing import Sealer
 from corral.store.sqlite import open_sqlite
-from corral.workflows.definitions import WORKFLOWS
 from corral.workflows.services import Services
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,7 @@ def _job_loops(settings: Settings, database: Database, http: HttpPool, process_i
         startup_timeout_secs=settings.worker_startup_timeout_secs,
         startup_check_interval_secs=settings.worker_startup_check_interval,
         probe_timeout_secs=settings.health_check_timeout_secs,
+        drain_timeout_secs=settings.drain_timeout_secs,
         default_policy=settings.policy,
     )
     runner = Runner(database, WORKFLOWS.values(), services, process_id)

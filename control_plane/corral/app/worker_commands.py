@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import click
@@ -10,6 +11,7 @@ import click
 from corral.app.client import (
     Client,
     ListingGroup,
+    follow_hint,
     has_terminal,
     only_match,
     short,
@@ -53,13 +55,38 @@ def _drain_options(command: Command) -> Command:
     return command
 
 
+def _worker_or_selector(command: Command) -> Command:
+    @click.argument("worker", required=False)
+    @click.option("--pool", help="In place of WORKER: the workers of this pool.")
+    @click.option("--selector", "labels", multiple=True, metavar="NAME=VALUE", help="Or those with all these labels.")
+    @click.option("--max-unavailable", type=int, help="How many of them may be out of service at a time.")
+    @wraps(command)
+    def selecting(
+        client: Client,
+        worker: str | None,
+        pool: str | None,
+        labels: tuple[str, ...],
+        max_unavailable: int | None,
+        **rest: Any,
+    ) -> None:
+        selector = _given(
+            {"pool": pool, "labels": _pairs(labels, "--selector") or None, "max_unavailable": max_unavailable}
+        )
+        if (worker is None) == (not selector):
+            raise click.UsageError("Name one WORKER, or select workers with --pool or --selector")
+        command(client, worker, selector, **rest)
+
+    return selecting
+
+
 @workers.command("list")
 @with_client
 @click.option("--model", help="Only this model's workers.")
 @click.option("--status", help="Only workers with this status.")
-def list_workers(client: Client, model: str | None, status: str | None) -> None:
+@click.option("--pool", help="Only this pool's workers.")
+def list_workers(client: Client, **filters: Any) -> None:
     """List the workers."""
-    listing = client.call("GET", "/workers", model=model, status=status)
+    listing = client.call("GET", "/workers", **filters)
     rows = [("ID", "URL", "STATUS", "ROLE", "ENGINE", "MODELS", "LOAD", "REQUESTS", "NOTE")]
     rows += [
         (
@@ -76,7 +103,7 @@ def list_workers(client: Client, model: str | None, status: str | None) -> None:
         )
         for w in listing["workers"]
     ]
-    empty = "No workers match." if model or status else "No workers yet. Add one with `corral workers add URL`."
+    empty = "No workers match." if any(filters.values()) else "No workers yet. Add one with `corral workers add URL`."
     client.show(listing, lambda: table(rows) if listing["workers"] else empty)
 
 
@@ -94,6 +121,7 @@ def get(client: Client, worker: str) -> None:
 @with_client
 @click.argument("url")
 @click.option("--role", type=click.Choice(ROLES, case_sensitive=False))
+@click.option("--pool", help="The pool that it belongs to.")
 @click.option("--runtime", help="The engine's kind, if it should not be detected.")
 @click.option("--model", "models", multiple=True, help="Route only this model, or name the engine's only one.")
 @_spec_options
@@ -102,6 +130,7 @@ def add(
     client: Client,
     url: str,
     role: str | None,
+    pool: str | None,
     runtime: str | None,
     models: tuple[str, ...],
     wait: bool,
@@ -111,6 +140,7 @@ def add(
     own = {
         "url": url,
         "worker_type": role,
+        "pool": pool,
         "runtime_type": runtime,
         "models": [{"id": name} for name in models],
     }
@@ -132,22 +162,31 @@ def update(client: Client, worker: str, removed: tuple[str, ...], wait: bool, **
 
 @workers.command()
 @with_client
-@click.argument("worker")
+@_worker_or_selector
 @_drain_options
 @wait_option
-def drain(client: Client, worker: str, yes: bool, wait: bool, **options: Any) -> None:
+def drain(client: Client, worker: str | None, selector: dict[str, Any], yes: bool, wait: bool, **options: Any) -> None:
     """Send a worker no new requests, and let its running ones finish."""
-    path = _confirmed_path(client, worker, yes)
-    _report(client, client.call("POST", f"{path}/drain", _given(options)), wait)
+    if worker is None:
+        _maintain(client, {"action": "drain", **selector, **_given(options)}, yes, wait)
+    else:
+        _report(
+            client,
+            client.call("POST", f"{_confirmed_path(client, worker, yes)}/drain", _given(options)),
+            wait,
+        )
 
 
 @workers.command()
 @with_client
-@click.argument("worker")
+@_worker_or_selector
 @wait_option
-def resume(client: Client, worker: str, wait: bool) -> None:
+def resume(client: Client, worker: str | None, selector: dict[str, Any], wait: bool) -> None:
     """Put a worker back in service."""
-    _report(client, client.call("POST", f"/workers/{find_worker(client, worker)}/resume"), wait)
+    if worker is None:
+        _maintain(client, {"action": "resume", **selector}, True, wait)
+    else:
+        _report(client, client.call("POST", f"/workers/{find_worker(client, worker)}/resume"), wait)
 
 
 @workers.command()
@@ -183,13 +222,33 @@ def _confirmed_path(client: Client, worker: str, yes: bool) -> str:
 def _spec_fields(
     labels: tuple[str, ...], priority: int | None, cost: float | None, api_key_env: str | None
 ) -> dict[str, Any]:
-    if malformed := [label for label in labels if "=" not in label]:
-        raise click.BadParameter(f"{malformed[0]!r} is not NAME=VALUE", param_hint="--label")
     api_key = os.environ.get(api_key_env) if api_key_env else None
     if api_key_env and not api_key:
         raise click.BadParameter(f"the variable {api_key_env} is not set", param_hint="--api-key-env")
-    pairs = dict(label.split("=", 1) for label in labels)
-    return _given({"labels": pairs, "priority": priority, "cost": cost, "api_key": api_key})
+    return _given({"labels": _pairs(labels, "--label"), "priority": priority, "cost": cost, "api_key": api_key})
+
+
+def _pairs(labels: tuple[str, ...], flag: str) -> dict[str, str]:
+    if malformed := [label for label in labels if "=" not in label]:
+        raise click.BadParameter(f"{malformed[0]!r} is not NAME=VALUE", param_hint=flag)
+    return dict(label.split("=", 1) for label in labels)
+
+
+def _maintain(client: Client, request: dict[str, Any], yes: bool, wait: bool) -> None:
+    if (
+        not yes
+        and has_terminal()
+        and (warning := client.call("POST", "/maintenance", request, dry_run=True)["warning"])
+    ):
+        click.confirm(f"{warning}. Go on?", abort=True, err=True)
+    accepted = client.call("POST", "/maintenance", request)
+    if accepted["warning"]:
+        click.echo(f"Warning: {accepted['warning']}", err=True)
+    what = f"Rolling {request['action']} of {len(accepted['worker_ids'])} worker(s)"
+    if wait:
+        client.show(client.wait(accepted["job_id"]), lambda: f"{what}: done")
+    else:
+        client.show(accepted, lambda: f"{what}: accepted. {follow_hint(accepted['job_id'])}")
 
 
 def _given(fields: dict[str, Any]) -> dict[str, Any]:
@@ -206,5 +265,5 @@ def _report(client: Client, accepted: dict[str, Any], wait: bool) -> None:
     else:
         client.show(
             accepted,
-            lambda: f"{worker}: accepted. Follow it with `corral jobs get {short(accepted['job_id'])} --wait`",
+            lambda: f"{worker}: accepted. {follow_hint(accepted['job_id'])}",
         )

@@ -35,9 +35,10 @@ def decode(body: bytes, into: type[T]) -> T:
     return convert(document, into)
 
 
-def convert(document: Any, into: type[T]) -> T:
+def convert(document: Any, into: type[T], *, from_text: bool = False) -> T:
+    """With `from_text`, numbers and booleans may be given as strings."""
     try:
-        return msgspec.convert(_checked(document, _shape(cast(Hashable, into)), ""), into)
+        return msgspec.convert(_checked(document, _shape(cast(Hashable, into)), ""), into, strict=not from_text)
     except msgspec.ValidationError as error:
         raise invalid_field(error) from None
 

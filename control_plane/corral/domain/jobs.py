@@ -28,6 +28,8 @@ class StepRecord(Struct, omit_defaults=True):
 class Job:
     id: str
     workflow: str
+    #: The job that started this one.
+    parent_id: str | None
     worker_id: str | None
     #: Kept so that history still reads well once the worker is gone.
     worker_url: str | None
@@ -45,6 +47,10 @@ class Job:
     @property
     def is_open(self) -> bool:
         return self.state in OPEN_STATES
+
+    @property
+    def waiting_for(self) -> str | None:
+        return next((step.note or step.error for step in self.steps.values() if step.state == "waiting"), None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from corral.domain.errors import NotFound
-from corral.domain.specs import ModelSettings, Role
+from corral.domain.specs import Maintenance, ModelSettings, Role
 from corral.domain.workers import Worker
 
 
@@ -82,3 +82,14 @@ class Snapshot:
         if not alone:
             return None
         return f"{worker.spec.url} is the last ready {role} worker of {', '.join(alone)}"
+
+    def maintenance_warning(self, wanted: Maintenance) -> str | None:
+        if wanted.action != "drain":
+            return None
+        exposed = []
+        for model in self.models.values():
+            ready = model.ready_workers("regular")
+            within_limit = len(ready) <= (wanted.max_unavailable or len(ready))
+            if ready and within_limit and all(wanted.selects(worker.spec) for worker in ready):
+                exposed.append(model.id)
+        return f"This can leave {', '.join(exposed)} with no ready worker" if exposed else None

@@ -17,6 +17,9 @@ Runtime = Literal["unspecified", "vllm", "sglang", "llamacpp", "tokenspeed", "tr
 ROLES: tuple[Role, ...] = get_args(Role)
 POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
 POLICY_LABEL = "policy"
+DEFAULT_POOL = "default"
+# Where a worker came from. Each source prunes only its own.
+API_SOURCE, FILE_SOURCE, FLAGS_SOURCE, UP_SOURCE = "api", "file", "flags", "up"
 
 Name = Annotated[str, Meta(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f]*$(?!\n)")]
 Text = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]*$")]
@@ -27,9 +30,9 @@ Priority = Annotated[int, Meta(ge=0, le=1_000_000, description="Higher tiers get
 Cost = Annotated[float, Meta(gt=0, le=1_000_000, description="Multiplies the load that least_load sees.")]
 
 
-def _check_api_key(key: object) -> None:
+def check_api_key(key: object, name: str = "api_key") -> None:
     if isinstance(key, str) and not re.fullmatch(r"[!-~]+", key):
-        raise InvalidRequest("api_key must be printable ASCII with no spaces or line breaks", param="api_key")
+        raise InvalidRequest(f"{name} must be printable ASCII with no spaces or line breaks", param="api_key")
 
 
 class ModelSpec(Input, frozen=True, omit_defaults=True):
@@ -54,11 +57,10 @@ class HealthSpec(Input, frozen=True, omit_defaults=True):
     unsupported: ClassVar = frozenset({"drain_settle_secs"})
 
 
-class WorkerSpec(Input, frozen=True):
-    """A worker as the operator wants it, less its key. This is what is stored and shown."""
+class WorkerFields(Input, frozen=True):
+    """What is said of a worker in the same way by REST and in a fleet file."""
 
     url: str
-    worker_type: Role = "regular"
     connection_mode: ConnectionMode | None = None
     runtime_type: Runtime = "unspecified"
     models: tuple[ModelSpec, ...] = ()
@@ -67,6 +69,13 @@ class WorkerSpec(Input, frozen=True):
     cost: Cost = 1.0
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     health: HealthSpec = HealthSpec()
+
+
+class WorkerSpec(WorkerFields, frozen=True):
+    """A worker as the operator wants it, less its key. This is what is stored and shown."""
+
+    worker_type: Role = "regular"
+    pool: Name = DEFAULT_POOL
 
     def normalized(self) -> "WorkerSpec":
         """Check what types cannot, and give the URL its one spelling."""
@@ -110,7 +119,7 @@ class WorkerRequest(WorkerSpec, frozen=True):
     )
 
     def __post_init__(self) -> None:
-        _check_api_key(self.api_key)
+        check_api_key(self.api_key)
 
     def spec(self) -> WorkerSpec:
         return WorkerSpec(**{name: getattr(self, name) for name in WorkerSpec.__struct_fields__}).normalized()
@@ -126,7 +135,7 @@ class WorkerPatch(Input, frozen=True):
     api_key: ApiKey | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
-        _check_api_key(self.api_key)
+        check_api_key(self.api_key)
 
     def applied_to(self, spec: WorkerSpec) -> WorkerSpec:
         labels = spec.labels | (self.labels or {})
@@ -146,6 +155,24 @@ class DrainOptions(Input, frozen=True):
     timeout_secs: Annotated[float, Meta(ge=0, le=7 * 86_400)] | None = None
     force: bool = False
     reason: Text | None = None
+
+
+class Maintenance(DrainOptions, frozen=True, kw_only=True):
+    """Drain or resume the workers that are in `pool` and have all of `labels`."""
+
+    action: Literal["drain", "resume"]
+    pool: Name | None = None
+    labels: dict[Name, Text] = msgspec.field(default_factory=dict)
+    max_unavailable: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.pool is None and not self.labels:
+            raise InvalidRequest("Select the workers by pool, labels or both", param="pool")
+        if self.action == "resume" and (self.force or self.reason or self.timeout_secs is not None):
+            raise InvalidRequest("force, reason and timeout_secs are for a drain", param="action")
+
+    def selects(self, spec: WorkerSpec) -> bool:
+        return self.pool in (None, spec.pool) and self.labels.items() <= spec.labels.items()
 
 
 class RolePolicies(Input, frozen=True, omit_defaults=True):

@@ -75,6 +75,8 @@ class Worker:
     spec: WorkerSpec
     api_key: str | None = field(repr=False)
     key_lost: bool
+    #: The variable that a fleet file took the key from.
+    api_key_env: str | None
     #: Rises with each command that outdates running jobs and probes.
     generation: int
     lifecycle: Lifecycle

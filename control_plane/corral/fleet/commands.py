@@ -11,15 +11,16 @@ from corral.domain.address import parse_address
 from corral.domain.errors import Conflict, InvalidRequest
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Model, Snapshot
-from corral.domain.specs import DrainOptions, ModelSettings, WorkerPatch, WorkerRequest
+from corral.domain.specs import DrainOptions, ModelSettings, WorkerPatch, WorkerRequest, WorkerSpec
 from corral.domain.workers import Worker
 from corral.jobs import transitions
 from corral.jobs.workflow import Workflow
 from corral.store import events, jobs, models, snapshots, workers
 from corral.store.database import Transaction
-from corral.workflows.definitions import DRAIN, REFRESH, REGISTER, REMOVE, RESUME, UPDATE, WORKFLOWS, steers
+from corral.workflows.definitions import DRAIN, REFRESH, REGISTER, REMOVE, RESUME, UPDATE, WORKER_WORKFLOWS, steers
 
 _OUT_OF_SERVICE = ("draining", "drained")
+_PROBED_FIELDS = ("url", "connection_mode", "runtime_type", "models")
 
 
 @dataclass(frozen=True)
@@ -31,15 +32,30 @@ class Accepted:
 def add(tx: Transaction, request: WorkerRequest, source: str, actor: str) -> Accepted:
     spec = request.spec()
     existing = workers.find_by_url(tx, spec.url)
-    if existing is None:
-        worker = workers.insert(tx, spec, request.api_key, source)
-        return _start(tx, REGISTER, worker, "worker.added", "was added", actor)
-    if _open_job(tx, existing, REMOVE) is None:
+    if existing and not _open_job(tx, existing, REMOVE):
         message = f"{spec.url} is already registered as {existing.spec.url} (id {existing.id}, {existing.status})"
         raise Conflict(message, code="worker_already_exists", param="url")
-    # Put back before its removal has ended.
-    workers.update(tx, existing.id, spec=spec, api_key=request.api_key)
-    return resume(tx, existing.id, actor)
+    return upsert(tx, spec, request.api_key, None, source, actor)
+
+
+def upsert(
+    tx: Transaction, spec: WorkerSpec, api_key: str | None, api_key_env: str | None, source: str, actor: str
+) -> Accepted:
+    """Add the worker, or change the one that has its address."""
+    existing = workers.find_by_url(tx, spec.url)
+    if existing is None:
+        worker = workers.insert(tx, spec, api_key, source, api_key_env)
+        return _start(tx, REGISTER, worker, "worker.added", "was added", actor)
+    fields = workers.Fields(spec=spec, api_key_env=api_key_env)
+    # Only then, since a key that cannot be decrypted just now also reads as None.
+    if api_key != existing.api_key:
+        fields["api_key"] = api_key
+    if _open_job(tx, existing, REMOVE):
+        fields["source"] = source
+        workers.update(tx, existing.id, **fields)
+        return resume(tx, existing.id, actor)
+    reached_alike = all(getattr(spec, name) == getattr(existing.spec, name) for name in _PROBED_FIELDS)
+    return _update(tx, existing, actor, probe="api_key" in fields or not reached_alike, **fields)
 
 
 def put(tx: Transaction, worker_id: str, request: WorkerRequest, actor: str) -> Accepted:
@@ -47,7 +63,7 @@ def put(tx: Transaction, worker_id: str, request: WorkerRequest, actor: str) -> 
     if parse_address(spec.url).identity != parse_address(worker.spec.url).identity:
         message = f"A worker's URL cannot change (it is {worker.spec.url}); add the new one and remove this one"
         raise InvalidRequest(message, param="url")
-    return _update(tx, worker, actor, probe=True, spec=spec, api_key=request.api_key)
+    return _update(tx, worker, actor, probe=True, spec=spec, api_key=request.api_key, api_key_env=None)
 
 
 def patch(tx: Transaction, worker_id: str, change: WorkerPatch, actor: str) -> Accepted:
@@ -55,7 +71,7 @@ def patch(tx: Transaction, worker_id: str, change: WorkerPatch, actor: str) -> A
     spec = change.applied_to(worker.spec)
     if change.api_key is UNSET:
         return _update(tx, worker, actor, probe=False, spec=spec)
-    return _update(tx, worker, actor, probe=True, spec=spec, api_key=change.api_key)
+    return _update(tx, worker, actor, probe=True, spec=spec, api_key=change.api_key, api_key_env=None)
 
 
 def drain(tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str) -> Accepted:
@@ -96,18 +112,6 @@ def refresh(tx: Transaction, probed: Worker, retry_secs: float, *, keep_serving:
         return
     worker = _supersede(tx, worker, REFRESH, events.SYSTEM, lifecycle="active" if keep_serving else "pending")
     _start(tx, REFRESH, worker, "worker.changed", "reports other models or another version", events.SYSTEM)
-
-
-def retry_job(tx: Transaction, job_id: str, actor: str) -> Job:
-    job = jobs.require(tx, job_id)
-    transitions.retry(tx, WORKFLOWS[job.workflow], job, actor)
-    return job
-
-
-def cancel_job(tx: Transaction, job_id: str, actor: str) -> Job:
-    job = jobs.require(tx, job_id)
-    transitions.cancel(tx, WORKFLOWS[job.workflow], job, f"asked for by {actor}", actor)
-    return job
 
 
 def configure_model(tx: Transaction, known: Snapshot, name: str, settings: ModelSettings, actor: str) -> Model:
@@ -171,7 +175,7 @@ def _supersede(
     fields.update({"generation": worker.generation + 1, "job_error": None})
     worker = workers.update(tx, worker.id, **fields)
     for job in filter(steers, jobs.open_for_worker(tx, worker.id)):
-        transitions.cancel(tx, WORKFLOWS[job.workflow], job, f"superseded by a later {by.name}", actor)
+        transitions.cancel(tx, WORKER_WORKFLOWS[job.workflow], job, f"superseded by a later {by.name}", actor)
     return worker
 
 

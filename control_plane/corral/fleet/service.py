@@ -6,16 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Concatenate, ParamSpec, TypeVar
 
-from corral.domain.jobs import Event
+from corral.domain.jobs import Event, Job
 from corral.domain.specs import PolicyName
 from corral.domain.workers import Traffic
+from corral.fleet import applying
 from corral.fleet.feed import SnapshotFeed
-from corral.store import events, routers
+from corral.fleetfile.diff import Diff
+from corral.store import events, jobs, routers
 from corral.store.database import Changes, Database, StoreUnavailable, Transaction
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_EXPANSION_SECS = 20
+_EXPANSION_POLL_SECS = 0.02
 _EVENT_POLL_SECS = 1.0
 _EVENT_BATCH = 500
 _CIRCUITS_BY_SEVERITY = ("closed", "half_open", "open")
@@ -48,6 +52,17 @@ class Fleet:
         with suppress(StoreUnavailable):
             await self.feed.current()
         return result
+
+    async def apply(self, application: applying.Application, actor: str) -> tuple[Diff, Job | None]:
+        """Waits a while for the job to expand, so that what it adds is listed on return."""
+        diff, job = await self.run(applying.apply, await self.feed.current(), application, actor)
+        with suppress(TimeoutError, StoreUnavailable):
+            async with asyncio.timeout(_EXPANSION_SECS):
+                while job and job.is_open and job.steps[applying.expand_workers.__name__].state != "succeeded":
+                    await asyncio.sleep(_EXPANSION_POLL_SECS)
+                    job = await self.database.read(jobs.require, job.id)
+                await self.feed.current()
+        return diff, job
 
     async def traffic(self) -> Callable[[str], Traffic]:
         """A look-up, by worker id, of the traffic from all routers together."""

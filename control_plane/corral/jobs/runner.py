@@ -52,7 +52,7 @@ class Runner(Generic[Services]):
             return None
         workflow = self._workflows[job.workflow]
         worker = workers.get(tx, job.worker_id) if job.worker_id else None
-        if worker is None:
+        if job.worker_id and worker is None:
             transitions.cancel(tx, workflow, job, "the worker was removed", events.SYSTEM)
             return None
         return Context(job, worker, self._services), transitions.resume(tx, workflow, job)

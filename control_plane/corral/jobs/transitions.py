@@ -14,7 +14,9 @@ from corral.store.database import Transaction
 _SETTLED = ("succeeded", "skipped", "failed")
 
 
-def enqueue(tx: Transaction, workflow: Workflow[Any], worker: Worker, params: dict[str, Any] | None = None) -> Job:
+def enqueue(
+    tx: Transaction, workflow: Workflow[Any], worker: Worker | None, params: dict[str, Any] | None = None
+) -> Job:
     return jobs.insert(tx, workflow.name, (step.name for step in workflow.steps), worker, params or {})
 
 
@@ -116,5 +118,6 @@ def _finish(
 
 
 def _record(tx: Transaction, job: Job, verb: str, detail: str | None, actor: str) -> None:
-    message = f"{job.workflow} of {job.worker_url} {verb}" + (f": {detail}" if detail else "")
+    name = f"{job.workflow} of {job.worker_url}" if job.worker_url else job.workflow
+    message = f"{name} {verb}" + (f": {detail}" if detail else "")
     events.record(tx, f"job.{verb}", message, actor=actor, worker_id=job.worker_id, job_id=job.id)

@@ -44,9 +44,14 @@ Effect = Callable[[Transaction], Outcome]
 @dataclass(frozen=True)
 class Context(Generic[Services]):
     job: Job
-    #: As it was when the job was claimed. A command that outdates it also cancels the job.
-    worker: Worker
+    #: The job's worker as it was when the job was claimed. A command that outdates it also cancels the job.
+    subject: Worker | None
     services: Services
+
+    @property
+    def worker(self) -> Worker:
+        assert self.subject, "this step is for jobs that have a worker"
+        return self.subject
 
     def output(self, step: str, shape: type[T]) -> T:
         return msgspec.convert(self.job.steps[step].output, shape)

@@ -39,13 +39,14 @@ class ClaimLost(Exception):
     """The job was cancelled, or claimed by another runner."""
 
 
-def insert(tx: Transaction, workflow: str, steps: Iterable[str], worker: Worker, params: dict[str, Any]) -> Job:
+def insert(tx: Transaction, workflow: str, steps: Iterable[str], worker: Worker | None, params: dict[str, Any]) -> Job:
     job = Job(
         id=str(uuid.uuid4()),
         workflow=workflow,
-        worker_id=worker.id,
-        worker_url=worker.spec.url,
-        generation=worker.generation,
+        parent_id=None,
+        worker_id=worker.id if worker else None,
+        worker_url=worker.spec.url if worker else None,
+        generation=worker.generation if worker else None,
         params=params,
         state="queued",
         steps={name: StepRecord() for name in steps},
@@ -71,17 +72,33 @@ def open_for_worker(tx: Transaction, worker_id: str) -> list[Job]:
     return [Job(*row) for row in tx.execute(_OPEN, {"worker_id": worker_id})]
 
 
+def open_for_workflow(tx: Transaction, workflow: str) -> list[Job]:
+    return [Job(*row) for row in tx.execute(_SELECT.where(jobs.c.workflow == workflow, jobs.c.finished_at.is_(None)))]
+
+
+def later_of_workflow(tx: Transaction, job: Job) -> list[Job]:
+    number = sa.select(_other.c.number).where(_other.c.id == job.id).scalar_subquery()
+    return [Job(*row) for row in tx.execute(_SELECT.where(jobs.c.workflow == job.workflow, jobs.c.number > number))]
+
+
+def busy_workers(tx: Transaction, workflow: str) -> set[str]:
+    """The ids of the workers that have an open job of the workflow."""
+    query = sa.select(jobs.c.worker_id).where(jobs.c.workflow == workflow, jobs.c.finished_at.is_(None))
+    return set(tx.execute(query).scalars())
+
+
 def page(
     tx: Transaction,
     *,
-    limit: int,
+    limit: int | None,
     offset: int = 0,
     state: JobState | None = None,
     workflow: str | None = None,
     worker_id: str | None = None,
+    parent_id: str | None = None,
 ) -> tuple[list[Job], int]:
     """Matching jobs, newest first, and how many there are in all."""
-    wanted = {"state": state, "workflow": workflow, "worker_id": worker_id}
+    wanted = {"state": state, "workflow": workflow, "worker_id": worker_id, "parent_id": parent_id}
     conditions = [jobs.c[name] == value for name, value in wanted.items() if value is not None]
     rows = tx.execute(_SELECT.where(*conditions).order_by(jobs.c.number.desc()).limit(limit).offset(offset))
     found = [Job(*row) for row in rows]

@@ -70,6 +70,7 @@ workers = sa.Table(
     sa.Column("health_error", sa.Text),
     # Requests sent by routers that have since left.
     sa.Column("past_requests", sa.BigInteger, nullable=False),
+    sa.Column("api_key_env", sa.Text),
 )
 
 models = sa.Table(
@@ -77,6 +78,7 @@ models = sa.Table(
     metadata,
     sa.Column("id", sa.Text, primary_key=True),
     sa.Column("settings", Document(ModelSettings), nullable=False),
+    sa.Column("source", sa.Text, nullable=False, server_default="api"),
 )
 
 jobs = sa.Table(
@@ -99,6 +101,8 @@ jobs = sa.Table(
     sa.Column("due_at", sa.Double, index=True),
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("finished_at", sa.Double, index=True),
+    sa.Column("parent_id", sa.Text),
+    sa.Index("ix_jobs_parent_id", "parent_id", "state"),
     sa.Index(
         "one_running_job_per_worker",
         "worker_id",
@@ -106,6 +110,15 @@ jobs = sa.Table(
         sqlite_where=sa.text("state = 'running'"),
         postgresql_where=sa.text("state = 'running'"),
     ),
+)
+
+job_items = sa.Table(
+    "job_items",
+    metadata,
+    sa.Column("job_id", sa.ForeignKey(jobs.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("kind", sa.Text, primary_key=True),
+    sa.Column("position", sa.Integer, primary_key=True),
+    sa.Column("item", Document(Any), nullable=False),
 )
 
 events = sa.Table(

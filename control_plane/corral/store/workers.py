@@ -20,7 +20,9 @@ _UPDATE = workers.update().where(workers.c.id == sa.bindparam("worker_id")).retu
 
 class Fields(TypedDict, total=False):
     spec: WorkerSpec
+    source: str
     api_key: str | None
+    api_key_env: str | None
     generation: int
     lifecycle: Lifecycle
     job_error: str | None
@@ -34,6 +36,12 @@ class Fields(TypedDict, total=False):
 def get(tx: Transaction, worker_id: str) -> Worker | None:
     row = tx.execute(_GET, {"worker_id": worker_id}).first()
     return from_row(tx, row) if row else None
+
+
+def get_many(tx: Transaction, worker_ids: list[str]) -> list[Worker]:
+    """Those that still exist, in the order given."""
+    found = {row.id: row for row in tx.execute(workers.select().where(workers.c.id.in_(worker_ids)))}
+    return [from_row(tx, found[worker_id]) for worker_id in worker_ids if worker_id in found]
 
 
 def require(tx: Transaction, worker_id: str) -> Worker:
@@ -52,7 +60,9 @@ def find_by_url(tx: Transaction, url: str) -> Worker | None:
     return from_row(tx, row) if row else None
 
 
-def insert(tx: Transaction, spec: WorkerSpec, api_key: str | None, source: str) -> Worker:
+def insert(
+    tx: Transaction, spec: WorkerSpec, api_key: str | None, source: str, api_key_env: str | None = None
+) -> Worker:
     values = {
         "id": str(uuid.uuid4()),
         "identity": parse_address(spec.url).identity,
@@ -61,6 +71,7 @@ def insert(tx: Transaction, spec: WorkerSpec, api_key: str | None, source: str) 
         "revision": tx.bump_revision(),
         "spec": spec,
         "sealed_key": _sealed(tx, api_key),
+        "api_key_env": api_key_env,
         "generation": 1,
         "lifecycle": "pending",
         "cut": False,
@@ -90,6 +101,7 @@ def from_row(tx: Transaction, row: sa.Row[*tuple[Any, ...]]) -> Worker:
         spec=row.spec,
         api_key=api_key,
         key_lost=row.sealed_key is not None and api_key is None,
+        api_key_env=row.api_key_env,
         generation=row.generation,
         lifecycle=row.lifecycle,
         job_error=row.job_error,

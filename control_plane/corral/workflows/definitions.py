@@ -78,4 +78,4 @@ REMOVE = _workflow(
     Step(draining.delete_worker, after=("confirm_drained",)),
 )
 
-WORKFLOWS = {workflow.name: workflow for workflow in (REGISTER, UPDATE, RESUME, REFRESH, DRAIN, REMOVE)}
+WORKER_WORKFLOWS = {workflow.name: workflow for workflow in (REGISTER, UPDATE, RESUME, REFRESH, DRAIN, REMOVE)}

@@ -13,6 +13,7 @@ class Services:
     startup_timeout_secs: float
     startup_check_interval_secs: float
     probe_timeout_secs: float
+    drain_timeout_secs: float
     default_policy: PolicyName
 
 

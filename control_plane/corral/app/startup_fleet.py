@@ -1,0 +1,74 @@
+"""The workers that `serve` is given by flags and by --fleet."""
+
+import os
+
+import click
+import msgspec
+
+from corral.app.fleet_commands import summarize_diff
+from corral.app.settings import Settings
+from corral.domain.errors import StartupError
+from corral.domain.specs import FILE_SOURCE, FLAGS_SOURCE, Role
+from corral.fleet import applying
+from corral.fleet.applying import Application
+from corral.fleet.service import Fleet
+from corral.fleetfile import reading, tree
+from corral.fleetfile.problems import InvalidFleet
+
+_ACTOR = "corral serve"
+
+
+async def apply_at_start(settings: Settings, fleet: Fleet) -> None:
+    """Both are checked before either is applied."""
+    applications = {}
+    name = "flags"
+    try:
+        if (from_flags := _from_flags(settings)) is not None:
+            applications[name] = from_flags
+        if settings.fleet is not None:
+            name = str(settings.fleet)
+            applications[name] = _from_file(settings)
+        _check_topology(
+            settings, {w.spec.worker_type for a in applications.values() for w in a.desired.workers.values()}
+        )
+        for name, application in applications.items():  # noqa: B007  (the error below names it)
+            await fleet.database.read(applying.preview, fleet.feed.snapshot, application)
+        for name, application in applications.items():
+            diff, _ = await fleet.apply(application, _ACTOR)
+            click.echo(f"From {name}: {summarize_diff(msgspec.to_builtins(diff))}")
+    except InvalidFleet as error:
+        raise StartupError(f"In {name}: {error}") from None
+
+
+def _from_flags(settings: Settings) -> Application | None:
+    flags: dict[str, tuple[Role, tuple[str, ...]]] = {
+        "--worker-urls": ("regular", settings.worker_urls),
+        "--encode": ("encode", settings.encode),
+        "--prefill": ("prefill", settings.prefill),
+        "--decode": ("decode", settings.decode),
+    }
+    # No flags at all say nothing, just as an empty file never prunes.
+    if not any(words for _, words in flags.values()):
+        return None
+    return Application(reading.read_flags(flags), FLAGS_SOURCE, {}, prune=True)
+
+
+def _from_file(settings: Settings) -> Application:
+    assert settings.fleet
+    try:
+        with settings.fleet.open("rb") as file:
+            data = file.read(tree.MAX_BYTES + 1)
+    except OSError as error:
+        raise StartupError(f"Cannot read the fleet file {settings.fleet}: {error.strerror}") from None
+    return Application(reading.read_file(data), FILE_SOURCE, os.environ, prune=False)
+
+
+def _check_topology(settings: Settings, roles: set[Role]) -> None:
+    if settings.pd_disaggregation and settings.epd_disaggregation:
+        raise StartupError("--pd-disaggregation and --epd-disaggregation contradict each other; give one")
+    for is_set, flag, needed in (
+        (settings.pd_disaggregation, "--pd-disaggregation", ("prefill", "decode")),
+        (settings.epd_disaggregation, "--epd-disaggregation", ("encode", "prefill", "decode")),
+    ):
+        if is_set and (missing := [f"--{role}" for role in needed if role not in roles]):
+            raise StartupError(f"{flag} needs {' and '.join(missing)} workers too")

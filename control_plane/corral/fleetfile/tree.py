@@ -1,0 +1,140 @@
+"""YAML or JSON, read into mappings and lists that know their lines.
+
+Scalars stay text, and the field that they are in gives them their type. So the label `region: no` is not a boolean.
+The tree is built from the parser's events, which is what lets it bound aliases and nesting.
+"""
+
+import json
+import re
+from typing import Any
+
+import yaml
+
+from corral.fleetfile.problems import Place, Problem, refusal
+
+MAX_BYTES = 5_000_000
+_MAX_DEPTH = 20
+# In characters once aliases are written out, with each value counting for at least _VALUE_WEIGHT.
+_MAX_WEIGHT = 4 * MAX_BYTES
+_VALUE_WEIGHT = 20
+_NULLS = ("", "~", "null", "Null", "NULL")
+_SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
+_HINTS = {
+    r"^ *\t": "indent with spaces, not tabs",
+    r"[\[,:] *\w+://[^\s\"']*\{": "if a URL with braces stands inside [] or {}, put quotes around it",
+}
+_Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+class Fields(dict[str, Any]):
+    def __init__(self) -> None:
+        self.lines: dict[str, int] = {}
+
+
+class Items(list[Any]):
+    def __init__(self) -> None:
+        self.lines: list[int] = []
+
+
+def read(data: bytes, problems: list[Problem]) -> Any:
+    """Raises if the file cannot be read to its end. Other problems are added to the list."""
+    if len(data) > MAX_BYTES:
+        raise refusal(None, f"The fleet file is larger than {MAX_BYTES // 1_000_000} MB")
+    text = _decode(data)
+    try:
+        return _Builder(text, problems).document()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        written = "".join(text.splitlines()[line - 1 : line]) if line else ""
+        hints = "".join(f"; {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, written))
+        raise refusal(line, f"not valid YAML or JSON: {error.problem}{hints}") from None
+
+
+def _decode(data: bytes) -> str:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise refusal(data.count(b"\n", 0, error.start) + 1, "not UTF-8 or UTF-16; save the file as UTF-8") from None
+    if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        raise refusal(text.count("\n", 0, control.start()) + 1, f"the control character {control[0]!r} is not allowed")
+    if text.lstrip().startswith("{"):
+        # JSON writes an emoji as two escapes, which YAML does not know.
+        return _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
+    return text
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
+class _Builder:
+    def __init__(self, text: str, problems: list[Problem]) -> None:
+        self._events = iter(yaml.parse(text, _Loader))
+        self._problems = problems
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._weight = 0
+
+    def document(self) -> Any:
+        root = None
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent) and (value := self._value(event, 0)) is not None:
+                if root is not None:
+                    raise refusal(_line(event), "a second document begins here; a fleet file has one")
+                root = value
+        return root
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            raise refusal(_line(event), f"nested more than {_MAX_DEPTH} deep")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise refusal(_line(event), f"the alias *{event.anchor} has no finished anchor before it")
+            value, weight = self._anchors[event.anchor]
+            self._weigh(event, weight)
+            return value
+        if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
+            raise refusal(_line(event), f"the tag {event.tag} is not supported")
+        weight_before = self._weight
+        self._weigh(event, _VALUE_WEIGHT)
+        if isinstance(event, yaml.ScalarEvent):
+            self._weigh(event, len(event.value))
+            value = None if not event.style and event.value in _NULLS else event.value
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = self._items(depth + 1)
+        else:
+            value = self._fields(depth + 1)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._weight - weight_before
+        return value
+
+    def _items(self, depth: int) -> Items:
+        items = Items()
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            items.lines.append(_line(event))
+            items.append(self._value(event, depth))
+        return items
+
+    def _fields(self, depth: int) -> Fields:
+        fields, merged = Fields(), []
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            key, value = self._value(event, depth), self._value(next(self._events), depth)
+            if not isinstance(key, str):
+                raise refusal(_line(event), "a key must be text")
+            key = key.strip()
+            if key == "<<":
+                merged += [(_line(event), other) for other in (value if isinstance(value, Items) else [value])]
+            elif key in fields:
+                self._problems.append(Problem(Place(_line(event), key), f"already given on line {fields.lines[key]}"))
+            else:
+                fields[key], fields.lines[key] = value, _line(event)
+        for line, other in merged:
+            if not isinstance(other, Fields):
+                raise refusal(line, "<< must merge a mapping")
+            for key in other.keys() - fields.keys():
+                fields[key], fields.lines[key] = other[key], other.lines[key]
+        return fields
+
+    def _weigh(self, event: Any, weight: int) -> None:
+        self._weight += weight
+        if self._weight > _MAX_WEIGHT:
+            raise refusal(_line(event), "the file holds too many values, once its aliases are written out")
