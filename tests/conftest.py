@@ -1,13 +1,14 @@
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
+from corral.store.backends import open_url
 from corral.store.database import Database
 from corral.store.sealing import Sealer
-from corral.store.sqlite import open_sqlite
 from tests.support.corral import Corral
 from tests.support.grpc_engine import GrpcEngine
 from tests.support.http_engine import HttpEngine
+from tests.support.servers import Postgres, Redis
 
 
 @pytest.fixture
@@ -18,11 +19,11 @@ def cleanup():
 
 @pytest.fixture
 def start_corral(tmp_path, cleanup):
-    """Starts a control plane. All of a test's control planes share one data folder."""
+    """Starts a control plane. A test's control planes share one data folder, unless they name another."""
     started = []
 
-    def start(*arguments, **options):
-        started.append(Corral(tmp_path / "data", *arguments, **options))
+    def start(*arguments, folder="data", **options):
+        started.append(Corral(tmp_path / folder, *arguments, **options))
         cleanup.callback(started[-1].kill)
         return started[-1]
 
@@ -69,8 +70,27 @@ def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny-model"))
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    with closing(Postgres()) as server:
+        yield server
+
+
 @pytest.fixture
-async def database(tmp_path):
-    opened = Database(open_sqlite(tmp_path / "corral.db"), Sealer("secret"))
-    yield opened
-    opened.close()
+def redis():
+    with closing(Redis()) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """Runs the test once on each database."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/corral.db"
+    return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+async def database(database_url):
+    with closing(Database(open_url(database_url), Sealer("secret"))) as opened:
+        yield opened

@@ -1,6 +1,6 @@
 import pytest
 
-from corral.domain.routers import RouterReport
+from corral.domain.routers import Holdout, RouterReport
 from corral.domain.specs import DrainOptions, WorkerRequest
 from corral.domain.workers import Traffic
 from corral.fleet import commands
@@ -10,7 +10,7 @@ from corral.store import routers, workers
 @pytest.fixture
 async def draining(database):
     for router in "ab":
-        await database.write(routers.report, router, router, RouterReport(0, {}))
+        await database.write(routers.join, router, router)
     added = await database.write(commands.add, WorkerRequest("http://gpu:1"), "test", "test")
     return (await database.write(commands.drain, added.worker.id, DrainOptions(), 60, "test")).worker
 
@@ -19,7 +19,7 @@ async def draining(database):
 def status_after_report(database, draining):
     async def report(router, revision, in_flight):
         news = RouterReport(revision, {draining.id: Traffic(in_flight)})
-        await database.write(routers.report, router, router, news)
+        await database.write(routers.report, router, news)
         return (await database.read(workers.require, draining.id)).status
 
     return report
@@ -37,7 +37,7 @@ async def test_a_silent_router_is_no_proof(database, draining, status_after_repo
     monkeypatch.setattr(routers, "LEASE_SECS", -1)
     await status_after_report("b", 0, 0)
     assert await status_after_report("a", draining.drain_revision, 0) == "draining"
-    assert list(map(str, await database.read(routers.holdouts, draining))) == ["the router at b has gone silent"]
+    assert await database.read(routers.holdouts, draining) == [Holdout("b", 0, silent=True)]
 
     await database.write(routers.remove, "b")
     assert (await database.read(workers.require, draining.id)).status == "drained"

@@ -32,7 +32,7 @@ def run_corral(*arguments, env=None):
 
 
 class Process:
-    def __init__(self, command, env=None):
+    def __init__(self, command, env=None, *, cwd=ROOT, user=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         self.popen = subprocess.Popen(
             list(map(str, command)),
@@ -40,7 +40,8 @@ class Process:
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=environment(env),
-            cwd=ROOT,
+            cwd=cwd,
+            user=user,
         )
         self.pid = self.popen.pid
 

@@ -12,7 +12,7 @@ from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
-from corral.admin import events, fleets, health, jobs, models, workers
+from corral.admin import events, fleets, health, jobs, models, routers, workers
 from corral.admin.inputs import AnyRequest, query_names, refuse_unknown_query
 from corral.admin.openapi import describe_errors
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
@@ -23,16 +23,10 @@ log = logging.getLogger(__name__)
 _MAX_BODY_BYTES = 1 << 20
 
 
-def create_admin(fleet: Fleet) -> Litestar:
+def create_admin(fleet: Fleet, *, health_only: bool) -> Litestar:
+    api = [] if health_only else [workers, fleets, jobs, models, routers, events]
     return Litestar(
-        route_handlers=[
-            workers.routes,
-            fleets.routes,
-            jobs.routes,
-            models.routes,
-            events.routes,
-            health.routes,
-        ],
+        route_handlers=[module.routes for module in (*api, health)],
         dependencies={"fleet": Provide(lambda: fleet, sync_to_thread=False)},
         before_request=refuse_unknown_query,
         exception_handlers={Exception: _error_response},

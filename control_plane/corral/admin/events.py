@@ -37,7 +37,7 @@ class EventList(msgspec.Struct):
 @get("/", operation_id="list_events")
 async def list_events(
     fleet: NamedDependency[Fleet],
-    kind: FromQuery[str | None] = None,
+    kind: Annotated[str | None, QueryParameter(pattern=r"^[a-z_.]*$")] = None,
     worker_id: FromQuery[str | None] = None,
     limit: Limit = 100,
     offset: Offset = 0,

@@ -8,6 +8,7 @@ import click
 
 from corral.app.fleet_commands import apply, export
 from corral.app.job_commands import jobs
+from corral.app.router_commands import routers
 from corral.app.settings import ServerCommand, Settings, option, settings_options
 from corral.app.worker_commands import workers
 from corral.domain.errors import CorralError, StartupError
@@ -29,7 +30,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[workers, jobs, apply, export],
+    commands=[workers, jobs, routers, apply, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="corral")

@@ -7,7 +7,7 @@ from litestar import Litestar
 
 from corral.admin import health
 from corral.app.access import Access, Area
-from corral.domain.errors import CorralError
+from corral.domain.errors import CorralError, NotFound
 from corral.gateway.app import Gateway
 from corral.gateway.exchange import Exchange, Receive, Scope, Send
 
@@ -15,7 +15,7 @@ from corral.gateway.exchange import Exchange, Receive, Scope, Send
 @dataclass(frozen=True)
 class Front:
     access: Access
-    gateway: Gateway
+    gateway: Gateway | None
     admin: Litestar
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -26,8 +26,10 @@ class Front:
         except CorralError as refusal:
             await exchange.fail(refusal)
             return
-        if area == "inference":
+        if area == "inference" and self.gateway:
             await self.gateway.handle(exchange)
+        elif area == "inference":
+            await exchange.fail(NotFound("This process runs no router; see its --only", code="unknown_url"))
         else:
             scope["state"] = {"actor": actor}
             await self.admin(cast(Any, scope), receive, send)

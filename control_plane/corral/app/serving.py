@@ -87,11 +87,13 @@ async def _stop_when(signalled: asyncio.Event, server: uvicorn.Server, plane: Co
     await signalled.wait()
     signalled.clear()
     server.should_exit = plane.fleet.is_stopping = True
-    if count := plane.front.gateway.open_requests:
+    gateway = plane.front.gateway
+    if gateway and (count := gateway.open_requests):
         click.echo(f"Stopping once {count} open request(s) have ended. Signal again to cut them.", err=True)
     with suppress(TimeoutError):
         await asyncio.wait_for(signalled.wait(), grace_secs)
-    plane.front.gateway.cut_open_requests()
+    if gateway:
+        gateway.cut_open_requests()
     await asyncio.sleep(_LAST_WORDS_SECS)
     # What is left are clients that do not read, or never finish sending.
     for connection in list(server.server_state.connections):

@@ -14,6 +14,7 @@ from corral.domain.specs import POLICY_NAMES, PolicyName
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 DEFAULT_PORT = 30000
+PARTS = ("api", "jobs", "router")
 
 
 class _Duration(click.FloatRange):
@@ -68,8 +69,11 @@ class Settings:
     data_dir: Path = _setting(
         _default_data_dir,
         click.Path(path_type=Path),
-        "Folder for the database.  [default: ~/.local/share/corral]",
+        "Folder for its files.  [default: ~/.local/share/corral]",
     )
+    database_url: str | None = _setting(None, str, "A PostgreSQL URL.  [default: SQLite in the data folder]")
+    redis_url: str | None = _setting(None, str, "Redis, to wake the other processes at once.")
+    only: str = _setting(",".join(PARTS), str, "The parts that this process runs.")
     admin_key: str | None = _setting(None, str, "Key for the admin API; also works for inference.")
     api_key: str | None = _setting(None, str, "Key that inference requests must carry.")
     allow_anonymous_inference: bool = _setting(False, bool, "Off loopback, serve inference without a key.")
@@ -111,7 +115,13 @@ class Settings:
     max_payload_size: int = _setting(64 << 20, _COUNT, "Largest inference request, in bytes.")
     shutdown_grace_period_secs: float = _setting(180, _POSITIVE, "Time that open requests get after SIGTERM.")
 
+    @property
+    def parts(self) -> set[str]:
+        return set(self.only.lower().replace(",", " ").split())
+
     def __post_init__(self) -> None:
+        if not self.parts or not self.parts.issubset(PARTS):
+            raise click.BadParameter(f"it takes some of {','.join(PARTS)}", param_hint="--only")
         for name in ("host", "admin_key", "api_key", "secret_key"):
             value = getattr(self, name)
             if value is not None and (not value or value != value.strip()):

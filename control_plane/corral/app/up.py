@@ -18,7 +18,7 @@ from corral.app.data_dir import DataDir
 from corral.app.local_workers import LocalPlan, LocalWorker
 from corral.app.progress import JobProgress
 from corral.app.serving import serve
-from corral.app.settings import DEFAULT_PORT, Settings
+from corral.app.settings import DEFAULT_PORT, PARTS, Settings
 from corral.app.wiring import ControlPlane
 from corral.domain.errors import Conflict, CorralError, StartupError
 from corral.domain.jobs import Job
@@ -33,6 +33,8 @@ _REMOVAL_SECS = 5
 
 
 def up(settings: Settings, plan: LocalPlan) -> None:
+    if settings.parts != set(PARTS):
+        raise StartupError("`corral up` runs every part; --only is for `corral serve`")
     data_dir = DataDir(settings.data_dir)
     with data_dir.exclusive("up"):
         serve(settings, partial(_with_local_workers, plan, data_dir.path / "logs"))

@@ -1,8 +1,8 @@
 """Putting one control plane process together, and taking it apart."""
 
 import asyncio
-import logging
 import secrets
+import socket
 import uuid
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -16,10 +16,11 @@ from corral.admin.app import create_admin
 from corral.app.access import Access, hash_key
 from corral.app.data_dir import DataDir
 from corral.app.front import Front
+from corral.app.presence import Presence
 from corral.app.settings import Settings
 from corral.domain.address import Address, is_loopback
+from corral.domain.workers import Traffic
 from corral.engines.http import HttpPool
-from corral.fleet import processes
 from corral.fleet.feed import SnapshotFeed
 from corral.fleet.job_control import WORKFLOWS
 from corral.fleet.prober import HealthPolicy, Prober
@@ -33,18 +34,15 @@ from corral.jobs.runner import Runner
 from corral.routing.breaker import BreakerPolicy
 from corral.routing.execution import Executor
 from corral.routing.router import Router
-from corral.store import jobs, keys, routers, tokenizers
-from corral.store.database import Changes, Database, StoreUnavailable
+from corral.store import jobs, keys, tokenizers
+from corral.store.backends import open_url
+from corral.store.database import Changes, Database
 from corral.store.sealing import Sealer
-from corral.store.sqlite import open_sqlite
+from corral.store.sqlite import Sqlite
 from corral.workflows.services import Services
-
-log = logging.getLogger(__name__)
 
 _SWEEP_SECS = 1.0
 _PRUNE_SECS = 600.0
-
-Loop = Coroutine[Any, Any, Any]
 
 
 @dataclass(frozen=True)
@@ -54,68 +52,108 @@ class ControlPlane:
     url: str
 
 
+@dataclass(frozen=True)
+class _Process:
+    """What the parts of one process share. Whatever is put on the stack is undone in reverse, at exit."""
+
+    id: str
+    settings: Settings
+    database: Database
+    http: HttpPool
+    stack: AsyncExitStack
+
+    def run_in_background(self, *loops: Coroutine[Any, Any, Any]) -> None:
+        self.stack.push_async_callback(_stop, [asyncio.create_task(loop) for loop in loops])
+
+
 @asynccontextmanager
 async def control_plane(settings: Settings, data_dir: DataDir, address: Address) -> AsyncIterator[ControlPlane]:
-    process_id = str(uuid.uuid4())
     async with AsyncExitStack() as stack:
-        database = Database(open_sqlite(data_dir.database), Sealer(settings.secret_key or data_dir.secret_key()))
+        backend = open_url(settings.database_url) if settings.database_url else Sqlite(data_dir.database)
+        database = Database(backend, Sealer(settings.secret_key or data_dir.secret_key()))
         stack.callback(database.close)
-        stack.enter_context(data_dir.presence(process_id))
-        stack.push_async_callback(_leave, database, data_dir, process_id)
-        await _retire_the_dead(database, data_dir, process_id)
-
         http = HttpPool(settings.health_check_endpoint)
         stack.push_async_callback(http.close)
-        router = Router(
-            http, lambda key: database.read(tokenizers.get, key), settings.policy, _breaker_policy(settings)
-        )
-        stack.push_async_callback(router.close)
-        feed = SnapshotFeed(database, router.apply)
-        reporter = Reporter(database, router, process_id, address.authority)
-        # The lease comes before the first snapshot, so that no drain can be proven behind this router's back.
-        await reporter.report()
+        process = _Process(str(uuid.uuid4()), settings, database, http, stack)
+        presence = Presence(database, data_dir, process.id, owns_database=not settings.database_url)
+        await stack.enter_async_context(presence.held())
+        process.run_in_background(repeat(presence.retire_the_dead, _SWEEP_SECS))
+
+        router = await _start_router(process, address) if "router" in settings.parts else None
+        feed = SnapshotFeed(database, router.apply if router else None)
         await feed.current()
-        stack.push_async_callback(reporter.send_last_report)
+        process.run_in_background(feed.run())
+        _connect_wake_ups(process, feed, _start_jobs(process, feed) if "jobs" in settings.parts else None)
 
-        fleet = Fleet(database, feed, process_id, router.traffic, settings.policy, settings.drain_timeout_secs)
-        retries = 0 if settings.disable_retries else settings.retry_max_retries
-        gateway = Gateway(Executor(router, retries, settings.request_timeout_secs), settings.max_payload_size, http.via)
-        front = Front(await _access(settings, database, address), gateway, create_admin(fleet))
-
-        loops = [
-            feed.run(),
-            reporter.run(),
-            Prober(database, feed, http, _health_policy(settings), process_id).run(),
-            repeat(partial(_retire_the_dead, database, data_dir, process_id), _SWEEP_SECS),
-            *_job_loops(settings, database, http, process_id),
-        ]
-        stack.push_async_callback(_stop, [asyncio.create_task(loop) for loop in loops])
+        own_traffic = router.traffic if router else lambda worker_id: Traffic()
+        fleet = Fleet(database, feed, process.id, own_traffic, settings.policy, settings.drain_timeout_secs)
+        admin = create_admin(fleet, health_only="api" not in settings.parts)
+        front = Front(await _access(settings, database, address), _gateway(process, router) if router else None, admin)
         yield ControlPlane(front, fleet, address.url)
 
 
-def _job_loops(settings: Settings, database: Database, http: HttpPool, process_id: str) -> list[Loop]:
+async def _start_router(process: _Process, address: Address) -> Router:
+    settings, database = process.settings, process.database
+    router = Router(
+        process.http, lambda key: database.read(tokenizers.get, key), settings.policy, _breaker_policy(settings)
+    )
+    process.stack.push_async_callback(router.close)
+    name = f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
+    reporter = Reporter(database, router, process.id, name)
+    # The lease comes before the first snapshot, so that no drain can be proven behind this router's back.
+    await reporter.join()
+    process.stack.push_async_callback(reporter.send_last_report)
+    process.run_in_background(reporter.run())
+    return router
+
+
+def _gateway(process: _Process, router: Router) -> Gateway:
+    settings = process.settings
+    retries = 0 if settings.disable_retries else settings.retry_max_retries
+    return Gateway(
+        Executor(router, retries, settings.request_timeout_secs), settings.max_payload_size, process.http.via
+    )
+
+
+def _start_jobs(process: _Process, feed: SnapshotFeed) -> Dispatcher:
+    settings, database = process.settings, process.database
     services = Services(
-        http=http,
+        http=process.http,
         startup_timeout_secs=settings.worker_startup_timeout_secs,
         startup_check_interval_secs=settings.worker_startup_check_interval,
         probe_timeout_secs=settings.health_check_timeout_secs,
         drain_timeout_secs=settings.drain_timeout_secs,
         default_policy=settings.policy,
     )
-    runner = Runner(database, WORKFLOWS.values(), services, process_id)
-    dispatcher: Dispatcher = LocalDispatcher(settings.job_queue_concurrency)
-
-    def dispatch(changes: Changes) -> None:
-        for job_id, due_at in changes.due_jobs.items():
-            dispatcher.dispatch(job_id, due_at)
-
-    database.on_commit(dispatch)
-    return [
+    runner = Runner(database, WORKFLOWS.values(), services, process.id)
+    dispatcher = LocalDispatcher(settings.job_queue_concurrency)
+    process.run_in_background(
         dispatcher.serve(runner.run),
         repeat(runner.renew_leases, jobs.LEASE_SECS / 4),
         repeat(partial(sweeper.dispatch_due, database, dispatcher), _SWEEP_SECS),
         repeat(partial(sweeper.prune, database, settings.history_days * 86_400), _PRUNE_SECS),
-    ]
+        Prober(database, feed, process.http, _health_policy(settings), process.id).run(),
+    )
+    return dispatcher
+
+
+def _connect_wake_ups(process: _Process, feed: SnapshotFeed, own_runner: Dispatcher | None) -> None:
+    link = None
+    if process.settings.redis_url:
+        from corral.jobs.redis_link import RedisLink  # only those who use Redis pay for loading it
+
+        link = RedisLink(process.settings.redis_url, own_runner, feed.nudge)
+        process.run_in_background(link.run())
+    dispatcher = link or own_runner
+
+    def announce(changes: Changes) -> None:
+        if link and changes.revision is not None:
+            link.announce_snapshot()
+        if dispatcher:
+            for job_id, delay_secs in changes.due_jobs.items():
+                dispatcher.dispatch(job_id, delay_secs)
+
+    process.database.on_commit(announce)
 
 
 async def _access(settings: Settings, database: Database, address: Address) -> Access:
@@ -148,21 +186,6 @@ def _health_policy(settings: Settings) -> HealthPolicy:
         disable_health_check=settings.disable_health_check,
         info_interval_secs=settings.model_info_interval_secs,
     )
-
-
-async def _retire_the_dead(database: Database, data_dir: DataDir, own_id: str) -> None:
-    # Every router of a SQLite database runs from its folder. One with no lock file came with a restored backup.
-    for process_id in data_dir.dead_processes(set(await database.read(routers.ids)) - {own_id}):
-        await database.write(processes.retire, process_id)
-        data_dir.forget_process(process_id)
-
-
-async def _leave(database: Database, data_dir: DataDir, process_id: str) -> None:
-    try:
-        await database.write(processes.retire, process_id)
-        data_dir.forget_process(process_id)
-    except StoreUnavailable as error:
-        log.warning("The next process to start will give up this one's leases. %s", error)
 
 
 async def _stop(tasks: list[asyncio.Task[Any]]) -> None:

@@ -15,6 +15,16 @@ class RouterReport:
 
 
 @dataclass(frozen=True)
+class RouterLease:
+    id: str
+    address: str
+    revision: int
+    until: float
+    silent: bool
+    in_flight: int
+
+
+@dataclass(frozen=True)
 class Holdout:
     """A router that has not yet shown that it is done with a draining worker."""
 
@@ -24,7 +34,7 @@ class Holdout:
 
     def __str__(self) -> str:
         if self.silent:
-            return f"the router at {self.address} has gone silent"
+            return f"the router at {self.address} has gone silent (if it is dead, see `corral routers dismiss`)"
         if self.in_flight:
             plural = "s" if self.in_flight > 1 else ""
             return f"{self.in_flight} request{plural} in flight from the router at {self.address}"

@@ -38,7 +38,7 @@ class TokenSpeedGrpc(GrpcEngine):
         model = EngineModel(
             id=self.quote(info.served_model_name or info.model_path),
             context_length=positive_int(info.max_context_length),
-            tokenizer_path=info.tokenizer_path or info.model_path or None,
+            tokenizer_path=(info.tokenizer_path or info.model_path).replace("\0", "") or None,
             sampling_defaults=parse_sampling_defaults(info.default_sampling_params_json),
         )
         version = self.quote((await self._server_info()).tokenspeed_version)

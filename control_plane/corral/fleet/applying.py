@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from corral.domain.errors import Conflict
+from corral.domain.errors import Conflict, CorralError
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import DrainOptions, ModelSettings, WorkerSpec
@@ -84,6 +84,8 @@ def expand_workers(tx: Transaction, context: StepContext) -> Outcome:
     batch = job_items.take(tx, job.id, "upserts", _Upsert, _BATCH)
     for item in batch:
         api_key = tx.sealer.unseal(item.sealed_key) if item.sealed_key else None
+        if item.sealed_key and api_key is None:
+            raise CorralError("this job runner has another CORRAL_SECRET_KEY than the process that took the file")
         accepted = commands.upsert(tx, item.spec, api_key, item.api_key_env, job.params["source"], job.params["actor"])
         job_families.adopt(tx, job.id, accepted.job.id)
     return _more_or_done(batch, job.params["added"] + job.params["changed"])

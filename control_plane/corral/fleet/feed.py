@@ -14,7 +14,7 @@ _PAUSE_SECS = 0.05
 
 
 class SnapshotFeed:
-    def __init__(self, database: Database, deliver: Callable[[Snapshot], Awaitable[None]]) -> None:
+    def __init__(self, database: Database, deliver: Callable[[Snapshot], Awaitable[None]] | None) -> None:
         self.snapshot = Snapshot()
         self._database = database
         self._deliver = deliver
@@ -27,9 +27,13 @@ class SnapshotFeed:
         async with self._lock:
             snapshot = await self._database.read(snapshots.load, self.snapshot)
             if snapshot is not self.snapshot:
-                await self._deliver(snapshot)
+                if self._deliver:
+                    await self._deliver(snapshot)
                 self.snapshot = snapshot
             return snapshot
+
+    def nudge(self) -> None:
+        self._nudge.set()
 
     async def run(self) -> NoReturn:
         await repeat(self._catch_up, _POLL_SECS, self._nudge)
@@ -42,4 +46,4 @@ class SnapshotFeed:
 
     def _on_commit(self, changes: Changes) -> None:
         if changes.revision is not None:
-            self._nudge.set()
+            self.nudge()

@@ -30,6 +30,9 @@ class Reporter:
         self._sent: RouterReport | None = None
         self._sent_at = 0.0
 
+    async def join(self) -> None:
+        await self._database.write(routers.join, self._router_id, self._address)
+
     async def report(self) -> None:
         report = self._router.report()
         if report == self._sent and time.monotonic() - self._sent_at < _IDLE_REPORT_SECS:
@@ -38,10 +41,12 @@ class Reporter:
         changed = {worker_id: now for worker_id, now in report.traffic.items() if now != known.get(worker_id)}
         # If the outcome stays unknown, the next report is sent whole.
         self._sent = None
-        await self._database.write(
-            routers.report, self._router_id, self._address, RouterReport(report.revision, changed)
-        )
-        self._sent, self._sent_at = report, time.monotonic()
+        if await self._database.write(routers.report, self._router_id, RouterReport(report.revision, changed)):
+            self._sent, self._sent_at = report, time.monotonic()
+        else:
+            # It was dismissed for dead. Its traffic went with its lease, so it reports whole, at once.
+            await self.join()
+            self._router.drain_news.set()
 
     async def send_last_report(self) -> None:
         """For the sake of the request counts, which are not worth failing a shutdown over."""

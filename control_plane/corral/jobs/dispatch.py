@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -15,11 +14,8 @@ _GATHER_SECS = 0.05
 
 
 class Dispatcher(Protocol):
-    def dispatch(self, job_id: str, due_at: float) -> None:
-        """Have some runner try the job at that time. Must not block."""
-
-    async def serve(self, run: Callable[[str], Awaitable[None]]) -> None:
-        """Call `run` for each dispatched job, until cancelled."""
+    def dispatch(self, job_id: str, delay_secs: float) -> None:
+        """Have some runner try the job after that long. Must not block."""
 
 
 class LocalDispatcher:
@@ -30,14 +26,14 @@ class LocalDispatcher:
         self._queue: asyncio.Queue[str] = asyncio.Queue()
         self._queued: set[str] = set()
 
-    def dispatch(self, job_id: str, due_at: float) -> None:
-        delay = due_at - time.time()
-        if delay > 0:
-            asyncio.get_running_loop().call_later(delay + _TIMER_MARGIN_SECS, self._enqueue, job_id)
+    def dispatch(self, job_id: str, delay_secs: float) -> None:
+        if delay_secs > 0:
+            asyncio.get_running_loop().call_later(delay_secs + _TIMER_MARGIN_SECS, self._enqueue, job_id)
         else:
             self._enqueue(job_id)
 
     async def serve(self, run: Callable[[str], Awaitable[None]]) -> None:
+        """Call `run` for each dispatched job, until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             while True:
                 job_id = await self._queue.get()

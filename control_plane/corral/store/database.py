@@ -6,6 +6,7 @@ leave it half done. Writers run one at a time, which is what makes read-then-wri
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +23,27 @@ from corral.store.tables import registry
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError)
 _MOST_WRITES_PER_COMMIT = 64
 _BUMP_REVISION = registry.update().values(revision=registry.c.revision + 1).returning(registry.c.revision)
+
+
+class Backend(ABC):
+    """What differs between databases. Beginning returns how far the database's clock is ahead of this machine's."""
+
+    engine: sa.Engine
+
+    @abstractmethod
+    def begin_read(self, connection: sa.Connection) -> float:
+        """Begin a transaction that sees one state throughout."""
+
+    @abstractmethod
+    def begin_write(self, connection: sa.Connection) -> float:
+        """Begin a transaction that has the database's one write lock."""
+
+    @staticmethod
+    def explain(error: sa.exc.DBAPIError) -> str:
+        return str(error.orig).strip().partition("\n")[0]
 
 
 @dataclass
@@ -31,16 +51,17 @@ class Changes:
     """What a committed transaction has to announce."""
 
     revision: int | None = None
-    #: Job id to the time at which it can run.
+    #: Job id to the seconds until it can run.
     due_jobs: dict[str, float] = field(default_factory=dict)
     has_events: bool = False
 
 
 class Transaction:
-    def __init__(self, connection: sa.Connection, sealer: Sealer) -> None:
+    def __init__(self, connection: sa.Connection, sealer: Sealer, clock_offset: float) -> None:
         self._connection = connection
         self.sealer = sealer
-        self.now = time.time()
+        #: By the database's clock, so that leases hold between machines whose clocks differ.
+        self.now = time.time() + clock_offset
         self.changes = Changes()
 
     def execute(self, statement: sa.Executable, parameters: Any = None) -> sa.CursorResult[*tuple[Any, ...]]:
@@ -67,8 +88,8 @@ class _Write:
 
 
 class Database:
-    def __init__(self, engine: sa.Engine, sealer: Sealer) -> None:
-        self._engine = engine
+    def __init__(self, backend: Backend, sealer: Sealer) -> None:
+        self._backend = backend
         self._sealer = sealer
         self._loop = asyncio.get_running_loop()
         self._writer = ThreadPoolExecutor(1, "sql-writer")
@@ -81,8 +102,10 @@ class Database:
 
     async def read(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         def run() -> T:
-            with self._begin("BEGIN") as connection:
-                return work(Transaction(connection, self._sealer), *args, **kwargs)
+            with self._connect() as connection:
+                return work(
+                    Transaction(connection, self._sealer, self._backend.begin_read(connection)), *args, **kwargs
+                )
 
         return await self._loop.run_in_executor(self._readers, run)
 
@@ -96,7 +119,7 @@ class Database:
     def close(self) -> None:
         self._writer.shutdown()
         self._readers.shutdown()
-        self._engine.dispose()
+        self._backend.engine.dispose()
 
     def _commit_queued(self) -> None:
         """Writes that queued up share one commit, since flushing to disk is most of their cost."""
@@ -104,34 +127,34 @@ class Database:
         if not batch:
             return
         try:
-            with self._begin("BEGIN IMMEDIATE") as connection:
+            with self._connect() as connection:
+                clock_offset = self._backend.begin_write(connection)
                 for write in batch:
-                    self._apply(connection, write)
+                    self._apply(connection, write, clock_offset)
         except Exception as error:
             for write in batch:
                 write.error = error
         self._loop.call_soon_threadsafe(self._announce, batch)
 
-    def _apply(self, connection: sa.Connection, write: _Write) -> None:
+    def _apply(self, connection: sa.Connection, write: _Write, clock_offset: float) -> None:
         # The commit releases every savepoint, and a rollback goes to the latest of this name.
         connection.exec_driver_sql("SAVEPOINT work")
-        tx = Transaction(connection, self._sealer)
+        tx = Transaction(connection, self._sealer, clock_offset)
         try:
             write.result, write.changes = write.work(tx), tx.changes
-        except sa.exc.OperationalError:
+        except _OUTAGES:
             raise  # the database may have rolled back the whole batch
         except Exception as error:
             connection.exec_driver_sql("ROLLBACK TO SAVEPOINT work")
             write.error = error
 
     @contextmanager
-    def _begin(self, statement: str) -> Iterator[sa.Connection]:
+    def _connect(self) -> Iterator[sa.Connection]:
         try:
-            with self._engine.begin() as connection:
-                connection.exec_driver_sql(statement)
+            with self._backend.engine.begin() as connection:
                 yield connection
-        except sa.exc.OperationalError as error:
-            raise StoreUnavailable(f"The database is unavailable: {error.orig}") from error
+        except _OUTAGES as error:
+            raise StoreUnavailable(f"The database is unavailable: {self._backend.explain(error)}") from error
 
     def _announce(self, batch: list[_Write]) -> None:
         for write in batch:

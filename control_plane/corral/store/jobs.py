@@ -57,7 +57,7 @@ def insert(tx: Transaction, workflow: str, steps: Iterable[str], worker: Worker 
         finished_at=None,
     )
     tx.execute(_INSERT, {field.name: getattr(job, field.name) for field in _FIELDS})
-    tx.changes.due_jobs[job.id] = tx.now
+    tx.changes.due_jobs[job.id] = 0
     return job
 
 
@@ -122,14 +122,14 @@ def save(tx: Transaction, job: Job) -> None:
     if tx.execute(_SAVE, {**values, "job_id": job.id, "held_epoch": held_epoch}).rowcount == 0:
         raise ClaimLost(job.id)
     if job.state != "running" and job.due_at is not None:
-        tx.changes.due_jobs[job.id] = job.due_at
+        tx.changes.due_jobs[job.id] = job.due_at - tx.now
 
 
 def wake_for_worker(tx: Transaction, worker_id: str, state: JobState) -> None:
     """Make the worker's jobs in that state due now."""
     wake = jobs.update().where(jobs.c.worker_id == worker_id, jobs.c.state == state).values(due_at=tx.now)
     for job_id in tx.execute(wake.returning(jobs.c.id)).scalars():
-        tx.changes.due_jobs[job_id] = tx.now
+        tx.changes.due_jobs[job_id] = 0
 
 
 def renew(tx: Transaction, holder: str, job_ids: Collection[str]) -> set[str]:
@@ -143,7 +143,7 @@ def release_all(tx: Transaction, holder: str) -> None:
     held = jobs.update().where(jobs.c.holder == holder, jobs.c.state == "running")
     released = held.values(state="queued", epoch=jobs.c.epoch + 1, due_at=tx.now).returning(jobs.c.id)
     for job_id in tx.execute(released).scalars():
-        tx.changes.due_jobs[job_id] = tx.now
+        tx.changes.due_jobs[job_id] = 0
 
 
 def due(tx: Transaction) -> list[str]:

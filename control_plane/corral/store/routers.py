@@ -5,7 +5,7 @@ from collections import defaultdict
 import sqlalchemy as sa
 from msgspec.structs import asdict
 
-from corral.domain.routers import Holdout, RouterReport
+from corral.domain.routers import Holdout, RouterLease, RouterReport
 from corral.domain.workers import Traffic, Worker
 from corral.store import events, jobs
 from corral.store import workers as worker_rows
@@ -24,17 +24,32 @@ _PROVEN = workers.select().where(
 )
 
 
-def report(tx: Transaction, router_id: str, address: str, news: RouterReport) -> None:
-    """Take or renew the lease, and record the traffic that changed since the router's last report."""
+def join(tx: Transaction, router_id: str, address: str) -> None:
+    """Take a lease. Until its first report, the router holds out on every drain."""
+    if tx.execute(routers.select().where(routers.c.id == router_id)).first() is None:
+        tx.execute(routers.insert().values(id=router_id, address=address, revision=0, lease_until=tx.now + LEASE_SECS))
+
+
+def report(tx: Transaction, router_id: str, news: RouterReport) -> bool:
+    """Renew the lease, and record the traffic that changed since the last report. False if there is no lease."""
     lease = {"revision": news.revision, "lease_until": tx.now + LEASE_SECS}
     if tx.execute(routers.update().where(routers.c.id == router_id).values(lease)).rowcount == 0:
-        tx.execute(routers.insert().values(id=router_id, address=address, **lease))
+        return False
     if news.traffic:
         known = list(tx.execute(sa.select(workers.c.id).where(workers.c.id.in_(news.traffic))).scalars())
         tx.execute(traffic.delete().where(traffic.c.router_id == router_id, traffic.c.worker_id.in_(known)))
         if rows := [{"router_id": router_id, "worker_id": w, **asdict(news.traffic[w])} for w in known]:
             tx.execute(traffic.insert(), rows)
     settle_drains(tx)
+    return True
+
+
+def leases(tx: Transaction) -> list[RouterLease]:
+    in_flight = sa.select(sa.func.sum(traffic.c.in_flight)).where(traffic.c.router_id == routers.c.id).scalar_subquery()
+    rows = tx.execute(sa.select(routers, in_flight.label("in_flight")).order_by(routers.c.address))
+    return [
+        RouterLease(r.id, r.address, r.revision, r.lease_until, r.lease_until < tx.now, r.in_flight or 0) for r in rows
+    ]
 
 
 def ids(tx: Transaction) -> list[str]:

@@ -18,6 +18,8 @@ def load(tx: Transaction, known: Snapshot) -> Snapshot:
     revision = tx.execute(_REVISION).scalar_one()
     if revision == known.revision:
         return known
+    if revision < known.revision:
+        known = Snapshot()  # the database was restored from a backup
     current = dict(known.workers)
     for row in tx.execute(_CHANGED, {"since": known.revision}):
         current[row.id] = workers.from_row(tx, row)

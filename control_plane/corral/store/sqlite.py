@@ -1,4 +1,4 @@
-"""Opening a SQLite file and bringing its schema up to date."""
+"""SQLite, for a control plane on one machine."""
 
 import sqlite3
 import time
@@ -7,57 +7,45 @@ from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
-from alembic import command
-from alembic.config import Config
-from alembic.script import ScriptDirectory
 
 from corral.domain.errors import StartupError
+from corral.store import migrating
+from corral.store.database import Backend
 
 _BUSY_TIMEOUT_SECS = 10
 
 
-def open_sqlite(path: Path) -> sa.Engine:
-    try:
-        if path.exists():
-            _refuse_unknown_schema(path)
-        else:
-            path.touch(mode=0o600)
-        _switch_to_wal(path)
-        engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), hide_parameters=True)
-        sa.event.listen(engine, "connect", _configure)
-        with engine.begin() as connection:
-            # Under the write lock, so processes that start together migrate once, and all or nothing.
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-            command.upgrade(alembic_config(connection), "head")
-    except (OSError, sqlite3.Error, sa.exc.DBAPIError) as error:
-        raise StartupError(f"Cannot open the database {path}: {getattr(error, 'orig', error)}") from None
-    return engine
+class Sqlite(Backend):
+    def __init__(self, path: Path) -> None:
+        self.engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)), hide_parameters=True)
+        sa.event.listen(self.engine, "connect", _configure)
+        try:
+            if path.exists():
+                _refuse_unknown_schema(path)
+            else:
+                path.touch(mode=0o600)
+            _switch_to_wal(path)
+            with self.engine.begin() as connection:
+                self.begin_write(connection)
+                migrating.upgrade(connection)
+        except (OSError, sqlite3.Error, sa.exc.DBAPIError) as error:
+            raise StartupError(f"Cannot open the database {path}: {getattr(error, 'orig', error)}") from None
 
+    def begin_read(self, connection: sa.Connection) -> float:
+        connection.exec_driver_sql("BEGIN")
+        return 0
 
-def alembic_config(connection: sa.Connection | None = None) -> Config:
-    package = Path(__file__).parents[1]
-    # A wheel carries the migrations inside the package; a checkout has them at its root.
-    folder = package / "migrations" if (package / "migrations").is_dir() else package.parents[1] / "migrations"
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", str(folder).replace("%", "%%"))
-    return config
+    def begin_write(self, connection: sa.Connection) -> float:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        return 0
 
 
 def _refuse_unknown_schema(path: Path) -> None:
     # Read-only: closing an ordinary connection would fold the write-ahead log into the file.
-    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)) as connection:
-        tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
-        if not tables:
-            return
-        if "alembic_version" not in tables:
-            raise StartupError(f"{path} is not a Corral database, and was left untouched")
-        versions = [version for (version,) in connection.execute("SELECT version_num FROM alembic_version")]
-    scripts = ScriptDirectory.from_config(alembic_config())
-    if unknown := set(versions) - {script.revision for script in scripts.walk_revisions()}:
-        raise StartupError(
-            f"{path} was written by a newer version of Corral (schema {min(unknown)}; this one knows up to "
-            f"{scripts.get_current_head()}) and was left untouched. Upgrade Corral, or use another --data-dir"
-        )
+    uri = f"{path.resolve().as_uri()}?mode=ro"
+    engine = sa.create_engine("sqlite://", creator=lambda: sqlite3.connect(uri, uri=True), poolclass=sa.NullPool)
+    with engine.connect() as connection:
+        migrating.refuse_unknown_schema(connection, str(path))
 
 
 def _switch_to_wal(path: Path) -> None:

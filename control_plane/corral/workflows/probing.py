@@ -1,7 +1,5 @@
 """The steps that take a worker from a URL to serving."""
 
-import time
-
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -155,10 +153,10 @@ def _wait_if_passing(context: StepContext, error: EngineError) -> Outcome | Effe
 def _wait_for_engine(context: StepContext, reason: str) -> Outcome | Effect:
     record = next(record for record in context.job.steps.values() if record.state == "running")
     patience = context.services.startup_timeout_secs
-    if time.time() - (record.started_at or 0) >= patience:
-        return Fail(f"not up after {patience:g} s: {reason}")
 
     def wait(tx: Transaction) -> Outcome:
+        if tx.now - (record.started_at or 0) >= patience:
+            return Fail(f"not up after {patience:g} s: {reason}")
         if reason != context.worker.job_error:
             workers.update(tx, context.worker.id, job_error=reason)
         backoff = _FIRST_BACKOFF_SECS * 2 ** min(record.attempts - 1, 8)

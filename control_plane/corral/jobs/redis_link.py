@@ -1,0 +1,134 @@
+"""Redis as a carrier of hints: arq for job wake-ups, pub/sub for news of a new snapshot.
+
+Redis may lose everything at any time. The sweeper and the snapshot poll then do its work, a little later.
+"""
+
+import asyncio
+import json
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+import redis.exceptions
+from arq.connections import ArqRedis
+from arq.worker import Worker, func
+from redis.asyncio import ConnectionPool
+
+from corral.domain.errors import StartupError
+from corral.jobs.dispatch import Dispatcher
+
+log = logging.getLogger(__name__)
+
+_QUEUE = "corral:jobs"
+_CHANNEL = "corral:snapshots"
+_FUNCTION = "wake"
+_POLL_SECS = 0.02
+_RECONNECT_SECS = 0.5
+_TIMEOUT_SECS = 5
+# The sweeper finds any job whose wake-up is dropped or expires.
+_MOST_UNSENT = 1000
+_EXPIRY_SECS = 60
+
+
+def _serialize(document: Any) -> bytes:
+    return json.dumps(document, default=str).encode()  # arq's default is pickle, which runs what it reads
+
+
+class RedisLink:
+    """A Dispatcher that reaches the runners of every process."""
+
+    def __init__(self, url: str, own_runner: Dispatcher | None, on_snapshot: Callable[[], None]) -> None:
+        try:
+            pool = ConnectionPool.from_url(
+                url.strip(), socket_connect_timeout=_TIMEOUT_SECS, socket_timeout=_TIMEOUT_SECS
+            )
+        except ValueError:
+            raise StartupError("--redis-url must look like redis://:password@host:6379/0") from None
+        self._redis = ArqRedis(pool, job_serializer=_serialize, job_deserializer=json.loads, default_queue_name=_QUEUE)
+        self._own_runner = own_runner
+        self._on_snapshot = on_snapshot
+        self._unsent: deque[tuple[str, float]] = deque(maxlen=_MOST_UNSENT)
+        self._has_snapshot = False
+        self._has_news = asyncio.Event()
+        self._is_down = False
+        # It logs each lost connection with a traceback.
+        logging.getLogger("arq").setLevel(logging.CRITICAL)
+
+    def dispatch(self, job_id: str, delay_secs: float) -> None:
+        # A job that is waiting can go on where it is.
+        if self._own_runner and (delay_secs > 0 or self._is_down):
+            self._own_runner.dispatch(job_id, delay_secs)
+        else:
+            self._unsent.append((job_id, delay_secs))
+            self._has_news.set()
+
+    def announce_snapshot(self) -> None:
+        self._has_snapshot = True
+        self._has_news.set()
+
+    async def run(self) -> None:
+        loops = [self._send, self._listen, *([self._receive_jobs] if self._own_runner else [])]
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for loop in loops:
+                    tasks.create_task(self._reconnecting(loop))
+        finally:
+            await self._redis.connection_pool.disconnect()
+
+    async def _reconnecting(self, work: Callable[[], Awaitable[None]]) -> NoReturn:
+        while True:
+            try:
+                await work()
+            except (redis.exceptions.RedisError, OSError) as error:
+                if not self._is_down:
+                    log.warning("Redis is unavailable, so changes take up to a second longer: %s", error)
+                self._is_down = True
+            except Exception:
+                log.exception("The link to Redis failed")
+            await asyncio.sleep(_RECONNECT_SECS)
+
+    async def _send(self) -> None:
+        while True:
+            self._has_news.clear()
+            if self._has_snapshot:
+                self._has_snapshot = False
+                await self._redis.publish(_CHANNEL, b"")
+            elif self._unsent:
+                job_id, delay = self._unsent.popleft()
+                await self._redis.enqueue_job(_FUNCTION, job_id, _defer_by=max(delay, 0), _expires=delay + _EXPIRY_SECS)
+            else:
+                await self._has_news.wait()
+
+    async def _listen(self) -> None:
+        async with self._redis.pubsub() as subscription:
+            await subscription.subscribe(_CHANNEL)
+            while True:
+                message = await subscription.get_message(timeout=_TIMEOUT_SECS)
+                self._is_down = False
+                if message is None:
+                    await subscription.ping()
+                elif message["type"] != "pong":
+                    self._on_snapshot()
+
+    async def _receive_jobs(self) -> None:
+        async def wake(ctx: dict[Any, Any], *args: Any, **kwargs: Any) -> None:
+            assert self._own_runner
+            self._own_runner.dispatch(str(args[0]), 0)
+
+        worker = Worker(
+            [func(wake, name=_FUNCTION)],
+            redis_pool=self._redis,
+            queue_name=_QUEUE,
+            handle_signals=False,
+            poll_delay=_POLL_SECS,
+            job_timeout=_TIMEOUT_SECS,
+            keep_result=0,
+            retry_jobs=False,
+            job_serializer=_serialize,
+            job_deserializer=json.loads,
+        )
+        try:
+            await worker.main()
+        finally:
+            await asyncio.gather(*worker.tasks.values(), return_exceptions=True)
