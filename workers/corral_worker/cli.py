@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from corral_worker.registration.addresses import control_plane_url
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXTRA_MODULES = ("torch", "numpy", "safetensors", "grpc_health")
 POSITIVE = click.IntRange(min=1)
@@ -15,6 +17,20 @@ def _option(flag: str, **attributes: Any) -> Callable[[Callable[..., None]], Cal
     variable = "CORRAL_" + flag.removeprefix("--").replace("-", "_").upper()
     attributes.setdefault("show_default", True)
     return click.option(flag, envvar=variable, show_envvar=True, **attributes)
+
+
+def _checked_url(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    try:
+        return None if value is None else control_plane_url(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _checked_key(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    key = value and value.strip()  # one read from a file often ends in a newline
+    if key and not key.isprintable():
+        raise click.BadParameter("it holds a control character")
+    return key
 
 
 @click.command("worker")
@@ -39,9 +55,24 @@ def _option(flag: str, **attributes: Any) -> Callable[[Callable[..., None]], Cal
     default=30.0,
     help="How long accepted requests may run on after SIGTERM.",
 )
+@_option(
+    "--register",
+    metavar="URL",
+    callback=_checked_url,
+    help="A control plane to register with at start, and to ask for a drain at SIGTERM.",
+)
+@_option(
+    "--advertise-url",
+    metavar="URL",
+    show_default="the bound address, or the host name for a wildcard",
+    help="Where the control plane and its routers reach this worker.",
+)
+@_option("--admin-key", callback=_checked_key, help="The control plane's admin key, if it has one.")
 @_option("--exit-with-stdin", is_flag=True, hidden=True)
 def main(exit_with_stdin: bool, **options: Any) -> None:
     """Serve one model over gRPC."""
+    if options["advertise_url"] and not options["register"]:
+        raise click.UsageError("--advertise-url needs --register")
     if missing := [module for module in EXTRA_MODULES if find_spec(module) is None]:
         raise click.ClickException(f"{missing[0]} is missing; install Corral's `worker` extra: pip install '.[worker]'")
 

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,3 +16,6 @@ class Settings:
     max_running_requests: int
     max_waiting_requests: int
     shutdown_grace_secs: float
+    register: str | None
+    advertise_url: str | None
+    admin_key: str | None = field(repr=False)

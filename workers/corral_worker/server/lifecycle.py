@@ -1,4 +1,4 @@
-"""The life of a worker: bind, load, serve, drain."""
+"""The life of a worker: bind, register, load, serve, drain."""
 
 import asyncio
 import logging
@@ -11,6 +11,9 @@ from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import add_TokenSpee
 
 from corral_worker.errors import StartupError, describe
 from corral_worker.process import exit_now
+from corral_worker.registration.addresses import default_advertised_url
+from corral_worker.registration.client import Client
+from corral_worker.registration.membership import Membership
 from corral_worker.server import listener
 from corral_worker.server.health import Health
 from corral_worker.server.model import LoadedModel
@@ -23,11 +26,11 @@ log = logging.getLogger(__name__)
 # For the last statuses to be sent. A health watch never ends by itself.
 FLUSH_SECS = 1.0
 
-Event = LoadedModel | BaseException | signal.Signals
+Event = LoadedModel | BaseException | signal.Signals | asyncio.Task[None]
 
 
 async def serve(settings: Settings) -> None:
-    """Return after a signal, once requests have ended. Raises `StartupError` if it never served."""
+    """Return after a signal, once requests have ended. Raises `StartupError` if it cannot load or register."""
     loop = asyncio.get_running_loop()
     events: asyncio.Queue[Event] = asyncio.Queue()
     _watch_signals(loop, events)
@@ -43,12 +46,21 @@ async def serve(settings: Settings) -> None:
     await server.start()
     print(f"listening on grpc://{address}", flush=True)
 
+    membership = joining = None
+    if settings.register:
+        client = Client(settings.register, settings.admin_key)
+        membership = Membership(client, settings.advertise_url or default_advertised_url(address))
+        joining = asyncio.create_task(membership.join())
+        joining.add_done_callback(events.put_nowait)
+
     log.info("loading %s", settings.model)
     arguments = (settings, loop, events, streams)
     threading.Thread(target=_run_engine, args=arguments, name="engine", daemon=True).start()
     try:
         while not isinstance(event := await events.get(), signal.Signals):
-            if isinstance(event, LoadedModel):
+            if isinstance(event, asyncio.Task):
+                event.result()  # raises if the control plane refused this worker
+            elif isinstance(event, LoadedModel):
                 service.model = event
                 await health.set(True, "serving")
                 _log_ready(settings, event)
@@ -58,8 +70,13 @@ async def serve(settings: Settings) -> None:
                 log.error("the engine failed; restart this worker", exc_info=event)
                 streams.abort_all(grpc.StatusCode.INTERNAL, _failure(event))
                 await health.set(False, _failure(event))
+        # One grace for both waits, so that whoever sent the signal knows how long to allow.
+        deadline = loop.time() + settings.shutdown_grace_secs
+        if membership and joining:
+            joining.cancel()
+            await membership.leave(deadline)
         await health.set(False, "shutting down")
-        await _drain(streams, settings.shutdown_grace_secs)
+        await _drain(streams, deadline, settings.shutdown_grace_secs)
     finally:
         await server.stop(FLUSH_SECS)
 
@@ -94,10 +111,10 @@ def _watch_signals(loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event]
         loop.add_signal_handler(number, handle, number)
 
 
-async def _drain(streams: Streams, grace_secs: float) -> None:
+async def _drain(streams: Streams, deadline: float, grace_secs: float) -> None:
     log.info("shutting down")
     try:
-        async with asyncio.timeout(grace_secs):
+        async with asyncio.timeout_at(deadline):
             await streams.wait_closed()
     except TimeoutError:
         log.warning("ending the requests that are still running after %g s", grace_secs)
