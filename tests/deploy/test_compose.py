@@ -1,0 +1,137 @@
+"""docker-compose.yml, as far as it can be tested without a Docker engine."""
+
+import json
+import re
+import stat
+import subprocess
+import sys
+
+import pytest
+import redis
+import requests
+
+from tests.deploy.compose_file import DOCKERFILE, SCRIPTS, read_services
+from tests.deploy.local_stack import LocalStack
+from tests.support.corral import HELLO, content, routed_to
+from tests.support.processes import ROOT, environment
+from tests.support.waiting import wait_for
+
+WORKERS = {"worker-1", "worker-2"}
+CONTROL_PLANE = {"api", "jobs", "router"}
+
+
+@pytest.fixture(scope="module")
+def services():
+    return read_services("--profile", "gpu")
+
+
+def seconds(duration):
+    return sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in re.findall(r"(\d+)(\w)", duration))
+
+
+def test_the_gpu_profile_adds_one_worker(services):
+    assert read_services().keys() == {"secrets", "postgres", "redis"} | CONTROL_PLANE | WORKERS
+    assert services.keys() - read_services().keys() == {"worker-gpu"}
+    gpu = services["worker-gpu"]
+    assert gpu["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    own = {"CORRAL_DEVICE": "cuda", "CORRAL_ADVERTISE_URL": "grpc://worker-gpu:50051"}
+    assert gpu["environment"] == services["worker-1"]["environment"] | own
+
+
+def test_only_the_api_and_the_router_are_published_and_only_on_loopback(services):
+    published = {(name, p["host_ip"], str(p["target"])) for name, s in services.items() for p in s.get("ports", ())}
+    assert published == {(n, "127.0.0.1", services[n]["environment"]["CORRAL_PORT"]) for n in ("api", "router")}
+
+
+def test_workers_stop_first_and_nothing_is_killed_within_its_grace(services):
+    for name in (*WORKERS, "worker-gpu"):
+        worker = services[name]
+        assert worker["depends_on"].keys() == CONTROL_PLANE
+        assert seconds(worker["stop_grace_period"]) > int(worker["environment"]["CORRAL_SHUTDOWN_GRACE_SECS"])
+    for service in map(services.get, CONTROL_PLANE):
+        assert seconds(service["stop_grace_period"]) > int(service["environment"]["CORRAL_SHUTDOWN_GRACE_PERIOD_SECS"])
+
+
+def test_our_images_run_as_the_user_that_owns_their_volumes(services):
+    stages = dict(re.findall(r"^FROM \S+ AS (\S+)\n(.*?)(?=^FROM|\Z)", DOCKERFILE, re.M | re.S))
+    user = services["redis"]["user"]
+    assert f"useradd --uid {user.partition(':')[0]} " in stages["base"]
+    owned = re.search(r"install --directory --owner corral (.*)", stages["base"])[1].split()
+    for service in services.values():
+        if "build" in service:
+            assert f"\nUSER {user}\n" in stages[service["build"]["target"]]
+            assert {volume["target"] for volume in service["volumes"]} <= set(owned)
+
+
+def test_what_the_dockerfile_copies_is_in_the_build_context():
+    allowed = re.findall(r"^!(\S+)", (ROOT / ".dockerignore").read_text(), re.M)
+    sources = [word for line in re.findall(r"^COPY (.*) \S+$", DOCKERFILE, re.M) for word in line.split()]
+    sources = [source for source in sources if not source.startswith("--")]
+    assert all((ROOT / source).exists() for source in sources)
+    assert {source.partition("/")[0] for source in sources} == set(allowed)
+
+
+@pytest.mark.parametrize(("text", "complaint"), [(None, "cannot read"), ("\n", "is empty")])
+def test_nothing_starts_without_its_secret(tmp_path, text, complaint):
+    if text is not None:
+        (tmp_path / "key").write_text(text)
+    env = environment({"CORRAL_ADMIN_KEY_FILE": tmp_path / "key"})
+    result = subprocess.run([sys.executable, SCRIPTS["with-secrets"], "true"], env=env, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.startswith("Error: ")
+    assert complaint in result.stderr
+
+
+def test_the_services_answer_a_chat_and_come_back_after_down(tiny_model, tmp_path, cleanup):
+    stack = LocalStack(read_services(env={"CORRAL_MODEL": tiny_model, "CORRAL_THREADS": 1}), tmp_path, cleanup)
+    api, router = (f"http://127.0.0.1:{stack.ports[name]}" for name in ("api", "router"))
+    worker_urls = {f"grpc://127.0.0.1:{stack.ports[name]}" for name in WORKERS}
+
+    def stored_secrets():
+        return {path.name: path.read_text().strip() for path in stack.volume("secrets").iterdir()}
+
+    def get(path):
+        return requests.get(api + path, headers=headers, timeout=60).json()
+
+    def ready_workers():
+        ready = {worker["url"]: worker["id"] for worker in get("/workers?status=ready")["workers"]}
+        return ready.keys() == worker_urls and ready
+
+    def chat():
+        wait_for(lambda: requests.get(f"{router}/readiness", timeout=60).ok, "the router to be ready")
+        body = {"model": str(tiny_model), "messages": HELLO, "max_tokens": 8, "temperature": 0}
+        response = requests.post(f"{router}/v1/chat/completions", json=body, headers=headers, timeout=60)
+        assert routed_to(response) in worker_urls
+        return content(response)
+
+    stack.up()
+    headers = {"Authorization": f"Bearer {stack.exec('api', 'cat', '/secrets/admin_key').stdout.strip()}"}
+    ids, answer, secrets = wait_for(ready_workers), chat(), stored_secrets()
+    assert answer
+    listing = stack.exec("api", "with-secrets", "corral", "workers", "--json", "--server", "http://127.0.0.1:30000")
+    assert json.loads(listing.stdout)["total"] == 2
+
+    assert len(set(secrets.values())) == len(secrets) == 5
+    assert {stat.S_IMODE(path.stat().st_mode) for path in stack.volume("secrets").iterdir()} == {0o600}
+    assert requests.get(f"{api}/workers", timeout=60).status_code == 401
+    with redis.Redis("127.0.0.1", stack.ports["redis"]) as anonymous, pytest.raises(redis.AuthenticationError):
+        anonymous.ping()
+    # Corral carries on without Redis, so a chat does not show that the password got through.
+    with redis.Redis("127.0.0.1", stack.ports["redis"], password=secrets["redis_password"]) as client:
+        wait_for(client.pubsub_channels, "a subscriber")
+
+    stack.down()
+    assert not any(stack.is_healthy(name) for name in ("api", "redis", "worker-1"))
+    output = "".join(process.output for process in stack.processes.values())
+    assert not any(secret in output for secret in secrets.values())
+
+    stack.up()
+    assert stored_secrets() == secrets
+    assert wait_for(ready_workers) == ids
+    assert chat() == answer
+    assert get("/events?kind=worker.drained")["total"] == 2
+
+    # A killed router must not hold up drains for good.
+    (killed,) = get("/routers")["routers"]
+    stack.kill_and_replace("router")
+    wait_for(lambda: killed["id"] not in [found["id"] for found in get("/routers")["routers"]], "its lease to go")
