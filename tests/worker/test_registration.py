@@ -122,6 +122,7 @@ def test_a_restart_resumes_a_failed_worker_but_not_one_that_an_operator_drained(
 
     corral.finish(corral.drain(worker_id, reason="new fan"))
     assert worker.terminate() == 0
+    assert corral.worker(worker_id)["drain_reason"] == "new fan"
     start_worker(corral.url, "--port", port).expect("an operator drained")
     info = corral.worker(worker_id)
     assert (info["status"], info["drain_reason"]) == ("drained", "new fan")
