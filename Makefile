@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test lint bench
+.PHONY: setup run test lint bench bench-cluster
 
 setup: .venv/installed
 
@@ -25,3 +25,8 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.control_plane $(ARGS)
+
+bench-cluster: setup
+	$(BIN)/python -m benchmarks.cluster scale
+	$(BIN)/python -m benchmarks.cluster latency
+	$(BIN)/python -m benchmarks.cluster chaos

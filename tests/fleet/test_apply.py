@@ -162,7 +162,7 @@ def test_a_failed_child_fails_the_job_and_retry_tries_it_again(corral, http_engi
 
 
 def test_a_fleet_of_several_batches_is_applied_and_pruned_whole(corral, http_engine):
-    engine, keep = http_engine(), http_engine()
+    engine, keep = http_engine(started=False), http_engine()
     many = f"{engine.url}/shard{{1..501}}"
     corral.accept("PUT", "/fleet", fleet(many))
     assert corral.get("/workers")["total"] == 501

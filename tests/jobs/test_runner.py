@@ -1,4 +1,5 @@
 import asyncio
+from collections import defaultdict
 
 import pytest
 
@@ -6,6 +7,8 @@ from corral.domain.errors import Conflict, CorralError
 from corral.domain.specs import WorkerSpec
 from corral.jobs import sweeper, transitions
 from corral.jobs.dispatch import LocalDispatcher
+from corral.jobs.periodic import stop
+from corral.jobs.redis_link import RedisLink
 from corral.jobs.runner import Runner
 from corral.jobs.workflow import Done, Fail, Step, Wait, Workflow, in_transaction
 from corral.store import events, jobs, tokenizers, workers
@@ -54,6 +57,8 @@ class Blocker:
 class Bench:
     def __init__(self, database, worker):
         self.database, self.worker, self.ran = database, worker, []
+        self.dispatcher = None
+        self.run_ended = defaultdict(asyncio.Event)
 
     async def enqueue(self, *steps):
         self.workflow = Workflow("test", "", steps)
@@ -67,8 +72,14 @@ class Bench:
         return Runner(self.database, [self.workflow], self.ran, holder)
 
     async def run(self, job_id):
-        await self.runner.run(job_id)
+        self.run_ended[job_id].clear()
+        self.dispatcher.dispatch(job_id, 0)
+        await self.run_ended[job_id].wait()
         return await self.database.read(jobs.require, job_id)
+
+    async def on_wake_up(self, job_id):
+        await self.runner.run(job_id)
+        self.run_ended[job_id].set()
 
     async def change(self, transition, job_id, *arguments):
         await self.database.write(lambda tx: transition(tx, self.workflow, jobs.require(tx, job_id), *arguments))
@@ -77,9 +88,19 @@ class Bench:
         return (await self.database.read(events.page, limit=1, kind="mark"))[1]
 
 
-@pytest.fixture
-async def bench(database):
-    return Bench(database, await database.write(workers.insert, WorkerSpec("http://gpu:1"), None, "test"))
+@pytest.fixture(params=["in process", "arq"])
+async def bench(request, database):
+    bench = Bench(database, await database.write(workers.insert, WorkerSpec("http://gpu:1"), None, "test"))
+    bench.dispatcher = LocalDispatcher(slots=10)
+    loops = [bench.dispatcher.serve(bench.on_wake_up)]
+    if request.param == "arq":
+        bench.dispatcher = RedisLink(request.getfixturevalue("redis").url, bench.dispatcher, lambda: None)
+        loops += bench.dispatcher.loops()
+    tasks = list(map(asyncio.create_task, loops))
+    yield bench
+    await stop(tasks)
+    if request.param == "arq":
+        await bench.dispatcher.close()
 
 
 @pytest.mark.parametrize(

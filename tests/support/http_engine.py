@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import threading
 from dataclasses import dataclass
 from functools import cache
@@ -116,7 +117,8 @@ class HttpEngine:
     async def _handle(self, request):
         if not request.path.startswith(self.prefix):
             return web.Response(status=404)
-        path = request.path.removeprefix(self.prefix)
+        # Under /shardN, one engine stands for many.
+        path = re.sub(r"^/shard\d+", "", request.path.removeprefix(self.prefix))
         received = Received(
             request.path_qs, {k.lower(): v for k, v in request.headers.items()}, await request.content.read()
         )

@@ -52,7 +52,7 @@ class LocalWorker:
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=log,
-                env={name: value for name, value in os.environ.items() if not _is_our_key(name)},
+                env={name: value for name, value in os.environ.items() if not _is_withheld(name)},
                 # Ctrl-C must not reach the worker before its streams have finished.
                 start_new_session=True,
             )
@@ -83,5 +83,6 @@ class LocalWorker:
             await self.process.wait()
 
 
-def _is_our_key(name: str) -> bool:
-    return name.startswith("CORRAL_") and name.endswith("_KEY")
+def _is_withheld(name: str) -> bool:
+    """A local worker needs none of Corral's secrets, and must not register itself anywhere."""
+    return name.startswith("CORRAL_") and name.endswith(("_KEY", "_URL", "_REGISTER"))

@@ -29,7 +29,7 @@ from corral.fleet.service import Fleet
 from corral.gateway.app import Gateway
 from corral.jobs import sweeper
 from corral.jobs.dispatch import Dispatcher, LocalDispatcher
-from corral.jobs.periodic import repeat
+from corral.jobs.periodic import repeat, stop
 from corral.jobs.runner import Runner
 from corral.routing.breaker import BreakerPolicy
 from corral.routing.execution import Executor
@@ -63,7 +63,7 @@ class _Process:
     stack: AsyncExitStack
 
     def run_in_background(self, *loops: Coroutine[Any, Any, Any]) -> None:
-        self.stack.push_async_callback(_stop, [asyncio.create_task(loop) for loop in loops])
+        self.stack.push_async_callback(stop, [asyncio.create_task(loop) for loop in loops])
 
 
 @asynccontextmanager
@@ -143,7 +143,8 @@ def _connect_wake_ups(process: _Process, feed: SnapshotFeed, own_runner: Dispatc
         from corral.jobs.redis_link import RedisLink  # only those who use Redis pay for loading it
 
         link = RedisLink(process.settings.redis_url, own_runner, feed.nudge)
-        process.run_in_background(link.run())
+        process.stack.push_async_callback(link.close)
+        process.run_in_background(*link.loops())
     dispatcher = link or own_runner
 
     def announce(changes: Changes) -> None:
@@ -186,9 +187,3 @@ def _health_policy(settings: Settings) -> HealthPolicy:
         disable_health_check=settings.disable_health_check,
         info_interval_secs=settings.model_info_interval_secs,
     )
-
-
-async def _stop(tasks: list[asyncio.Task[Any]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

@@ -33,6 +33,7 @@ def add(tx: Transaction, request: WorkerRequest, source: str, actor: str) -> Acc
     spec = request.spec()
     existing = workers.find_by_url(tx, spec.url)
     if existing and not _open_job(tx, existing, REMOVE):
+        # A worker that registers itself again reads its id from this message.
         message = f"{spec.url} is already registered as {existing.spec.url} (id {existing.id}, {existing.status})"
         raise Conflict(message, code="worker_already_exists", param="url")
     return upsert(tx, spec, request.api_key, None, source, actor)

@@ -2,13 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from corral.domain.errors import CorralError
 
 log = logging.getLogger(__name__)
+
+_CANCEL_AGAIN_SECS = 0.2
 
 
 async def repeat(work: Callable[[], Awaitable[object]], secs: float, nudge: asyncio.Event | None = None) -> NoReturn:
@@ -27,3 +29,12 @@ async def repeat(work: Callable[[], Awaitable[object]], secs: float, nudge: asyn
         with suppress(TimeoutError):
             async with asyncio.timeout(secs):
                 await nudge.wait()
+
+
+async def stop(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks until they have ended. Libraries can swallow a cancellation that meets a reply or a timeout."""
+    while running := [task for task in tasks if not task.done()]:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running, timeout=_CANCEL_AGAIN_SECS)
+    await asyncio.gather(*tasks, return_exceptions=True)

@@ -7,7 +7,7 @@ import asyncio
 import json
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn
 
 import redis.exceptions
@@ -17,6 +17,7 @@ from redis.asyncio import ConnectionPool
 
 from corral.domain.errors import StartupError
 from corral.jobs.dispatch import Dispatcher
+from corral.jobs.periodic import stop
 
 log = logging.getLogger(__name__)
 
@@ -67,14 +68,13 @@ class RedisLink:
         self._has_snapshot = True
         self._has_news.set()
 
-    async def run(self) -> None:
-        loops = [self._send, self._listen, *([self._receive_jobs] if self._own_runner else [])]
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for loop in loops:
-                    tasks.create_task(self._reconnecting(loop))
-        finally:
-            await self._redis.connection_pool.disconnect()
+    def loops(self) -> list[Coroutine[Any, Any, NoReturn]]:
+        """To be run as tasks, and stopped before `close`."""
+        receiving = [self._receive_jobs] if self._own_runner else []
+        return [self._reconnecting(work) for work in (self._send, self._listen, *receiving)]
+
+    async def close(self) -> None:
+        await self._redis.connection_pool.disconnect()
 
     async def _reconnecting(self, work: Callable[[], Awaitable[None]]) -> NoReturn:
         while True:
@@ -131,4 +131,4 @@ class RedisLink:
         try:
             await worker.main()
         finally:
-            await asyncio.gather(*worker.tasks.values(), return_exceptions=True)
+            await stop(list(worker.tasks.values()))

@@ -1,0 +1,149 @@
+"""Random commands against the store, with the real runner and routers stepped by hand, in any order."""
+
+import asyncio
+from contextlib import closing, suppress
+
+import pytest
+import sqlalchemy as sa
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from corral.domain.errors import Conflict, NotFound, Unavailable
+from corral.domain.snapshot import Snapshot
+from corral.domain.specs import DrainOptions, WorkerPatch, WorkerRequest
+from corral.engines.http import HttpPool
+from corral.fleet import commands, job_control, processes
+from corral.jobs.runner import Runner
+from corral.routing.breaker import BreakerPolicy
+from corral.routing.policies.base import RouteRequest
+from corral.routing.router import Router
+from corral.store import jobs, routers, snapshots, tables, workers
+from corral.store.backends import open_url
+from corral.store.database import Database
+from corral.store.sealing import Sealer
+from corral.workflows.services import Services
+from tests.support.corral import MODEL
+
+MOVES = ["add", "drain", "remove", "resume", "put", "patch", "cancel", "retry", "crash", "end_request"]
+MOVES += ["run_job", "sync", "report", "request"] * 2
+
+
+class World:
+    def __init__(self, database, http, urls):
+        self.database, self.urls = database, urls
+        services = Services(http, 600, 2, 60, 600, "round_robin")
+        self.runner = Runner(database, job_control.WORKFLOWS.values(), services, "runner")
+        self.routers = [Router(http, None, "round_robin", BreakerPolicy(1, 1, 1)) for _ in range(2)]
+        self.requests, self.accepted = [], []
+
+    async def begin(self):
+        for n in range(2):
+            await self.database.write(routers.join, str(n), str(n))
+            await self.move("add", n)
+            await self.move("run_job", 0)
+        for n in range(2):
+            await self.move("sync", n)
+            await self.move("request", n)
+
+    async def move(self, name, n):
+        with suppress(Conflict, NotFound, Unavailable):
+            await (getattr(self, name)(n) if hasattr(self, name) else self.command(name, n))
+
+    async def command(self, name, n):
+        request = WorkerRequest(self.urls[n % 2])
+        worker = await self.database.read(workers.find_by_url, request.url)
+        worker_id = worker.id if worker else "gone"
+        call = {
+            "add": (commands.add, request, "api"),
+            "drain": (commands.drain, worker_id, DrainOptions(), 600),
+            "remove": (commands.remove, worker_id, DrainOptions(), 600),
+            "resume": (commands.resume, worker_id),
+            "put": (commands.put, worker_id, request),
+            "patch": (commands.patch, worker_id, WorkerPatch(cost=n + 1)),
+        }[name]
+        self.accepted.append((await self.database.write(*call, "test")).job.id)
+
+    async def cancel(self, n):
+        await self.database.write(job_control.cancel, self.accepted[-1 - n % len(self.accepted)], "test")
+
+    async def retry(self, n):
+        await self.database.write(job_control.retry, self.accepted[-1 - n % len(self.accepted)], "test")
+
+    async def run_job(self, n):
+        if due := await self.database.read(jobs.due):
+            await self.runner.run(due[n % len(due)])
+
+    async def crash(self, n):
+        """A runner claims a job and dies with it."""
+        if due := await self.database.read(jobs.due):
+            await self.database.write(jobs.claim, due[n % len(due)], "doomed")
+
+    async def sync(self, n):
+        await self.routers[n % 2].apply(await self.snapshot())
+
+    async def report(self, n):
+        await self.database.write(routers.report, str(n % 2), self.routers[n % 2].report())
+
+    async def request(self, n):
+        self.requests.append(self.routers[n % 2].reserve(RouteRequest(MODEL, {}), (), asyncio.timeout(None)))
+
+    async def end_request(self, n):
+        if self.requests:
+            reservation = self.requests.pop(n % len(self.requests))
+            reservation.target.release(reservation)
+
+    async def snapshot(self):
+        return await self.database.read(snapshots.load, Snapshot())
+
+    async def check(self):
+        fleet = (await self.snapshot()).workers
+        for reservation in self.requests:
+            worker = fleet.get(reservation.target.worker.id)
+            assert worker and worker.status != "drained", "a request is on a worker that was called safe to stop"
+        for worker in fleet.values():
+            has_job = await self.database.read(jobs.open_for_worker, worker.id)
+            assert worker.status != "pending" or has_job, "nothing will ever register it"
+            assert worker.status != "failed" or worker.last_error
+
+    async def settle(self):
+        """With the requests ended and the dead runner's leases over, every job ends."""
+        while self.requests:
+            await self.end_request(0)
+        await self.database.write(processes.retire, "doomed")
+        for _ in range(len(self.accepted) + 2):
+            for n in range(2):
+                await self.sync(n)
+                await self.report(n)
+            if not await self.database.read(jobs.due):
+                break
+            await self.run_job(0)
+        assert not [job for job in [await self.database.read(jobs.require, id) for id in self.accepted] if job.is_open]
+        assert {worker.status for worker in (await self.snapshot()).workers.values()} <= {"ready", "failed", "drained"}
+
+
+async def play(backend, urls, moves):
+    with backend.engine.begin() as connection:
+        for table in (tables.workers, tables.jobs, tables.routers):
+            connection.execute(sa.delete(table))
+    http = HttpPool()
+    try:
+        with closing(Database(backend, Sealer("secret"))) as database:
+            world = World(database, http, urls)
+            await world.begin()
+            for name, n in moves:
+                await world.move(name, n)
+                await world.check()
+            await world.settle()
+    finally:
+        await http.close()
+
+
+@pytest.fixture
+def setting(database_url, http_engine):
+    return open_url(database_url), [http_engine().url for _ in range(2)]
+
+
+@settings(derandomize=True, max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))
+@given(moves=st.lists(st.tuples(st.sampled_from(MOVES), st.integers(0, 3)), min_size=15, max_size=40))
+def test_no_order_of_commands_cuts_a_request_or_strands_a_job(setting, moves):
+    asyncio.run(play(*setting, moves))
