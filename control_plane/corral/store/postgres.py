@@ -17,7 +17,9 @@ _SESSION_SETTINGS = (
     # A process that freezes while it holds the write lock must not hold up the others.
     "SET idle_in_transaction_session_timeout = '10s';"
     # Tables can grow a thousandfold in one apply, and a plan made while they were empty would scan them whole.
-    "SET enable_seqscan = off"
+    "SET enable_seqscan = off;"
+    # That makes any scan that remains look costly enough to compile, which takes far longer than running it.
+    "SET jit = off"
 )
 
 
