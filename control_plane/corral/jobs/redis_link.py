@@ -25,6 +25,7 @@ _QUEUE = "corral:jobs"
 _CHANNEL = "corral:snapshots"
 _FUNCTION = "wake"
 _POLL_SECS = 0.02
+_WAKE_UPS_PER_JOB = 100
 _RECONNECT_SECS = 0.5
 _TIMEOUT_SECS = 5
 # The sweeper finds any job whose wake-up is dropped or expires.
@@ -95,8 +96,9 @@ class RedisLink:
                 self._has_snapshot = False
                 await self._redis.publish(_CHANNEL, b"")
             elif self._unsent:
-                job_id, delay = self._unsent.popleft()
-                await self._redis.enqueue_job(_FUNCTION, job_id, _defer_by=max(delay, 0), _expires=delay + _EXPIRY_SECS)
+                # arq spends a dozen round trips on each of its jobs, so one carries many of ours.
+                batch = [self._unsent.popleft() for _ in range(min(len(self._unsent), _WAKE_UPS_PER_JOB))]
+                await self._redis.enqueue_job(_FUNCTION, *batch, _expires=_EXPIRY_SECS)
             else:
                 await self._has_news.wait()
 
@@ -114,7 +116,8 @@ class RedisLink:
     async def _receive_jobs(self) -> None:
         async def wake(ctx: dict[Any, Any], *args: Any, **kwargs: Any) -> None:
             assert self._own_runner
-            self._own_runner.dispatch(str(args[0]), 0)
+            for job_id, delay_secs in args:
+                self._own_runner.dispatch(job_id, delay_secs)
 
         worker = Worker(
             [func(wake, name=_FUNCTION)],
