@@ -10,7 +10,7 @@ from corral.store import snapshots
 from corral.store.database import Changes, Database
 
 _POLL_SECS = 0.5
-_PAUSE_SECS = 0.05
+_PAUSE_PER_CHANGE_SECS = 0.02
 
 
 class SnapshotFeed:
@@ -40,9 +40,9 @@ class SnapshotFeed:
 
     async def _catch_up(self) -> None:
         known = self.snapshot
-        if await self.current() is not known:
-            # Each snapshot costs time in proportion to the fleet, so a burst of changes should share one.
-            await asyncio.sleep(_PAUSE_SECS)
+        changes = (await self.current()).revision - known.revision
+        # Each snapshot costs time in proportion to the fleet, so the heavier a burst, the more of it shares one.
+        await asyncio.sleep(min(changes * _PAUSE_PER_CHANGE_SECS, _POLL_SECS))
 
     def _on_commit(self, changes: Changes) -> None:
         if changes.revision is not None:
