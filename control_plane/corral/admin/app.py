@@ -12,9 +12,10 @@ from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
-from corral.admin import events, fleets, health, jobs, models, routers, workers
+from corral.admin import events, fleets, health, jobs, keys, models, routers, workers
 from corral.admin.inputs import AnyRequest, query_names, refuse_unknown_query
 from corral.admin.openapi import describe_errors
+from corral.domain.access import Access
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
 from corral.fleet.service import Fleet
 
@@ -23,11 +24,14 @@ log = logging.getLogger(__name__)
 _MAX_BODY_BYTES = 1 << 20
 
 
-def create_admin(fleet: Fleet, *, health_only: bool) -> Litestar:
-    api = [] if health_only else [workers, fleets, jobs, models, routers, events]
+def create_admin(fleet: Fleet, access: Access, *, health_only: bool) -> Litestar:
+    api = [] if health_only else [workers, fleets, jobs, models, routers, events, keys]
     return Litestar(
         route_handlers=[module.routes for module in (*api, health)],
-        dependencies={"fleet": Provide(lambda: fleet, sync_to_thread=False)},
+        dependencies={
+            "fleet": Provide(lambda: fleet, sync_to_thread=False),
+            "access": Provide(lambda: access, sync_to_thread=False),
+        },
         before_request=refuse_unknown_query,
         exception_handlers={Exception: _error_response},
         request_max_body_size=_MAX_BODY_BYTES,
@@ -56,12 +60,12 @@ class _SchemaRenderer(JsonRenderPlugin):
 
 
 def _error_response(request: AnyRequest, exception: Exception) -> Response[Any]:
-    error = _as_corral_error(request, exception)
+    error = as_corral_error(request, exception)
     headers = exception.headers if isinstance(exception, HTTPException) else None
     return Response(error.body(), status_code=error.status, headers=headers, media_type="application/json")
 
 
-def _as_corral_error(request: AnyRequest, exception: Exception) -> CorralError:
+def as_corral_error(request: AnyRequest, exception: Exception) -> CorralError:
     match exception:
         case CorralError():
             return exception

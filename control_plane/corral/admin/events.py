@@ -10,8 +10,10 @@ from litestar.di import NamedDependency
 from litestar.params import FromQuery, HeaderParameter, QueryParameter
 from litestar.response import Stream
 
-from corral.admin.inputs import checked_id
+from corral.admin.inputs import AnyRequest, checked_id
 from corral.admin.views import Limit, Offset, moment
+from corral.domain.access import Access, bearer
+from corral.domain.errors import InvalidRequest
 from corral.domain.jobs import Event
 from corral.fleet.service import Fleet
 from corral.store import events
@@ -39,6 +41,7 @@ async def list_events(
     fleet: NamedDependency[Fleet],
     kind: Annotated[str | None, QueryParameter(pattern=r"^[a-z_.]*$")] = None,
     worker_id: FromQuery[str | None] = None,
+    actor: Annotated[str | None, QueryParameter(pattern=r"^[^\x00]*$")] = None,
     limit: Limit = 100,
     offset: Offset = 0,
 ) -> EventList:
@@ -48,6 +51,7 @@ async def list_events(
         limit=limit,
         offset=offset,
         kind=kind,
+        actor=actor,
         worker_id=worker_id and checked_id(worker_id, "worker"),
     )
     return EventList([_event_view(event) for event in found], total)
@@ -56,6 +60,8 @@ async def list_events(
 @get("/stream", operation_id="stream_events", media_type=_EVENT_STREAM)
 async def stream_events(
     fleet: NamedDependency[Fleet],
+    access: NamedDependency[Access],
+    request: AnyRequest,
     after: Annotated[int | None, QueryParameter(ge=0, le=2**62)] = None,
     last_event_id: Annotated[int | None, HeaderParameter(name="Last-Event-ID", ge=0, le=2**62)] = None,
 ) -> Stream:
@@ -66,6 +72,10 @@ async def stream_events(
 
     async def messages() -> AsyncIterator[bytes]:
         async for batch in fleet.follow_events(start):
+            try:
+                access.admit("view", bearer(request.headers), request.headers)
+            except InvalidRequest:
+                return  # the key has been revoked, or has expired
             framed = (b"id: %d\ndata: %b\n\n" % (e.id, msgspec.json.encode(_event_view(e))) for e in batch)
             # A comment keeps proxies from closing a quiet stream.
             yield b"".join(framed) or b":\n\n"

@@ -40,6 +40,10 @@ class MaintenanceAccepted(Struct):
 @get("/fleet", operation_id="export_fleet")
 async def export_fleet(fleet: NamedDependency[Fleet]) -> dict[str, Any]:
     """The fleet as a file that applies back as no change."""
+    return await exported(fleet)
+
+
+async def exported(fleet: Fleet) -> dict[str, Any]:
     leaving = await fleet.database.read(jobs.busy_workers, REMOVE.name)
     snapshot = await fleet.feed.current()
     staying = (w for w in snapshot.workers.values() if w.source != UP_SOURCE and w.id not in leaving)

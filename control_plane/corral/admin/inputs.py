@@ -53,7 +53,7 @@ async def refuse_unknown_query(request: AnyRequest) -> None:
 
 
 def actor(request: AnyRequest) -> str:
-    return str(request.state.actor)
+    return str(request.state.caller.name)
 
 
 def checked_id(text: str, kind: str) -> str:

@@ -8,6 +8,7 @@ import click
 
 from corral.app.fleet_commands import apply, export
 from corral.app.job_commands import jobs
+from corral.app.key_commands import keys
 from corral.app.router_commands import routers
 from corral.app.settings import ServerCommand, Settings, option, settings_options
 from corral.app.worker_commands import workers
@@ -30,7 +31,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[workers, jobs, routers, apply, export],
+    commands=[workers, jobs, routers, keys, apply, export],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="corral")

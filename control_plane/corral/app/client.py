@@ -6,6 +6,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from functools import wraps
 from http.client import HTTPException
 from typing import Any
@@ -87,10 +88,11 @@ class Client:
         return job
 
     def _explain(self, error: urllib.error.HTTPError) -> str:
-        if error.code == 401:
-            return "The server needs its admin key: set CORRAL_ADMIN_KEY to it"
+        if error.code == 401 and not self._headers:
+            return "The server needs a key: set CORRAL_ADMIN_KEY to it"
         try:
-            return str(json.load(error)["error"]["message"])
+            message = str(json.load(error)["error"]["message"])
+            return f"{message.partition(': send ')[0]}. Check CORRAL_ADMIN_KEY" if error.code == 401 else message
         except (ValueError, KeyError, TypeError):
             return f"{self._server} answered {error.code} {error.reason}. Is it a Corral server?"
 
@@ -99,7 +101,7 @@ def with_client(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the connection options, and a Client as its first argument."""
 
     @option("server", default=f"http://127.0.0.1:{DEFAULT_PORT}", metavar="URL", help="The control plane.")
-    @option("admin_key", help="Its admin key, if it has one.")
+    @option("admin_key", help="An admin key, or a viewer key, if it needs one.")
     @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
     @wraps(command)
     def connected(server: str, admin_key: str | None, as_json: bool, **arguments: Any) -> None:
@@ -139,6 +141,10 @@ def has_terminal() -> bool:
 
 def short(identifier: str) -> str:
     return identifier[:_SHORT_ID]
+
+
+def local_time(timestamp: str) -> str:
+    return datetime.fromisoformat(timestamp).astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
 def table(rows: Sequence[Sequence[Any]]) -> str:

@@ -1,4 +1,4 @@
-"""The ASGI entry point: checks access, then hands over to the gateway or to Litestar."""
+"""The ASGI entry point: checks access, then hands over to the gateway, the REST API or the UI."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -6,7 +6,8 @@ from typing import Any, cast
 from litestar import Litestar
 
 from corral.admin import health
-from corral.app.access import Access, Area
+from corral.admin.ui.app import serves as ui_serves
+from corral.domain.access import Access, Need, bearer
 from corral.domain.errors import CorralError, NotFound
 from corral.gateway.app import Gateway
 from corral.gateway.exchange import Exchange, Receive, Scope, Send
@@ -17,25 +18,32 @@ class Front:
     access: Access
     gateway: Gateway | None
     admin: Litestar
+    ui: Litestar | None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.ui and ui_serves(scope["path"]):
+            # It checks access itself, since it has sessions, and answers a refusal with a page.
+            await self.ui(cast(Any, scope), receive, send)
+            return
         exchange = Exchange(scope, receive, send)
-        area = _area(exchange.path)
+        need = _need(exchange)
         try:
-            actor = self.access.admit(area, exchange.headers)
+            caller = self.access.admit(need, bearer(exchange.headers), exchange.headers)
         except CorralError as refusal:
             await exchange.fail(refusal)
             return
-        if area == "inference" and self.gateway:
-            await self.gateway.handle(exchange)
-        elif area == "inference":
+        if need == "infer" and self.gateway:
+            await self.gateway.handle(exchange, caller)
+        elif need == "infer":
             await exchange.fail(NotFound("This process runs no router; see its --only", code="unknown_url"))
         else:
-            scope["state"] = {"actor": actor}
+            scope["state"] = {"caller": caller}
             await self.admin(cast(Any, scope), receive, send)
 
 
-def _area(path: str) -> Area:
-    if Gateway.serves(path):
-        return "inference"
-    return "health" if path in health.PATHS else "admin"
+def _need(exchange: Exchange) -> Need:
+    if Gateway.serves(exchange.path):
+        return "infer"
+    if exchange.path in health.PATHS:
+        return "nothing"
+    return "view" if exchange.method in ("GET", "HEAD") else "change"

@@ -1,12 +1,11 @@
 """`corral jobs`"""
 
 import json
-from datetime import datetime
 from typing import Any
 
 import click
 
-from corral.app.client import Client, ListingGroup, only_match, short, table, wait_option, with_client
+from corral.app.client import Client, ListingGroup, local_time, only_match, short, table, wait_option, with_client
 from corral.app.progress import describe_step
 from corral.app.worker_commands import find_worker
 
@@ -39,7 +38,7 @@ def list_jobs(client: Client, worker: str | None, parent: str | None, **query: A
             job["workflow"],
             job["state"],
             job["worker_url"],
-            _local(job["created_at"]),
+            local_time(job["created_at"]),
             _note(job),
         )
         for job in listing["jobs"]
@@ -106,7 +105,3 @@ def _show(client: Client, job: dict[str, Any]) -> None:
 def _note(job: dict[str, Any]) -> str:
     waiting = (f"{step['name']} {describe_step(step)}" for step in job["steps"] if step["state"] == "waiting")
     return job["error"] or next(waiting, "")
-
-
-def _local(timestamp: str) -> str:
-    return datetime.fromisoformat(timestamp).astimezone().strftime("%Y-%m-%d %H:%M:%S")

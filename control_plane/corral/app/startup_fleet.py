@@ -8,14 +8,13 @@ import msgspec
 from corral.app.fleet_commands import summarize_diff
 from corral.app.settings import Settings
 from corral.domain.errors import StartupError
+from corral.domain.keys import SERVE_COMMAND
 from corral.domain.specs import FILE_SOURCE, FLAGS_SOURCE, Role
 from corral.fleet import applying
 from corral.fleet.applying import Application
 from corral.fleet.service import Fleet
 from corral.fleetfile import reading, tree
 from corral.fleetfile.problems import InvalidFleet
-
-_ACTOR = "corral serve"
 
 
 async def apply_at_start(settings: Settings, fleet: Fleet) -> None:
@@ -34,7 +33,7 @@ async def apply_at_start(settings: Settings, fleet: Fleet) -> None:
         for name, application in applications.items():  # noqa: B007  (the error below names it)
             await fleet.database.read(applying.preview, fleet.feed.snapshot, application)
         for name, application in applications.items():
-            diff, _ = await fleet.apply(application, _ACTOR)
+            diff, _ = await fleet.apply(application, SERVE_COMMAND)
             click.echo(f"From {name}: {summarize_diff(msgspec.to_builtins(diff))}")
     except InvalidFleet as error:
         raise StartupError(f"In {name}: {error}") from None

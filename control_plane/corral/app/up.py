@@ -22,12 +22,12 @@ from corral.app.settings import DEFAULT_PORT, PARTS, Settings
 from corral.app.wiring import ControlPlane
 from corral.domain.errors import Conflict, CorralError, StartupError
 from corral.domain.jobs import Job
+from corral.domain.keys import UP_COMMAND
 from corral.domain.specs import UP_SOURCE, DrainOptions, WorkerRequest
 from corral.fleet import commands
 from corral.fleet.service import Fleet
 from corral.store import jobs
 
-_ACTOR = "corral up"
 _POLL_SECS = 0.05
 _REMOVAL_SECS = 5
 
@@ -63,7 +63,7 @@ async def _with_local_workers(
 async def _remove_local_workers(fleet: Fleet) -> None:
     local = [worker.id for worker in (await fleet.feed.current()).workers.values() if worker.source == UP_SOURCE]
     options = DrainOptions(force=True, reason="its process ends with corral up")
-    removals = [await fleet.run(commands.remove, worker_id, options, 0, _ACTOR) for worker_id in local]
+    removals = [await fleet.run(commands.remove, worker_id, options, 0, UP_COMMAND) for worker_id in local]
     # A removal that takes longer is stored, and goes on by itself.
     with suppress(TimeoutError):
         async with asyncio.timeout(_REMOVAL_SECS):
@@ -86,7 +86,7 @@ async def _register(fleet: Fleet, worker: LocalWorker) -> Job:
     url = await worker.url()
     click.echo(f"{worker.name}: process {worker.process.pid} at {url}")
     try:
-        accepted = await fleet.run(commands.add, WorkerRequest(url), UP_SOURCE, _ACTOR)
+        accepted = await fleet.run(commands.add, WorkerRequest(url), UP_SOURCE, UP_COMMAND)
     except Conflict as error:
         raise StartupError(f"{worker.name} got a port that is taken in the registry; try again. {error}") from None
     registration = asyncio.create_task(_follow(fleet, accepted.job.id, JobProgress(f"{worker.name}: ")))
@@ -132,6 +132,7 @@ def _print_welcome(plane: ControlPlane, registrations: list[Job]) -> None:
     click.echo(f"""
 Ready: {len(ready)} worker(s) serve {model}
 
+  Admin UI     {url}/ui
   OpenAI API   {url}/v1
   Workers      {url}/workers
   API schema   {url}/schema

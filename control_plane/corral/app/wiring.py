@@ -1,7 +1,6 @@
 """Putting one control plane process together, and taking it apart."""
 
 import asyncio
-import secrets
 import socket
 import uuid
 from collections.abc import AsyncIterator, Coroutine
@@ -13,14 +12,18 @@ from typing import Any
 import click
 
 from corral.admin.app import create_admin
-from corral.app.access import Access, hash_key
+from corral.admin.ui.app import create_ui
+from corral.admin.ui.visit import Site
 from corral.app.data_dir import DataDir
 from corral.app.front import Front
 from corral.app.presence import Presence
 from corral.app.settings import Settings
+from corral.domain.access import Access, Caller
 from corral.domain.address import Address, is_loopback
+from corral.domain.keys import ADMIN_SETTING, INFERENCE_SETTING, hash_secret
 from corral.domain.workers import Traffic
 from corral.engines.http import HttpPool
+from corral.fleet import key_commands
 from corral.fleet.feed import SnapshotFeed
 from corral.fleet.job_control import WORKFLOWS
 from corral.fleet.prober import HealthPolicy, Prober
@@ -34,7 +37,7 @@ from corral.jobs.runner import Runner
 from corral.routing.breaker import BreakerPolicy
 from corral.routing.execution import Executor
 from corral.routing.router import Router
-from corral.store import jobs, keys, tokenizers
+from corral.store import jobs, tokenizers
 from corral.store.backends import open_url
 from corral.store.database import Changes, Database
 from corral.store.sealing import Sealer
@@ -42,6 +45,7 @@ from corral.store.sqlite import Sqlite
 from corral.workflows.services import Services
 
 _SWEEP_SECS = 1.0
+_USAGE_SECS = 1.0
 _PRUNE_SECS = 600.0
 
 
@@ -87,9 +91,19 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
 
         own_traffic = router.traffic if router else lambda worker_id: Traffic()
         fleet = Fleet(database, feed, process.id, own_traffic, settings.policy, settings.drain_timeout_secs)
-        admin = create_admin(fleet, health_only="api" not in settings.parts)
-        front = Front(await _access(settings, database, address), _gateway(process, router) if router else None, admin)
+        access = await _access(settings, fleet, address)
+        admin = create_admin(fleet, access, health_only="api" not in settings.parts)
+        ui = (
+            create_ui(Site(fleet, access, http, _own_url(address) if router else None))
+            if "api" in settings.parts
+            else None
+        )
+        front = Front(access, _gateway(process, router) if router else None, admin, ui)
         yield ControlPlane(front, fleet, address.url)
+
+
+def _own_url(address: Address) -> str:
+    return Address("http", {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host), address.port).url
 
 
 async def _start_router(process: _Process, address: Address) -> Router:
@@ -103,7 +117,7 @@ async def _start_router(process: _Process, address: Address) -> Router:
     # The lease comes before the first snapshot, so that no drain can be proven behind this router's back.
     await reporter.join()
     process.stack.push_async_callback(reporter.send_last_report)
-    process.run_in_background(reporter.run())
+    process.run_in_background(reporter.run(), repeat(reporter.report_usage, _USAGE_SECS))
     return router
 
 
@@ -157,16 +171,16 @@ def _connect_wake_ups(process: _Process, feed: SnapshotFeed, own_runner: Dispatc
     process.database.on_commit(announce)
 
 
-async def _access(settings: Settings, database: Database, address: Address) -> Access:
+async def _access(settings: Settings, fleet: Fleet, address: Address) -> Access:
+    given = {
+        settings.api_key: Caller(INFERENCE_SETTING, "inference"),
+        settings.admin_key: Caller(ADMIN_SETTING, "admin"),
+    }
+    set_keys = {hash_secret(secret): caller for secret, caller in given.items() if secret}
     on_loopback = is_loopback(address.host)
-    admin_hash = settings.admin_key and hash_key(settings.admin_key)
-    if admin_hash is None and not on_loopback:
-        candidate = f"corral-{secrets.token_urlsafe(32)}"
-        admin_hash = await database.write(keys.ensure_admin, hash_key(candidate))
-        if admin_hash == hash_key(candidate):
-            click.echo(f"Admin key, shown only this once: {candidate}")
-    inference_hash = settings.api_key and hash_key(settings.api_key)
-    return Access(on_loopback, admin_hash, inference_hash, settings.allow_anonymous_inference)
+    if not (on_loopback or settings.admin_key) and (secret := await fleet.run(key_commands.ensure_admin)):
+        click.echo(f"Admin key, shown only this once: {secret}")
+    return Access(on_loopback, set_keys, settings.allow_anonymous_inference, lambda: fleet.feed.snapshot)
 
 
 def _breaker_policy(settings: Settings) -> BreakerPolicy:

@@ -41,5 +41,9 @@ class Unavailable(CorralError):
     code = "unavailable"
 
 
+class ClientLeft(Exception):
+    """The client closed its connection."""
+
+
 class StartupError(Exception):
     """The process cannot start. Shown as one line."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from corral.domain.errors import NotFound
-from corral.domain.specs import Maintenance, ModelSettings, Role
+from corral.domain.keys import Key
+from corral.domain.specs import ROLES, Maintenance, ModelSettings, Role
 from corral.domain.workers import Worker
 
 
@@ -37,6 +38,12 @@ class Snapshot:
     revision: int = 0
     workers: Mapping[str, Worker] = field(default_factory=dict)
     model_settings: Mapping[str, ModelSettings] = field(default_factory=dict)
+    #: By hash.
+    keys: Mapping[str, Key] = field(default_factory=dict)
+
+    @cached_property
+    def inference_keys(self) -> list[Key]:
+        return [key for key in self.keys.values() if key.role == "inference"]
 
     @cached_property
     def models(self) -> dict[str, Model]:
@@ -83,13 +90,17 @@ class Snapshot:
             return None
         return f"{worker.spec.url} is the last ready {role} worker of {', '.join(alone)}"
 
+    def select(self, wanted: Maintenance) -> list[str]:
+        named = self.workers.keys() if wanted.worker_ids is None else set(wanted.worker_ids)
+        return [worker.id for worker in self.workers.values() if worker.id in named and wanted.selects(worker.spec)]
+
     def maintenance_warning(self, wanted: Maintenance) -> str | None:
         if wanted.action != "drain":
             return None
-        exposed = []
+        exposed, selected = [], set(self.select(wanted))
         for model in self.models.values():
-            ready = model.ready_workers("regular")
-            within_limit = len(ready) <= (wanted.max_unavailable or len(ready))
-            if ready and within_limit and all(wanted.selects(worker.spec) for worker in ready):
-                exposed.append(model.id)
+            for role in ROLES:
+                ready = {worker.id for worker in model.ready_workers(role)}
+                if ready and len(ready) <= (wanted.max_unavailable or len(ready)) and ready <= selected:
+                    exposed.append(model.id if role == "regular" else f"{model.id} ({role})")
         return f"This can leave {', '.join(exposed)} with no ready worker" if exposed else None

@@ -158,16 +158,17 @@ class DrainOptions(Input, frozen=True):
 
 
 class Maintenance(DrainOptions, frozen=True, kw_only=True):
-    """Drain or resume the workers that are in `pool` and have all of `labels`."""
+    """Drain or resume the workers that are in `pool`, have all of `labels` and are among `worker_ids`."""
 
     action: Literal["drain", "resume"]
     pool: Name | None = None
     labels: dict[Name, Text] = msgspec.field(default_factory=dict)
+    worker_ids: tuple[Name, ...] | None = None
     max_unavailable: Annotated[int, Meta(ge=1, le=2**31)] | None = None
 
     def __post_init__(self) -> None:
-        if self.pool is None and not self.labels:
-            raise InvalidRequest("Select the workers by pool, labels or both", param="pool")
+        if self.pool is None and not self.labels and self.worker_ids is None:
+            raise InvalidRequest("Select the workers by pool, labels or worker_ids", param="pool")
         if self.action == "resume" and (self.force or self.reason or self.timeout_secs is not None):
             raise InvalidRequest("force, reason and timeout_secs are for a drain", param="action")
 

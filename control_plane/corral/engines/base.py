@@ -51,6 +51,18 @@ class EngineInfo(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
+class Vitals:
+    """An engine's own account of its state. None is what it does not tell."""
+
+    device: str | None = None
+    #: The share of its KV cache that is in use, from 0 to 1.
+    kv_usage: float | None = None
+    kv_tokens: int | None = None
+    running: int | None = None
+    waiting: int | None = None
+
+
+@dataclass(frozen=True)
 class Sampling:
     """None leaves the choice to the model's defaults."""
 
@@ -103,6 +115,9 @@ class Engine(ABC):
     @abstractmethod
     async def count_ranks(self) -> int | None:
         """The number of data-parallel ranks, if the engine says."""
+
+    @abstractmethod
+    async def read_vitals(self) -> Vitals: ...
 
     @abstractmethod
     async def close(self) -> None: ...

@@ -1,6 +1,7 @@
 """Any OpenAI-compatible server over HTTP."""
 
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from corral.domain.workers import Endpoint, EngineModel
-from corral.engines.base import BadAnswer, Engine, EngineError, EngineInfo, TransportError, positive_int
+from corral.engines.base import BadAnswer, Engine, EngineError, EngineInfo, TransportError, Vitals, positive_int
 
 _MAX_PROBE_BYTES = 4 << 20
 _CONNECT_TIMEOUT_SECS = 5
@@ -59,6 +60,8 @@ class HttpPool:
 class HttpEngine(Engine):
     #: Values of `owned_by` in /v1/models that give this engine away.
     owners: ClassVar[tuple[str, ...]] = ()
+    #: The names in /metrics of its KV cache's use, and of its running and waiting requests.
+    gauges: ClassVar[tuple[str, str, str] | None] = None
 
     def __init__(self, endpoint: Endpoint, pool: HttpPool) -> None:
         super().__init__(endpoint)
@@ -81,6 +84,17 @@ class HttpEngine(Engine):
 
     async def count_ranks(self) -> int | None:
         return None
+
+    async def read_vitals(self) -> Vitals:
+        if self.gauges is None:
+            return Vitals()
+        metrics = await self._get("/metrics") or b""
+        usage, running, waiting = (_gauge(metrics, name) for name in self.gauges)
+        return Vitals(
+            kv_usage=sum(usage) / len(usage) if usage else None,
+            running=round(sum(running)) if running else None,
+            waiting=round(sum(waiting)) if waiting else None,
+        )
 
     async def close(self) -> None:
         """The connections belong to the pool."""
@@ -153,6 +167,12 @@ async def read_body(response: aiohttp.ClientResponse, limit: int) -> bytes:
         if len(body) > limit:
             raise BadAnswer(f"its answer to {response.url.path} is larger than {limit} bytes")
     return bytes(body)
+
+
+def _gauge(metrics: bytes, name: str) -> list[float]:
+    """Its value under each set of labels, such as one for each rank."""
+    line = rb"^%b(?:\{.*\})? +(\d{1,12}(?:\.\d*)?(?:e-\d+)?)(?:\s|$)" % name.encode()
+    return [float(value) for value in re.findall(line, metrics, re.MULTILINE)]
 
 
 def _explain(error: aiohttp.ClientError) -> str:

@@ -7,6 +7,7 @@ from corral.engines.http import HttpEngine, ListedModel
 
 class LlamaCppHttp(HttpEngine):
     owners = ("llamacpp",)
+    gauges = ("llamacpp:kv_cache_usage_ratio", "llamacpp:requests_processing", "llamacpp:requests_deferred")
 
     async def version(self) -> str | None:
         build = (await self.get_object("/props")).get("build_info")

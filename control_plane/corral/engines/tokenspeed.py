@@ -16,6 +16,7 @@ from corral.engines.base import (
     Sampling,
     Tokens,
     TransportError,
+    Vitals,
     positive_int,
 )
 from corral.engines.grpc import GrpcEngine, collect_archive, parse_sampling_defaults
@@ -47,6 +48,19 @@ class TokenSpeedGrpc(GrpcEngine):
     async def count_ranks(self) -> int | None:
         arguments = (await self._server_info()).server_args.fields
         return positive_int(arguments["dp_size"].number_value) if "dp_size" in arguments else None
+
+    async def read_vitals(self) -> Vitals:
+        arguments = (await self._server_info()).server_args.fields
+        with self.rpc_errors():
+            ranks = (await self._stub.GetLoads(pb.GetLoadsRequest(), metadata=self.metadata)).loads
+        capacity = sum(rank.max_total_num_tokens for rank in ranks)
+        return Vitals(
+            device=self.quote(arguments["device"].string_value) if "device" in arguments else None,
+            kv_usage=sum(rank.num_used_tokens for rank in ranks) / capacity if capacity else None,
+            kv_tokens=capacity or None,
+            running=sum(rank.num_running_reqs for rank in ranks),
+            waiting=sum(rank.num_waiting_reqs for rank in ranks),
+        )
 
     async def fetch_tokenizer(self) -> bytes:
         call = self._stub.GetTokenizer(common_pb2.GetTokenizerRequest(), metadata=self.metadata)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 import msgspec
-from msgspec import UNSET
-from msgspec.structs import replace
+from msgspec import UNSET, UnsetType
+from msgspec.structs import asdict, replace
 
 from corral.domain.address import parse_address
 from corral.domain.errors import Conflict, InvalidRequest
@@ -55,8 +55,19 @@ def upsert(
         fields["source"] = source
         workers.update(tx, existing.id, **fields)
         return resume(tx, existing.id, actor)
-    reached_alike = all(getattr(spec, name) == getattr(existing.spec, name) for name in _PROBED_FIELDS)
-    return _update(tx, existing, actor, probe="api_key" in fields or not reached_alike, **fields)
+    return _update(tx, existing, actor, probe=_calls_for_probe(existing, fields), **fields)
+
+
+def edit(
+    tx: Transaction, worker_id: str, seen: WorkerSpec, spec: WorkerSpec, api_key: str | UnsetType | None, actor: str
+) -> Accepted:
+    """Change the fields in which `spec` differs from the one that its editor saw, and leave others' changes be."""
+    worker = workers.require(tx, worker_id)
+    changes = {name: value for name, value in asdict(spec).items() if value != getattr(seen, name)}
+    fields = workers.Fields(spec=replace(worker.spec, **changes).normalized())
+    if api_key is not UNSET:
+        fields.update({"api_key": api_key, "api_key_env": None})
+    return _update(tx, worker, actor, probe=_calls_for_probe(worker, fields), **fields)
 
 
 def put(tx: Transaction, worker_id: str, request: WorkerRequest, actor: str) -> Accepted:
@@ -127,6 +138,10 @@ def configure_model(tx: Transaction, known: Snapshot, name: str, settings: Model
         tx, "model.configured", f"{model.id} was set to {msgspec.json.encode(settings).decode()}", actor=actor
     )
     return Model(model.id, settings, model.workers)
+
+
+def _calls_for_probe(worker: Worker, fields: workers.Fields) -> bool:
+    return "api_key" in fields or any(getattr(fields["spec"], n) != getattr(worker.spec, n) for n in _PROBED_FIELDS)
 
 
 def _update(tx: Transaction, worker: Worker, actor: str, *, probe: bool, **fields: Unpack[workers.Fields]) -> Accepted:

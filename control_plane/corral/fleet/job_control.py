@@ -1,6 +1,7 @@
 """Every workflow, and the commands that act on a job of any of them."""
 
 from corral.domain.jobs import Job
+from corral.fleet.adding import ADD
 from corral.fleet.applying import APPLY
 from corral.fleet.maintenance import MAINTAIN
 from corral.jobs import transitions
@@ -8,7 +9,7 @@ from corral.store import jobs
 from corral.store.database import Transaction
 from corral.workflows.definitions import WORKER_WORKFLOWS
 
-WORKFLOWS = WORKER_WORKFLOWS | {workflow.name: workflow for workflow in (APPLY, MAINTAIN)}
+WORKFLOWS = WORKER_WORKFLOWS | {workflow.name: workflow for workflow in (ADD, APPLY, MAINTAIN)}
 
 
 def retry(tx: Transaction, job_id: str, actor: str) -> Job:

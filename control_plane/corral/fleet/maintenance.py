@@ -20,7 +20,7 @@ _NAMED_IN_NOTE = 3
 
 
 def select(snapshot: Snapshot, wanted: Maintenance) -> list[str]:
-    ids = [worker.id for worker in snapshot.workers.values() if wanted.selects(worker.spec)]
+    ids = snapshot.select(wanted)
     if not ids:
         raise InvalidRequest("No worker matches the selector", code="no_workers_selected")
     return ids

@@ -23,6 +23,7 @@ from corral.store.database import Database, Transaction
 
 log = logging.getLogger(__name__)
 
+LEASE = "prober"
 _LEASE_SECS = 10.0
 _RENEW_SECS = 3.0
 _RECONCILE_SECS = 0.5
@@ -74,7 +75,7 @@ class Prober:
 
     async def _reconcile(self) -> None:
         if time.monotonic() - self._renewed_at >= _RENEW_SECS:
-            self._leading = await self._database.write(leases.acquire, "prober", self._holder, _LEASE_SECS)
+            self._leading = await self._database.write(leases.acquire, LEASE, self._holder, _LEASE_SECS)
             self._renewed_at = time.monotonic()
         fleet = self._feed.snapshot.workers if self._leading else {}
         wanted = {w.id: w for w in fleet.values() if w.lifecycle == "active" and not w.key_lost}

@@ -6,8 +6,9 @@ from contextlib import suppress
 from typing import NoReturn, Protocol
 
 from corral.domain.routers import RouterReport
+from corral.domain.usage import Meter
 from corral.jobs.periodic import repeat
-from corral.store import routers
+from corral.store import routers, usage
 from corral.store.database import Database, StoreUnavailable
 
 _REPORT_SECS = 1.0
@@ -17,6 +18,7 @@ _IDLE_REPORT_SECS = 3.0
 class Reporting(Protocol):
     #: Set when a drain may be waiting for this router's next report.
     drain_news: asyncio.Event
+    meter: Meter
 
     def report(self) -> RouterReport: ...
 
@@ -48,10 +50,16 @@ class Reporter:
             await self.join()
             self._router.drain_news.set()
 
+    async def report_usage(self) -> None:
+        """What cannot be written is dropped: a gap in a chart is better than counting twice."""
+        if slots := self._router.meter.take():
+            await self._database.write(usage.add, slots)
+
     async def send_last_report(self) -> None:
         """For the sake of the request counts, which are not worth failing a shutdown over."""
         with suppress(StoreUnavailable):
             await self.report()
+            await self.report_usage()
 
     async def run(self) -> NoReturn:
         await repeat(self.report, _REPORT_SECS, self._router.drain_news)

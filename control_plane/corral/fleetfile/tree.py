@@ -40,7 +40,7 @@ def read(data: bytes, problems: list[Problem]) -> Any:
     """Raises if the file cannot be read to its end. Other problems are added to the list."""
     if len(data) > MAX_BYTES:
         raise refusal(None, f"The fleet file is larger than {MAX_BYTES // 1_000_000} MB")
-    text = _decode(data)
+    text = decode_text(data)
     try:
         return _Builder(text, problems).document()
     except yaml.MarkedYAMLError as error:
@@ -50,7 +50,7 @@ def read(data: bytes, problems: list[Problem]) -> Any:
         raise refusal(line, f"not valid YAML or JSON: {error.problem}{hints}") from None
 
 
-def _decode(data: bytes) -> str:
+def decode_text(data: bytes) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from corral.domain.errors import CorralError, InvalidRequest
+from corral.domain.errors import ClientLeft, CorralError, InvalidRequest
 
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Any]]
@@ -16,10 +16,6 @@ Headers = Iterable[tuple[bytes, bytes]]
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 _JSON = (b"content-type", b"application/json")
-
-
-class ClientLeft(Exception):
-    """The client closed its connection."""
 
 
 def sse(document: Any) -> bytes:

@@ -6,9 +6,16 @@ from corral.engines.base import EngineError
 
 _MAX_EVENT_BYTES = 16 << 20
 _BOUNDARIES = (b"\n\n", b"\n\r\n")
-# Quotes inside JSON strings are escaped, so generated text cannot match either of these.
+# Quotes inside JSON strings are escaped, so generated text cannot match any of these.
 _FINISH = re.compile(rb'"finish_reason"\s*:\s*"[^"]')
+_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments)": ?"[^"]')
+_TOKEN_COUNT = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
 _DONE = re.compile(rb"^data: ?\[DONE\]\r?$", re.MULTILINE)
+
+
+def reported_tokens(answer: bytes) -> int:
+    found = _TOKEN_COUNT.match(answer, max(answer.rfind(b'"completion_tokens"'), 0))
+    return int(found[1]) if found else 0
 
 
 class EventFramer:
@@ -16,6 +23,8 @@ class EventFramer:
 
     def __init__(self, choices: int) -> None:
         self.saw_done = False
+        #: One for each piece of text, until the engine gives its own count.
+        self.tokens = 0
         self._unfinished = max(choices, 1)
         self._partial = bytearray()
 
@@ -48,6 +57,7 @@ class EventFramer:
 
     def _noted(self, events: bytes) -> bytes:
         self._unfinished -= len(_FINISH.findall(events))
+        self.tokens = reported_tokens(events) or self.tokens + len(_TEXT.findall(events))
         if b"[DONE]" in events and _DONE.search(events):
             self.saw_done = True
         return events

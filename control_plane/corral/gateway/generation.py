@@ -1,10 +1,11 @@
 """Serving an OpenAI request from a worker that takes and gives token ids."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 
 from corral.domain.errors import InvalidRequest
+from corral.domain.usage import Tally
 from corral.engines.base import EngineError, Finish, Generation, Tokens
 from corral.engines.grpc import GrpcEngine
 from corral.gateway import openai_requests
@@ -24,7 +25,9 @@ _MOST_CHARACTERS_PER_TOKEN = 32
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-async def generate(exchange: Exchange, request: InferenceRequest, reservation: Reservation, engine: GrpcEngine) -> None:
+async def generate(
+    exchange: Exchange, request: InferenceRequest, reservation: Reservation, engine: GrpcEngine, tally: Tally
+) -> None:
     model, tokenizer = reservation.model, reservation.tokenizer
     if tokenizer is None:
         raise EngineError("The worker's stored tokenizer no longer loads; resume the worker to fetch it again")
@@ -40,7 +43,7 @@ async def generate(exchange: Exchange, request: InferenceRequest, reservation: R
     events = engine.generate(Generation(builder.id, prompt_ids, fields.sampling(model.sampling_defaults, max_tokens)))
     detokenizer = tokenizer.detokenizer(() if request.is_chat else prompt_ids)
     parts = []
-    async with aclosing(to_text(events, detokenizer, StopMatcher(fields.stops))) as pieces:
+    async with aclosing(to_text(events, detokenizer, StopMatcher(fields.stops), tally.reach)) as pieces:
         async for piece in pieces:
             reservation.mark_answered()
             if fields.stream and not exchange.begun:
@@ -52,6 +55,7 @@ async def generate(exchange: Exchange, request: InferenceRequest, reservation: R
                 parts.append(piece)
             elif piece:
                 await exchange.write(builder.delta(piece))
+    tally.reach(finish.completion_tokens)
     if fields.stream:
         await exchange.end(builder.closing(finish))
     else:
@@ -59,7 +63,10 @@ async def generate(exchange: Exchange, request: InferenceRequest, reservation: R
 
 
 async def to_text(
-    events: AsyncGenerator[Tokens | Finish], detokenizer: Detokenizer, stops: StopMatcher
+    events: AsyncGenerator[Tokens | Finish],
+    detokenizer: Detokenizer,
+    stops: StopMatcher,
+    on_count: Callable[[int], None] = lambda count: None,
 ) -> AsyncGenerator[str | Finish]:
     """Pieces of text, then one Finish. A stop string ends the engine's work."""
     count, finish = 0, None
@@ -75,6 +82,7 @@ async def to_text(
                 text += stops.push(detokenizer.push(token))
                 if stops.matched:
                     break
+            on_count(count)
             yield text
             if stops.matched:
                 break

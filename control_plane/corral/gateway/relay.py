@@ -2,10 +2,11 @@
 
 import aiohttp
 
+from corral.domain.usage import Tally
 from corral.engines.base import EngineError, KeyRefused, TransportError
 from corral.engines.http import HttpEngine, read_body
 from corral.gateway.exchange import Exchange, Headers
-from corral.gateway.framing import EventFramer
+from corral.gateway.framing import EventFramer, reported_tokens
 from corral.gateway.request import InferenceRequest, routed_header
 from corral.routing.target import Reservation
 
@@ -36,7 +37,9 @@ class WorkerResponse(EngineError):
         self.headers = headers
 
 
-async def relay(exchange: Exchange, request: InferenceRequest, reservation: Reservation, engine: HttpEngine) -> None:
+async def relay(
+    exchange: Exchange, request: InferenceRequest, reservation: Reservation, engine: HttpEngine, tally: Tally
+) -> None:
     body = request.body_for(reservation.model.engine_name)
     headers = {name: value for name, value in exchange.headers.items() if name not in _NOT_SENT}
     # The body is known to be JSON, whatever a plain `curl -d` called it.
@@ -47,7 +50,7 @@ async def relay(exchange: Exchange, request: InferenceRequest, reservation: Rese
         returned = [(name.lower(), value) for name, value in response.raw_headers if name.lower() not in _NOT_RETURNED]
         returned.append(routed_header(reservation))
         if response.status == 200 and response.content_type == "text/event-stream":
-            await _relay_stream(exchange, EventFramer(request.choices), reservation, engine, response, returned)
+            await _relay_stream(exchange, EventFramer(request.choices), reservation, engine, response, returned, tally)
             return
         with engine.transport_errors():
             content = await read_body(response, _MAX_RESPONSE_BYTES)
@@ -59,6 +62,7 @@ async def relay(exchange: Exchange, request: InferenceRequest, reservation: Rese
     if response.status >= 400:
         raise WorkerResponse(response.status, engine.quote(content[:2000].decode(errors="replace")), content, returned)
     reservation.mark_answered()
+    tally.add_whole(reported_tokens(content))
     await exchange.respond(response.status, content, returned)
 
 
@@ -69,12 +73,14 @@ async def _relay_stream(
     engine: HttpEngine,
     response: aiohttp.ClientResponse,
     headers: Headers,
+    tally: Tally,
 ) -> None:
     try:
         with engine.transport_errors():
             async for chunk in response.content.iter_any():
                 if events := framer.push(chunk):
                     reservation.mark_answered()
+                    tally.reach(framer.tokens)
                     if framer.saw_done:  # clients may leave now, without waiting for the body's end
                         reservation.mark_succeeded()
                     if not exchange.begun:

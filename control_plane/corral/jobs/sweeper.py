@@ -3,7 +3,7 @@
 import time
 
 from corral.jobs.dispatch import Dispatcher
-from corral.store import events, jobs, tokenizers
+from corral.store import events, jobs, sessions, tokenizers, usage
 from corral.store.database import Database
 
 # Small enough that pruning never holds up other writers for long.
@@ -23,3 +23,5 @@ async def prune(database: Database, retention_secs: float) -> None:
         while await database.write(prune_batch, before, _PRUNE_BATCH) == _PRUNE_BATCH:
             pass
     await database.write(tokenizers.prune, before - _TOKENIZER_GRACE_SECS)
+    await database.write(usage.prune)
+    await database.write(sessions.prune)

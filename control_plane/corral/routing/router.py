@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from corral.domain.errors import NotFound, Unavailable
+from corral.domain.errors import CorralError, InvalidRequest, NotFound, Unavailable
 from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import PolicyName
+from corral.domain.usage import Meter
 from corral.domain.workers import Traffic
 from corral.engines.base import TransportError
 from corral.engines.http import HttpPool
@@ -60,6 +61,7 @@ class Router:
     ) -> None:
         self.snapshot = Snapshot()
         self.drain_news = asyncio.Event()
+        self.meter = Meter()
         self._http = http
         self._fetch_bundle = fetch_bundle
         self._default_policy = default_policy
@@ -88,9 +90,9 @@ class Router:
 
     def reserve(self, request: RouteRequest, tried: Collection[Target], scope: asyncio.Timeout) -> Reservation:
         """Choose and reserve in one step, so that a drain cannot slip in between."""
-        route = self._routes.get(self.snapshot.aliases.get(request.model, request.model))
-        if route is None:
-            raise self.unknown_model(request.model)
+        route = self._routes.get(self._resolve(request.model))
+        if route is None or not self._is_allowed(request.model, request.allowed):
+            raise self.refuse_model(request.model, request.allowed)
         candidates = route.candidates(tried)
         if not candidates:
             reason = route.model.unready_reason or "the circuit of every ready worker is open"
@@ -100,13 +102,16 @@ class Router:
         model = next(model for model in target.worker.models if model.id == route.model.id)
         return target.reserve(model, self._tokenizers.get(model.tokenizer_hash or ""), scope)
 
-    def served_names(self) -> list[str]:
+    def served_names(self, allowed: Sequence[str]) -> list[str]:
         """The names and aliases of the models that can be served now."""
-        ready = [model_id for model_id, route in self._routes.items() if route.tiers]
+        ready = [name for name, route in self._routes.items() if route.tiers and self._is_allowed(name, allowed)]
         return ready + sorted(alias for alias, model_id in self.snapshot.aliases.items() if model_id in ready)
 
-    def unknown_model(self, name: str) -> NotFound:
-        served = ", ".join(self.served_names()[:_MODELS_NAMED_IN_ERROR]) or "none"
+    def refuse_model(self, name: str, allowed: Sequence[str]) -> CorralError:
+        if not self._is_allowed(name, allowed):
+            message = f"This key may not use the model {name[:200]!r}, only {', '.join(allowed)}"
+            return InvalidRequest(message, code="model_not_allowed", param="model", status=403)
+        served = ", ".join(self.served_names(allowed)[:_MODELS_NAMED_IN_ERROR]) or "none"
         message = f"No worker serves the model {name[:200]!r}. Models served: {served}"
         return NotFound(message, code="model_not_found", param="model")
 
@@ -120,6 +125,12 @@ class Router:
 
     async def close(self) -> None:
         await asyncio.gather(*(target.close() for target in self._targets.values()))
+
+    def _resolve(self, name: str) -> str:
+        return self.snapshot.aliases.get(name, name)
+
+    def _is_allowed(self, name: str, allowed: Sequence[str]) -> bool:
+        return not allowed or self._resolve(name) in map(self._resolve, allowed)
 
     def _route(self, model: Model) -> _Route:
         name = model.settings.policy_for("regular") or self._default_policy

@@ -3,10 +3,9 @@
 import sqlalchemy as sa
 
 from corral.domain.jobs import Event
+from corral.domain.keys import SYSTEM as SYSTEM
 from corral.store.database import Transaction
 from corral.store.tables import events
-
-SYSTEM = "system"
 
 _INSERT = events.insert()
 
@@ -26,11 +25,22 @@ def record(
 
 
 def page(
-    tx: Transaction, *, limit: int, offset: int = 0, kind: str | None = None, worker_id: str | None = None
+    tx: Transaction,
+    *,
+    limit: int,
+    offset: int = 0,
+    kind: str | None = None,
+    worker_id: str | None = None,
+    actor: str | None = None,
+    text: str = "",
 ) -> tuple[list[Event], int]:
     """Matching events, newest first, and how many there are in all."""
-    wanted = {"kind": kind, "worker_id": worker_id}
+    wanted = {"kind": kind, "worker_id": worker_id, "actor": actor}
     conditions = [events.c[name] == value for name, value in wanted.items() if value is not None]
+    if text:
+        conditions.append(
+            events.c.message.icontains(text, autoescape=True) | events.c.kind.icontains(text, autoescape=True)
+        )
     rows = tx.execute(events.select().where(*conditions).order_by(events.c.id.desc()).limit(limit).offset(offset))
     found = [Event(*row) for row in rows]
     return found, tx.execute(sa.select(sa.func.count()).select_from(events).where(*conditions)).scalar_one()

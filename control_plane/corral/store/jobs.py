@@ -76,6 +76,13 @@ def open_for_workflow(tx: Transaction, workflow: str) -> list[Job]:
     return [Job(*row) for row in tx.execute(_SELECT.where(jobs.c.workflow == workflow, jobs.c.finished_at.is_(None)))]
 
 
+def latest(tx: Transaction, workflow: str) -> Job | None:
+    """Of the jobs that have no worker."""
+    query = _SELECT.where(jobs.c.worker_id.is_(None), jobs.c.workflow == workflow).order_by(jobs.c.number.desc())
+    row = tx.execute(query.limit(1)).first()
+    return Job(*row) if row else None
+
+
 def later_of_workflow(tx: Transaction, job: Job) -> list[Job]:
     number = sa.select(_other.c.number).where(_other.c.id == job.id).scalar_subquery()
     return [Job(*row) for row in tx.execute(_SELECT.where(jobs.c.workflow == job.workflow, jobs.c.number > number))]
@@ -96,10 +103,13 @@ def page(
     workflow: str | None = None,
     worker_id: str | None = None,
     parent_id: str | None = None,
+    url_part: str = "",
 ) -> tuple[list[Job], int]:
     """Matching jobs, newest first, and how many there are in all."""
     wanted = {"state": state, "workflow": workflow, "worker_id": worker_id, "parent_id": parent_id}
     conditions = [jobs.c[name] == value for name, value in wanted.items() if value is not None]
+    if url_part:
+        conditions.append(jobs.c.worker_url.icontains(url_part, autoescape=True))
     rows = tx.execute(_SELECT.where(*conditions).order_by(jobs.c.number.desc()).limit(limit).offset(offset))
     found = [Job(*row) for row in rows]
     return found, tx.execute(sa.select(sa.func.count()).select_from(jobs).where(*conditions)).scalar_one()

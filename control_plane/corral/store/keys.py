@@ -1,16 +1,28 @@
-"""Corral's own API keys, stored as hashes."""
+"""Corral's own API keys, stored as hashes. Rows are never deleted, and each change makes a new snapshot."""
+
+from dataclasses import asdict, fields
 
 import sqlalchemy as sa
 
+from corral.domain.keys import Key
 from corral.store.database import Transaction
 from corral.store.tables import api_keys
 
-_ADMIN = "admin"
+_SELECT = sa.select(*(api_keys.c[field.name] for field in fields(Key))).order_by(api_keys.c.created_at)
+_CHANGED = _SELECT.where(api_keys.c.revision > sa.bindparam("since"))
 
 
-def ensure_admin(tx: Transaction, candidate_hash: str) -> str:
-    """The hash of the stored admin key. The candidate becomes that key if there is none."""
-    stored: str | None = tx.execute(sa.select(api_keys.c.hash).where(api_keys.c.name == _ADMIN)).scalar()
-    if stored is None:
-        tx.execute(api_keys.insert().values(hash=candidate_hash, name=_ADMIN, role=_ADMIN, created_at=tx.now))
-    return stored or candidate_hash
+def every(tx: Transaction) -> list[Key]:
+    return [Key(*row) for row in tx.execute(_SELECT)]
+
+
+def changed_since(tx: Transaction, revision: int) -> list[Key]:
+    return [Key(*row) for row in tx.execute(_CHANGED, {"since": revision})]
+
+
+def insert(tx: Transaction, key: Key) -> None:
+    tx.execute(api_keys.insert().values(**asdict(key), revision=tx.bump_revision()))
+
+
+def revoke(tx: Transaction, key_id: str) -> None:
+    tx.execute(api_keys.update().where(api_keys.c.id == key_id).values(revoked_at=tx.now, revision=tx.bump_revision()))

@@ -16,3 +16,7 @@ def acquire(tx: Transaction, name: str, holder: str, secs: float) -> bool:
 
 def release_all(tx: Transaction, holder: str) -> None:
     tx.execute(leases.delete().where(leases.c.holder == holder))
+
+
+def is_held(tx: Transaction, name: str) -> bool:
+    return tx.execute(leases.select().where(leases.c.name == name, leases.c.lease_until > tx.now)).first() is not None

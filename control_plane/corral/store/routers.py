@@ -44,8 +44,10 @@ def report(tx: Transaction, router_id: str, news: RouterReport) -> bool:
     return True
 
 
-def leases(tx: Transaction) -> list[RouterLease]:
-    in_flight = sa.select(sa.func.sum(traffic.c.in_flight)).where(traffic.c.router_id == routers.c.id).scalar_subquery()
+def leases(tx: Transaction, worker_id: str | None = None) -> list[RouterLease]:
+    """With the requests in flight on that worker, or else on all."""
+    counted = [traffic.c.router_id == routers.c.id, *([traffic.c.worker_id == worker_id] if worker_id else [])]
+    in_flight = sa.select(sa.func.sum(traffic.c.in_flight)).where(*counted).scalar_subquery()
     rows = tx.execute(sa.select(routers, in_flight.label("in_flight")).order_by(routers.c.address))
     return [
         RouterLease(r.id, r.address, r.revision, r.lease_until, r.lease_until < tx.now, r.in_flight or 0) for r in rows

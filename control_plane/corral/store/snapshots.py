@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 
 from corral.domain.snapshot import Snapshot
-from corral.store import models, workers
+from corral.store import keys, models, workers
 from corral.store.database import Transaction
 from corral.store.tables import registry
 from corral.store.tables import workers as table
@@ -26,4 +26,5 @@ def load(tx: Transaction, known: Snapshot) -> Snapshot:
     if len(current) != tx.execute(_COUNT).scalar_one():
         remaining = set(tx.execute(sa.select(table.c.id)).scalars())
         current = {worker_id: worker for worker_id, worker in current.items() if worker_id in remaining}
-    return Snapshot(revision, current, models.all_settings(tx))
+    changed_keys = {key.hash: key for key in keys.changed_since(tx, known.revision)}
+    return Snapshot(revision, current, models.all_settings(tx), {**known.keys, **changed_keys})

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from corral.domain.jobs import StepRecord
 from corral.domain.specs import ModelSettings, WorkerSpec
+from corral.domain.usage import Usage
 from corral.domain.workers import Facts
 
 
@@ -174,8 +175,30 @@ tokenizers = sa.Table(
 api_keys = sa.Table(
     "api_keys",
     metadata,
-    sa.Column("hash", sa.Text, primary_key=True),
-    sa.Column("name", sa.Text, nullable=False, unique=True),
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("hash", sa.Text, nullable=False, unique=True),
+    sa.Column("name", sa.Text, nullable=False),
     sa.Column("role", sa.Text, nullable=False),
+    sa.Column("models", Document(tuple[str, ...]), nullable=False),
+    sa.Column("hint", sa.Text, nullable=False),
     sa.Column("created_at", sa.Double, nullable=False),
+    sa.Column("created_by", sa.Text, nullable=False),
+    sa.Column("expires_at", sa.Double),
+    sa.Column("revoked_at", sa.Double),
+    sa.Column("revision", sa.BigInteger, nullable=False, index=True),
+)
+
+sessions = sa.Table(
+    "sessions",
+    metadata,
+    sa.Column("hash", sa.Text, primary_key=True),
+    sa.Column("sealed_key", sa.Text, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
+)
+
+usage = sa.Table(
+    "usage",
+    metadata,
+    sa.Column("slot", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("counts", Document(Usage), nullable=False),
 )

@@ -12,6 +12,8 @@ class RouteRequest:
     model: str
     #: With lower-case names.
     headers: Mapping[str, str]
+    #: The only models that the caller may use or hear of, if it is limited.
+    allowed: Sequence[str] = ()
 
 
 class Policy(Protocol):

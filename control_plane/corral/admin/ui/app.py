@@ -1,0 +1,51 @@
+"""The UI's Litestar application. It is apart from the REST API's, which never takes a cookie for a key."""
+
+from litestar import Litestar, Router, get
+from litestar.datastructures import MutableScopeHeaders, State
+from litestar.response import Redirect
+from litestar.static_files import create_static_files_router
+from litestar.types import Message, Scope
+
+from corral.admin.ui.pages import ROUTES
+from corral.admin.ui.responses import error_response
+from corral.admin.ui.templating import WEB
+from corral.admin.ui.visit import Site
+
+_MAX_BODY_BYTES = 2 << 20
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+}
+
+
+def serves(path: str) -> bool:
+    return path in ("/", "/ui") or path.startswith("/ui/")
+
+
+def create_ui(site: Site) -> Litestar:
+    static = create_static_files_router("/static", directories=[WEB / "static"])
+    return Litestar(
+        route_handlers=[_home, Router("/ui", route_handlers=[*ROUTES, static])],
+        state=State({"site": site}),
+        before_send=[_add_headers],
+        exception_handlers={Exception: error_response},
+        request_max_body_size=_MAX_BODY_BYTES,
+        logging_config=None,
+        openapi_config=None,
+    )
+
+
+@get("/")
+async def _home() -> Redirect:
+    return Redirect("/ui")
+
+
+async def _add_headers(message: Message, _scope: Scope) -> None:
+    if message["type"] == "http.response.start":
+        headers = MutableScopeHeaders.from_message(message)
+        headers.update(_HEADERS)
+        headers.setdefault("cache-control", "no-cache")

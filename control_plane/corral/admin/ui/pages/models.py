@@ -1,0 +1,68 @@
+"""Each model's topology, and its policies and aliases."""
+
+from corral.admin.ui.forms import Form
+from corral.admin.ui.pages import workers
+from corral.admin.ui.pages.workers import Row
+from corral.admin.ui.routes import action, page
+from corral.admin.ui.visit import Page, Redirect, Visit, url
+from corral.domain.snapshot import Model
+from corral.domain.specs import POLICY_NAMES, ROLES, ModelSettings, Role
+from corral.fleet import commands
+
+
+@page("/models")
+async def listing(visit: Visit) -> Page:
+    rows = {row.worker.id: row for row in await workers.all_rows(visit.fleet)}
+    snapshot = visit.fleet.feed.snapshot
+    pictures = [(model, _stages(model, rows)) for model in snapshot.models.values()]
+    return Page("models.html", {"pictures": pictures, "snapshot": snapshot})
+
+
+@page("/model")
+async def show(visit: Visit) -> Page:
+    return await _page(visit, None)
+
+
+@action("/model")
+async def configure(visit: Visit, form: Form) -> Page | Redirect:
+    chosen = form.filled(*ROLES)
+    # One name says the same, and is how a fleet file would put it.
+    is_uniform = len(chosen) == len(ROLES) and len(set(chosen.values())) == 1
+    fields = {"policy": chosen["regular"] if is_uniform else chosen or None, "aliases": form.lines("aliases")}
+    settings = form.convert({}, fields, ModelSettings, policy="regular")
+    if form.is_sound:
+        with form.catching():
+            known = await visit.fleet.feed.current()
+            await visit.fleet.run(
+                commands.configure_model, known, visit.query.get("id", ""), settings, visit.caller.name
+            )
+            return Redirect(
+                visit.link() if settings != ModelSettings() else "/ui/models", "The model's settings were saved."
+            )
+    return await _page(visit, form)
+
+
+async def _page(visit: Visit, form: Form | None) -> Page:
+    rows = {row.worker.id: row for row in await workers.all_rows(visit.fleet)}
+    snapshot = visit.fleet.feed.snapshot
+    model = snapshot.require_model(visit.query.get("id", ""))
+    settings = model.settings
+    form = form or Form.of(aliases="\n".join(settings.aliases), **{str(r): settings.policy_for(r) for r in ROLES})
+    context = {
+        "model": model,
+        "stages": _stages(model, rows),
+        "snapshot": snapshot,
+        "form": form,
+        "policies": POLICY_NAMES,
+    }
+    return Page("model.html", context, form.status, live=url("/ui/model", id=model.id))
+
+
+def _stages(model: Model, rows: dict[str, Row]) -> dict[Role, list[Row]]:
+    """Its workers by role, those in trouble first."""
+    members = [rows[worker.id] for worker in model.workers if worker.id in rows]
+    members.sort(key=lambda row: (workers.STATUSES.index(row.worker.status), workers.natural(row.worker.spec.url)))
+    return {role: [row for row in members if row.worker.spec.worker_type == role] for role in ROLES}
+
+
+ROUTES = [listing, show, configure]

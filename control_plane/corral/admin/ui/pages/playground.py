@@ -1,0 +1,75 @@
+"""Chatting with a model. The request goes to a router over HTTP, with the caller's own key, like any client's."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+import aiohttp
+from litestar import Response
+
+from corral.admin.ui import live
+from corral.admin.ui.forms import Form
+from corral.admin.ui.routes import action, page
+from corral.admin.ui.visit import Page, Visit
+from corral.domain.errors import Unavailable
+from corral.domain.specs import check_api_key
+from corral.store import routers
+
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=3)
+
+
+@page("/playground", "change")
+async def show(visit: Visit) -> Page:
+    snapshot = await visit.fleet.feed.current()
+    context = {
+        "models": [model for model in snapshot.models.values() if model.workers],
+        "asks_for_key": visit.caller.role is None and visit.site.access.inference_needs_key,
+        "form": Form.of(model=visit.query.get("model"), max_tokens=256),
+    }
+    return Page("playground.html", context)
+
+
+@action("/playground/chat")
+async def chat(visit: Visit, form: Form) -> Response[Any]:
+    secret = form["api_key"].strip() or visit.secret
+    check_api_key(secret, "The key")
+    headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {secret}"} if secret else {})
+    return live.event_stream(
+        _relay(visit, await _router_urls(visit), form["request"].encode(errors="replace"), headers)
+    )
+
+
+async def _router_urls(visit: Visit) -> list[str]:
+    if visit.site.router_url:
+        return [visit.site.router_url]
+    urls = [f"http://{lease.address}" for lease in await visit.fleet.database.read(routers.leases) if not lease.silent]
+    if not urls:
+        raise Unavailable("No router is running")
+    return urls
+
+
+async def _relay(visit: Visit, urls: list[str], body: bytes, headers: dict[str, str]) -> AsyncIterator[bytes]:
+    """An event that names the router and the worker, then the router's own events."""
+    async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
+        for url in urls:
+            try:
+                async with session.post(f"{url}/v1/chat/completions", data=body, headers=headers) as response:
+                    yield live.event(router=url, worker=_worker(visit, response.headers.get("x-smg-routed-worker-id")))
+                    if response.content_type != "text/event-stream":
+                        yield live.event(status=response.status, body=await response.text(errors="replace"))
+                        return
+                    async for chunk in response.content.iter_any():
+                        yield chunk
+                return
+            except aiohttp.ClientError as error:
+                failure = f"The router at {url} failed: {error}"
+                if not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                    break
+        yield live.event(error={"message": failure})
+
+
+def _worker(visit: Visit, url: str | None) -> dict[str, str] | None:
+    workers = visit.fleet.feed.snapshot.workers.values()
+    return next(({"id": w.id, "url": w.spec.url} for w in workers if w.endpoint.address.url == url), None)
+
+
+ROUTES = [show, chat]

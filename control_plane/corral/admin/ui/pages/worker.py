@@ -1,0 +1,109 @@
+"""One worker: its state, its history and its spec."""
+
+from typing import get_args
+
+import msgspec
+from msgspec import UNSET, UnsetType
+
+from corral.admin.ui.forms import Form
+from corral.admin.ui.routes import action, page
+from corral.admin.ui.visit import Page, Redirect, Visit
+from corral.domain.decoding import decode
+from corral.domain.specs import ROLES, HealthSpec, Runtime, WorkerSpec, check_api_key
+from corral.domain.workers import Worker
+from corral.engines import catalog
+from corral.engines.base import EngineError, Vitals
+from corral.engines.detection import deadline
+from corral.fleet import commands
+from corral.fleetfile import export, tree
+from corral.store import events, jobs, workers
+
+_HISTORY = 15
+_VITALS_SECS = 1.0
+_PLAIN_FIELDS = ("worker_type", "pool", "priority", "cost", "bootstrap_port", "runtime_type")
+
+
+@page("/workers/{id:str}")
+async def show(visit: Visit) -> Page:
+    return await _page(visit, None)
+
+
+@action("/workers/{id:str}")
+async def edit(visit: Visit, form: Form) -> Page | Redirect:
+    worker_id, seen = visit.id_of("worker"), decode(form["seen"].encode(), WorkerSpec)
+    fields = form.filled(*_PLAIN_FIELDS)
+    # Labels that nobody touched are kept as they are, even those that lines of name=value cannot express.
+    fields["labels"] = seen.labels if form["labels"].strip() == _label_lines(seen).strip() else form.labels()
+    fields["health"] = msgspec.to_builtins(form.convert({}, form.filled(*HealthSpec.__struct_fields__), HealthSpec))
+    with form.catching("models"):
+        fields["models"] = tree.read(form["models"].encode(), []) or []
+    spec = form.convert({"url": seen.url, "connection_mode": seen.connection_mode}, fields, WorkerSpec)
+    api_key: str | UnsetType | None = form["api_key"].strip() or (None if form["remove_key"] else UNSET)
+    with form.catching():
+        check_api_key(api_key, "The key")
+    with form.catching():
+        spec.normalized()
+    if form.is_sound:
+        with form.catching():
+            await visit.fleet.run(commands.edit, worker_id, seen, spec, api_key, visit.caller.name)
+            return Redirect(visit.path, "The spec was saved.")
+    return await _page(visit, form)
+
+
+async def removed_page(visit: Visit, worker_id: str) -> Page:
+    history, _ = await visit.fleet.database.read(events.page, worker_id=worker_id, limit=_HISTORY)
+    if not history:
+        raise workers.not_found(worker_id)
+    return Page("removed.html", {"events": history}, 404)
+
+
+async def _page(visit: Visit, form: Form | None) -> Page:
+    fleet, worker_id = visit.fleet, visit.id_of("worker")
+    traffic = await fleet.traffic()
+    worker = (await fleet.feed.current()).workers.get(worker_id)
+    if worker is None:
+        return await removed_page(visit, worker_id)
+    form = form or _spec_form(worker.spec)
+    context = {
+        "worker": worker,
+        "traffic": traffic(worker_id),
+        "vitals": await _vitals(visit, worker),
+        "jobs": (await fleet.database.read(jobs.page, worker_id=worker_id, limit=_HISTORY))[0],
+        "events": (await fleet.database.read(events.page, worker_id=worker_id, limit=_HISTORY))[0],
+        "form": form,
+        "roles": ROLES,
+        "runtimes": get_args(Runtime),
+    }
+    return Page("worker.html", context, form.status, live=visit.path)
+
+
+async def _vitals(visit: Visit, worker: Worker) -> Vitals | str:
+    """Or why there are none."""
+    if not worker.facts or worker.status not in ("ready", "draining"):
+        return "not asked while it is out of service"
+    try:
+        async with (
+            catalog.connect(worker.endpoint, worker.facts.runtime_type, visit.site.http) as engine,
+            deadline(_VITALS_SECS),
+        ):
+            return await engine.read_vitals()
+    except EngineError as error:
+        return "not reported by this engine" if error.status == 501 else f"could not be read: {error.message}"
+
+
+def _spec_form(spec: WorkerSpec) -> Form:
+    health = {name: str(value).lower() for name, value in msgspec.to_builtins(spec.health).items()}
+    return Form.of(
+        **{name: getattr(spec, name) for name in _PLAIN_FIELDS},
+        **health,
+        labels=_label_lines(spec),
+        models=export.to_yaml(msgspec.to_builtins(spec.models)) if spec.models else "",
+        seen=msgspec.json.encode(spec).decode(),
+    )
+
+
+def _label_lines(spec: WorkerSpec) -> str:
+    return "\n".join(f"{name}={value}" for name, value in spec.labels.items())
+
+
+ROUTES = [show, edit]

@@ -1,0 +1,38 @@
+// Searching, filtering, sorting and paging in place. The address always says what is shown.
+
+import { load } from "./page.js";
+
+const TYPING_PAUSE_MS = 200;
+let loading = new AbortController();
+let typing;
+
+async function show(url) {
+  clearTimeout(typing);
+  loading.abort();
+  loading = new AbortController();
+  if (await load(url, { signal: loading.signal })) history.replaceState(null, "", url);
+}
+
+function filter(form) {
+  const query = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+  show(query.size ? `${form.action}?${query}` : form.action);
+}
+
+document.addEventListener("input", ({ target }) => {
+  if (!target.form?.hasAttribute("data-filter")) return;
+  clearTimeout(typing);
+  typing = setTimeout(filter, target.type === "search" ? TYPING_PAUSE_MS : 0, target.form);
+});
+
+document.addEventListener("submit", (event) => {
+  if (!event.target.hasAttribute("data-filter")) return;
+  event.preventDefault();
+  filter(event.target);
+});
+
+document.addEventListener("click", (event) => {
+  const link = event.target.closest("a[data-in-place]");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  show(link.href);
+});

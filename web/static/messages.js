@@ -1,0 +1,38 @@
+// What scripts tell the operator: how the connection is, and how an action went.
+
+const NOTICE_MS = 6000;
+const notices = document.getElementById("notices");
+const connection = document.getElementById("connection");
+let fading = setTimeout(clearNotice, NOTICE_MS);
+
+export function element(tag, className, ...children) {
+  const made = Object.assign(document.createElement(tag), { className });
+  made.append(...children);
+  return made;
+}
+
+export function clearNotice() {
+  clearTimeout(fading);
+  notices.replaceChildren();
+}
+
+export function notify(text) {
+  clearNotice();
+  notices.append(element("p", "callout ok", text));
+  fading = setTimeout(clearNotice, NOTICE_MS);
+}
+
+export function complain(text) {
+  const close = element("button", "small", "Close");
+  close.addEventListener("click", clearNotice);
+  clearNotice();
+  notices.append(element("p", "callout bad", element("span", "", text), close));
+}
+
+/** With no arguments, the page is current again. */
+export function showStale(...parts) {
+  document.body.classList.toggle("stale", parts.length > 0);
+  const banner = element("p", "callout bad", element("span", "", ...parts));
+  if (!parts.length) connection.replaceChildren();
+  else if (connection.textContent !== banner.textContent) connection.replaceChildren(banner);
+}

@@ -1,0 +1,52 @@
+// Making the page match new HTML by changing only what differs, so that focus, selection and typing survive.
+// An element is matched by its id, or else by its place. One marked data-own belongs to a script.
+
+export function morph(target, source, { isLive = false } = {}) {
+  const focused = document.activeElement;
+  morphChildren(target, source, isLive);
+  // Moving an element takes the focus from it.
+  if (focused !== document.activeElement && focused.isConnected) focused.focus({ preventScroll: true });
+  document.dispatchEvent(new Event("morphed"));
+}
+
+// Not `node.id`: on a form, that can be a field of that name.
+const keyOf = (node) => node.getAttribute?.("id") ?? null;
+
+function morphChildren(target, source, isLive) {
+  const wanted = [...source.childNodes];
+  const keyed = new Map();
+  const unkeyed = [];
+  for (const node of target.childNodes) keyOf(node) ? keyed.set(keyOf(node), node) : unkeyed.push(node);
+
+  const matches = wanted.map((node) => {
+    if (keyOf(node)) return keyed.get(keyOf(node))?.nodeName === node.nodeName ? keyed.get(keyOf(node)) : null;
+    const index = unkeyed.findIndex((old) => old.nodeName === node.nodeName);
+    return index < 0 ? null : unkeyed.splice(index, 1)[0];
+  });
+  const kept = new Set(matches);
+  for (const node of [...target.childNodes]) if (!kept.has(node)) node.remove();
+
+  let next = target.firstChild;
+  wanted.forEach((node, index) => {
+    const placed = matches[index] ?? node;
+    if (placed === next) next = next.nextSibling;
+    else target.insertBefore(placed, next);
+    if (placed !== node) morphNode(placed, node, isLive);
+  });
+}
+
+function morphNode(target, source, isLive) {
+  if (target.isEqualNode(source)) return;
+  if (target.nodeType !== Node.ELEMENT_NODE) {
+    target.nodeValue = source.nodeValue;
+    return;
+  }
+  if (target.hasAttribute("data-own") || (isLive && target.hasAttribute("data-keep"))) return;
+  for (const name of target.getAttributeNames()) {
+    if (!source.hasAttribute(name) && name !== "open") target.removeAttribute(name);
+  }
+  for (const { name, value } of source.attributes) {
+    if (target.getAttribute(name) !== value) target.setAttribute(name, value);
+  }
+  morphChildren(target, source, isLive);
+}

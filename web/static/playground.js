@@ -1,0 +1,121 @@
+// A streamed chat. The conversation lives in this page alone.
+
+import { readEvents } from "./events.js";
+import { element } from "./messages.js";
+import { errorMessage } from "./page.js";
+
+const form = document.getElementById("chat");
+const transcript = document.getElementById("transcript");
+const { message, send, stop, clear } = form.elements;
+let conversation = [];
+let answering = null;
+
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (message.value.trim() && !answering) chat(message.value);
+});
+message.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit();
+});
+stop.addEventListener("click", () => answering?.abort());
+clear.addEventListener("click", () => {
+  answering?.abort();
+  conversation = [];
+  transcript.replaceChildren();
+});
+
+class Answer {
+  text = element("p", "text");
+  thinking = element("p", "text quiet");
+  facts = element("p", "hint");
+  node = element("div", "turn assistant", this.thinking, this.text, this.facts);
+  startedAt = performance.now();
+
+  take(event) {
+    if (event.error) throw new Error(event.error.message);
+    if (event.status) throw new Error(errorMessage(event.status, event.body));
+    if (event.worker) {
+      const link = Object.assign(element("a", "address", event.worker.url), { href: `/ui/workers/${event.worker.id}` });
+      this.facts.append("Served by ", link, ` through ${event.router}`);
+    }
+    const { delta, finish_reason: finish } = event.choices?.[0] ?? {};
+    if (delta?.content || delta?.reasoning_content) this.firstAt ??= performance.now();
+    this.thinking.append(delta?.reasoning_content ?? "");
+    this.text.append(delta?.content ?? "");
+    this.finish = finish ?? this.finish;
+    this.tokens = event.usage?.completion_tokens ?? this.tokens;
+  }
+
+  showTimings() {
+    if (!this.firstAt) return;
+    const now = performance.now();
+    const parts = [`First token in ${Math.round(this.firstAt - this.startedAt)} ms`];
+    if (this.tokens) parts.push(`${this.tokens} ${this.tokens === 1 ? "token" : "tokens"}`);
+    if (this.tokens > 1 && now > this.firstAt) {
+      parts.push(`${(((this.tokens - 1) * 1000) / (now - this.firstAt)).toFixed(1)} tokens/s`);
+    }
+    parts.push(`${((now - this.startedAt) / 1000).toFixed(2)} s in all`);
+    if (this.finish === "length") parts.push("ended at the token limit");
+    this.facts.append(document.createElement("br"), parts.join(" · "));
+  }
+}
+
+async function chat(content) {
+  const [history, question, answer] = [conversation, { role: "user", content }, new Answer()];
+  transcript.append(element("div", "turn user", element("p", "text", content)), answer.node);
+  message.value = "";
+  setAnswering(new AbortController());
+  try {
+    for await (const event of await ask([...history, question])) keepingEndInView(() => answer.take(event));
+    if (!answer.finish) throw new Error("The answer broke off.");
+  } catch (error) {
+    const isStopped = error.name === "AbortError";
+    answer.node.append(element("p", isStopped ? "hint" : "error", isStopped ? "Stopped." : `Failed: ${error.message}`));
+    if (!isStopped && !answer.text.textContent) message.value ||= content;
+  }
+  if (answer.text.textContent) history.push(question, { role: "assistant", content: answer.text.textContent });
+  keepingEndInView(() => answer.showTimings());
+  setAnswering(null);
+}
+
+async function ask(messages) {
+  const { model, system, temperature, max_tokens: maxTokens, api_key: key, csrf } = form.elements;
+  const request = {
+    model: model.value,
+    messages: system.value.trim() ? [{ role: "system", content: system.value }, ...messages] : messages,
+    temperature: numberIn(temperature),
+    max_tokens: numberIn(maxTokens),
+    stream: true,
+    stream_options: { include_usage: true },
+  };
+  const body = new URLSearchParams({ csrf: csrf.value, api_key: key?.value ?? "", request: JSON.stringify(request) });
+  transcript.scrollTop = transcript.scrollHeight;
+  const headers = { "X-Requested-With": "fetch" };
+  const response = await fetch(form.action, { method: "POST", body, headers, signal: answering.signal });
+  if (!response.ok) throw new Error(errorMessage(response.status, await response.text()));
+  return readEvents(response);
+}
+
+function numberIn(field) {
+  if (!field.value.trim()) return undefined;
+  if (Number.isFinite(Number(field.value))) return Number(field.value);
+  field.focus();
+  throw new Error(`${field.labels[0].textContent} must be a number.`);
+}
+
+function setAnswering(controller) {
+  answering = controller;
+  if (document.activeElement === send || document.activeElement === stop) message.focus();
+  send.disabled = Boolean(controller);
+  stop.disabled = !controller;
+  transcript.setAttribute("aria-busy", Boolean(controller));
+}
+
+/** Unless the reader has scrolled back. */
+function keepingEndInView(change) {
+  const wasAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
+  change();
+  if (wasAtEnd) transcript.scrollTop = transcript.scrollHeight;
+}
