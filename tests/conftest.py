@@ -5,7 +5,7 @@ import pytest
 from corral.store.backends import open_url
 from corral.store.database import Database
 from corral.store.sealing import Sealer
-from tests.support.corral import Corral
+from tests.support.corral import ADMIN_KEY, FAST_PROBES, Corral, bearer
 from tests.support.grpc_engine import GrpcEngine
 from tests.support.http_engine import HttpEngine
 from tests.support.servers import Postgres, Redis
@@ -35,6 +35,14 @@ def start_corral(tmp_path, cleanup):
 @pytest.fixture
 def corral(start_corral):
     return start_corral()
+
+
+@pytest.fixture
+def guarded(start_corral):
+    """A control plane that needs a key, and is driven with the admin key."""
+    corral = start_corral(*FAST_PROBES, env={"CORRAL_ADMIN_KEY": ADMIN_KEY})
+    corral.headers = bearer(ADMIN_KEY)
+    return corral
 
 
 @pytest.fixture

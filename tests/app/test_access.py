@@ -2,15 +2,35 @@ import re
 
 import pytest
 
-from corral.app.access import Access, hash_key
+from corral.admin.ui.pages import ROUTES
+from corral.domain.access import Access
 from corral.domain.errors import InvalidRequest
-from tests.support.corral import error
+from corral.domain.keys import hash_secret
+from corral.domain.snapshot import Snapshot
+from tests.support.corral import ADMIN_KEY, bearer, error
+from tests.support.visitor import Visitor
 
 HEALTH = ("/health", "/liveness", "/readiness")
+INFERENCE = [
+    ("POST", "/v1/chat/completions"),
+    ("POST", "/v1/completions"),
+    ("GET", "/v1/models"),
+    ("GET", "/v1/models/x"),
+]
+SIGNING = ("/ui/sign-in", "/ui/sign-out")
+# Read with GET, and still not for viewers.
+ADMINS_ONLY = ("/keys", "/ui/keys", "/ui/playground", "/ui/workers/add")
 
 
-def bearer(key):
-    return {"Authorization": f"Bearer {key}"}
+def ui_routes():
+    for handler in ROUTES:
+        for path in handler.paths:
+            yield from ((method, "/ui" + re.sub(r"\{.*?\}", "x", path)) for method in handler.http_methods)
+
+
+def status_of(corral, method, path, headers):
+    with corral.request(method, path, headers=headers, stream=True, allow_redirects=False) as response:
+        return response.status_code
 
 
 def every_route(corral):
@@ -26,6 +46,9 @@ def test_with_no_key_a_foreign_host_or_origin_is_refused(corral):
             error(corral.request(method, path, headers={"Origin": "http://evil.example"}), 403)["code"]
             == "foreign_origin"
         )
+    for method, path in ui_routes():
+        for foreign in ({"Host": "evil.example"}, {"Origin": "http://evil.example"}):
+            assert status_of(corral, method, path, foreign) == 403, path
     own = {"Host": f"localhost:{corral.port}", "Origin": corral.url}
     assert corral.request("GET", "/workers", headers=own).ok
 
@@ -42,7 +65,7 @@ def test_with_no_key_a_foreign_host_or_origin_is_refused(corral):
 )
 def test_names_that_only_look_local_are_foreign(headers):
     with pytest.raises(InvalidRequest) as refusal:
-        Access(True, None, None, False).admit("admin", headers)
+        Access(True, {}, False, Snapshot).admit("change", None, headers)
     assert refusal.value.status == 403
 
 
@@ -51,7 +74,7 @@ def test_the_admin_key_guards_every_route_but_health(start_corral, http_engine):
     corral.headers = bearer("secret")
     routes = list(every_route(corral))
     corral.add(http_engine().url)
-    assert corral.get("/events?kind=worker.added")["events"][0]["actor"] == "admin"
+    assert corral.get("/events?kind=worker.added")["events"][0]["actor"] == "CORRAL_ADMIN_KEY"
     assert corral.request("GET", "/workers", headers={"Host": "corral.example"}).ok
 
     for corral.headers in ({}, bearer("wrong")):
@@ -61,6 +84,50 @@ def test_the_admin_key_guards_every_route_but_health(start_corral, http_engine):
     error(corral.chat(headers={"Origin": "http://evil.example"}), 403)
 
 
+def test_every_route_refuses_exactly_those_whom_it_should(guarded):
+    keys = {role: guarded.make_key(role, role)["key"] for role in ("admin", "viewer", "inference")}
+    revoked = guarded.make_key("gone", "admin")
+    guarded.ok("DELETE", f"/keys/{revoked['id']}")
+    keys |= {"revoked": revoked["key"], "wrong": "wrong", "setting": ADMIN_KEY}
+    routes = [*every_route(guarded), *INFERENCE, *(route for route in ui_routes() if route[1] not in SIGNING)]
+    assert {("DELETE", "/keys/x"), ("POST", "/ui/fleet"), ("GET", "/events/stream")} <= set(routes)
+    guarded.headers = {}
+    for method, path in routes:
+        if (method, path) in INFERENCE:
+            admitted = {"admin", "setting", "inference"}
+        else:
+            admitted = {"admin", "setting", *(["viewer"] if method == "GET" and path not in ADMINS_ONLY else [])}
+        for holder, headers in [("nobody", {}), *((holder, bearer(key)) for holder, key in keys.items())]:
+            status = status_of(guarded, method, path, headers)
+            if path in HEALTH or holder in admitted:
+                assert status not in (401, 403, 500), (method, path, holder)
+            else:
+                assert status == (403 if holder in ("viewer", "inference") else 401), (method, path, holder)
+
+
+def test_a_session_has_its_keys_role_in_the_ui_and_none_outside(guarded):
+    viewer = Visitor(guarded).sign_in(guarded.make_key("oncall", "viewer")["key"])
+    admin = Visitor(guarded).sign_in(ADMIN_KEY)
+    for method, path in ui_routes():
+        if method == "POST" and path not in SIGNING:
+            assert viewer.post(path).status_code == 403, path
+        elif method == "GET":
+            assert (viewer.get(path).status_code == 403) == (path in ADMINS_ONLY), path
+    cookie = {"Cookie": "; ".join(f"{name}={value}" for name, value in admin.cookies.items())}
+    routes, guarded.headers = list(every_route(guarded)), {}
+    assert status_of(guarded, "GET", "/ui/keys", cookie) == 200
+    for method, path in routes:
+        assert path in HEALTH or status_of(guarded, method, path, cookie) == 401, path
+
+
+def test_every_form_needs_its_own_csrf_token(guarded):
+    admin, other = Visitor(guarded).sign_in(ADMIN_KEY), Visitor(guarded).sign_in(ADMIN_KEY)
+    for path in (path for method, path in ui_routes() if method == "POST"):
+        for token in ("", other.csrf, "é"):
+            refusal = admin.post(path, csrf=token)
+            assert refusal.status_code == 403 and "out of date" in refusal.text, path
+
+
 def test_an_inference_key_is_good_for_inference_only(start_corral, http_engine):
     corral = start_corral("--api-key", "client", "--admin-key", "boss")
     corral.headers = bearer("boss")
@@ -68,7 +135,7 @@ def test_an_inference_key_is_good_for_inference_only(start_corral, http_engine):
     corral.headers = {}
     assert error(corral.chat(), 401)["code"] == "invalid_api_key"
     assert corral.chat(headers=bearer("client")).ok and corral.chat(headers=bearer("boss")).ok
-    error(corral.request("GET", "/workers", headers=bearer("client")), 401)
+    error(corral.request("GET", "/workers", headers=bearer("client")), 403)
 
 
 def test_off_loopback_a_key_is_made_shown_once_and_stored_hashed(start_corral):
@@ -82,7 +149,7 @@ def test_off_loopback_a_key_is_made_shown_once_and_stored_hashed(start_corral):
     assert corral.request("GET", "/v1/models", headers=bearer(key)).ok
     corral.terminate()
     stored = (corral.data_dir / "corral.db").read_bytes()
-    assert key.encode() not in stored and hash_key(key).encode() in stored
+    assert key.encode() not in stored and hash_secret(key).encode() in stored
 
     corral = start_corral("--host", "0.0.0.0", "--allow-anonymous-inference")
     assert "Admin key" not in corral.output

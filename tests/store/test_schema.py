@@ -37,6 +37,9 @@ async def test_a_database_of_the_first_schema_opens_whole(database_url):
     with sa.create_engine(database_url.replace("postgresql:", "postgresql+psycopg:")).begin() as connection:
         command.upgrade(alembic_config(connection), "0001")
         connection.exec_driver_sql("UPDATE registry SET revision = 1")
+        connection.exec_driver_sql(
+            "INSERT INTO api_keys (hash, name, role, created_at) VALUES ('h', 'admin', 'admin', 0)"
+        )
         connection.exec_driver_sql("""INSERT INTO models VALUES ('m', '{"aliases": ["default"]}')""")
         connection.exec_driver_sql("""
             INSERT INTO workers
@@ -45,6 +48,7 @@ async def test_a_database_of_the_first_schema_opens_whole(database_url):
     with closing(Database(open_url(database_url), Sealer("secret"))) as database:
         snapshot = await database.read(snapshots.load, Snapshot())
     assert (snapshot.workers["w"].spec.pool, snapshot.aliases) == ("default", {"default": "m"})
+    assert (snapshot.keys["h"].role, snapshot.keys["h"].state(1)) == ("admin", "active")
 
 
 def test_a_newer_schema_is_refused_on_either_database(database_url):

@@ -11,6 +11,7 @@ from tests.support.processes import CORRAL, Process, run_corral
 from tests.support.waiting import wait_for
 
 MODEL = "test-model"
+ADMIN_KEY = "admin-secret"
 HELLO = [{"role": "user", "content": "Hello"}]
 FAST_PROBES = ("--health-check-interval-secs", 0.1, "--model-info-interval-secs", 0.2)
 NO_PROBES = ("--disable-health-check",)
@@ -78,6 +79,9 @@ class Corral(Process):
     def open_stream(self, **fields):
         return Stream(self.chat(stream=True, **fields))
 
+    def make_key(self, name, role, **fields):
+        return self.ok("POST", "/keys", {"name": name, "role": role, **fields}, status=201)
+
     def model_names(self):
         return [model["id"] for model in self.get("/v1/models")["data"]]
 
@@ -132,3 +136,7 @@ def error(response, status):
 
 def steps(job):
     return {step["name"]: step for step in job["steps"]}
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}

@@ -79,8 +79,12 @@ class GrpcEngine(rpc.TokenSpeedSchedulerServicer):
 
     def GetServerInfo(self, request, context):
         reply = pb.GetServerInfoResponse(tokenspeed_version="1.2")
-        reply.server_args.update({"dp_size": 4})
+        reply.server_args.update({"dp_size": 4, "device": "cuda:1"})
         return reply
+
+    def GetLoads(self, request, context):
+        load = pb.SchedulerLoad(num_running_reqs=self.running, num_used_tokens=250, max_total_num_tokens=1000)
+        return pb.GetLoadsResponse(loads=[load])
 
     def GetTokenizer(self, request, context):
         if not self.serves_tokenizer:

@@ -1,0 +1,70 @@
+"""The UI in Chromium."""
+
+from axe_playwright_python.sync_playwright import Axe
+from playwright.sync_api import expect
+
+from tests.support.programs import require_program
+
+PHONE = {"width": 375, "height": 700}
+
+
+def launch_chromium(playwright):
+    return playwright.chromium.launch(executable_path=require_program("chromium", "apt-get install chromium"))
+
+
+class Tab:
+    """Notes each error in the console, and each script's exception, in `problems`."""
+
+    def __init__(self, browser, url, **options):
+        self.page = browser.new_context(base_url=url, **options).new_page()
+        self.page.set_default_timeout(60_000)
+        self.main = self.page.get_by_role("main")
+        self.problems, self._allowed = [], []
+        self.page.on("pageerror", lambda error: self.problems.append(str(error)))
+        self.page.on("console", self._note)
+
+    def _note(self, message):
+        if message.type == "error" and not any(part in message.text for part in self._allowed):
+            self.problems.append(f"{message.text} at {message.location['url']}")
+
+    def allow_error(self, part):
+        """Chromium logs every request that fails, even those that a test fails on purpose."""
+        self._allowed.append(part)
+
+    def sign_in(self, key):
+        self.page.goto("/ui/sign-in")
+        self.fill("Admin or viewer key", key)
+        self.press("Sign in")
+        self.sees_heading("Overview")
+        return self
+
+    def field(self, label):
+        return self.page.get_by_label(label, exact=True)
+
+    def fill(self, label, value):
+        self.field(label).fill(value)
+
+    def press(self, name):
+        self.page.get_by_role("button", name=name, exact=True).click()
+        self.page.wait_for_load_state()
+
+    def follow(self, name):
+        self.page.get_by_role("link", name=name, exact=True).first.click()
+        self.page.wait_for_load_state()
+
+    def confirm(self, name):
+        self.page.get_by_role("dialog").get_by_role("button", name=name).click()
+
+    def sees(self, words):
+        expect(self.main).to_contain_text(words)
+        self.page.wait_for_load_state()
+
+    def sees_heading(self, words):
+        expect(self.main.get_by_role("heading", level=1)).to_contain_text(words)
+        self.page.wait_for_load_state()
+
+    def check_accessibility(self):
+        self.page.wait_for_load_state()
+        violations = Axe().run(self.page).response["violations"]
+        found = [(v["id"], v["nodes"][0]["html"]) for v in violations if v["impact"] in ("serious", "critical")]
+        assert found == [], self.page.url
