@@ -1,4 +1,4 @@
-"""Start-up, idle memory, registration and drain, each measured on a real `corral serve` process."""
+"""Start-up, idle memory, registration, drain and the UI, each measured on a real `corral serve` process."""
 
 import asyncio
 import platform
@@ -124,6 +124,20 @@ def notice_hang(server: Any, engine: Any, worker_id: str) -> float:
     return elapsed
 
 
+def render_workers_page(urls: list[str], runs: int) -> None:
+    with corral() as server:
+        sets = [f"{url}/shard{{1..{1000 // len(urls)}}}" for url in urls]
+        server.finish(server.accept("PUT", "/fleet", {"pools": {"all": {"workers": sets}}}))
+        for query, rows in (("", 50), ("?size=1000", 1000)):
+            times = []
+            for _ in range(runs):
+                started = time.perf_counter()
+                page = server.request("GET", f"/ui/workers{query}").content
+                times.append((time.perf_counter() - started) * 1000)
+                assert page.count(b'name="ids"') == rows
+            show(f"page of {rows} of 1000 workers", times, "ms", 300)
+
+
 def show(name: str, values: list[float], unit: str, target: float | None = None) -> None:
     verdict = "" if target is None else f"  target {target:g} {unit}: {'met' if max(values) <= target else 'MISSED'}"
     median, worst = statistics.median(values), max(values)
@@ -160,6 +174,8 @@ def main(runs: int, workers: int, smg_program: str | None) -> None:
         urls = engines.expect(r"engines: (.*)\n")[1].split()
         for clients in _CLIENT_COUNTS:
             compare_registration(urls, clients, runs, smg_program)
+
+        render_workers_page(urls[:10], runs * 4)
 
         server = stack.enter_context(corral())
         engine = HttpEngine().start()
