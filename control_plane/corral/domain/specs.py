@@ -194,3 +194,12 @@ class ModelSettings(Input, frozen=True):
             policy: PolicyName | None = getattr(self.policy, role)
             return policy
         return self.policy
+
+    def in_words(self) -> str:
+        policy: str | None
+        if isinstance(self.policy, RolePolicies):
+            policy = ", ".join(f"{name} for {role}" for role in ROLES if (name := self.policy_for(role)))
+        else:
+            policy = self.policy
+        aliases = f"the aliases {', '.join(self.aliases)}" if self.aliases else "no aliases"
+        return f"{f'the policy {policy}' if policy else 'the default policy'}, and {aliases}"

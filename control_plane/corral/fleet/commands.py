@@ -134,9 +134,7 @@ def configure_model(tx: Transaction, known: Snapshot, name: str, settings: Model
         if other and (other.id != model.id or alias == model.id):
             raise Conflict(f"{alias!r} already names the model {other.id}", code="alias_taken", param="aliases")
     models.put(tx, model.id, settings)
-    events.record(
-        tx, "model.configured", f"{model.id} was set to {msgspec.json.encode(settings).decode()}", actor=actor
-    )
+    events.record(tx, "model.configured", f"{model.id} now has {settings.in_words()}", actor=actor)
     return Model(model.id, settings, model.workers)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from corral.jobs.workflow import Workflow
 
-_NODE_WIDTH, _NODE_HEIGHT = 176, 52
+_NODE_WIDTH, _NODE_HEIGHT = 188, 52
 _GAP_ACROSS, _GAP_DOWN = 14, 34
 
 

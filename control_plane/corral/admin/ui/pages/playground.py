@@ -20,10 +20,12 @@ _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=3)
 @page("/playground", "change")
 async def show(visit: Visit) -> Page:
     snapshot = await visit.fleet.feed.current()
+    models = [model for model in snapshot.models.values() if model.workers]
+    chosen = visit.query.get("model") or next((model.id for model in models if not model.unready_reason), None)
     context = {
-        "models": [model for model in snapshot.models.values() if model.workers],
+        "models": models,
         "asks_for_key": visit.caller.role is None and visit.site.access.inference_needs_key,
-        "form": Form.of(model=visit.query.get("model"), max_tokens=256),
+        "form": Form.of(model=chosen, max_tokens=256),
     }
     return Page("playground.html", context)
 
