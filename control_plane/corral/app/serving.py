@@ -7,6 +7,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 
@@ -30,6 +31,8 @@ _LAST_WORDS_SECS = 1
 # Longer than load balancers keep idle connections, so that they never reuse one that is being closed.
 _KEEP_ALIVE_SECS = 75
 _MOST_OPEN_FILES = 65_536
+_ALLOCATIONS_PER_COLLECTION = 20_000
+_SWITCH_SECS = 0.0001
 
 
 class _Server(uvicorn.Server):
@@ -73,8 +76,7 @@ async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket,
                 timeout_keep_alive=_KEEP_ALIVE_SECS,
             )
         )
-        # What start-up made lives for ever, so the collector need not pause requests to look at it.
-        gc.freeze()
+        _tune_interpreter()
         async with companion(plane, signalled.set):
             stopper = asyncio.create_task(_stop_when(signalled, server, plane, settings.shutdown_grace_period_secs))
             try:
@@ -110,6 +112,15 @@ def _listen(host: str, port: int) -> socket.socket:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(f"Port {port} on {host} is already in use. Pass another --port") from None
         raise StartupError(f"Cannot listen on {host} port {port}: {error.strerror}") from None
+
+
+def _tune_interpreter() -> None:
+    # What start-up made lives for ever, so the collector need not pause requests to look at it.
+    gc.freeze()
+    # Each full collection walks the whole fleet, and by default a large fleet's probes set one off every few seconds.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    # The SQL writer needs the GIL several times for each statement, and by default a busy loop keeps it for 5 ms.
+    sys.setswitchinterval(_SWITCH_SECS)
 
 
 def _raise_open_file_limit() -> None:

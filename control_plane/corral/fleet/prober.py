@@ -74,25 +74,26 @@ class Prober:
                 watch.cancel()
 
     async def _reconcile(self) -> None:
+        was_leading = self._leading
         if time.monotonic() - self._renewed_at >= _RENEW_SECS:
             self._leading = await self._database.write(leases.acquire, LEASE, self._holder, _LEASE_SECS)
             self._renewed_at = time.monotonic()
         fleet = self._feed.snapshot.workers if self._leading else {}
-        wanted = {w.id: w for w in fleet.values() if w.lifecycle == "active" and not w.key_lost}
         for worker_id, (watched, watch) in list(self._watches.items()):
-            now = wanted.get(worker_id)
-            if (
-                not now
-                or watch.done()
-                or (now.generation, now.spec.health) != (watched.generation, watched.spec.health)
-            ):
+            now = fleet.get(worker_id)
+            if watch.done() or not (now is watched or (now and _watched_alike(now, watched))):
                 watch.cancel()
                 del self._watches[worker_id]
-        for worker_id in wanted.keys() - self._watches.keys():
-            self._watches[worker_id] = wanted[worker_id], asyncio.create_task(self._watch(wanted[worker_id]))
+            elif now is not watched:
+                self._watches[worker_id] = now, watch
+        for worker_id in fleet.keys() - self._watches.keys():
+            if _is_watched(worker := fleet[worker_id]):
+                # A worker that has just been registered has just been described.
+                streak = _Streak(described_at=time.monotonic() if was_leading and worker.generation == 1 else None)
+                self._watches[worker_id] = worker, asyncio.create_task(self._watch(worker, streak))
 
-    async def _watch(self, watched: Worker) -> None:
-        policy, streak = self._policy.for_worker(watched), _Streak()
+    async def _watch(self, watched: Worker, streak: _Streak) -> None:
+        policy = self._policy.for_worker(watched)
         # Spread out, so that a restart does not probe the whole fleet at once.
         await asyncio.sleep(min(policy.check_interval_secs, _FIRST_PROBE_SECS) * random.uniform(0.5, 1.0))
         while (worker := self._feed.snapshot.workers.get(watched.id)) and worker.lifecycle == "active":
@@ -141,6 +142,14 @@ class Prober:
                 info = await engine.describe()
         streak.described_at = time.monotonic()
         return info
+
+
+def _is_watched(worker: Worker) -> bool:
+    return worker.lifecycle == "active" and not worker.key_lost
+
+
+def _watched_alike(now: Worker, before: Worker) -> bool:
+    return _is_watched(now) and (now.generation, now.spec.health) == (before.generation, before.spec.health)
 
 
 def _is_current(worker: Worker, info: EngineInfo) -> bool:
