@@ -97,7 +97,8 @@ class Settings:
     history_days: float = _setting(14, _POSITIVE, "How long finished jobs and events are kept.")
 
     health_check_endpoint: str = _setting("/health", str, "Route probed on HTTP workers.")
-    health_check_interval_secs: float = _setting(5, _POSITIVE, "Longest time between probes.")
+    health_check_interval_secs: float = _setting(5, _POSITIVE, "Time between a worker's probes.")
+    health_checks_per_sec: float = _setting(200, _POSITIVE, "Rate past which a large fleet is probed less often.")
     health_check_timeout_secs: float = _setting(3, _POSITIVE, "Time after which a probe is a miss.")
     health_failure_threshold: int = _setting(3, _COUNT, "Misses in a row that make a worker not_ready.")
     health_success_threshold: int = _setting(1, _COUNT, "Answers in a row that make it ready again.")

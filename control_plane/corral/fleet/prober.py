@@ -40,6 +40,7 @@ class HealthPolicy(msgspec.Struct, frozen=True):
     failure_threshold: int
     disable_health_check: bool
     info_interval_secs: float
+    probes_per_sec: float
 
     def for_worker(self, worker: Worker) -> "HealthPolicy":
         return msgspec.structs.replace(self, **msgspec.to_builtins(worker.spec.health))
@@ -95,7 +96,8 @@ class Prober:
     async def _watch(self, watched: Worker, streak: _Streak) -> None:
         policy = self._policy.for_worker(watched)
         # Spread out, so that a restart does not probe the whole fleet at once.
-        await asyncio.sleep(min(policy.check_interval_secs, _FIRST_PROBE_SECS) * random.uniform(0.5, 1.0))
+        first = max(min(policy.check_interval_secs, _FIRST_PROBE_SECS), self._round_secs(watched))
+        await asyncio.sleep(first * random.uniform(0.5, 1.0))
         while (worker := self._feed.snapshot.workers.get(watched.id)) and worker.lifecycle == "active":
             started = time.monotonic()
             try:
@@ -109,8 +111,13 @@ class Prober:
                 )
             # A result that disagrees with the stored health is confirmed or refuted quickly.
             in_doubt = 0 < streak.misses < policy.failure_threshold or 0 < streak.hits < policy.success_threshold
-            pause = policy.check_interval_secs * random.uniform(0.8, 1.0)
+            pause = max(policy.check_interval_secs, self._round_secs(worker)) * random.uniform(0.8, 1.0)
             await asyncio.sleep(min(pause, _RECHECK_SECS if in_doubt else pause) - (time.monotonic() - started))
+
+    def _round_secs(self, worker: Worker) -> float:
+        """How long the whole fleet takes to probe, at a rate that leaves this process time for its other work."""
+        is_exempt = worker.spec.health.check_interval_secs is not None
+        return 0 if is_exempt else len(self._feed.snapshot.workers) / self._policy.probes_per_sec
 
     async def _probe(self, worker: Worker, policy: HealthPolicy, streak: _Streak) -> None:
         try:
