@@ -12,11 +12,12 @@ from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
-from corral.admin import events, fleets, health, jobs, keys, models, routers, workers
+from corral.admin import engines, events, fleets, health, jobs, keys, models, routers, workers
 from corral.admin.inputs import AnyRequest, query_names, refuse_unknown_query
 from corral.admin.openapi import describe_errors
 from corral.domain.access import Access
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
+from corral.engines.http import HttpPool
 from corral.fleet.service import Fleet
 
 log = logging.getLogger(__name__)
@@ -24,13 +25,14 @@ log = logging.getLogger(__name__)
 _MAX_BODY_BYTES = 1 << 20
 
 
-def create_admin(fleet: Fleet, access: Access, *, health_only: bool) -> Litestar:
-    api = [] if health_only else [workers, fleets, jobs, models, routers, events, keys]
+def create_admin(fleet: Fleet, access: Access, http: HttpPool, *, health_only: bool) -> Litestar:
+    api = [] if health_only else [workers, fleets, jobs, models, routers, events, keys, engines]
     return Litestar(
         route_handlers=[module.routes for module in (*api, health)],
         dependencies={
             "fleet": Provide(lambda: fleet, sync_to_thread=False),
             "access": Provide(lambda: access, sync_to_thread=False),
+            "http": Provide(lambda: http, sync_to_thread=False),
         },
         before_request=refuse_unknown_query,
         exception_handlers={Exception: _error_response},

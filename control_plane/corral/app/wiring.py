@@ -92,7 +92,7 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         own_traffic = router.traffic if router else lambda worker_id: Traffic()
         fleet = Fleet(database, feed, process.id, own_traffic, settings.policy, settings.drain_timeout_secs)
         access = await _access(settings, fleet, address)
-        admin = create_admin(fleet, access, health_only="api" not in settings.parts)
+        admin = create_admin(fleet, access, http, health_only="api" not in settings.parts)
         ui = (
             create_ui(Site(fleet, access, http, _own_url(address) if router else None))
             if "api" in settings.parts
@@ -200,4 +200,5 @@ def _health_policy(settings: Settings) -> HealthPolicy:
         failure_threshold=settings.health_failure_threshold,
         disable_health_check=settings.disable_health_check,
         info_interval_secs=settings.model_info_interval_secs,
+        probes_per_sec=settings.health_checks_per_sec,
     )

@@ -101,7 +101,8 @@ class Access:
 
 def bearer(headers: Mapping[str, str]) -> str | None:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else None
+    # Anthropic's clients send the second.
+    return token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key")
 
 
 def unauthorized(message: str) -> InvalidRequest:

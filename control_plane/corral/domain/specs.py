@@ -14,6 +14,8 @@ from corral.domain.errors import InvalidRequest
 Role = Literal["regular", "encode", "prefill", "decode"]
 PolicyName = Literal["round_robin", "least_load", "consistent_hashing"]
 Runtime = Literal["unspecified", "vllm", "sglang", "llamacpp", "tokenspeed", "trtllm", "mlx", "generic", "external"]
+ToolParserName = Literal["qwen", "llama", "mistral", "deepseek", "kimik2", "pythonic", "json", "harmony", "none"]
+ReasoningParserName = Literal["qwen3", "deepseek_r1", "kimi", "mistral", "harmony", "none"]
 ROLES: tuple[Role, ...] = get_args(Role)
 POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
 POLICY_LABEL = "policy"
@@ -41,8 +43,10 @@ class ModelSpec(Input, frozen=True, omit_defaults=True):
     context_length: Annotated[int, Meta(ge=1, le=2**31)] | None = None
     tokenizer_path: Name | None = None
     chat_template: Annotated[str, Meta(min_length=1, description="Jinja text, or a file's path.")] | None = None
+    tool_parser: ToolParserName | None = None
+    reasoning_parser: ReasoningParserName | None = None
 
-    unsupported: ClassVar = frozenset({"model_type", "tool_parser", "reasoning_parser"})
+    unsupported: ClassVar = frozenset({"model_type"})
 
 
 class HealthSpec(Input, frozen=True, omit_defaults=True):

@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from corral.domain.address import Address, parse_address
-from corral.domain.specs import WorkerSpec
+from corral.domain.specs import ModelSpec, WorkerSpec
 
 Lifecycle = Literal["pending", "failed", "active", "draining", "drained"]
 Status = Literal["pending", "ready", "not_ready", "failed", "draining", "drained"]
@@ -32,6 +32,8 @@ class EngineModel(Struct, frozen=True, omit_defaults=True):
     context_length: int | None = None
     tokenizer_path: str | None = None
     sampling_defaults: dict[str, float] = {}
+    eos_tokens: tuple[int, ...] = ()
+    vocab_size: int | None = None
 
 
 class ServedModel(Struct, frozen=True, omit_defaults=True):
@@ -43,6 +45,10 @@ class ServedModel(Struct, frozen=True, omit_defaults=True):
     context_length: int | None = None
     tokenizer_path: str | None = None
     sampling_defaults: dict[str, float] = {}
+    eos_tokens: tuple[int, ...] = ()
+    vocab_size: int | None = None
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
     tokenizer_hash: str | None = None
 
 
@@ -126,9 +132,7 @@ def serve_models(
     A name that is bound to a listed model goes when that model goes, so that no other answers in its name.
     """
     if not spec.models:
-        return tuple(
-            ServedModel(m.id, m.id, m.aliases, m.context_length, m.tokenizer_path, m.sampling_defaults) for m in listed
-        )
+        return tuple(_serve(ModelSpec(model.id, model.aliases), model) for model in listed)
     by_id = {model.id: model for model in listed}
     served = []
     for wanted in spec.models:
@@ -138,16 +142,21 @@ def serve_models(
         elif found is None:
             # An engine with one model leaves no doubt about what another name stands for.
             found = listed[0] if len(listed) == 1 else EngineModel(wanted.id)
-        if found is None:
-            continue
-        served.append(
-            ServedModel(
-                id=wanted.id,
-                engine_name=found.id,
-                aliases=wanted.aliases,
-                context_length=wanted.context_length or found.context_length,
-                tokenizer_path=wanted.tokenizer_path or found.tokenizer_path,
-                sampling_defaults=found.sampling_defaults,
-            )
-        )
+        if found is not None:
+            served.append(_serve(wanted, found))
     return tuple(served)
+
+
+def _serve(wanted: ModelSpec, found: EngineModel) -> ServedModel:
+    return ServedModel(
+        id=wanted.id,
+        engine_name=found.id,
+        aliases=wanted.aliases,
+        context_length=wanted.context_length or found.context_length,
+        tokenizer_path=wanted.tokenizer_path or found.tokenizer_path,
+        sampling_defaults=found.sampling_defaults,
+        eos_tokens=found.eos_tokens,
+        vocab_size=found.vocab_size,
+        tool_parser=wanted.tool_parser,
+        reasoning_parser=wanted.reasoning_parser,
+    )

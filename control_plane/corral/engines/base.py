@@ -1,7 +1,7 @@
 """What every engine looks like from outside its adapter."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 from msgspec import Struct
@@ -38,6 +38,13 @@ class BadAnswer(EngineError):
     """The engine is up, and what it says makes no sense."""
 
 
+class Unsupported(EngineError):
+    """This kind of engine cannot do what was asked. Another kind may."""
+
+    status = 400
+    code = "unsupported_parameter"
+
+
 class KeyRefused(EngineError):
     """The engine turned down a request for its key. That is the worker's key, never the client's."""
 
@@ -62,42 +69,21 @@ class Vitals:
     waiting: int | None = None
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """None leaves the choice to the model's defaults."""
+class RankLoad(Struct):
+    """One data-parallel rank's load, under the names that the engines use. What one does not tell is 0."""
 
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    logit_bias: dict[int, float] = field(default_factory=dict)
-    stop_token_ids: tuple[int, ...] = ()
-    ignore_eos: bool = False
-
-
-@dataclass(frozen=True)
-class Generation:
-    request_id: str
-    prompt_ids: list[int]
-    sampling: Sampling
-
-
-@dataclass(frozen=True, slots=True)
-class Tokens:
-    ids: list[int]
-
-
-@dataclass(frozen=True, slots=True)
-class Finish:
-    reason: str
-    completion_tokens: int
-    matched_stop: int | str | None = None
+    dp_rank: int = 0
+    num_running_reqs: int = 0
+    num_waiting_reqs: int = 0
+    num_waiting_uncached_tokens: int = 0
+    num_total_reqs: int = 0
+    num_used_tokens: int = 0
+    max_total_num_tokens: int = 0
+    token_usage: float = 0.0
+    gen_throughput: float = 0.0
+    cache_hit_rate: float = 0.0
+    utilization: float = 0.0
+    max_running_requests: int = 0
 
 
 class Engine(ABC):
@@ -118,6 +104,13 @@ class Engine(ABC):
 
     @abstractmethod
     async def read_vitals(self) -> Vitals: ...
+
+    @abstractmethod
+    async def read_loads(self) -> list[RankLoad]:
+        """Empty if the engine does not report them."""
+
+    @abstractmethod
+    async def flush_cache(self) -> None: ...
 
     @abstractmethod
     async def close(self) -> None: ...

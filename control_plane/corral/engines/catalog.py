@@ -5,12 +5,20 @@ from corral.engines.base import Engine
 from corral.engines.grpc import GrpcEngine
 from corral.engines.http import HttpEngine, HttpPool
 from corral.engines.llamacpp import LlamaCppHttp
-from corral.engines.sglang import SglangHttp
+from corral.engines.mlx import MlxGrpc
+from corral.engines.sglang import SglangGrpc, SglangHttp
 from corral.engines.tokenspeed import TokenSpeedGrpc
-from corral.engines.vllm import VllmHttp
+from corral.engines.trtllm import TrtllmGrpc
+from corral.engines.vllm import VllmGrpc, VllmHttp
 
 HTTP_ENGINES: dict[str, type[HttpEngine]] = {"vllm": VllmHttp, "sglang": SglangHttp, "llamacpp": LlamaCppHttp}
-GRPC_ENGINES: dict[str, type[GrpcEngine]] = {"tokenspeed": TokenSpeedGrpc}
+GRPC_ENGINES: dict[str, type[GrpcEngine]] = {
+    "tokenspeed": TokenSpeedGrpc,
+    "sglang": SglangGrpc,
+    "vllm": VllmGrpc,
+    "trtllm": TrtllmGrpc,
+    "mlx": MlxGrpc,
+}
 
 
 def connect(endpoint: Endpoint, runtime_type: str, pool: HttpPool) -> Engine:

@@ -1,122 +1,261 @@
-"""What the gRPC engines share: channels, status codes and the tokenizer download."""
+"""What the gRPC engines share. Their protocols are near copies, so an adapter says only where its own differs."""
 
 import asyncio
 import hashlib
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from itertools import chain, repeat
+from typing import Any, ClassVar
 
 import grpc
 import msgspec
-from grpc import StatusCode
+from smg_grpc_proto.generated import common_pb2
 
-from corral.domain.workers import Endpoint
-from corral.engines.base import Engine, EngineError, Finish, Generation, KeyRefused, Tokens, TransportError
+from corral.domain.workers import Endpoint, EngineModel
+from corral.engines.base import (
+    Engine,
+    EngineError,
+    EngineInfo,
+    KeyRefused,
+    RankLoad,
+    TransportError,
+    Unsupported,
+    Vitals,
+    positive_int,
+)
+from corral.engines.channels import HTTP_STATUSES, explain_unreachable, open_channel
+from corral.engines.generation import Feature, Finish, Generation, Logprob, Sampling, Tokens
 
-_MAX_MESSAGE_BYTES = 256 << 20
 _MAX_ARCHIVE_BYTES = 128 << 20
 _ABORT_TIMEOUT_SECS = 2
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-
-_CHANNEL_OPTIONS = [
-    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-    # Otherwise a new channel inherits the reconnect back-off of an old one to the same address.
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.enable_http_proxy", 0),
-    # gRPC takes this as its connect timeout.
-    ("grpc.min_reconnect_backoff_ms", 5_000),
-    ("grpc.max_reconnect_backoff_ms", 1_000),
-    ("grpc.keepalive_time_ms", 30_000),
-]
-_STATUSES = {
-    StatusCode.INVALID_ARGUMENT: 400,
-    StatusCode.OUT_OF_RANGE: 400,
-    StatusCode.UNAUTHENTICATED: 401,
-    StatusCode.PERMISSION_DENIED: 403,
-    StatusCode.RESOURCE_EXHAUSTED: 429,
-    StatusCode.INTERNAL: 500,
-    StatusCode.UNIMPLEMENTED: 501,
-    StatusCode.UNAVAILABLE: 503,
-    StatusCode.DEADLINE_EXCEEDED: 504,
-}
+_UNIMPLEMENTED = 501
 
 
 class GrpcEngine(Engine):
     """An engine that takes and gives token ids."""
 
+    title: ClassVar[str]
+    #: Its module of protobuf messages.
+    messages: Any
+    stub_class: ClassVar[type]
+    lacks: ClassVar[tuple[Feature, ...]] = ()
+
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self.metadata = (("authorization", f"Bearer {endpoint.api_key}"),) if endpoint.api_key else ()
-        self.channel = self._connect()
+        self._metadata = (("authorization", f"Bearer {endpoint.api_key}"),) if endpoint.api_key else ()
+        self._channel = open_channel(endpoint.address)
+        self._stub = self.stub_class(self._channel)
         self._aborts: set[asyncio.Task[None]] = set()
 
     @abstractmethod
-    def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Finish]:
-        """Tokens, then one Finish. Closing the generator early stops the engine's work."""
+    def generate_request(self, generation: Generation) -> Any:
+        """Always for a stream, so that a stop string can end the work early."""
 
     @abstractmethod
+    def abort_request(self, request_id: str) -> Any: ...
+
+    def read_version(self, server_info: Any) -> str:
+        return ""
+
+    def read_model(self, info: Any) -> EngineModel:
+        return EngineModel(
+            id=self.quote(info.served_model_name or info.model_path),
+            context_length=positive_int(info.max_context_length),
+            tokenizer_path=(getattr(info, "tokenizer_path", "") or info.model_path).replace("\0", "") or None,
+            sampling_defaults=_sampling_defaults(getattr(info, "default_sampling_params_json", "")),
+            eos_tokens=tuple(info.eos_token_ids),
+            vocab_size=positive_int(info.vocab_size),
+        )
+
+    def chunk_reader(self, sampling: Sampling) -> Callable[[Any], Tokens]:
+        """For the chunks of one generation."""
+
+        def read(chunk: Any) -> Tokens:
+            tokens = Tokens(list(chunk.token_ids), chunk.cached_tokens)
+            if sampling.logprobs is not None:
+                tokens.logprobs = _logprobs(tokens.ids, chunk.output_logprobs.token_logprobs, chunk.output_logprobs)
+            if sampling.prompt_logprobs:
+                given = chunk.input_logprobs
+                values = [entry.value if entry.HasField("value") else None for entry in given.token_logprobs]
+                tokens.prompt_logprobs = _logprobs(given.token_ids, values, given)
+            return tokens
+
+        return read
+
+    def read_matched_stop(self, complete: Any) -> int | str | None:
+        matched = complete.WhichOneof("matched_stop")
+        return getattr(complete, matched) if matched else None
+
+    async def check_health(self) -> None:
+        reply = await self.ask("HealthCheck")
+        if not reply.healthy:
+            raise EngineError(self.quote(reply.message) or "it reports that it is unhealthy", status=503)
+
+    async def describe(self) -> EngineInfo:
+        model = self.read_model(await self.ask("GetModelInfo"))
+        version = self.quote(self.read_version(await self.server_info()))
+        return EngineInfo((model,) if model.id else (), version or None)
+
+    async def count_ranks(self) -> int | None:
+        return positive_int((await self._server_arguments()).get("dp_size"))
+
+    async def read_loads(self) -> list[RankLoad]:
+        with suppress(Unsupported):
+            ranks = (await self.ask("GetLoads", optional="report its load")).loads
+            return [RankLoad(**{name: getattr(rank, name) for name in RankLoad.__struct_fields__}) for rank in ranks]
+        return []
+
+    async def read_vitals(self) -> Vitals:
+        device, ranks = (await self._server_arguments()).get("device"), await self.read_loads()
+        capacity = sum(rank.max_total_num_tokens for rank in ranks)
+        return Vitals(
+            device=self.quote(device) if isinstance(device, str) else None,
+            kv_usage=sum(rank.num_used_tokens for rank in ranks) / capacity if capacity else None,
+            kv_tokens=capacity or None,
+            running=sum(rank.num_running_reqs for rank in ranks) if ranks else None,
+            waiting=sum(rank.num_waiting_reqs for rank in ranks),
+        )
+
+    async def flush_cache(self) -> None:
+        reply = await self.ask("FlushCache", common_pb2.FlushCacheRequest(), optional="flush its cache")
+        if not reply.success:
+            raise EngineError(self.quote(reply.message) or "it refused")
+
     async def fetch_tokenizer(self) -> bytes:
         """A ZIP archive of the tokenizer's files."""
+        archive, checksum = bytearray(), ""
+        call = self._stub.GetTokenizer(common_pb2.GetTokenizerRequest(), metadata=self._metadata)
+        try:
+            with self._rpc_errors():
+                async for chunk in call:
+                    archive += chunk.data
+                    checksum = chunk.sha256 or checksum
+                    if len(archive) > _MAX_ARCHIVE_BYTES:
+                        raise EngineError(f"the tokenizer archive is larger than {_MAX_ARCHIVE_BYTES >> 20} MiB")
+        finally:
+            call.cancel()
+        if hashlib.sha256(archive).hexdigest() != checksum.lower():
+            raise EngineError("the tokenizer archive does not match its checksum")
+        return bytes(archive)
+
+    def check_able(self, sampling: Sampling) -> None:
+        asked: dict[Feature, tuple[str, str] | None] = {
+            "seed": ("seed", "take a seed") if sampling.seed is not None else None,
+            "min_tokens": ("min_tokens", "take min_tokens") if sampling.min_tokens else None,
+            "constraint": (sampling.constraint.param, "constrain its answer") if sampling.constraint else None,
+            "prompt_logprobs": ("echo", "give a prompt's logprobs") if sampling.prompt_logprobs else None,
+        }
+        for param, what in filter(None, map(asked.get, self.lacks)):
+            raise Unsupported(f"{self.title} cannot {what}, which {param} asks for", param=param)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Finish]:
+        """Tokens, then one Finish. Closing the generator early stops the engine's work."""
+        read_chunk, finish = self.chunk_reader(generation.sampling), None
+        call = self._stub.Generate(self.generate_request(generation), metadata=self._metadata)
+        try:
+            with self._rpc_errors(for_client=True):
+                async for response in call:
+                    # Complete has all the ids, the last chunk's or none, by engine. So tokens come from chunks alone.
+                    if response.HasField("complete"):
+                        finish = self._read_finish(response.complete)
+                    else:
+                        yield read_chunk(response.chunk)
+        finally:
+            call.cancel()
+            if finish is None:
+                self._abort_in_background(generation.request_id)
+        if finish is None:
+            raise TransportError("it closed the stream before its end")
+        yield finish
+
+    async def embed(self, request_id: str, ids: list[int]) -> list[float]:
+        if not hasattr(self._stub, "Embed"):
+            raise Unsupported(f"{self.title} cannot give embeddings", param="model")
+        request = self.messages.EmbedRequest(request_id=request_id, tokenized=self.tokenized(ids))
+        return list((await self.ask("Embed", request, optional="give embeddings", for_client=True)).embedding)
+
+    def tokenized(self, ids: list[int]) -> Any:
+        return self.messages.TokenizedInput(input_ids=ids)
+
+    async def server_info(self) -> Any:
+        with suppress(Unsupported):
+            return await self.ask("GetServerInfo", optional="describe itself")
+        return self.messages.GetServerInfoResponse()
+
+    async def ask(self, method: str, request: Any = None, *, optional: str = "", for_client: bool = False) -> Any:
+        """`optional` says what the engine cannot do, if it lacks the method."""
+        try:
+            if call := getattr(self._stub, method, None):
+                with self._rpc_errors(for_client=for_client):
+                    return await call(request or getattr(self.messages, f"{method}Request")(), metadata=self._metadata)
+        except EngineError as error:
+            if not (optional and error.status == _UNIMPLEMENTED):
+                raise
+        raise Unsupported(f"{self.title} cannot {optional}")
 
     async def close(self) -> None:
         await asyncio.gather(*self._aborts)
-        await self.channel.close()
+        await self._channel.close()
 
-    def abort_in_background(self, call: Awaitable[object]) -> None:
+    async def _server_arguments(self) -> dict[str, Any]:
+        return dict(getattr(await self.server_info(), "server_args", {}))
+
+    def _read_finish(self, complete: Any) -> Finish:
+        reason = "stop" if complete.finish_reason == "stop_word" else complete.finish_reason
+        if reason not in ("stop", "length"):
+            raise EngineError(f"it ended the request with the reason {reason[:40]!r}")
+        return Finish(reason, complete.completion_tokens, self.read_matched_stop(complete), complete.cached_tokens)
+
+    def _abort_in_background(self, request_id: str) -> None:
         async def abort() -> None:
-            with suppress(grpc.aio.AioRpcError, TimeoutError):
-                await asyncio.wait_for(call, _ABORT_TIMEOUT_SECS)
+            with suppress(EngineError, TimeoutError):
+                await asyncio.wait_for(self.ask("Abort", self.abort_request(request_id)), _ABORT_TIMEOUT_SECS)
 
         task = asyncio.create_task(abort())
         self._aborts.add(task)
         task.add_done_callback(self._aborts.discard)
 
     @contextmanager
-    def rpc_errors(self, *, for_client: bool = False) -> Iterator[None]:
+    def _rpc_errors(self, *, for_client: bool = False) -> Iterator[None]:
         try:
             yield
         except grpc.aio.AioRpcError as error:
             details = self.quote(error.details() or error.code().name)
-            connected = self.channel.get_state() is grpc.ChannelConnectivity.READY
-            if error.code() is StatusCode.UNAVAILABLE and not connected:
-                raise TransportError(_explain(details)) from None
-            if for_client and error.code() is StatusCode.UNAUTHENTICATED:
+            connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
+            if error.code() is grpc.StatusCode.UNAVAILABLE and not connected:
+                raise TransportError(explain_unreachable(details)) from None
+            if for_client and error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 raise KeyRefused from None
-            status = _STATUSES.get(error.code(), 502)
+            status = HTTP_STATUSES.get(error.code(), 502)
             raise EngineError(details, status=status, code="bad_request" if status == 400 else None) from None
 
-    def _connect(self) -> grpc.aio.Channel:
-        address = self.endpoint.address
-        target = f"dns:///{address.authority}"
-        if address.scheme == "grpcs":
-            return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(), _CHANNEL_OPTIONS)
-        return grpc.aio.insecure_channel(target, _CHANNEL_OPTIONS)
+
+def common_fields(sampling: Sampling) -> dict[str, Any]:
+    """Those that have one name and one meaning in every protocol."""
+    names = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
+    return {name: getattr(sampling, name) for name in names}
 
 
-async def collect_archive(chunks: AsyncIterable[Any]) -> bytes:
-    archive, checksum = bytearray(), ""
-    async for chunk in chunks:
-        archive += chunk.data
-        checksum = chunk.sha256 or checksum
-        if len(archive) > _MAX_ARCHIVE_BYTES:
-            raise EngineError(f"the tokenizer archive is larger than {_MAX_ARCHIVE_BYTES >> 20} MiB")
-    if hashlib.sha256(archive).hexdigest() != checksum.lower():
-        raise EngineError("the tokenizer archive does not match its checksum")
-    return bytes(archive)
+def constraint_field(sampling: Sampling, ebnf_name: str) -> dict[str, Any]:
+    given = sampling.constraint
+    return {ebnf_name if given.kind == "ebnf" else given.kind: given.text} if given else {}
 
 
-def parse_sampling_defaults(text: str) -> dict[str, float]:
+def seed_in(bits: int, sampling: Sampling) -> int | None:
+    return None if sampling.seed is None else sampling.seed % (1 << bits)
+
+
+def _logprobs(ids: Any, values: Any, given: Any) -> list[Logprob]:
+    rows = [list(zip(row.token_ids, row.values, strict=False)) for row in given.top_logprobs]
+    padded = chain(rows, repeat([]))
+    return [Logprob(*entry) for entry in zip(ids, values, padded, strict=False)]
+
+
+def _sampling_defaults(text: str) -> dict[str, float]:
     try:
         given = msgspec.json.decode(text or "{}", type=dict[str, Any])
     except msgspec.DecodeError:
         return {}
     return {name: given[name] for name in _SAMPLING_DEFAULTS if isinstance(given.get(name), int | float)}
-
-
-def _explain(details: str) -> str:
-    if "connection refused" in details.lower():
-        return "cannot connect: connection refused"
-    cause = details.removeprefix("failed to connect to all addresses; last error: ")
-    return f"the gRPC connection failed: {cause}"

@@ -5,15 +5,28 @@ import re
 import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
 from msgspec import Struct
 
 from corral.domain.workers import Endpoint, EngineModel
-from corral.engines.base import BadAnswer, Engine, EngineError, EngineInfo, TransportError, Vitals, positive_int
+from corral.engines.base import (
+    BadAnswer,
+    Engine,
+    EngineError,
+    EngineInfo,
+    RankLoad,
+    TransportError,
+    Unsupported,
+    Vitals,
+    positive_int,
+)
 
+T = TypeVar("T")
+
+MAX_ANSWER_BYTES = 256 << 20
 _MAX_PROBE_BYTES = 4 << 20
 _CONNECT_TIMEOUT_SECS = 5
 _ABSENT = (404, 405)
@@ -31,6 +44,15 @@ class ListedModel(Struct):
 
 class _ModelList(Struct):
     data: list[ListedModel] | None
+
+
+class TokenRoutes(NamedTuple):
+    """Where an engine has /tokenize and /detokenize, and the names of their fields."""
+
+    prefix: str
+    text: str
+    add_special_tokens: str
+    detokenized: str
 
 
 class HttpPool:
@@ -62,6 +84,12 @@ class HttpEngine(Engine):
     owners: ClassVar[tuple[str, ...]] = ()
     #: The names in /metrics of its KV cache's use, and of its running and waiting requests.
     gauges: ClassVar[tuple[str, str, str] | None] = None
+    flush_path: ClassVar[str] = "/flush_cache"
+    token_routes: ClassVar[TokenRoutes | None] = None
+    #: Whether it is known to take `chat_template_kwargs`. A strict server refuses fields that OpenAI lacks.
+    takes_template_variables: ClassVar[bool] = False
+    #: The body's field that picks a data-parallel rank.
+    rank_field: ClassVar[str | None] = None
 
     def __init__(self, endpoint: Endpoint, pool: HttpPool) -> None:
         super().__init__(endpoint)
@@ -95,6 +123,35 @@ class HttpEngine(Engine):
             running=round(sum(running)) if running else None,
             waiting=round(sum(waiting)) if waiting else None,
         )
+
+    async def read_loads(self) -> list[RankLoad]:
+        vitals = await self.read_vitals()
+        if vitals.running is None:
+            return []
+        usage, capacity = vitals.kv_usage or 0.0, vitals.kv_tokens or 0
+        load = RankLoad(
+            num_running_reqs=vitals.running,
+            num_waiting_reqs=vitals.waiting or 0,
+            num_total_reqs=vitals.running + (vitals.waiting or 0),
+            num_used_tokens=round(usage * capacity),
+            max_total_num_tokens=capacity,
+            token_usage=usage,
+        )
+        return [load]
+
+    async def flush_cache(self) -> None:
+        if await self._ask("POST", self.flush_path, {}) is None:
+            raise Unsupported(f"It cannot flush its cache: it has no {self.flush_path}")
+
+    async def tokenize(self, model: str, text: str, *, add_special_tokens: bool) -> list[int]:
+        routes = self._require_token_routes()
+        request = {"model": model, routes.text: text, routes.add_special_tokens: add_special_tokens}
+        return await self._ask_field(f"{routes.prefix}/tokenize", request, "tokens", list[int])
+
+    async def detokenize(self, model: str, ids: list[int]) -> str:
+        routes = self._require_token_routes()
+        request = {"model": model, "tokens": ids}
+        return await self._ask_field(f"{routes.prefix}/detokenize", request, routes.detokenized, str)
 
     async def close(self) -> None:
         """The connections belong to the pool."""
@@ -134,16 +191,36 @@ class HttpEngine(Engine):
         except aiohttp.ClientError as error:
             raise TransportError(self.quote(_explain(error))) from None
 
+    def _require_token_routes(self) -> TokenRoutes:
+        if self.token_routes is None:
+            message = "Corral has no tokenizer for this model: set tokenizer_path in its worker's `models`"
+            raise Unsupported(message, code="tokenizer_not_found", param="model")
+        return self.token_routes
+
+    async def _ask_field(self, path: str, request: dict[str, Any], name: str, kind: type[T]) -> T:
+        body = await self._ask("POST", path, request)
+        if body is None:
+            raise Unsupported(f"The engine has no {path}", code="tokenizer_not_found", param="model")
+        try:
+            return msgspec.json.decode(msgspec.json.decode(body, type=dict[str, msgspec.Raw])[name], type=kind)
+        except (msgspec.DecodeError, KeyError, UnicodeDecodeError, RecursionError):
+            raise BadAnswer(f"its answer to {path} has no {name}") from None
+
     async def _get(self, path: str) -> bytes | None:
+        return await self._ask("GET", path, None)
+
+    async def _ask(self, method: str, path: str, request: dict[str, Any] | None) -> bytes | None:
         """None if there is no such route."""
+        sent = None if request is None else msgspec.json.encode(request)
+        headers = self._auth | ({"content-type": "application/json"} if sent else {})
         with self.transport_errors():
-            async with await self._send("GET", path, None, self._auth) as response:
-                body = await read_body(response, _MAX_PROBE_BYTES)
+            async with await self._send(method, path, sent, headers) as response:
+                body = await read_body(response, MAX_ANSWER_BYTES if sent else _MAX_PROBE_BYTES)
         if response.status in _ABSENT:
             return None
         if response.status >= 300:
             said = self.quote(response.headers.get("location") or body.decode(errors="replace"))
-            message = f"GET {path} answered {response.status}" + (f": {said}" if said else "")
+            message = f"{method} {path} answered {response.status}" + (f": {said}" if said else "")
             raise EngineError(message, status=response.status)
         return body
 

@@ -1,13 +1,17 @@
 """llama.cpp's llama-server."""
 
+from typing import ClassVar
+
 from corral.domain.workers import EngineModel
 from corral.engines.base import positive_int
-from corral.engines.http import HttpEngine, ListedModel
+from corral.engines.http import HttpEngine, ListedModel, TokenRoutes
 
 
 class LlamaCppHttp(HttpEngine):
     owners = ("llamacpp",)
     gauges = ("llamacpp:kv_cache_usage_ratio", "llamacpp:requests_processing", "llamacpp:requests_deferred")
+    token_routes: ClassVar = TokenRoutes("", "content", "add_special", "content")
+    takes_template_variables = True
 
     async def version(self) -> str | None:
         build = (await self.get_object("/props")).get("build_info")

@@ -1,15 +1,23 @@
-"""SGLang's HTTP server."""
+"""SGLang: its HTTP server, and its gRPC scheduler."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
+
+from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
+from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from corral.engines.base import Vitals, positive_int
-from corral.engines.http import HttpEngine
+from corral.engines.generation import Generation
+from corral.engines.grpc import GrpcEngine, common_fields, constraint_field
+from corral.engines.http import HttpEngine, TokenRoutes
 
 
 class SglangHttp(HttpEngine):
     owners = ("sglang", "nvidia")
     gauges = ("sglang:token_usage", "sglang:num_running_reqs", "sglang:num_queue_reqs")
+    token_routes: ClassVar = TokenRoutes("/v1", "prompt", "add_special_tokens", "text")
+    takes_template_variables = True
+    rank_field = "data_parallel_rank"
 
     async def version(self) -> str | None:
         info = await self._server_info()
@@ -28,3 +36,43 @@ class SglangHttp(HttpEngine):
     async def _server_info(self) -> dict[str, Any]:
         # Older releases have only the second route.
         return await self.get_object("/server_info") or await self.get_object("/get_server_info")
+
+
+class SglangGrpc(GrpcEngine):
+    title = "SGLang"
+    messages = pb
+    stub_class = SglangSchedulerStub
+    lacks = ("seed",)
+
+    def generate_request(self, generation: Generation) -> pb.GenerateRequest:
+        sampling = generation.sampling
+        params = pb.SamplingParams(
+            n=1,
+            max_new_tokens=generation.max_tokens,
+            min_new_tokens=sampling.min_tokens,
+            top_k=sampling.top_k or -1,
+            logit_bias={str(token): bias for token, bias in sampling.logit_bias.items()},
+            stop_token_ids=sampling.stop_token_ids,
+            ignore_eos=sampling.ignore_eos,
+            skip_special_tokens=True,
+            spaces_between_special_tokens=True,
+            **common_fields(sampling),
+            **constraint_field(sampling, "ebnf_grammar"),
+        )
+        return pb.GenerateRequest(
+            request_id=generation.request_id,
+            tokenized=self.tokenized(generation.prompt_ids),
+            sampling_params=params,
+            return_logprob=sampling.logprobs is not None,
+            top_logprobs_num=sampling.logprobs or 0,
+            logprob_start_len=0 if sampling.prompt_logprobs else -1,
+            data_parallel_rank=generation.rank,
+            log_metrics=True,
+            stream=True,
+        )
+
+    def abort_request(self, request_id: str) -> pb.AbortRequest:
+        return pb.AbortRequest(request_id=request_id, reason="the router left")
+
+    def read_version(self, server_info: pb.GetServerInfoResponse) -> str:
+        return server_info.sglang_version

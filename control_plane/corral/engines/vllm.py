@@ -1,12 +1,62 @@
-"""vLLM's OpenAI server."""
+"""vLLM: its OpenAI server, and its gRPC server."""
 
-from corral.engines.http import HttpEngine
+from typing import ClassVar
+
+from smg_grpc_proto.generated import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
+
+from corral.engines.base import positive_int
+from corral.engines.generation import Generation
+from corral.engines.grpc import GrpcEngine, common_fields, constraint_field, seed_in
+from corral.engines.http import HttpEngine, TokenRoutes
 
 
 class VllmHttp(HttpEngine):
     owners = ("vllm",)
     gauges = ("vllm:kv_cache_usage_perc", "vllm:num_requests_running", "vllm:num_requests_waiting")
+    flush_path = "/reset_prefix_cache"
+    token_routes: ClassVar = TokenRoutes("", "prompt", "add_special_tokens", "prompt")
+    takes_template_variables = True
 
     async def version(self) -> str | None:
         version = (await self.get_object("/version")).get("version")
         return self.quote(version) if isinstance(version, str) else None
+
+
+class VllmGrpc(GrpcEngine):
+    title = "vLLM"
+    messages = pb
+    stub_class = VllmEngineStub
+
+    async def count_ranks(self) -> int | None:
+        return positive_int((await self.server_info()).data_parallel_size)
+
+    def generate_request(self, generation: Generation) -> pb.GenerateRequest:
+        sampling = generation.sampling
+        params = pb.SamplingParams(
+            n=1,
+            max_tokens=generation.max_tokens,
+            min_tokens=sampling.min_tokens,
+            top_k=sampling.top_k,
+            seed=seed_in(31, sampling),
+            logit_bias=sampling.logit_bias,
+            stop_token_ids=sampling.stop_token_ids,
+            ignore_eos=sampling.ignore_eos,
+            skip_special_tokens=True,
+            spaces_between_special_tokens=True,
+            logprobs=sampling.logprobs,
+            prompt_logprobs=sampling.logprobs if sampling.prompt_logprobs else None,
+            grammar_from_first_token=sampling.constraint is not None,
+            **common_fields(sampling),
+            **constraint_field(sampling, "grammar"),
+        )
+        return pb.GenerateRequest(
+            request_id=generation.request_id,
+            tokenized=self.tokenized(generation.prompt_ids),
+            sampling_params=params,
+            data_parallel_rank=generation.rank,
+            stream=True,
+        )
+
+    def abort_request(self, request_id: str) -> pb.AbortRequest:
+        return pb.AbortRequest(request_ids=[request_id])

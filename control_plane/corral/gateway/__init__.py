@@ -1,1 +1,1 @@
-"""The OpenAI endpoints, as a raw ASGI app."""
+"""The inference endpoints, as a raw ASGI app."""

@@ -1,4 +1,4 @@
-"""The routes under /v1."""
+"""The inference routes."""
 
 import logging
 from collections.abc import Sequence
@@ -6,23 +6,19 @@ from typing import Any
 
 from corral.domain.access import Caller
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFound, Unavailable
-from corral.domain.usage import Tally
 from corral.engines.base import EngineError, TransportError
-from corral.engines.grpc import GrpcEngine
-from corral.engines.http import HttpEngine
+from corral.gateway.attempt import Attempt
+from corral.gateway.endpoints import ENDPOINTS, PASS_THROUGH, may_pass_through
 from corral.gateway.exchange import Exchange
-from corral.gateway.generation import generate
-from corral.gateway.relay import WorkerResponse, relay
+from corral.gateway.relay import WorkerResponse
 from corral.gateway.request import InferenceRequest
 from corral.routing.execution import Executor
 from corral.routing.policies.base import RouteRequest
-from corral.routing.target import Reservation
 
 log = logging.getLogger(__name__)
 
-_CHAT = "/v1/chat/completions"
-_COMPLETIONS = "/v1/completions"
 _MODELS = "/v1/models"
+_MODEL_IS_OPTIONAL = ("/generate", "/v1/tokenize", "/v1/detokenize")
 
 
 class Gateway:
@@ -35,7 +31,7 @@ class Gateway:
 
     @staticmethod
     def serves(path: str) -> bool:
-        return path.startswith("/v1/")
+        return path.startswith("/v1/") or path in ENDPOINTS
 
     @property
     def open_requests(self) -> int:
@@ -57,6 +53,8 @@ class Gateway:
             await exchange.fail(EngineError(f"The worker failed: {error.message}", code=error.code))
         except CorralError as error:
             await exchange.fail(error)
+        except RecursionError:
+            await exchange.fail(InvalidRequest("The body is nested too deeply", code="invalid_json"))
         except Exception:
             log.exception("%s %s failed", exchange.method, exchange.path)
             await exchange.fail(CorralError("Internal error; the server's log has the details"))
@@ -67,10 +65,9 @@ class Gateway:
         if self._own_via in exchange.headers.get("via", ""):
             raise CorralError("This URL leads back to Corral itself", code="routing_loop", status=508)
         path = exchange.path
-        if path in (_CHAT, _COMPLETIONS):
+        if path in ENDPOINTS or (exchange.method == "POST" and may_pass_through(path)):
             _require_method(exchange, "POST")
-            with self._router.meter.request() as tally:
-                await self._infer(exchange, allowed, tally)
+            await self._infer(exchange, allowed)
         elif path == _MODELS:
             _require_method(exchange, "GET")
             await exchange.respond_json(
@@ -83,26 +80,34 @@ class Gateway:
                 raise self._router.refuse_model(name, allowed)
             await exchange.respond_json(200, _card(name))
         else:
-            raise NotFound(
-                f"No such route: {path}. There are {_CHAT}, {_COMPLETIONS} and {_MODELS}", code="unknown_url"
-            )
+            raise _no_such_route(path)
 
-    async def _infer(self, exchange: Exchange, allowed: Sequence[str], tally: Tally) -> None:
-        body = await exchange.read_body(self._max_body_bytes)
-        request = InferenceRequest.parse(body, is_chat=exchange.path == _CHAT)
+    async def _infer(self, exchange: Exchange, allowed: Sequence[str]) -> None:
+        with self._router.meter.request() as tally:
+            path, body = exchange.path, await exchange.read_body(self._max_body_bytes)
+            parse = InferenceRequest.parse if path in ENDPOINTS else InferenceRequest.parse_any
+            request, endpoint = parse(path, exchange.query, exchange.headers, body), ENDPOINTS.get(path, PASS_THROUGH)
+            async with exchange.interruptible():
+                await self._executor.execute(
+                    RouteRequest(self._model_of(request, allowed), exchange.headers, allowed),
+                    lambda reservation: endpoint(Attempt(request, exchange, reservation, tally)),
+                    lambda: exchange.begun,
+                )
 
-        async def call(reservation: Reservation) -> None:
-            engine = reservation.engine
-            if isinstance(engine, GrpcEngine):
-                await generate(exchange, request, reservation, engine, tally)
-            else:
-                assert isinstance(engine, HttpEngine)
-                await relay(exchange, request, reservation, engine, tally)
+    def _model_of(self, request: InferenceRequest, allowed: Sequence[str]) -> str:
+        if request.model is not None:
+            return request.model
+        if request.path in _MODEL_IS_OPTIONAL:
+            return self._router.only_model(allowed)
+        if request.path in ENDPOINTS:
+            raise InvalidRequest("The field 'model' is required", code="missing_required_parameter", param="model")
+        raise _no_such_route(request.path)
 
-        async with exchange.interruptible():
-            await self._executor.execute(
-                RouteRequest(request.model, exchange.headers, allowed), call, lambda: exchange.begun
-            )
+
+def _no_such_route(path: str) -> NotFound:
+    known = ", ".join([*ENDPOINTS, _MODELS])
+    message = f"No such route: {path}. There are {known}, and other POSTs that name a model go to its HTTP workers"
+    return NotFound(message, code="unknown_url")
 
 
 def _require_method(exchange: Exchange, method: str) -> None:

@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, MutableMapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest
+from corral.gateway.anthropic import errors as anthropic
 
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Any]]
@@ -15,11 +16,31 @@ Send = Callable[[Any], Awaitable[None]]
 Headers = Iterable[tuple[bytes, bytes]]
 
 END_OF_STREAM = b"data: [DONE]\n\n"
-_JSON = (b"content-type", b"application/json")
+JSON_HEADER = (b"content-type", b"application/json")
+STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))
 
 
 def sse(document: Any) -> bytes:
     return b"data: " + msgspec.json.encode(document) + b"\n\n"
+
+
+def named_event(document: dict[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (document["type"].encode(), sse(document))
+
+
+class Reply(Protocol):
+    """Where an answer goes: `respond` for a whole one, or `begin`, `write` and `end` for whole events."""
+
+    @property
+    def begun(self) -> bool: ...
+
+    async def respond(self, status: int, body: bytes, headers: Headers) -> None: ...
+
+    async def begin(self, status: int, headers: Headers) -> None: ...
+
+    async def write(self, data: bytes) -> None: ...
+
+    async def end(self, data: bytes = b"") -> None: ...
 
 
 class Exchange:
@@ -90,15 +111,17 @@ class Exchange:
         await self.end(body)
 
     async def respond_json(self, status: int, document: Any, headers: Headers = ()) -> None:
-        await self.respond(status, msgspec.json.encode(document), [_JSON, *headers])
+        await self.respond(status, msgspec.json.encode(document), [JSON_HEADER, *headers])
 
     async def fail(self, error: CorralError) -> None:
+        is_anthropic = self.path.startswith("/v1/messages")
+        body = anthropic.error_body(error) if is_anthropic else error.body()
         if self.begun:
-            await self.end(sse(error.body()) + END_OF_STREAM)
+            await self.end(named_event(body) if is_anthropic else sse(body) + END_OF_STREAM)
             return
         headers = [(b"x-smg-error-code", error.code.encode())]
         if error.status in (429, 503):
             headers.append((b"retry-after", b"1"))
         if error.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
-        await self.respond_json(error.status, error.body(), headers)
+        await self.respond_json(error.status, body, headers)

@@ -7,7 +7,7 @@ from corral.engines.base import EngineError
 _MAX_EVENT_BYTES = 16 << 20
 _BOUNDARIES = (b"\n\n", b"\n\r\n")
 # Quotes inside JSON strings are escaped, so generated text cannot match any of these.
-_FINISH = re.compile(rb'"finish_reason"\s*:\s*"[^"]')
+_FINISH = re.compile(rb'"finish_reason"\s*:\s*(?:"[^"]|\{)|"type"\s*:\s*"response\.(?:completed|incomplete|failed)"')
 _TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments)": ?"[^"]')
 _TOKEN_COUNT = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
 _DONE = re.compile(rb"^data: ?\[DONE\]\r?$", re.MULTILINE)
@@ -22,10 +22,11 @@ class EventFramer:
     """Passes on whole events only, so that an error event can follow at any moment."""
 
     def __init__(self, choices: int) -> None:
+        """With no choices to wait for, the stream may end after any event."""
         self.saw_done = False
         #: One for each piece of text, until the engine gives its own count.
         self.tokens = 0
-        self._unfinished = max(choices, 1)
+        self._unfinished = choices
         self._partial = bytearray()
 
     @property

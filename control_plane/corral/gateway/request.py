@@ -1,23 +1,27 @@
 """The little of a request that routing needs."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
 
 from corral.domain.decoding import invalid_field, invalid_json
-from corral.routing.target import Reservation
 
 T = TypeVar("T")
 
 _BATCH = re.compile(rb'\[\s*["\[]')
+_BOUNDARY = re.compile(r'multipart/form-data\s*;.*\bboundary="?([^";]+)', re.IGNORECASE)
+_MODEL_NAME = re.compile(rb'; *(?i:name)="?model["\r;]')
+_MODEL_PART = rb'\r\n(?i:content-disposition): *form-data; *name="?model"?\r\n(?:[^\r\n]+\r\n){0,4}\r\n([^\r\n]*)\r\n'
 
 
 class _Envelope(msgspec.Struct):
-    model: str
+    model: str | None = None
     n: Any = None
     prompt: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    data_parallel_rank: Any = None
 
     def count_choices(self) -> int:
         # A list of numbers is one prompt; a list of texts, or of such lists, is several.
@@ -28,22 +32,51 @@ class _Envelope(msgspec.Struct):
 
 @dataclass(frozen=True, slots=True)
 class InferenceRequest:
-    is_chat: bool
+    path: str
+    query: str
+    headers: Mapping[str, str]
     body: bytes
-    model: str
-    choices: int
+    model: str | None
+    choices: int = 1
+    #: Whether the client has picked a data-parallel rank itself.
+    names_rank: bool = False
+    #: For a multipart body, where the model's name stands.
+    model_span: tuple[int, int] | None = None
 
     @classmethod
-    def parse(cls, body: bytes, *, is_chat: bool) -> "InferenceRequest":
+    def parse(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "InferenceRequest":
         envelope = decode_body(body, _Envelope)
-        return cls(is_chat, body, envelope.model, envelope.count_choices())
+        return cls(
+            path,
+            query,
+            headers,
+            body,
+            envelope.model,
+            envelope.count_choices(),
+            envelope.data_parallel_rank is not None,
+        )
 
-    def body_for(self, model: str) -> bytes:
+    @classmethod
+    def parse_any(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "InferenceRequest":
+        """Takes a form too, as the audio routes do."""
+        boundary = _BOUNDARY.match(headers.get("content-type", ""))
+        if not boundary:
+            return cls.parse(path, query, headers, body or b"{}")
+        parts = list(re.finditer(re.escape(f"--{boundary[1]}".encode()) + _MODEL_PART, body))
+        # Of two, an engine might heed the one that the key's limits were not checked against.
+        if len(parts) != 1 or len(_MODEL_NAME.findall(body)) != 1:
+            return cls(path, query, headers, body, None)
+        return cls(path, query, headers, body, parts[0][1].decode(errors="replace"), model_span=parts[0].span(1))
+
+    def body_for(self, model: str, added: Mapping[str, Any]) -> bytes:
         """The body under another model name, with every other value exactly as the client wrote it."""
-        if model == self.model:
+        if self.model_span:
+            return self.body[: self.model_span[0]] + model.encode() + self.body[self.model_span[1] :]
+        changes = {**added, "model": model} if self.model not in (None, model) else added
+        if not changes:
             return self.body
         fields: dict[str, Any] = decode_body(self.body, dict[str, msgspec.Raw])
-        return msgspec.json.encode(fields | {"model": model})
+        return msgspec.json.encode({**fields, **changes})
 
 
 def decode_body(body: bytes, into: type[T]) -> T:
@@ -53,7 +86,3 @@ def decode_body(body: bytes, into: type[T]) -> T:
         raise invalid_field(error) from None
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise invalid_json(body, error) from None
-
-
-def routed_header(reservation: Reservation) -> tuple[bytes, bytes]:
-    return b"x-smg-routed-worker-id", reservation.engine.endpoint.address.url.encode()

@@ -18,6 +18,7 @@ FILE_NAMES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "generation_config.json",
 )
 _MAX_FILE_BYTES = 128 << 20
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json")
@@ -89,14 +90,24 @@ def special_tokens(files: Files) -> dict[str, str]:
     return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
 
 
-def template_source(files: Files) -> str | None:
+def eos_tokens(files: Files) -> list[int]:
+    given = _json(files, "generation_config.json").get("eos_token_id")
+    return [token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int)]
+
+
+def template_sources(files: Files) -> dict[str, str]:
+    """By name: `default`, and for some models `tool_use`."""
     if "chat_template.jinja" in files:
-        return files["chat_template.jinja"].decode(errors="replace")
-    template = (_json(files, "chat_template.json") | _json(files, "tokenizer_config.json")).get("chat_template")
-    if isinstance(template, list):
-        named = {entry.get("name"): entry.get("template") for entry in template if isinstance(entry, dict)}
-        template = named.get("default")
-    return template if isinstance(template, str) else None
+        return {"default": files["chat_template.jinja"].decode(errors="replace")}
+    given = (_json(files, "chat_template.json") | _json(files, "tokenizer_config.json")).get("chat_template")
+    entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    return {
+        entry["name"]: entry["template"]
+        for entry in entries
+        if isinstance(entry, dict)
+        and entry.get("name") in ("default", "tool_use")
+        and isinstance(entry.get("template"), str)
+    }
 
 
 def _json(files: Files, name: str) -> dict[str, Any]:

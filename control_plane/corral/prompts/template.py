@@ -1,6 +1,7 @@
 """Chat templates. They come with models from anywhere, so they run in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from corral.domain.errors import InvalidRequest
 from corral.prompts.bundle import TokenizerError
+
+Message = dict[str, Any]
 
 
 class _GenerationTag(Extension):
@@ -42,14 +45,18 @@ _SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: da
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._words = set(re.findall(r"\w+", source))
         try:
             self._template = _SANDBOX.from_string(source, globals=dict(special_tokens))
         except TemplateError as error:
             raise TokenizerError(f"the chat template does not compile: {error}") from None
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
+    def mentions(self, word: str) -> bool:
+        return word in self._words
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         try:
-            return self._template.render(messages=messages, tools=None, add_generation_prompt=True)
+            return self._template.render({**variables, "messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way
             message = f"The model's chat template failed on these messages: {error}"
             raise InvalidRequest(message, code="template_error", param="messages") from None

@@ -1,10 +1,11 @@
 """From text to token ids, and back a token at a time."""
 
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 
 import tokenizers
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 from corral.domain.errors import InvalidRequest
 from corral.prompts import bundle
@@ -13,6 +14,12 @@ from corral.prompts.template import ChatTemplate
 
 # Enough of the prompt for a decoder to know whether the first word starts with a space.
 _PROMPT_CONTEXT_TOKENS = 4
+_LONGEST_CHARACTER_TOKENS = 4
+_MOST_HELD_TOKENS = 32
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
+_UNPRINTABLE_BYTES = [*range(33), *range(127, 161), 173]
+_BYTES_BY_CHARACTER = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE_BYTES)}
 
 
 class Tokenizer:
@@ -26,49 +33,100 @@ class Tokenizer:
         # Settings left over from training would cut a long prompt silently.
         self._backend.no_truncation()
         self._backend.no_padding()
-        source = bundle.template_source(files)
-        self._template = ChatTemplate(source, bundle.special_tokens(files)) if source else None
+        named_tokens, sources = bundle.special_tokens(files), bundle.template_sources(files)
+        self._templates = {name: ChatTemplate(source, named_tokens) for name, source in sources.items()}
+        self.template_text = "".join(sources.values())
+        self._added = self._backend.get_added_tokens_decoder()
+        self._special = frozenset(token for token, added in self._added.items() if added.special)
+        self._is_byte_level = isinstance(self._backend.decoder, ByteLevel)
+        self.size: int = max(self._backend.get_vocab_size(), max(self._added, default=0) + 1)
+        self.eos_tokens = (*self.token_ids([named_tokens.get("eos_token", "")]), *bundle.eos_tokens(files))
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str:
-        if self._template is None:
+    def template(self, *, for_tools: bool = False) -> ChatTemplate:
+        found = (self._templates.get("tool_use") if for_tools else None) or self._templates.get("default")
+        if found is None:
             message = "The model has no chat template: use /v1/completions, or set the worker's chat_template"
             raise InvalidRequest(message, code="no_chat_template", param="messages")
-        return self._template.render(messages)
+        return found
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        # The batch call is the one that lets go of the GIL.
+        # The batch calls are the ones that let go of the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
-    def detokenizer(self, continuing: Sequence[int] = ()) -> "Detokenizer":
-        context = list(continuing[-_PROMPT_CONTEXT_TOKENS:])
-        if self._backend.decode(context).endswith("\ufffd"):
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+        text: str = self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
+        return text
+
+    def token_id(self, text: str) -> int | None:
+        token: int | None = self._backend.token_to_id(text)
+        return token
+
+    def token_ids(self, texts: Iterable[str]) -> list[int]:
+        """Of those texts that are one token."""
+        return [token for text in texts if (token := self.token_id(text)) is not None]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token stands for, which may be part of a character."""
+        if token in self._added:
+            return str(self._added[token].content).encode()
+        piece: str = self._backend.id_to_token(token) or ""
+        if self._is_byte_level:
+            with suppress(UnicodeEncodeError):
+                return piece.translate(_BYTES_BY_CHARACTER).encode("latin-1")
+        byte = _BYTE_TOKEN.fullmatch(piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+
+    def hidden_tokens(self, but: Collection[str] = ()) -> frozenset[int]:
+        """The special tokens, which a client does not see."""
+        return self._special.difference(self.token_ids(but)) if but else self._special
+
+    def detokenizer(self, continuing: Sequence[int] = (), hidden: Collection[int] | None = None) -> "Detokenizer":
+        hidden = self._special if hidden is None else hidden
+        context = [token for token in continuing[-_PROMPT_CONTEXT_TOKENS:] if token not in hidden]
+        if self._backend.decode(context, skip_special_tokens=False).endswith("\ufffd"):
             context = []  # the decoder would repeat the prompt's text along with its unfinished character
-        return Detokenizer(self._backend, context)
+        return Detokenizer(self._backend, context, hidden)
 
 
 class Detokenizer:
     """Gives text as soon as its characters are whole."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, context: list[int]) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, context: list[int], hidden: Collection[int]) -> None:
         self._backend = backend
-        self._stream = DecodeStream(context, skip_special_tokens=True)
+        self._hidden = hidden
+        self._stream = DecodeStream(context, skip_special_tokens=False)
         self._held: list[int] = []
 
     def push(self, token: int) -> str:
+        if token in self._hidden:
+            return ""
         self._held.append(token)
         try:
             text: str | None = self._stream.step(self._backend, token)
         except Exception:  # invalid bytes made the decoder revise text that is already sent
-            self._stream = DecodeStream(skip_special_tokens=True)
+            self._stream = DecodeStream(skip_special_tokens=False)
             return self.flush()
         if text is None:
-            return ""
+            return self._release_old() if len(self._held) > _MOST_HELD_TOKENS else ""
         self._held.clear()
         return text
 
     def flush(self) -> str:
         """What is left at the end: an unfinished character, and whatever shares a token with it."""
-        text: str = self._backend.decode(self._held, skip_special_tokens=True)
+        text = self._decode(self._held)
         self._held.clear()
+        return text
+
+    def _release_old(self) -> str:
+        """Each step decodes all that is held, so a long run of invalid bytes would take quadratic time."""
+        old, new = self._held[:-_LONGEST_CHARACTER_TOKENS], self._held[-_LONGEST_CHARACTER_TOKENS:]
+        text = self._decode(old)
+        if text + self._decode(new) != self._decode(self._held):
+            return ""
+        self._stream, self._held = DecodeStream(skip_special_tokens=False), []
+        return text + "".join(map(self.push, new))
+
+    def _decode(self, ids: list[int]) -> str:
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass
 
 from corral.domain.errors import CorralError, InvalidRequest, NotFound, Unavailable
@@ -18,7 +18,7 @@ from corral.prompts.tokenizer import Tokenizer
 from corral.routing.breaker import BreakerPolicy
 from corral.routing.policies import POLICIES
 from corral.routing.policies.base import Policy, RouteRequest
-from corral.routing.target import Reservation, Target
+from corral.routing.target import Rank, Reservation, Target
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +35,10 @@ class _Route:
     #: Workers that the prober holds to be down.
     doubted: list[Target]
 
-    def candidates(self, tried: Collection[Target]) -> list[Target]:
+    def candidates(self, tried: Container[Target]) -> list[Rank]:
         # If the prober sees the whole model down, the fault may be the prober's.
         for tier in self.tiers or [[target for target in self.doubted if target.answered_lately]]:
-            if usable := [target for target in tier if target not in tried and target.admits()]:
+            if usable := [rank for t in tier if t not in tried and t.admits() for rank in t.ranks]:
                 return usable
         return []
 
@@ -88,7 +88,7 @@ class Router:
         for route in self._routes.values():
             route.rescue_stuck_requests()
 
-    def reserve(self, request: RouteRequest, tried: Collection[Target], scope: asyncio.Timeout) -> Reservation:
+    def reserve(self, request: RouteRequest, tried: Container[Target], scope: asyncio.Timeout) -> Reservation:
         """Choose and reserve in one step, so that a drain cannot slip in between."""
         route = self._routes.get(self._resolve(request.model))
         if route is None or not self._is_allowed(request.model, request.allowed):
@@ -98,14 +98,27 @@ class Router:
             reason = route.model.unready_reason or "the circuit of every ready worker is open"
             message = f"The model {route.model.id} cannot be served now: {reason}"
             raise Unavailable(message, code="no_available_workers", param="model")
-        target = route.policy.choose(candidates, request)
+        rank = route.policy.choose(candidates, request)
+        target = rank.target
         model = next(model for model in target.worker.models if model.id == route.model.id)
-        return target.reserve(model, self._tokenizers.get(model.tokenizer_hash or ""), scope)
+        return target.reserve(rank, model, self._tokenizers.get(model.tokenizer_hash or ""), scope)
 
     def served_names(self, allowed: Sequence[str]) -> list[str]:
         """The names and aliases of the models that can be served now."""
         ready = [name for name, route in self._routes.items() if route.tiers and self._is_allowed(name, allowed)]
         return ready + sorted(alias for alias, model_id in self.snapshot.aliases.items() if model_id in ready)
+
+    def only_model(self, allowed: Sequence[str]) -> str:
+        """For a request that names none."""
+        names = [name for name in self._routes if self._is_allowed(name, allowed)]
+        if not names:
+            raise Unavailable("No worker serves any model", code="no_available_workers")
+        if len(names) > 1:
+            message = (
+                f"The field 'model' is required, since there are several: {', '.join(names[:_MODELS_NAMED_IN_ERROR])}"
+            )
+            raise InvalidRequest(message, code="missing_required_parameter", param="model")
+        return names[0]
 
     def refuse_model(self, name: str, allowed: Sequence[str]) -> CorralError:
         if not self._is_allowed(name, allowed):

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 from corral.domain.workers import ServedModel, Traffic, Worker
@@ -14,6 +14,22 @@ from corral.prompts.tokenizer import Tokenizer
 from corral.routing.breaker import Breaker, BreakerPolicy
 
 _LATELY_SECS = 30
+_MOST_RANKS = 1024
+
+
+@dataclass(eq=False, slots=True)
+class Rank:
+    """What a policy chooses: a worker, or one of its data-parallel ranks."""
+
+    target: "Target"
+    #: None for a worker that has just one.
+    index: int | None
+    in_flight: int = 0
+
+    @property
+    def name(self) -> str:
+        url = self.target.worker.spec.url
+        return url if self.index is None else f"{url}@{self.index}"
 
 
 @dataclass(eq=False)
@@ -21,18 +37,21 @@ class Reservation:
     """One request's claim on one worker. It counts as in flight until it is released."""
 
     target: "Target"
+    rank: Rank
     engine: Engine
     model: ServedModel
     tokenizer: Tokenizer | None
     scope: asyncio.Timeout
     #: The workers that the request has been sent to, if it may still move to another.
-    movable_from: Collection["Target"] | None = field(default=None, init=False)
+    movable_from: Container["Target"] | None = field(default=None, init=False)
+    sent: bool = field(default=False, init=False)
     #: Whether the worker has begun to answer.
     answered: bool = field(default=False, init=False)
     succeeded: bool = field(default=False, init=False)
     cut_by: EngineError | None = field(default=None, init=False)
 
     def mark_sent(self) -> None:
+        self.sent = True
         self.target.requests_total += 1
 
     def mark_answered(self) -> None:
@@ -40,7 +59,7 @@ class Reservation:
         self.target.answered_at = time.monotonic()
 
     def mark_succeeded(self) -> None:
-        if not self.succeeded:
+        if self.sent and not self.succeeded:
             self.succeeded = True
             self.target.record_success()
 
@@ -55,6 +74,7 @@ class Target:
         self, worker: Worker, http: HttpPool, breaker_policy: BreakerPolicy, on_drain_news: Callable[[], None]
     ) -> None:
         self.worker = worker
+        self.ranks = self._make_ranks()
         self.requests_total = 0
         self.answered_at = -math.inf
         self._http = http
@@ -74,6 +94,12 @@ class Target:
         return Traffic(self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause)
 
     @property
+    def kind(self) -> tuple[str, str | None]:
+        """Workers of one kind can do the same things."""
+        assert self.worker.facts
+        return self.worker.facts.runtime_type, self.worker.endpoint.address.mode
+
+    @property
     def answered_lately(self) -> bool:
         return time.monotonic() - self.answered_at < _LATELY_SECS
 
@@ -87,6 +113,8 @@ class Target:
 
     def update(self, worker: Worker) -> None:
         before, self.worker = self.worker, worker
+        if len(ranks := self._make_ranks()) != len(self.ranks):
+            self.ranks = ranks
         came_back = worker.status == "ready" and before.status != "ready"
         if came_back or (worker.generation, worker.facts) != (before.generation, before.facts):
             self._breaker = Breaker(self._breaker_policy)
@@ -97,16 +125,20 @@ class Target:
             for reservation in self._reservations:
                 reservation.cut(EngineError("The worker was drained by force", status=503, code="worker_drained"))
 
-    def reserve(self, model: ServedModel, tokenizer: Tokenizer | None, scope: asyncio.Timeout) -> Reservation:
+    def reserve(
+        self, rank: Rank, model: ServedModel, tokenizer: Tokenizer | None, scope: asyncio.Timeout
+    ) -> Reservation:
         if self._engine is None:
             assert self.worker.facts
             self._engine = catalog.connect(self.worker.endpoint, self.worker.facts.runtime_type, self._http)
-        reservation = Reservation(self, self._engine, model, tokenizer, scope)
+        reservation = Reservation(self, rank, self._engine, model, tokenizer, scope)
+        rank.in_flight += 1
         self._reservations.add(reservation)
         return reservation
 
     def release(self, reservation: Reservation) -> None:
         self._reservations.remove(reservation)
+        reservation.rank.in_flight -= 1
         if reservation.engine is not self._engine:
             self._close_if_unused(reservation.engine)
         if not self._reservations and self.worker.lifecycle == "draining":
@@ -130,6 +162,10 @@ class Target:
     async def close(self) -> None:
         self.disconnect()
         await asyncio.gather(*self._closing)
+
+    def _make_ranks(self) -> list[Rank]:
+        count = min((self.worker.facts and self.worker.facts.dp_size) or 1, _MOST_RANKS)
+        return [Rank(self, index if count > 1 else None) for index in range(count)]
 
     def _close_if_unused(self, engine: Engine) -> None:
         if all(reservation.engine is not engine for reservation in self._reservations):

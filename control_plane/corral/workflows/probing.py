@@ -80,18 +80,20 @@ async def probe_model_info(context: StepContext) -> Outcome | Effect:
 
 
 async def expand_ranks(context: StepContext) -> Outcome:
-    """Count its data-parallel ranks. The engine spreads requests over them."""
+    """Count its data-parallel ranks, which routers choose among."""
     async with _engine(context) as engine:
         return Done(Ranks(await engine.count_ranks()))
 
 
 async def load_tokenizer(context: StepContext) -> Outcome | Effect:
-    """Find and store the tokenizer of each model that is served as token ids."""
+    """Find and store the tokenizer of each model that is served as token ids, or whose spec names one."""
     specs = {model.id: model for model in context.worker.spec.models}
+    named = {model.id for model in specs.values() if model.tokenizer_path}
     async with _engine(context) as engine:
-        if not isinstance(engine, GrpcEngine):
-            return Done({})
-        found = {m.id: await find_tokenizer(engine, m, specs.get(m.id)) for m in _served_models(context)}
+        wanted = [model for model in _served_models(context) if isinstance(engine, GrpcEngine) or model.id in named]
+        found = {model.id: await find_tokenizer(engine, model, specs.get(model.id)) for model in wanted}
+    if not found:
+        return Done({})
     return lambda tx: Done(
         {name: LoadedTokenizer(tokenizers.put(tx, bundle), source) for name, (bundle, source) in found.items()}
     )

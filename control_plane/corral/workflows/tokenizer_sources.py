@@ -1,4 +1,4 @@
-"""Where a gRPC worker's tokenizer comes from."""
+"""Where a worker's tokenizer comes from."""
 
 import asyncio
 import os
@@ -6,14 +6,14 @@ from pathlib import Path
 
 from corral.domain.specs import ModelSpec
 from corral.domain.workers import ServedModel
-from corral.engines.base import EngineError, TransportError
+from corral.engines.base import Engine, EngineError, TransportError
 from corral.engines.grpc import GrpcEngine
 from corral.prompts import bundle
 from corral.prompts.bundle import Files, TokenizerError
 from corral.prompts.tokenizer import Tokenizer
 
 
-async def find_tokenizer(engine: GrpcEngine, model: ServedModel, spec: ModelSpec | None) -> tuple[bytes, str]:
+async def find_tokenizer(engine: Engine, model: ServedModel, spec: ModelSpec | None) -> tuple[bytes, str]:
     """A bundle that is known to load, and its source.
 
     The spec's path wins. Otherwise the worker's own copy comes first, since the path that it reports may
@@ -21,7 +21,7 @@ async def find_tokenizer(engine: GrpcEngine, model: ServedModel, spec: ModelSpec
     """
     template = spec.chat_template if spec else None
     failures = []
-    if not (spec and spec.tokenizer_path):
+    if isinstance(engine, GrpcEngine) and not (spec and spec.tokenizer_path):
         try:
             archive = await engine.fetch_tokenizer()
             return await asyncio.to_thread(lambda: _checked(bundle.from_archive(archive), template)), "worker"

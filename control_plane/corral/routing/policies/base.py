@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from corral.routing.target import Target
+from corral.routing.target import Rank
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,5 +19,5 @@ class RouteRequest:
 class Policy(Protocol):
     """One instance serves one model, and lives across snapshots."""
 
-    def choose(self, candidates: Sequence[Target], request: RouteRequest) -> Target:
+    def choose(self, candidates: Sequence[Rank], request: RouteRequest) -> Rank:
         """Pick one of the candidates. There is at least one, and all can take the request."""

@@ -11,10 +11,9 @@ from corral.admin.ui.visit import Page, Redirect, Visit
 from corral.domain.decoding import decode
 from corral.domain.specs import ROLES, HealthSpec, Runtime, WorkerSpec, check_api_key
 from corral.domain.workers import Worker
-from corral.engines import catalog
 from corral.engines.base import EngineError, Vitals
-from corral.engines.detection import deadline
 from corral.fleet import commands
+from corral.fleet.engine_calls import ask_each
 from corral.fleetfile import export, tree
 from corral.store import events, jobs, workers
 
@@ -79,16 +78,9 @@ async def _page(visit: Visit, form: Form | None) -> Page:
 
 async def _vitals(visit: Visit, worker: Worker) -> Vitals | str:
     """Or why there are none."""
-    if not worker.facts or worker.status not in ("ready", "draining"):
-        return "not asked while it is out of service"
-    try:
-        async with (
-            catalog.connect(worker.endpoint, worker.facts.runtime_type, visit.site.http) as engine,
-            deadline(_VITALS_SECS),
-        ):
-            return await engine.read_vitals()
-    except EngineError as error:
-        return "not reported by this engine" if error.status == 501 else f"could not be read: {error.message}"
+    for _, vitals in await ask_each([worker], visit.site.http, lambda engine: engine.read_vitals(), _VITALS_SECS):
+        return f"could not be read: {vitals.message}" if isinstance(vitals, EngineError) else vitals
+    return "not asked while it is out of service"
 
 
 def _spec_form(spec: WorkerSpec) -> Form:

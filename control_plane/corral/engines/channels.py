@@ -1,0 +1,46 @@
+"""gRPC channels, and what their failures mean."""
+
+import grpc
+from grpc import StatusCode
+
+from corral.domain.address import Address
+
+_MAX_MESSAGE_BYTES = 256 << 20
+_OPTIONS = [
+    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    # Otherwise a new channel inherits the reconnect back-off of an old one to the same address.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    # gRPC takes this as its connect timeout.
+    ("grpc.min_reconnect_backoff_ms", 5_000),
+    ("grpc.max_reconnect_backoff_ms", 1_000),
+    ("grpc.keepalive_time_ms", 30_000),
+]
+HTTP_STATUSES = {
+    StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.OUT_OF_RANGE: 400,
+    # SGLang's answer to a grammar that it cannot follow.
+    StatusCode.FAILED_PRECONDITION: 400,
+    StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
+    StatusCode.RESOURCE_EXHAUSTED: 429,
+    StatusCode.INTERNAL: 500,
+    StatusCode.UNIMPLEMENTED: 501,
+    StatusCode.UNAVAILABLE: 503,
+    StatusCode.DEADLINE_EXCEEDED: 504,
+}
+
+
+def open_channel(address: Address) -> grpc.aio.Channel:
+    target = f"dns:///{address.authority}"
+    if address.scheme == "grpcs":
+        return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(), _OPTIONS)
+    return grpc.aio.insecure_channel(target, _OPTIONS)
+
+
+def explain_unreachable(details: str) -> str:
+    if "connection refused" in details.lower():
+        return "cannot connect: connection refused"
+    cause = details.removeprefix("failed to connect to all addresses; last error: ")
+    return f"the gRPC connection failed: {cause}"

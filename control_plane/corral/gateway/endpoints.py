@@ -1,0 +1,56 @@
+"""The routes that go to a worker, and how each is served."""
+
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from corral.engines.base import Unsupported
+from corral.engines.grpc import GrpcEngine
+from corral.engines.http import HttpEngine
+from corral.gateway import tokenizing
+from corral.gateway.anthropic import endpoints as anthropic
+from corral.gateway.attempt import Attempt
+from corral.gateway.generating import chat, completions, native
+from corral.gateway.generating.embeddings import embed
+from corral.gateway.generating.running import generate
+from corral.gateway.relay import relay
+
+Endpoint = Callable[[Attempt], Awaitable[None]]
+
+# Plain names only, so that no path can lead out of /v1.
+_PLAIN_PATH = re.compile(r"/v1(?:/[\w-]+)+", re.ASCII)
+# These manage an engine, which an inference key must not.
+_MANAGEMENT = re.compile(r"lora|/models\b|/tokenizers\b")
+
+
+def _relayed_or(over_grpc: Callable[[Attempt, GrpcEngine], Awaitable[None]]) -> Endpoint:
+    def serve(attempt: Attempt) -> Awaitable[None]:
+        engine = attempt.reservation.engine
+        if isinstance(engine, GrpcEngine):
+            return over_grpc(attempt, engine)
+        assert isinstance(engine, HttpEngine)
+        return relay(attempt, engine)
+
+    return serve
+
+
+async def _refuse(attempt: Attempt, engine: GrpcEngine) -> None:
+    message = f"{attempt.request.path} is only passed on to HTTP workers, and this model is served over gRPC"
+    raise Unsupported(message, code="unsupported_route", param="model")
+
+
+def may_pass_through(path: str) -> bool:
+    return bool(_PLAIN_PATH.fullmatch(path)) and not _MANAGEMENT.search(path)
+
+
+PASS_THROUGH = _relayed_or(_refuse)
+ENDPOINTS: dict[str, Endpoint] = {
+    "/v1/chat/completions": _relayed_or(partial(generate, prepare=chat.prepare)),
+    "/v1/completions": _relayed_or(partial(generate, prepare=completions.prepare)),
+    "/v1/embeddings": _relayed_or(embed),
+    "/v1/messages": anthropic.create_message,
+    "/v1/messages/count_tokens": anthropic.count_tokens,
+    "/v1/tokenize": tokenizing.tokenize,
+    "/v1/detokenize": tokenizing.detokenize,
+    "/generate": _relayed_or(partial(generate, prepare=native.prepare)),
+}

@@ -1,0 +1,1 @@
+"""Serving requests from workers that take and give token ids."""

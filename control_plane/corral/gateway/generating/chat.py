@@ -1,0 +1,149 @@
+"""/v1/chat/completions"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from corral.domain.errors import InvalidRequest
+from corral.engines.generation import Constraint
+from corral.gateway.generating.fields import OPENAI_REFUSALS, Alternatives, OpenAiFields, TokenCount, refuse_fields
+from corral.gateway.generating.messages import plain_message
+from corral.gateway.generating.openai_writers import ChatWriter
+from corral.gateway.generating.prompts import Prompt, PromptReader
+from corral.gateway.generating.task import Task
+from corral.gateway.generating.tool_use import Tool, ToolUse, read_tool_use
+from corral.gateway.request import decode_body
+from corral.prompts.conversation import Conversation, render
+from corral.prompts.parsing import harmony
+from corral.prompts.parsing.base import Parser, PlainText, ToolCall
+from corral.prompts.parsing.choosing import Habits, find_habits
+from corral.prompts.parsing.think import ThinkParser
+from corral.prompts.parsing.tools import ToolParser, WholeAnswerParser
+from corral.prompts.template import Message
+
+_REFUSALS = {**OPENAI_REFUSALS, "echo": (False,)}
+
+
+class ChatRequest(OpenAiFields):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tools: list[Tool] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    separate_reasoning: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+
+def prepare(body: bytes, reader: PromptReader) -> tuple[Task, ChatWriter]:
+    chat = _Chat.read(body, reader)
+    fields, ids = chat.fields, chat.encode()
+    if fields.top_logprobs and not fields.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
+    turn_ends = reader.tokenizer.token_ids(
+        harmony.TURN_ENDS if chat.habits.is_harmony and not fields.ignore_eos else ()
+    )
+    sampling = fields.sampling(
+        reader.model.sampling_defaults,
+        constraint=chat.constraint,
+        logprobs=(fields.top_logprobs or 0) if fields.logprobs else None,
+        stop_token_ids=(*(fields.stop_token_ids or ()), *turn_ends),
+    )
+    prompt = Prompt(ids, reader.fit(ids, "messages", fields.max_completion_tokens or fields.max_tokens), None)
+    task = Task(
+        reader,
+        [prompt],
+        fields,
+        sampling,
+        bool(fields.stream),
+        continues=bool(fields.continue_final_message),
+        new_parser=chat.new_parser,
+        markers=chat.markers,
+        ends_at_first_call=not chat.tools.is_parallel,
+    )
+    return task, ChatWriter(task, fields.stream_options, chat.call_id)
+
+
+def count_tokens(body: bytes, reader: PromptReader) -> int:
+    return len(_Chat.read(body, reader).encode())
+
+
+@dataclass(frozen=True)
+class _Chat:
+    fields: ChatRequest
+    reader: PromptReader
+    habits: Habits
+    tools: ToolUse
+    constraint: Constraint | None
+
+    @classmethod
+    def read(cls, body: bytes, reader: PromptReader) -> "_Chat":
+        refuse_fields(body, _REFUSALS)
+        fields, model = decode_body(body, ChatRequest), reader.model
+        habits = find_habits(reader.tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser)
+        tools = read_tool_use(
+            fields.tools or [], fields.tool_choice, is_parallel=fields.parallel_tool_calls is not False
+        )
+        return cls(fields, reader, habits, tools, tools.constrain(fields.constraint()))
+
+    def encode(self) -> list[int]:
+        # A constraint holds from the first token, so the prompt must end where the answer itself begins.
+        text = self._rendered
+        if self.constraint and self.habits.is_harmony and not self.fields.continue_final_message:
+            text += harmony.FINAL_HEADER
+        elif self.constraint and self.habits.think_tags and self._opens_thought:
+            text += f"\n{self.habits.think_tags[1]}\n\n"
+        # A chat template writes its own special tokens.
+        return self.reader.encode(text, "messages", add_special_tokens=False)
+
+    @property
+    def markers(self) -> list[str]:
+        if self.habits.is_harmony:
+            return [] if self.constraint else list(harmony.MARKERS)
+        of_tools = self.habits.tools.markers if self.habits.tools and self.tools.callable else []
+        return [*of_tools, *(self.habits.think_tags or ())]
+
+    def new_parser(self) -> Parser:
+        habits, names = self.habits, self.tools.callable
+        parser: Parser = PlainText()
+        if self.constraint:
+            parser = WholeAnswerParser(self.tools.read_constrained, names) if names else parser
+        elif habits.is_harmony:
+            return harmony.HarmonyParser(names, in_body=bool(self.fields.continue_final_message))
+        elif habits.tools and names:
+            parser = ToolParser(habits.tools, names)
+        if habits.think_tags is None or self.fields.separate_reasoning is False:
+            return parser
+        is_fresh = not self.fields.continue_final_message and not self._rendered.rstrip().endswith(habits.think_tags[1])
+        is_open = self._opens_thought or (habits.always_thinks and is_fresh)
+        return ThinkParser(habits.think_tags, parser, is_open=is_open and not self.constraint)
+
+    def call_id(self, call: ToolCall, index: int) -> str:
+        earlier = sum(len(message.get("tool_calls") or ()) for message in self.fields.messages)
+        return self.habits.tools.id_of(call, earlier + index) if self.habits.tools else call.id
+
+    @property
+    def _opens_thought(self) -> bool:
+        return self.habits.think_tags is not None and self._rendered.rstrip().endswith(self.habits.think_tags[0])
+
+    @cached_property
+    def _rendered(self) -> str:
+        fields = self.fields
+        effort = {"reasoning_effort": fields.reasoning_effort} if fields.reasoning_effort else {}
+        conversation = Conversation(
+            [plain_message(message, f"messages[{index}]") for index, message in enumerate(fields.messages)],
+            self.tools.offered,
+            effort | (fields.chat_template_kwargs or {}),
+            add_generation_prompt=fields.add_generation_prompt is not False,
+            continues_last_message=bool(fields.continue_final_message),
+        )
+        return render(
+            conversation, self.reader.tokenizer.template(for_tools=bool(conversation.tools)), self.habits.tools
+        )

@@ -1,0 +1,58 @@
+"""/v1/embeddings"""
+
+import asyncio
+import base64
+import struct
+import uuid
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from corral.engines.base import Unsupported
+from corral.engines.grpc import GrpcEngine
+from corral.gateway.attempt import Attempt, run_all
+from corral.gateway.generating.fields import TokenCount, refuse_fields
+from corral.gateway.generating.prompts import PromptField, PromptReader, split_prompts
+from corral.gateway.request import decode_body
+
+_CALLS_AT_ONCE = 64
+
+
+class EmbeddingRequest(Struct):
+    input: PromptField
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: TokenCount | None = None
+    add_special_tokens: bool = True
+
+
+async def embed(attempt: Attempt, engine: GrpcEngine) -> None:
+    reader = PromptReader(attempt.reservation.model, attempt.tokenizer)
+    request, inputs = await attempt.compute(_prepare, attempt.request.body, reader)
+    slots = asyncio.Semaphore(_CALLS_AT_ONCE)
+
+    async def embed_one(index: int, ids: list[int]) -> dict[str, Any]:
+        async with slots:
+            vector = await engine.embed(f"embd-{uuid.uuid4().hex}", ids)
+        if request.dimensions not in (None, len(vector)):
+            raise Unsupported(
+                f"Over gRPC, embeddings cannot be cut from their {len(vector)} dimensions", param="dimensions"
+            )
+        as_text = request.encoding_format == "base64"
+        written = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() if as_text else vector
+        return {"object": "embedding", "index": index, "embedding": written}
+
+    attempt.reservation.mark_sent()
+    data = await run_all([embed_one(index, ids) for index, ids in enumerate(inputs)])
+    attempt.reservation.mark_answered()
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
+    await attempt.respond_json({"object": "list", "model": reader.model.id, "data": data, "usage": usage})
+
+
+def _prepare(body: bytes, reader: PromptReader) -> tuple[EmbeddingRequest, list[list[int]]]:
+    refuse_fields(body, {"truncate_prompt_tokens": ()})
+    request = decode_body(body, EmbeddingRequest)
+    given = split_prompts(request.input, "input")
+    inputs = [reader.encode(one, "input", add_special_tokens=request.add_special_tokens) for one in given]
+    for ids in inputs:
+        reader.fit(ids, "input", 0)
+    return request, inputs

@@ -1,0 +1,99 @@
+"""Running a task's choices on an engine, and writing the answer."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+from corral.engines.generation import Generation, Tokens
+from corral.engines.grpc import GrpcEngine
+from corral.gateway.attempt import Attempt, run_all
+from corral.gateway.exchange import STREAM_HEADERS
+from corral.gateway.generating.choice import Choice, Delta, joined
+from corral.gateway.generating.prompts import PromptReader
+from corral.gateway.generating.task import Task
+
+
+class Writer(Protocol):
+    """An endpoint's form of an answer."""
+
+    id: str
+
+    def chunk(self, choice: Choice, delta: Delta) -> bytes: ...
+
+    def closing(self, choices: Sequence[Choice]) -> bytes: ...
+
+    def whole(self, choices: Sequence[Choice], answers: Sequence[Delta]) -> Any: ...
+
+
+Prepare = Callable[[bytes, PromptReader], tuple[Task, Writer]]
+
+
+async def generate(attempt: Attempt, engine: GrpcEngine, prepare: Prepare) -> None:
+    reader = PromptReader(attempt.reservation.model, attempt.tokenizer)
+    task, writer = await attempt.compute(prepare, attempt.request.body, reader)
+    engine.check_able(task.sampling)
+    prompts = [prompt for prompt in task.prompts for _ in range(task.n)]
+    choices = [Choice(task, index, prompt) for index, prompt in enumerate(prompts)]
+    run = _Run(attempt, engine, task, writer)
+    attempt.reservation.mark_sent()
+    answers = await run_all([run.generate(choice, is_alone=len(choices) == 1) for choice in choices])
+    if task.stream:
+        await attempt.reply.end(writer.closing(choices))
+    else:
+        await attempt.respond_json(writer.whole(choices, [joined(deltas) for deltas in answers]))
+
+
+@dataclass
+class _Run:
+    """Each choice is a request of its own to the engine, so that each can be stopped alone."""
+
+    attempt: Attempt
+    engine: GrpcEngine
+    task: Task
+    writer: Writer
+    _tokens: int = 0
+    _beginning: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _has_begun: bool = False
+
+    async def generate(self, choice: Choice, *, is_alone: bool) -> list[Delta]:
+        """The deltas, unless they were streamed."""
+        deltas = []
+        async with aclosing(self.engine.generate(self._generation(choice, is_alone))) as events:
+            async for event in events:
+                if isinstance(event, Tokens) and not (event.ids or event.prompt_logprobs):
+                    continue
+                self._tokens -= choice.tokens
+                delta = choice.read(event)
+                self._tokens += choice.tokens
+                self.attempt.reservation.mark_answered()
+                self.attempt.tally.reach(self._tokens)
+                if self.task.stream:
+                    await self._write(self.writer.chunk(choice, delta))
+                else:
+                    deltas.append(delta)
+                if choice.finish_reason:
+                    break
+        return deltas
+
+    def _generation(self, choice: Choice, is_alone: bool) -> Generation:
+        sampling, reservation, limit = self.task.sampling, self.attempt.reservation, choice.prompt.max_tokens
+        if sampling.seed is not None:
+            sampling = replace(sampling, seed=sampling.seed + choice.index % self.task.n)
+        # Of one width, since SGLang aborts every id that starts with the one it is given.
+        request_id = self.writer.id if is_alone else f"{self.writer.id}-{choice.index:03}"
+        # Not every engine can be asked for no tokens, so one is made and dropped.
+        max_tokens = 1 if limit == 0 else limit
+        return Generation(
+            request_id, choice.prompt.ids, sampling, max_tokens, reservation.rank.index, reservation.model.vocab_size
+        )
+
+    async def _write(self, data: bytes) -> None:
+        if not self._has_begun:
+            async with self._beginning:
+                if not self._has_begun:
+                    await self.attempt.reply.begin(200, [*STREAM_HEADERS, self.attempt.routed_header])
+                    self._has_begun = True
+        if data:
+            await self.attempt.reply.write(data)

@@ -1,0 +1,1 @@
+"""Telling an answer's text from its reasoning and tool calls, as it streams in."""

@@ -1,0 +1,66 @@
+"""Which parsers suit a model, judging by its template, its tokens and its name."""
+
+from dataclasses import dataclass
+
+from corral.prompts.parsing.tool_formats import TOOL_FORMATS, ToolFormat
+from corral.prompts.tokenizer import Tokenizer
+
+_THINK = ("<think>", "</think>")
+_THINK_TAGS = {
+    "qwen3": _THINK,
+    "deepseek_r1": _THINK,
+    "kimi": ("◁think▷", "◁/think▷"),
+    "mistral": ("[THINK]", "[/THINK]"),
+}
+# A template shows what a model was trained to write, also for a fine-tune with another name, so it comes first.
+_BY_TEMPLATE = ("qwen", "mistral", "deepseek", "kimik2", "pythonic", "llama")
+_TOOLS_BY_NAME = {
+    "qwen": "qwen",
+    "qwq": "qwen",
+    "hermes": "qwen",
+    "mistral": "mistral",
+    "mixtral": "mistral",
+    "ministral": "mistral",
+    "deepseek": "deepseek",
+    "kimi": "kimik2",
+    "llama-4": "pythonic",
+    "llama4": "pythonic",
+    "llama": "llama",
+}
+_REASONING_BY_NAME = {"deepseek-r1": "deepseek_r1", "qwen3": "qwen3", "qwq": "qwen3", "gpt-oss": "harmony"}
+
+
+@dataclass(frozen=True)
+class Habits:
+    """How a model writes what is not plain text."""
+
+    tools: ToolFormat | None
+    think_tags: tuple[str, str] | None = None
+    #: Whether it reasons from its first token, even if the prompt has no opening tag.
+    always_thinks: bool = False
+    is_harmony: bool = False
+
+
+def find_habits(tokenizer: Tokenizer, name: str, tool_parser: str | None, reasoning_parser: str | None) -> Habits:
+    reasoning = reasoning_parser or _guess_reasoning(tokenizer, name.lower())
+    if reasoning == "harmony" or tool_parser == "harmony":
+        return Habits(None, is_harmony=True)
+    tools = TOOL_FORMATS.get(tool_parser or _guess_tools(tokenizer, name.lower()))
+    return Habits(tools, _THINK_TAGS.get(reasoning), always_thinks=reasoning == "deepseek_r1")
+
+
+def _guess_tools(tokenizer: Tokenizer, name: str) -> str:
+    shown = (known for known in _BY_TEMPLATE if TOOL_FORMATS[known].syntaxes[0].opener in tokenizer.template_text)
+    named = (known for part, known in _TOOLS_BY_NAME.items() if part in name)
+    return next(shown, None) or next(named, "qwen")
+
+
+def _guess_reasoning(tokenizer: Tokenizer, name: str) -> str:
+    def knows(marker: str) -> bool:
+        return marker in tokenizer.template_text or tokenizer.token_id(marker) is not None
+
+    if knows("<|channel|>") and knows("<|message|>"):
+        return "harmony"
+    named = (known for part, known in _REASONING_BY_NAME.items() if part in name)
+    shown = (known for known, (_, closer) in _THINK_TAGS.items() if knows(closer))
+    return next(named, None) or next(shown, "none")
