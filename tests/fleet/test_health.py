@@ -182,3 +182,12 @@ def test_another_process_takes_over_probing(start_corral, http_engine):
     first.kill()
     engine.stop()
     second.wait_worker(worker_id, status="not_ready")
+
+
+def test_past_the_set_rate_only_a_worker_with_its_own_interval_keeps_its_pace(start_corral, http_engine):
+    corral, slowed, exempt = start_corral(*FAST_PROBES, "--health-checks-per-sec", 0.0001), http_engine(), http_engine()
+    corral.add(slowed.url)
+    corral.add(exempt.url, health={"check_interval_secs": 0.1})
+    before = len(slowed.probes)
+    wait_for_probes(exempt, 20)
+    assert len(slowed.probes) == before

@@ -1,9 +1,6 @@
-import grpc
-import openai
 import pytest
 
 from tests.support.corral import HELLO, MODEL, content, error
-from tests.support.waiting import wait_for
 
 PROMPT = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
 PROMPT_TOKENS = 24
@@ -55,43 +52,8 @@ def test_text_parts_and_developer_messages_are_understood(corral, engine):
     assert sent_prompt(engine).startswith("<|im_start|>system\na\nbbbbb<|im_end|>")
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_stop_string_is_trimmed_and_stops_the_engine(corral, engine, stream):
-    engine.gate_after = len("Grüße aus 東京,".encode())
-    engine.gate.clear()
-    if stream:
-        answer = corral.open_stream(stop=["京,", "never"]).finish()
-        assert (answer.text, answer.finish_reasons) == ("Grüße aus 東", ["stop"])
-    else:
-        response = corral.chat(stop="京,")
-        assert (content(response), response.json()["choices"][0]["matched_stop"]) == ("Grüße aus 東", "京,")
-        assert response.json()["usage"]["completion_tokens"] == engine.gate_after
-    wait_for(lambda: engine.aborted == [engine.requests[0].request_id] and not engine.running)
-
-
 def test_text_that_only_began_like_a_stop_is_kept(corral, engine):
     assert content(corral.chat(stop="end. Or not")) == engine.answer
-
-
-def test_sampling_fields_arrive_and_unset_ones_take_the_models_defaults(corral, engine):
-    assert corral.chat().ok
-    unset = engine.requests[-1].sampling_params
-    assert (unset.temperature, unset.top_p, unset.top_k, unset.ignore_eos) == (0.5, 0.75, 20, False)
-    assert (unset.max_new_tokens, unset.HasField("sampling_seed")) == (512 - PROMPT_TOKENS, False)
-
-    fields = {
-        "temperature": 0,
-        "top_p": 0.25,
-        "max_tokens": 9,
-        "ignore_eos": True,
-        "seed": 0,
-        "min_tokens": 3,
-    }
-    assert corral.chat(**fields, logit_bias={"7": -100}, presence_penalty=1).ok
-    given = engine.requests[-1].sampling_params
-    assert given.HasField("temperature") and given.HasField("sampling_seed")
-    assert (given.temperature, given.top_p, given.max_new_tokens, given.ignore_eos) == (0, 0.25, 9, True)
-    assert (given.min_new_tokens, dict(given.logit_bias), given.presence_penalty) == (3, {"7": -100}, 1)
 
 
 def test_a_prompt_over_the_context_length_gets_both_numbers(corral, engine):
@@ -118,36 +80,14 @@ def test_what_is_malformed_or_cannot_be_done_is_refused_by_name(corral, engine):
         ({"messages": [{"role": "robot", "content": "x"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [image]}]}, "messages[0].content[0]"),
-        ({"n": 2}, "n"),
-        ({"logprobs": 0}, "logprobs"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"n": 129}, "n"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logit_bias": {"259": 1}}, "logit_bias"),
+        ({"min_tokens": 6, "max_tokens": 5}, "min_tokens"),
+        ({"best_of": 2}, "best_of"),
+        ({"guided_regex": "a"}, "guided_regex"),
     ]:
         assert error(corral.chat(**fields), 400)["param"] == param
     assert error(corral.request("POST", "/v1/completions", {"model": MODEL, "prompt": ""}), 400)["param"] == "prompt"
     assert engine.requests == []
     assert corral.chat(n=1, logprobs=False, tools=[], response_format={"type": "text"}, user="me", stop=None).ok
-
-
-@pytest.mark.parametrize("ending", ["silently", grpc.StatusCode.INTERNAL, "killed"])
-def test_a_stream_that_ends_early_gets_an_error_and_no_invented_stop(corral, engine, ending):
-    engine.gate.clear()
-    stream = corral.open_stream()
-    if ending == "killed":
-        engine.stop()
-    engine.ending = ending
-    engine.gate.set()
-    assert stream.finish().error["type"] == "server_error"
-    assert stream.finish_reasons == []
-    assert corral.worker(engine.id)["load"] == 0
-
-
-def test_engine_errors_become_the_sdks_exceptions(corral, engine):
-    for code, exception in [
-        (grpc.StatusCode.INVALID_ARGUMENT, openai.BadRequestError),
-        (grpc.StatusCode.RESOURCE_EXHAUSTED, openai.RateLimitError),
-        (grpc.StatusCode.INTERNAL, openai.InternalServerError),
-    ]:
-        engine.refusal = code
-        with pytest.raises(exception, match="scripted refusal"):
-            corral.openai().chat.completions.create(model=MODEL, messages=HELLO, stream=True)

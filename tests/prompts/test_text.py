@@ -35,6 +35,24 @@ def test_any_tokens_stream_to_what_they_decode_to(files, ids):
     assert "".join(streamed(Tokenizer(files).detokenizer(), ids)) == whole
 
 
+@seeded
+@given(ids=st.lists(st.integers(97, 190), min_size=40, max_size=150))
+def test_a_long_run_of_invalid_bytes_is_passed_on_as_it_comes(files, ids):
+    whole = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"]).decode(ids)
+    *pieces, rest = streamed(Tokenizer(files).detokenizer(), ids)
+    assert "".join(pieces) + rest == whole and len(rest) < 40
+
+
+def test_tokens_have_the_bytes_that_they_stand_for(files):
+    tokenizer, text = Tokenizer(files), "a \x00\x7f\xad東<|im_end|>"
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text, add_special_tokens=False))) == text.encode()
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁é": 0, "<0xE6>": 1}, unk_token="▁é"))
+    assert list(map(Tokenizer({"tokenizer.json": words.to_str().encode()}).token_bytes, [0, 1])) == [
+        " é".encode(),
+        b"\xe6",
+    ]
+
+
 def test_a_completion_keeps_its_first_space_and_a_chat_answer_does_not():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁Hello": 0, "▁world": 1}, unk_token="▁Hello"))
     words.decoder = tokenizers.decoders.Metaspace()
@@ -60,18 +78,19 @@ def test_truncation_left_in_the_file_does_not_cut_prompts(files):
 @seeded
 @given(pieces=st.lists(few_letters), stops=st.lists(few_letters, max_size=3))
 def test_text_ends_before_the_first_stop_however_it_is_split(pieces, stops):
-    matcher, passed = StopMatcher(stops), ""
+    matcher, passed, matched = StopMatcher(stops), "", None
     for piece in pieces:
-        passed += matcher.push(piece)
-        if matcher.matched:
+        before, matched, _ = matcher.push(piece)
+        passed += before
+        if matched:
             break
     text = "".join(pieces)
     ends = (text[:end] for end in range(len(text) + 1))
     hits = ((start, max(found, key=len)) for start in ends if (found := [s for s in stops if s and start.endswith(s)]))
     start, stop = next(hits, (text, None))
-    assert (passed + matcher.flush(), matcher.matched) == (start.removesuffix(stop or ""), stop)
+    assert (passed + matcher.flush(), matched) == (start.removesuffix(stop or ""), stop)
 
 
 def test_only_a_possible_stop_is_held_back():
     matcher = StopMatcher(["END"])
-    assert [matcher.push(piece) for piece in ("an E", "N", "TRY")] == ["an ", "", "ENTRY"]
+    assert [matcher.push(piece)[0] for piece in ("an E", "N", "TRY")] == ["an ", "", "ENTRY"]

@@ -74,6 +74,9 @@ class NativeWriter:
         self._is_batch = is_batch
         self._so_far: dict[int, Delta] = {}
 
+    def opening(self, choices: Sequence[Choice]) -> bytes:
+        return b""
+
     def chunk(self, choice: Choice, delta: Delta) -> bytes:
         """As SGLang's, each event has the whole answer so far."""
         answer = self._so_far[choice.index] = delta if delta.is_first else joined([self._so_far[choice.index], delta])

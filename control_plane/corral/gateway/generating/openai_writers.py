@@ -70,8 +70,11 @@ class ChatWriter(_OpenAiWriter):
         super().__init__(task, options, "chatcmpl", ("chat.completion", "chat.completion.chunk"))
         self._call_id = call_id
 
+    def opening(self, choices: Sequence[Choice]) -> bytes:
+        # All at once, since OpenAI's client needs each choice to appear after those before it.
+        return b"".join(self._event(choice, {"delta": {"role": "assistant", "content": ""}}) for choice in choices)
+
     def chunk(self, choice: Choice, delta: Delta) -> bytes:
-        events = self._event(choice, {"delta": {"role": "assistant", "content": ""}}) if delta.is_first else b""
         new: dict[str, Any] = {}
         if delta.reasoning:
             new["reasoning_content"] = delta.reasoning
@@ -80,8 +83,9 @@ class ChatWriter(_OpenAiWriter):
         if delta.calls:
             numbered = enumerate(delta.calls, choice.calls - len(delta.calls))
             new["tool_calls"] = [{"index": index, **self._call(call, index)} for index, call in numbered]
-        if new or delta.logprobs:
-            events += self._event(choice, {"delta": new, "logprobs": self._logprobs(delta)})
+        events = (
+            self._event(choice, {"delta": new, "logprobs": self._logprobs(delta)}) if new or delta.logprobs else b""
+        )
         return events + self._event(choice, {"delta": {}, **_ending(choice)}) if choice.finish_reason else events
 
     def _content(self, choice: Choice, delta: Delta) -> dict[str, Any]:
@@ -114,6 +118,9 @@ class CompletionWriter(_OpenAiWriter):
         super().__init__(task, options, "cmpl", ("text_completion", "text_completion"))
         self._echo = echo
         self._offsets: dict[int, _Offset] = defaultdict(_Offset)
+
+    def opening(self, choices: Sequence[Choice]) -> bytes:
+        return b""
 
     def chunk(self, choice: Choice, delta: Delta) -> bytes:
         content = self._content(choice, delta)

@@ -20,6 +20,8 @@ class Writer(Protocol):
 
     id: str
 
+    def opening(self, choices: Sequence[Choice]) -> bytes: ...
+
     def chunk(self, choice: Choice, delta: Delta) -> bytes: ...
 
     def closing(self, choices: Sequence[Choice]) -> bytes: ...
@@ -36,9 +38,9 @@ async def generate(attempt: Attempt, engine: GrpcEngine, prepare: Prepare) -> No
     engine.check_able(task.sampling)
     prompts = [prompt for prompt in task.prompts for _ in range(task.n)]
     choices = [Choice(task, index, prompt) for index, prompt in enumerate(prompts)]
-    run = _Run(attempt, engine, task, writer)
+    run = _Run(attempt, engine, task, writer, choices)
     attempt.reservation.mark_sent()
-    answers = await run_all([run.generate(choice, is_alone=len(choices) == 1) for choice in choices])
+    answers = await run_all([run.generate(choice) for choice in choices])
     if task.stream:
         await attempt.reply.end(writer.closing(choices))
     else:
@@ -53,14 +55,15 @@ class _Run:
     engine: GrpcEngine
     task: Task
     writer: Writer
+    choices: Sequence[Choice]
     _tokens: int = 0
     _beginning: asyncio.Lock = field(default_factory=asyncio.Lock)
     _has_begun: bool = False
 
-    async def generate(self, choice: Choice, *, is_alone: bool) -> list[Delta]:
+    async def generate(self, choice: Choice) -> list[Delta]:
         """The deltas, unless they were streamed."""
         deltas = []
-        async with aclosing(self.engine.generate(self._generation(choice, is_alone))) as events:
+        async with aclosing(self.engine.generate(self._generation(choice))) as events:
             async for event in events:
                 if isinstance(event, Tokens) and not (event.ids or event.prompt_logprobs):
                     continue
@@ -77,12 +80,12 @@ class _Run:
                     break
         return deltas
 
-    def _generation(self, choice: Choice, is_alone: bool) -> Generation:
+    def _generation(self, choice: Choice) -> Generation:
         sampling, reservation, limit = self.task.sampling, self.attempt.reservation, choice.prompt.max_tokens
         if sampling.seed is not None:
             sampling = replace(sampling, seed=sampling.seed + choice.index % self.task.n)
         # Of one width, since SGLang aborts every id that starts with the one it is given.
-        request_id = self.writer.id if is_alone else f"{self.writer.id}-{choice.index:03}"
+        request_id = self.writer.id if len(self.choices) == 1 else f"{self.writer.id}-{choice.index:03}"
         # Not every engine can be asked for no tokens, so one is made and dropped.
         max_tokens = 1 if limit == 0 else limit
         return Generation(
@@ -94,6 +97,7 @@ class _Run:
             async with self._beginning:
                 if not self._has_begun:
                     await self.attempt.reply.begin(200, [*STREAM_HEADERS, self.attempt.routed_header])
+                    await self.attempt.reply.write(self.writer.opening(self.choices))
                     self._has_begun = True
         if data:
             await self.attempt.reply.write(data)

@@ -6,7 +6,7 @@ from corral.prompts.parsing.tool_formats import TOOL_FORMATS, ToolFormat
 from corral.prompts.tokenizer import Tokenizer
 
 _THINK = ("<think>", "</think>")
-_THINK_TAGS = {
+THINK_TAGS = {
     "qwen3": _THINK,
     "deepseek_r1": _THINK,
     "kimi": ("◁think▷", "◁/think▷"),
@@ -46,7 +46,7 @@ def find_habits(tokenizer: Tokenizer, name: str, tool_parser: str | None, reason
     if reasoning == "harmony" or tool_parser == "harmony":
         return Habits(None, is_harmony=True)
     tools = TOOL_FORMATS.get(tool_parser or _guess_tools(tokenizer, name.lower()))
-    return Habits(tools, _THINK_TAGS.get(reasoning), always_thinks=reasoning == "deepseek_r1")
+    return Habits(tools, THINK_TAGS.get(reasoning), always_thinks=reasoning == "deepseek_r1")
 
 
 def _guess_tools(tokenizer: Tokenizer, name: str) -> str:
@@ -62,5 +62,5 @@ def _guess_reasoning(tokenizer: Tokenizer, name: str) -> str:
     if knows("<|channel|>") and knows("<|message|>"):
         return "harmony"
     named = (known for part, known in _REASONING_BY_NAME.items() if part in name)
-    shown = (known for known, (_, closer) in _THINK_TAGS.items() if knows(closer))
+    shown = (known for known, (_, closer) in THINK_TAGS.items() if knows(closer))
     return next(named, None) or next(shown, "none")

@@ -1,0 +1,116 @@
+"""Both clients against Corral's own worker and llama.cpp, with SmolLM2 in both, so that they must agree."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import anthropic
+import openai
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.conformance.conftest import Served
+from tests.engines.gguf_model import write_gguf
+from tests.support.ports import HeldPort
+from tests.support.processes import Process, WorkerProcess
+from tests.support.programs import require_program
+from tests.support.reference import SMOLLM, user
+from tests.support.tool_samples import TOOLS
+
+QUESTION = user("What is the capital of France?")
+GREEDY = {"messages": QUESTION, "temperature": 0, "max_tokens": 20}
+ANSWER = "The capital of France is Paris."
+
+
+@pytest.fixture(scope="module")
+def engines(shared_corral, tmp_path_factory):
+    program = require_program("llama-server", "install llama.cpp, for example from conda-forge")
+    folder = Path(snapshot_download(SMOLLM, allow_patterns=["model.safetensors", "config.json", "tokenizer*.json"]))
+    model = write_gguf(folder, tmp_path_factory.mktemp("gguf") / "model.gguf")
+    with ExitStack() as stack:
+        stack.callback(model.unlink)
+        port, worker = HeldPort(), WorkerProcess(SMOLLM, "--served-model-name", "own")
+        stack.callback(port.close)
+        stack.callback(worker.kill)
+        options = ["--alias", "llama.cpp", "--ctx-size", 4096, "--parallel", 2, "--threads", 1, "--metrics"]
+        stack.callback(Process([program, "--model", model, *options, "--host", port.host, "--port", port.port]).kill)
+        for url in (worker.url, port.authority):
+            shared_corral.add(url)
+        yield {name: Served(shared_corral, name) for name in ("own", "llama.cpp")}
+
+
+@pytest.fixture(params=["own", "llama.cpp"])
+def real(request, engines):
+    return engines[request.param]
+
+
+def test_the_answer_streamed_and_not(real):
+    for answer in real.both_chats(**GREEDY):
+        (choice,), usage = answer.choices, answer.usage
+        assert (choice.message.content, choice.finish_reason) == (ANSWER, "stop")
+        assert (usage.prompt_tokens, usage.completion_tokens) == (37, 8)
+
+
+def test_stops_choices_and_bias(real):
+    for answer in real.both_chats(**GREEDY, stop="ce is"):
+        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == ("The capital of Fran", "stop")
+    assert [choice.message.content for choice in real.chat(**GREEDY, n=2).choices] == [ANSWER] * 2
+    (token,) = real.post("/v1/tokenize", prompt=" Paris").json()["tokens"]
+    assert (
+        real.chat(QUESTION, max_tokens=2, logit_bias={token: 100}).choices[0].message.content.split() == ["Paris"] * 2
+    )
+
+
+def test_a_seed_repeats_and_a_token_prompt_equals_its_text(real):
+    def text(prompt, seed):
+        return real.complete(prompt, temperature=1, max_tokens=8, seed=seed).choices[0].text
+
+    tokens = real.post("/v1/tokenize", prompt="Once upon a café").json()["tokens"]
+    assert real.post("/v1/detokenize", tokens=tokens).json() == {"text": "Once upon a café"}
+    assert text("Once upon a café", 1) == text(tokens, 1) != text(tokens, 2)
+
+
+def test_anthropics_client(real):
+    counted = real.messages.count_tokens(model=real.model, messages=QUESTION).input_tokens
+    for message in real.both_messages(QUESTION, extra_body={"temperature": 0}):
+        assert ([block.text for block in message.content], message.stop_reason) == ([ANSWER], "end_turn")
+        usage = message.usage
+        assert (usage.input_tokens + usage.cache_read_input_tokens, usage.output_tokens) == (counted, 8) == (37, 8)
+
+
+def test_logprobs_and_a_schema_on_llama_cpp(engines):
+    served, schema = (
+        engines["llama.cpp"],
+        {
+            "type": "object",
+            "properties": {"city": {"enum": ["Paris"]}},
+            "required": ["city"],
+            "additionalProperties": False,
+        },
+    )
+    assert served.chat(**GREEDY, logprobs=True).choices[0].logprobs.content[0].token == "The"
+    wanted = {"format": {"type": "json_schema", "schema": schema}}
+    for message in served.both_messages(QUESTION, output_config=wanted, extra_body={"temperature": 0}):
+        assert json.loads(message.content[0].text.strip("`json\n")) == {"city": "Paris"}
+
+
+def test_a_prompt_that_is_too_long_raises_each_clients_exception(real):
+    long = [{"role": "user", "content": "1" * 9000}]
+    with pytest.raises(openai.BadRequestError, match="context"):
+        real.chat(long)
+    with pytest.raises(anthropic.BadRequestError, match="context"):
+        real.both_messages(long)
+
+
+def test_loads_are_read(engines):
+    loads = engines["own"].corral.get("/get_loads")
+    assert (len(loads["loads"]), loads["failed"]) == (2, [])
+
+
+def test_what_the_own_worker_cannot_do_is_a_400_that_says_so(engines):
+    for fields, cause in [
+        ({"logprobs": True}, "return_logprob"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "json_schema"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=cause):
+            engines["own"].chat(**fields)
