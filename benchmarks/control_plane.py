@@ -19,8 +19,8 @@ import requests
 
 from tests.support.corral import Corral
 from tests.support.http_engine import HttpEngine
-from tests.support.ports import HeldPort
 from tests.support.processes import Process
+from tests.support.smg import Smg
 from tests.support.waiting import wait_for
 
 _CLIENT_COUNTS = (16, 1)
@@ -40,18 +40,10 @@ def corral() -> Iterator[Any]:
 
 @contextmanager
 def smg(program: str) -> Iterator[str]:
-    port, metrics_port = HeldPort(), HeldPort()
-    port.close()
-    metrics_port.close()
-    flags = f"--host 127.0.0.1 --port {port.port}"
-    flags += f" --prometheus-host 127.0.0.1 --prometheus-port {metrics_port.port}"
-    server = Process([program, "launch", *flags.split()])
+    server = Smg(program=program)
     try:
-        wait_until_up(f"http://{port.authority}")
-        yield f"http://{port.authority}"
+        yield server.url
     finally:
-        for child in psutil.Process(server.pid).children(recursive=True):
-            child.kill()
         server.kill()
 
 
