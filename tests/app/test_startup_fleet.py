@@ -71,3 +71,11 @@ def test_bad_flags_stop_start_up_with_one_line(tmp_path, flags, words):
     result = run_corral("serve", "--port", 0, "--data-dir", tmp_path, *flags.split())
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and words in line
+
+
+def test_a_worker_that_moves_from_the_flags_to_the_file_stays(start_corral, tmp_path, http_engine):
+    stays, moves = http_engine().url, http_engine().url
+    start_corral("--worker-urls", stays, moves).kill()
+    (tmp_path / "fleet.yaml").write_text(f"pools: {{default: {{workers: ['{moves}']}}}}")
+    corral = start_corral("--worker-urls", stays, "--fleet", tmp_path / "fleet.yaml")
+    assert "From flags: No changes" in corral.output and listed(corral).keys() == {stays, moves}

@@ -57,6 +57,7 @@ def test_parallel_calls_after_reasoning_and_text(serve, kind):
     for answer in served.both_chats(tools=TOOLS):
         assert (thought_and_text(answer), calls(answer)) == (("Hm.", "Sure."), CALLS)
         assert answer.choices[0].finish_reason == "tool_calls"
+        assert answer.usage.completion_tokens_details.reasoning_tokens == len("<think>\nHm.")
         assert len({call.id for call in answer.choices[0].message.tool_calls}) == 2
     assert '"name": "weather"' in served.prompt and served.seen["constraint"] is None
 

@@ -187,3 +187,33 @@ def test_apply_from_the_shell_with_a_key_variable(start_corral, http_engine, tmp
     assert corral.cli("apply", file).stdout.startswith("No changes")
     rotated = corral.cli("apply", file, "--wait", env={"ENGINE_KEY": "wrong"})
     assert (rotated.returncode, rotated.stdout.splitlines()[1].strip()) == (1, "api_key: (hidden) -> (hidden)")
+
+
+def test_a_labels_policy_is_no_difference_from_the_file(corral, http_engine):
+    document = fleet({"url": http_engine().url, "labels": {"policy": "Round_Robin"}}, **{MODEL: {"aliases": ["a"]}})
+    apply(corral, document)
+    assert corral.get(f"/models/{MODEL}")["policy"] == "round_robin"
+    assert_no_change(corral, document)
+
+
+def test_an_export_applies_back_when_a_role_has_lost_its_partner(corral, http_engine):
+    engine = http_engine()
+    whole = {"pools": {"split": {"prefill": [f"{engine.url}/shard1"], "decode": [f"{engine.url}/shard2"]}}}
+    apply(corral, whole)
+    error(corral.request("PUT", "/fleet", {"pools": {"split": {"prefill": [f"{engine.url}/shard1"]}}}), 400)
+    corral.finish(corral.accept("DELETE", f"/workers/{corral.get('/workers')['workers'][1]['id']}"))
+    assert_no_change(corral, corral.get("/fleet"))
+
+
+def test_pruning_a_last_worker_warns_and_a_rolling_resume_does_not_undo_it(corral, http_engine):
+    kept, pruned = http_engine(models=["other"]), http_engine()
+    apply(corral, fleet(kept.url, pruned.url))
+    pruned.gate.clear()
+    stream = corral.open_stream()
+    applied = corral.accept("PUT", "/fleet?prune=true", fleet(kept.url))
+    assert applied["diff"]["warning"] == f"This leaves {MODEL} with no ready worker"
+    wait_for(lambda: statuses(corral)[pruned.url] == "draining")
+    corral.finish(corral.accept("POST", "/maintenance", {"action": "resume", "pool": "chat"}))
+    pruned.gate.set()
+    corral.finish(applied)
+    assert stream.finish().text == pruned.answer and statuses(corral) == {kept.url: "ready"}

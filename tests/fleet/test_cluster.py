@@ -112,3 +112,17 @@ def test_chaos(tmp_path):
     counts = Chaos(tmp_path, seed=1).run(faults=2 * len(FAULTS))
     assert counts["faults"] == 2 * len(FAULTS)
     assert counts["requests"] and counts["jobs succeeded"] and counts["drains watched"]
+
+
+def test_a_router_that_is_back_by_the_second_look_fails_no_drain(start_cluster, postgres, http_engine):
+    cluster = start_cluster(postgres.new_database())
+    api, (runner,), (router,) = cluster.api, cluster.runners, cluster.routers
+    worker_id = api.add(http_engine().url)
+    router.signal(signal.SIGSTOP)
+    drain = api.drain(worker_id)
+    wait_for(lambda: "one last look" in (steps(api.job(drain))["await_requests"]["waiting_for"] or ""))
+    runner.kill()
+    router.signal(signal.SIGCONT)
+    api.wait_worker(worker_id, status="drained")
+    cluster.start("jobs")
+    api.finish(drain)

@@ -181,3 +181,28 @@ def test_nothing_but_a_refusal_comes_of_any_document_or_any_cut(value, cut):
             assert refusal.message
         else:
             assert len(result.diff.added) == len(result.upserts)
+
+
+def test_other_spellings_of_names_and_values_are_read():
+    text = """\
+pools:
+  chat:
+    workers:
+\t
+      - {url: "a:1", cost: .5, api_key_env: " KEY ", health: {disable_health_check: yes}, labels: {"<<": x}}
+models:
+  m: {policy: {Prefill: least_load}}
+"""
+    found = planned(text, KEY="k")
+    (spec,) = (upsert.spec for upsert in found.upserts)
+    assert (spec.cost, spec.health.disable_health_check, spec.labels) == (0.5, True, {"<<": "x"})
+    assert found.models["m"].policy_for("prefill") == "least_load"
+
+
+def test_every_fault_inside_a_nested_value_is_named():
+    message = problems("models:\n  m:\n    policy:\n      prefill: x\n      decode: y\n")
+    assert re.search(r"line 4.*'x'.*line 5.*'y'", message, re.DOTALL)
+
+
+def test_a_set_of_long_urls_is_refused_before_it_is_made():
+    assert "a URL is longer than 2000" in problems(f"pools: {{a: {{workers: ['a:{{1..20000}}/{'a' * 90_000}']}}}}")

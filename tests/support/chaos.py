@@ -127,8 +127,7 @@ class Chaos:
         for accepted in self._accepted:
             wait_for(lambda accepted=accepted: api.job(accepted)["finished_at"])
             job = api.job(accepted)
-            # After a long outage of the database, every router has been silent for a moment.
-            assert job["state"] == "succeeded" or "superseded" in job["error"] or "no proof" in job["error"], job
+            assert job["state"] == "succeeded" or "superseded" in job["error"], job
             self.counts[f"jobs {job['state']}"] += 1
         wait_for(lambda: {worker["status"] for worker in api.get("/workers")["workers"]} <= {"ready", "drained"})
         for engine in self._frozen:

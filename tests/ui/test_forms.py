@@ -1,6 +1,7 @@
 """Sessions, and forms with bad input. No script runs here."""
 
 from tests.support.corral import ADMIN_KEY, MODEL
+from tests.support.http_engine import answering
 from tests.support.visitor import Visitor, field_errors, field_value, text
 from tests.support.waiting import wait_for
 
@@ -87,3 +88,29 @@ def test_odd_addresses_get_a_page(corral):
     for name in ("workers", "jobs", "events"):
         assert visitor.get(f"/ui/{name}?page=99999999999999999999&size=-1&sort=%00&q=%25%00&state=x").ok
     assert visitor.get("/").url == f"{corral.url}/ui"
+
+
+def test_edits_keep_the_labels_and_aliases_that_others_added(corral, http_engine):
+    worker_id, visitor = corral.add(http_engine().url, labels={"old": "1"}), Visitor(corral)
+    worker_page, model_page = f"/ui/workers/{worker_id}", f"/ui/model?id={MODEL}"
+    seen = {path: field_value(visitor.get(path), "seen") for path in (worker_page, model_page)}
+    corral.finish(corral.accept("PATCH", f"/workers/{worker_id}", {"labels": {"theirs": "1"}}))
+    corral.ok("PUT", f"/models/{MODEL}", {"aliases": ["theirs"], "policy": "round_robin"})
+    assert visitor.post(worker_page, seen=seen[worker_page], labels="mine=1").ok
+    assert visitor.post(model_page, seen=seen[model_page], aliases="mine").ok
+    assert corral.worker(worker_id)["labels"] == {"theirs": "1", "mine": "1"}
+    model = corral.get(f"/models/{MODEL}")
+    assert (sorted(model["aliases"]), model["policy"]) == (["mine", "theirs"], "round_robin")
+
+
+def test_a_worker_that_fails_its_requests_does_not_count_as_serving(start_corral, http_engine):
+    corral, good, bad = start_corral("--cb-failure-threshold", 1), http_engine(), http_engine()
+    visitor = Visitor(corral)
+    bad.on_chat(answering(500))
+    corral.add(bad.url)
+    assert corral.chat().status_code == 500
+    assert f"{MODEL} cannot be served every ready worker is failing" in text(visitor.get("/ui"))
+    path = f"/ui/workers/{corral.add(good.url)}"
+    assert "is the last ready" in text(visitor.get(f"{path}/drain"))
+    refused = visitor.post(path, seen=field_value(visitor.get(path), "seen"), worker_type="decode")
+    assert "drain it first" in field_errors(refused)["worker_type"]

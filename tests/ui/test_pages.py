@@ -69,13 +69,19 @@ def test_updates_keep_focus_typing_ticks_and_selected_text(guarded, tab, http_en
     assert tab.page.evaluate("getSelection().toString()") == kept
 
 
-def test_a_page_says_when_it_is_disconnected_and_keeps_its_form_and_session(start_corral, guarded, tab, http_engine):
+def test_a_page_says_when_it_is_disconnected_and_keeps_its_form_and_session(
+    start_corral, guarded, tab, open_tab, http_engine
+):
     tab.allow_error("net::ERR")
+    editing = open_tab(guarded).sign_in(ADMIN_KEY)
+    editing.allow_error("net::ERR")
+    editing.page.goto("/ui/fleet")
     tab.page.goto("/ui/workers/add")
     tab.fill("URLs", http_engine().url)
     assert guarded.terminate() == 0
     banner = tab.page.locator("#connection")
     expect(banner).to_contain_text("Disconnected")
+    expect(editing.page.locator("#connection")).to_contain_text("Disconnected")
     tab.press("Add")
     expect(tab.page.locator("#notices")).to_contain_text("did not answer")
     start_corral("--port", guarded.port, env={"CORRAL_ADMIN_KEY": ADMIN_KEY})
@@ -111,3 +117,20 @@ def test_the_charts_add_up_the_traffic_of_all_routers(start_corral, any_engine):
     wait_for(lambda: sums()[0] == 4, sums)
     _, refused, failed, tokens = sums()
     assert (refused, failed) == (2, 0) and tokens >= 8
+
+
+def test_ticks_outlive_their_rows_and_an_untouched_form_follows_the_fleet(guarded, tab, http_engine):
+    engine = http_engine()
+    ids = [guarded.add(f"{engine.url}/shard{number}") for number in (1, 2, 3)]
+    tab.page.goto("/ui/workers")
+    tab.field(f"Select {engine.url}/shard1").check()
+    tab.fill("Search URL, model, label or error", "shard2")
+    tab.sees("1 selected (1 not shown)")
+    tab.field(f"Select {engine.url}/shard2").check()
+    tab.press("Drain…")
+    tab.sees_heading("Drain 2 workers")
+
+    tab.page.goto(f"/ui/workers/{ids[2]}")
+    guarded.accept("PATCH", f"/workers/{ids[2]}", {"priority": 7, "labels": {"zone": "c"}})
+    expect(tab.field("Priority")).to_have_value("7")
+    expect(tab.field("Labels")).to_have_value("zone=c")

@@ -46,7 +46,10 @@ function confirm(question, verb) {
 async function send(form, data) {
   form.setAttribute("aria-busy", "true");
   const body = form.enctype === "multipart/form-data" ? data : new URLSearchParams(data);
-  if (!(await load(form.action, { method: "POST", body }))) return;
+  const isShown = await load(form.action, { method: "POST", body });
+  // A file that was refused must not go again with the next try.
+  for (const field of form.querySelectorAll("[type=file]")) field.value = "";
+  if (!isShown) return;
   const main = document.getElementById("main");
   const refusal = main.querySelector("[aria-invalid], [role=alert]:has(*)");
   // The server sends back what was typed, or a fresh form, but never a secret.

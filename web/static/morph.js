@@ -41,7 +41,7 @@ function morphNode(target, source, isLive) {
     target.nodeValue = source.nodeValue;
     return;
   }
-  if (target.hasAttribute("data-own") || (isLive && target.hasAttribute("data-keep"))) return;
+  if (target.hasAttribute("data-own") || (isLive && isKept(target))) return;
   for (const name of target.getAttributeNames()) {
     if (!source.hasAttribute(name) && name !== "open") target.removeAttribute(name);
   }
@@ -49,4 +49,17 @@ function morphNode(target, source, isLive) {
     if (target.getAttribute(name) !== value) target.setAttribute(name, value);
   }
   morphChildren(target, source, isLive);
+}
+
+// A form follows the server until somebody has a stake in it.
+function isKept(element) {
+  if (!element.hasAttribute("data-keep")) return false;
+  if (element.nodeName !== "FORM" || element.querySelector(":focus, [aria-invalid], [role=alert] *")) return true;
+  return [...element.querySelectorAll("input, textarea, select")].some(isEdited);
+}
+
+function isEdited(field) {
+  if (field.type === "checkbox") return field.checked !== field.defaultChecked;
+  if (field.options) return field.selectedIndex !== Math.max([...field.options].findIndex((option) => option.defaultSelected), 0);
+  return field.value !== field.defaultValue;
 }

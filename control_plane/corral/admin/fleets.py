@@ -98,7 +98,7 @@ async def start_maintenance(
     """Drain or resume the workers of a pool or with some labels, as one job."""
     wanted = await body_as(request, Maintenance)
     known = await fleet.feed.current()
-    warning = known.maintenance_warning(wanted)
+    warning = (await fleet.with_circuits()).maintenance_warning(wanted)
     if dry_run:
         return Response(
             MaintenanceAccepted("dry_run", None, maintenance.select(known, wanted), warning), status_code=200

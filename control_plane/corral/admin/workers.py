@@ -58,7 +58,7 @@ async def get_worker(fleet: NamedDependency[Fleet], worker_id: FromPath[str]) ->
     return WorkerDetail(
         **msgspec.structs.asdict(worker_view(worker, traffic(worker_id))),
         job_status=job_status_view(latest[0]) if latest and latest[0].state != "succeeded" else None,
-        drain_warning=snapshot.drain_warning(worker),
+        drain_warning=await _drain_warning(fleet, worker_id),
     )
 
 
@@ -133,7 +133,7 @@ async def resume_worker(fleet: NamedDependency[Fleet], request: AnyRequest, work
 
 
 async def _drain_warning(fleet: Fleet, worker_id: str) -> str | None:
-    snapshot = await fleet.feed.current()
+    snapshot = await fleet.with_circuits()
     worker = snapshot.workers.get(worker_id)
     return snapshot.drain_warning(worker) if worker else None
 

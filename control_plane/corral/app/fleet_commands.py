@@ -56,6 +56,8 @@ def describe_diff(diff: dict[str, Any]) -> Iterator[str]:
     yield from (f"- {worker['url']}" for worker in diff["removed"])
     yield from (f"? {worker['url']} is no longer listed; --prune would remove it" for worker in diff["unlisted"])
     yield summarize_diff(diff)
+    if diff["warning"]:
+        yield f"Warning: {diff['warning']}"
 
 
 def summarize_diff(diff: dict[str, Any]) -> str:

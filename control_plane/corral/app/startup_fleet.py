@@ -1,6 +1,7 @@
 """The workers that `serve` is given by flags and by --fleet."""
 
 import os
+from dataclasses import replace
 
 import click
 import msgspec
@@ -27,6 +28,8 @@ async def apply_at_start(settings: Settings, fleet: Fleet) -> None:
         if settings.fleet is not None:
             name = str(settings.fleet)
             applications[name] = _from_file(settings)
+            if from_flags:
+                applications["flags"] = replace(from_flags, spared=applications[name].desired.workers.keys())
         _check_topology(
             settings, {w.spec.worker_type for a in applications.values() for w in a.desired.workers.values()}
         )

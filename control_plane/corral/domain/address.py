@@ -14,7 +14,7 @@ ConnectionMode = Literal["http", "grpc"]
 # In the order in which they are tried for a URL without a scheme.
 DEFAULT_PORTS = {"http": 80, "grpc": 80, "https": 443, "grpcs": 443}
 _HOST_NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
-_MAX_URL_LENGTH = 2000
+MAX_URL_LENGTH = 2000
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ def parse_address(url: str) -> Address:
 
 
 def _parse(url: str) -> Address:
-    if len(url) > _MAX_URL_LENGTH:
-        raise ValueError(f"it is longer than {_MAX_URL_LENGTH} characters")
+    if len(url) > MAX_URL_LENGTH:
+        raise ValueError(f"it is longer than {MAX_URL_LENGTH} characters")
     if not url.isprintable() or " " in url:
         raise ValueError("it holds a space or a control character")
     parts = urlsplit(url if "://" in url else f"//{url}")

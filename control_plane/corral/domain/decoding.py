@@ -14,6 +14,7 @@ from corral.domain.errors import InvalidRequest
 
 T = TypeVar("T")
 
+_BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _HALF_A_CHARACTER = re.compile(rb"(?<!\\)\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 
 
@@ -22,7 +23,7 @@ class Input(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
 
     #: Fields that SMG takes and Corral does not act on.
     unsupported: ClassVar[frozenset[str]] = frozenset()
-    #: Other accepted spellings of a field.
+    #: Other accepted spellings of a field, each in any letter case.
     synonyms: ClassVar[dict[str, str]] = {}
 
 
@@ -88,6 +89,11 @@ def _checked(value: Any, shape: inspect.Type, path: str) -> Any:
                 message = f"Bad {path}: {value!r} is not one of {', '.join(map(str, shape.values))}"
                 raise InvalidRequest(message, code="invalid_value", param=path)
             return choice
+        # YAML's other spellings. They stay text, which only `from_text` lets through.
+        case inspect.BoolType(), str():
+            return _BOOLEANS.get(value.lower(), value)
+        case inspect.FloatType(), str() if value.startswith("."):
+            return f"0{value}"
     return value
 
 
@@ -96,7 +102,7 @@ def _checked_fields(document: dict[str, Any], shape: inspect.StructType, path: s
     fields = {field.encode_name: field.type for field in shape.fields}
     checked = {}
     for written, value in document.items():
-        name = shape.cls.synonyms.get(written, written)
+        name = shape.cls.synonyms.get(written.lower(), written)
         place = f"{path}.{written}".lstrip(".")
         if name in shape.cls.unsupported:
             message = f"Corral does not act on the field {place!r}; leave it out"

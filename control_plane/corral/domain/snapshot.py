@@ -1,7 +1,7 @@
 """The whole fleet at one revision. Routers and the API read nothing else."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,14 +16,20 @@ class Model:
     id: str
     settings: ModelSettings
     workers: tuple[Worker, ...]
+    failing: Container[str] = ()
 
     def ready_workers(self, role: Role) -> list[Worker]:
         return [w for w in self.workers if w.spec.worker_type == role and w.status == "ready"]
 
+    def serving_ids(self, role: Role) -> set[str]:
+        return {worker.id for worker in self.ready_workers(role) if worker.id not in self.failing}
+
     @cached_property
     def unready_reason(self) -> str | None:
-        if self.ready_workers("regular"):
+        if self.serving_ids("regular"):
             return None
+        if self.ready_workers("regular"):
+            return "every ready worker is failing its requests"
         if not self.workers:
             return "it has no workers"
         regular = [worker for worker in self.workers if worker.spec.worker_type == "regular"]
@@ -40,6 +46,8 @@ class Snapshot:
     model_settings: Mapping[str, ModelSettings] = field(default_factory=dict)
     #: By hash.
     keys: Mapping[str, Key] = field(default_factory=dict)
+    #: The workers whose circuit is not closed. Routers keep their own, so only views for operators fill this in.
+    failing: Container[str] = ()
 
     @cached_property
     def inference_keys(self) -> list[Key]:
@@ -52,7 +60,7 @@ class Snapshot:
             for model_id in worker.model_ids:
                 members[model_id].append(worker)
         return {
-            model_id: Model(model_id, self.model_settings.get(model_id, ModelSettings()), tuple(workers))
+            model_id: Model(model_id, self.model_settings.get(model_id, ModelSettings()), tuple(workers), self.failing)
             for model_id, workers in sorted(members.items())
         }
 
@@ -85,7 +93,7 @@ class Snapshot:
         if worker.status != "ready":
             return None
         role = worker.spec.worker_type
-        alone = [name for name in worker.model_ids if len(self.models[name].ready_workers(role)) == 1]
+        alone = [name for name in worker.model_ids if self.models[name].serving_ids(role) <= {worker.id}]
         if not alone:
             return None
         return f"{worker.spec.url} is the last ready {role} worker of {', '.join(alone)}"
@@ -97,10 +105,15 @@ class Snapshot:
     def maintenance_warning(self, wanted: Maintenance) -> str | None:
         if wanted.action != "drain":
             return None
-        exposed, selected = [], set(self.select(wanted))
+        exposed = self.exposed_by(set(self.select(wanted)), wanted.max_unavailable)
+        return f"This can leave {exposed} with no ready worker" if exposed else None
+
+    def exposed_by(self, leaving: Set[str], at_a_time: int | None = None) -> str:
+        """The models that these workers' going can leave unserved."""
+        exposed = []
         for model in self.models.values():
             for role in ROLES:
-                ready = {worker.id for worker in model.ready_workers(role)}
-                if ready and len(ready) <= (wanted.max_unavailable or len(ready)) and ready <= selected:
+                ready = model.serving_ids(role)
+                if ready and len(ready) <= (at_a_time or len(ready)) and ready <= leaving:
                     exposed.append(model.id if role == "regular" else f"{model.id} ({role})")
-        return f"This can leave {', '.join(exposed)} with no ready worker" if exposed else None
+        return ", ".join(exposed)

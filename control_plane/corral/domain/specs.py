@@ -93,10 +93,11 @@ class WorkerSpec(WorkerFields, frozen=True):
             raise InvalidRequest("Only prefill and encode workers have a bootstrap_port", param="bootstrap_port")
         if len({model.id for model in self.models}) < len(self.models):
             raise InvalidRequest("models lists an id twice", param="models")
-        if (policy := self.labels.get(POLICY_LABEL)) is not None and policy not in POLICY_NAMES:
+        labels = {name: text.strip().lower() if name == POLICY_LABEL else text for name, text in self.labels.items()}
+        if (policy := labels.get(POLICY_LABEL)) is not None and policy not in POLICY_NAMES:
             message = f"The label 'policy' names an unknown policy {policy!r}. {suggestion(policy, POLICY_NAMES)}"
             raise InvalidRequest(message, param="labels.policy")
-        return replace(self, url=address.url)
+        return replace(self, url=address.url, labels=labels)
 
 
 class WorkerRequest(WorkerSpec, frozen=True):
@@ -185,6 +186,8 @@ class RolePolicies(Input, frozen=True, omit_defaults=True):
     encode: PolicyName | None = None
     prefill: PolicyName | None = None
     decode: PolicyName | None = None
+
+    synonyms: ClassVar = {role: role for role in ROLES}
 
 
 class ModelSettings(Input, frozen=True):

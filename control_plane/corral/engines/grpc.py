@@ -143,12 +143,12 @@ class GrpcEngine(Engine):
     def check_able(self, sampling: Sampling) -> None:
         asked: dict[Feature, tuple[str, str] | None] = {
             "seed": ("seed", "take a seed") if sampling.seed is not None else None,
-            "min_tokens": ("min_tokens", "take min_tokens") if sampling.min_tokens else None,
+            "min_tokens": ("min_tokens", "keep to a least length") if sampling.min_tokens else None,
             "constraint": (sampling.constraint.param, "constrain its answer") if sampling.constraint else None,
             "prompt_logprobs": ("echo", "give a prompt's logprobs") if sampling.prompt_logprobs else None,
         }
         for param, what in filter(None, map(asked.get, self.lacks)):
-            raise Unsupported(f"{self.title} cannot {what}, which {param} asks for", param=param)
+            raise Unsupported(f"This model runs on {self.title}, which cannot {what}: leave {param} out", param=param)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Finish]:
         """Tokens, then one Finish. Closing the generator early stops the engine's work."""

@@ -1,6 +1,6 @@
 """Applying a desired fleet: the command, and the workflow that turns it into child jobs."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,8 @@ class Application:
     source: str
     variables: Mapping[str, str]
     prune: bool
+    #: The identities of workers that another source lists, and that are so not pruned.
+    spared: Collection[str] = ()
 
 
 class _Upsert(Struct, omit_defaults=True):
@@ -41,7 +43,9 @@ class _Upsert(Struct, omit_defaults=True):
 
 
 def preview(tx: Transaction, known: Snapshot, application: Application) -> Plan:
-    registry = Registry(snapshots.load(tx, known), jobs.busy_workers(tx, REMOVE.name), models.sources(tx))
+    registry = Registry(
+        snapshots.load(tx, known), jobs.busy_workers(tx, REMOVE.name), models.sources(tx), application.spared
+    )
     return diff.plan(application.desired, registry, application.source, application.variables, prune=application.prune)
 
 

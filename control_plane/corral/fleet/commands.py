@@ -64,6 +64,11 @@ def edit(
     """Change the fields in which `spec` differs from the one that its editor saw, and leave others' changes be."""
     worker = workers.require(tx, worker_id)
     changes = {name: value for name, value in asdict(spec).items() if value != getattr(seen, name)}
+    if "labels" in changes:
+        kept = {
+            name: text for name, text in worker.spec.labels.items() if name in spec.labels or name not in seen.labels
+        }
+        changes["labels"] = kept | {name: text for name, text in spec.labels.items() if text != seen.labels.get(name)}
     fields = workers.Fields(spec=replace(worker.spec, **changes).normalized())
     if api_key is not UNSET:
         fields.update({"api_key": api_key, "api_key_env": None})

@@ -12,6 +12,7 @@ from corral.jobs import transitions
 from corral.jobs.workflow import Done, Outcome, Step, Wait, Workflow, in_transaction
 from corral.store import events, job_families, job_items, jobs, snapshots, workers
 from corral.store.database import Transaction
+from corral.workflows.definitions import REMOVE
 from corral.workflows.services import StepContext
 
 _BATCH = 250
@@ -56,7 +57,8 @@ def take_turns(tx: Transaction, context: StepContext) -> Outcome:
         down = [worker for worker in waiting if worker.status != "ready"]
         due = down + [worker for worker in waiting if worker.status == "ready"][: max(limit - len(holding), 0)]
     else:
-        waiting = [worker for worker in waiting if worker.lifecycle in ("draining", "drained")]
+        leaving = jobs.busy_workers(tx, REMOVE.name)
+        waiting = [w for w in waiting if w.lifecycle in ("draining", "drained") and w.id not in leaving]
         holding = [worker for worker in selected if started.get(worker.id) in OPEN_STATES]
         due = waiting[: max(limit - len(holding), 0)]
 

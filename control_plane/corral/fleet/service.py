@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Concatenate, ParamSpec, TypeVar
 
 from corral.domain.jobs import Event, Job
+from corral.domain.snapshot import Snapshot
 from corral.domain.specs import PolicyName
 from corral.domain.workers import Traffic
 from corral.fleet import applying
@@ -79,6 +80,12 @@ class Fleet:
             )
 
         return total
+
+    async def with_circuits(self) -> Snapshot:
+        """The current snapshot, knowing which workers fail their requests."""
+        traffic, snapshot = await self.traffic(), await self.feed.current()
+        failing = {worker_id for worker_id in snapshot.workers if traffic(worker_id).circuit != "closed"}
+        return replace(snapshot, failing=failing) if failing else snapshot
 
     async def follow_events(self, after: int) -> AsyncIterator[list[Event]]:
         """Batches of new events, empty while nothing happens, until the process stops."""

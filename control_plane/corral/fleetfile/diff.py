@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
 from corral.domain.snapshot import Snapshot
-from corral.domain.specs import FLAGS_SOURCE, ModelSettings, Role, WorkerSpec, check_api_key
+from corral.domain.specs import FLAGS_SOURCE, POLICY_LABEL, ModelSettings, Role, WorkerSpec, check_api_key
 from corral.domain.workers import Worker
 from corral.fleetfile.format import DesiredFleet, DesiredWorker
 from corral.fleetfile.problems import InvalidFleet, Place, Problem
@@ -47,7 +47,10 @@ class Diff(Struct):
     #: Workers that only pruning would remove.
     unlisted: list[WorkerChange] = []
     unchanged: int = 0
+    #: Unlisted workers that came from another source, and so stay.
+    others: int = 0
     models: list[ModelChange] = []
+    warning: str | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -59,6 +62,7 @@ class Registry:
     snapshot: Snapshot
     being_removed: Collection[str]
     model_sources: Mapping[str, str]
+    spared: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -89,13 +93,19 @@ def plan(desired: DesiredFleet, registry: Registry, source: str, variables: Mapp
             _plan_worker(result, upsert, worker, registry)
 
     for identity, worker in current.items():
-        if worker.source == source and identity not in desired.workers and worker.id not in registry.being_removed:
+        if identity in desired.workers or worker.id in registry.being_removed:
+            continue
+        if worker.source != source or identity in registry.spared:
+            result.diff.others += 1
+        else:
             (result.diff.removed if prune else result.diff.unlisted).append(
                 WorkerChange(worker.spec.url, worker.id, {})
             )
+    result.diff.warning = _warning(result.diff, registry.snapshot)
     _plan_models(result, desired, registry, source, prune)
 
-    problems += _lone_role_sets(desired, current, source)
+    staying = {identity: w for identity, w in current.items() if w.id not in registry.being_removed}
+    problems += _lone_role_sets(desired, staying, source)
     problems += _alias_clashes(desired, registry, result.models)
     would_prune = result.diff.removed or result.models.keys() - desired.models.keys()
     if would_prune and not desired.workers and not problems:
@@ -115,6 +125,13 @@ def changed_fields(old: Any, new: Any, path: str = "") -> dict[str, FieldChange]
         if old.get(name) != new.get(name):
             changes |= changed_fields(old.get(name), new.get(name), f"{path}.{name}" if path else name)
     return changes
+
+
+def _warning(diff: Diff, snapshot: Snapshot) -> str | None:
+    leaving = [*diff.removed, *(change for change in diff.changed if "worker_type" in change.fields)]
+    exposed = snapshot.exposed_by({change.worker_id for change in leaving if change.worker_id}) if leaving else ""
+    unless = ", unless a new worker serves it" if diff.added else ""
+    return f"This leaves {exposed} with no ready worker{unless}" if exposed else None
 
 
 def _upsert(wanted: DesiredWorker, worker: Worker | None, source: str, variables: Mapping[str, str]) -> Upsert:
@@ -157,22 +174,33 @@ def _plan_models(result: Plan, desired: DesiredFleet, registry: Registry, source
     own = [name for name, owner in registry.model_sources.items() if owner == source and prune]
     wanted = dict.fromkeys(own, ModelSettings()) | {name: settings for name, (settings, _) in desired.models.items()}
     for name, settings in wanted.items():
-        if fields := changed_fields(registry.snapshot.model_settings.get(name, ModelSettings()), settings):
+        stored, model = registry.snapshot.model_settings.get(name, ModelSettings()), registry.snapshot.models.get(name)
+        # A policy that a worker's label set is not a departure from a file that names none.
+        if (
+            not settings.policy
+            and model
+            and any(w.spec.labels.get(POLICY_LABEL) == stored.policy for w in model.workers)
+        ):
+            settings = replace(settings, policy=stored.policy)
+        if fields := changed_fields(stored, settings):
             result.diff.models.append(ModelChange(name, fields))
             result.models[name] = settings
 
 
 def _lone_role_sets(desired: DesiredFleet, current: Mapping[str, Worker], source: str) -> Iterator[Problem]:
-    # An export also lists what other sources registered, and those need no partner.
-    borrowed: dict[tuple[str, Role], bool] = {}
+    # An export must apply back, so what is already registered without its partner, or by another source, needs none.
+    new, own, present = set(), set(), {(worker.spec.pool, worker.spec.worker_type) for worker in current.values()}
     for identity, wanted in desired.workers.items():
         key, worker = (wanted.spec.pool, wanted.spec.worker_type), current.get(identity)
-        is_borrowed = worker is not None and worker.source != source and worker.spec.worker_type == key[1]
-        borrowed[key] = borrowed.get(key, True) and is_borrowed
+        if worker is None or worker.spec.worker_type != key[1]:
+            new.add(key)
+        elif worker.source == source:
+            own.add(key)
     for pool, role_sets in desired.role_sets.items():
         for role, place in role_sets.items():
             missing = [partner for partner in _PARTNERS.get(role, ()) if partner not in role_sets]
-            if missing and not borrowed.get((pool, role)):
+            loses_partner = (pool, role) in own and any((pool, partner) in present for partner in missing)
+            if missing and ((pool, role) in new or (pool, role) not in present or loses_partner):
                 yield Problem(place, f"{role} workers need {' and '.join(missing)} workers in the same pool")
 
 

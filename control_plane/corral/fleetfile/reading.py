@@ -1,6 +1,7 @@
 """From a file, or from flags, to a desired fleet. Reading goes on past a problem, to find the others."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec.structs import asdict
@@ -11,12 +12,13 @@ from corral.domain.errors import InvalidRequest
 from corral.domain.specs import DEFAULT_POOL, ModelSettings, Name, Role, WorkerSpec
 from corral.fleetfile import tree, url_sets
 from corral.fleetfile.format import EXTENSION_PREFIX, ROLE_SETS, DesiredFleet, DesiredWorker, WorkerEntry
-from corral.fleetfile.problems import Place, Problem, refusal
+from corral.fleetfile.problems import InvalidFleet, Place, Problem, refusal
 from corral.fleetfile.tree import Fields, Items
 
 T = TypeVar("T")
 
 MAX_WORKERS = 20_000
+_MOST_PROBLEMS = 1000
 _ENTRY_ADVICE = {
     "api_key": "keys do not belong in the file; name an environment variable in api_key_env",
     "worker_type": f"the role comes from the set that the worker is in: {', '.join(ROLE_SETS)}",
@@ -108,6 +110,8 @@ class _Reader:
         self.fleet.role_sets.setdefault(pool, {}).setdefault(role, place)
         if not self._is(Fields, fields, place, "a URL, or keys and values"):
             return
+        if isinstance(variable := fields.get("api_key_env"), str):
+            fields["api_key_env"] = variable.strip()
         entry = self._sound_part(fields, WorkerEntry, {"url": ""}, place, _ENTRY_ADVICE)
         if "url" not in fields:
             self._note(place, "url is missing")
@@ -142,15 +146,25 @@ class _Reader:
         """The value without its faulty fields, each of which is noted."""
         try:
             return convert(required | fields, shape, from_text=True)
-        except InvalidRequest:
-            sound = required
+        except InvalidRequest as error:
+            sound, first_error, noted = required, error, len(self.fleet.problems)
         for key, value in fields.items():
-            try:
+            # Each part of a nested value is tried too, so that all its faults are found.
+            for part in ([{name: item} for name, item in value.items()] if isinstance(value, Fields) else []) or [
+                value
+            ]:
+                try:
+                    convert(required | {key: part}, shape, from_text=True)
+                except InvalidRequest as error:
+                    message = advice.get(key) or error.message.removeprefix(f"Bad {error.param}: ")
+                    self._note(_within(place, fields, error.param), message)
+                    if error.param == key:
+                        break
+            with suppress(InvalidRequest):
                 convert(sound | {key: value}, shape, from_text=True)
                 sound = sound | {key: value}
-            except InvalidRequest as error:
-                message = advice.get(key) or error.message.removeprefix(f"Bad {error.param}: ")
-                self._note(_within(place, fields, error.param), message)
+        if len(self.fleet.problems) == noted:
+            self._note(_within(place, fields, first_error.param), first_error.message)
         return convert(sound, shape, from_text=True)
 
     def _check_name(self, name: str, place: Place) -> None:
@@ -168,3 +182,5 @@ class _Reader:
 
     def _note(self, place: Place, message: str) -> None:
         self.fleet.problems.append(Problem(place, message))
+        if len(self.fleet.problems) >= _MOST_PROBLEMS:
+            raise InvalidFleet(self.fleet.problems)

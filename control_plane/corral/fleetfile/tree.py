@@ -19,6 +19,8 @@ _MAX_WEIGHT = 4 * MAX_BYTES
 _VALUE_WEIGHT = 20
 _NULLS = ("", "~", "null", "Null", "NULL")
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
+# YAML would refuse one that has a tab.
+_BLANK_LINE = re.compile(r"^ *\t[ \t]*(?=\r?$)", re.MULTILINE)
 _HINTS = {
     r"^ *\t": "indent with spaces, not tabs",
     r"[\[,:] *\w+://[^\s\"']*\{": "if a URL with braces stands inside [] or {}, put quotes around it",
@@ -40,7 +42,7 @@ def read(data: bytes, problems: list[Problem]) -> Any:
     """Raises if the file cannot be read to its end. Other problems are added to the list."""
     if len(data) > MAX_BYTES:
         raise refusal(None, f"The fleet file is larger than {MAX_BYTES // 1_000_000} MB")
-    text = decode_text(data)
+    text = _BLANK_LINE.sub("", decode_text(data))
     try:
         return _Builder(text, problems).document()
     except yaml.MarkedYAMLError as error:
@@ -121,7 +123,7 @@ class _Builder:
             if not isinstance(key, str):
                 raise refusal(_line(event), "a key must be text")
             key = key.strip()
-            if key == "<<":
+            if key == "<<" and not getattr(event, "style", None):
                 merged += [(_line(event), other) for other in (value if isinstance(value, Items) else [value])]
             elif key in fields:
                 self._problems.append(Problem(Place(_line(event), key), f"already given on line {fields.lines[key]}"))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from itertools import product
 
+from corral.domain.address import MAX_URL_LENGTH
 from corral.domain.errors import InvalidRequest
 
 _GROUP = re.compile(r"\{([^{}]*)\}")
@@ -27,7 +28,9 @@ def expand(pattern: str, limit: int) -> list[str]:
     if math.prod(len(choices) for choices, _ in groups) > limit:
         raise TooManyUrls
     template = "{}".join(pieces[::2])
-    written = ([str(choice).zfill(width) for choice in choices] for choices, width in groups)
+    written = [[str(choice).zfill(width) for choice in choices] for choices, width in groups]
+    if len(template.format(*(max(choices, key=len) for choices in written))) > MAX_URL_LENGTH:
+        raise InvalidRequest(f"a URL is longer than {MAX_URL_LENGTH} characters", param="url")
     return [template.format(*picked) for picked in product(*written)]
 
 

@@ -10,7 +10,7 @@ from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import PolicyName
 from corral.domain.usage import Meter
-from corral.domain.workers import Traffic
+from corral.domain.workers import LOST_KEY, Traffic
 from corral.engines.base import TransportError
 from corral.engines.http import HttpPool
 from corral.prompts import bundle
@@ -76,11 +76,13 @@ class Router:
         for worker_id in self._targets.keys() - snapshot.workers.keys():
             self._targets.pop(worker_id).disconnect()
         for worker in snapshot.workers.values():
-            target = self._targets.get(worker.id)
+            target, before = self._targets.get(worker.id), self.snapshot.workers.get(worker.id)
             if target is None:
                 self._targets[worker.id] = Target(worker, self._http, self._breaker_policy, self.drain_news.set)
             elif target.worker is not worker:
                 target.update(worker)
+            if worker.key_lost and not (before and before.key_lost):
+                log.error("This router cannot use %s: %s", worker.spec.url, LOST_KEY)
             if worker.lifecycle == "draining":
                 self.drain_news.set()
         self._routes = {model.id: self._route(model) for model in snapshot.models.values() if model.workers}

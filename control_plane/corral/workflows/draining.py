@@ -12,6 +12,8 @@ from corral.workflows.services import StepContext
 
 # The proof wakes the job. Polling only keeps its note fresh, and notices deadlines and silence.
 _POLL_SECS = 1.0
+_SECOND_LOOK_SECS = 3.0
+_SECOND_LOOK = "one last look: "
 _STAYS = "The worker stays draining, and becomes drained once every router reports that it is idle"
 
 
@@ -33,8 +35,9 @@ def await_requests(tx: Transaction, context: StepContext) -> Outcome:
     # With nothing known to be running, a router's confirmation is a moment away: the last step waits for it.
     if is_forced(context.job) or not (in_flight or _any_silent(holdouts)):
         return Done({"in_flight": in_flight})
-    lead = "no proof" if left > 0 else f"the deadline of {timeout:g} s passed"
-    return Fail(f"{lead}: {_describe(holdouts)}. {_STAYS}")
+    if left > 0:
+        return _no_proof(context, "await_requests", holdouts)
+    return Fail(f"the deadline of {timeout:g} s passed: {_describe(holdouts)}. {_STAYS}")
 
 
 @in_transaction
@@ -54,7 +57,7 @@ def confirm_drained(tx: Transaction, context: StepContext) -> Outcome:
         return Done({"revision": context.worker.drain_revision})
     waited = tx.now - (context.job.steps["confirm_drained"].started_at or tx.now)
     if _any_silent(holdouts) or waited > routers.LEASE_SECS:
-        return Fail(f"no proof: {_describe(holdouts)}. {_STAYS}")
+        return _no_proof(context, "confirm_drained", holdouts)
     return Wait(_POLL_SECS, _describe(holdouts))
 
 
@@ -65,6 +68,13 @@ def delete_worker(tx: Transaction, context: StepContext) -> Outcome:
     workers.delete(tx, worker.id)
     events.record(tx, "worker.removed", f"{worker.spec.url} was removed", worker_id=worker.id, job_id=context.job.id)
     return Done()
+
+
+def _no_proof(context: StepContext, step: str, holdouts: list[Holdout]) -> Outcome:
+    """Not at first sight: after an outage of the database, every router looks silent until its next report."""
+    if (context.job.steps[step].note or "").startswith(_SECOND_LOOK):
+        return Fail(f"no proof: {_describe(holdouts)}. {_STAYS}")
+    return Wait(_SECOND_LOOK_SECS, _SECOND_LOOK + _describe(holdouts))
 
 
 def _holdouts(tx: Transaction, context: StepContext) -> list[Holdout]:

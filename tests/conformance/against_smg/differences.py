@@ -84,8 +84,6 @@ DECLARED = {
     "Tools in the prompt": [
         Rule("tools-plain-template", "engine.0.prompt", relation=lambda smg, ours: ours.endswith(smg)),
         Rule("tools-plain-template", "usage.(prompt|total)_tokens", relation=lambda smg, corral: corral > smg),
-        Rule("tools-bare", "engine.0.prompt", relation=lambda smg, ours: smg.replace(', "parameters": {}', "") == ours),
-        Rule("tools-bare", "usage.(prompt|total)_tokens", relation=_more_by(-18)),
     ],
     "Embeddings": [
         Rule("embed-list", "engine.0.prompt", "Once Twice", "Once"),
@@ -118,7 +116,7 @@ DECLARED = {
         Rule("chat-reasoning |message-thinking", TEXT, "\n\nSure.", "Sure."),
     ],
     "Reasoning tokens": [
-        Rule("chat|tools", "usage.completion_tokens_details.reasoning_tokens", corral=None),
+        Rule("chat-reasoning", "usage.completion_tokens_details.reasoning_tokens", corral=11),
         Rule("message-thinking", "usage.output_tokens_details.thinking_tokens", corral=None),
         Rule("generate", "meta_info.reasoning_tokens", 0, None),
     ],
@@ -164,7 +162,7 @@ DECLARED = {
         Rule("generate.* streamed", "meta_info.finish_reason", ("stop", "length"), None),
         Rule("generate.* streamed", "meta_info.finish_reason.(type|length)", None, ("stop", "length", 2)),
         Rule("generate", "meta_info.finish_reason.matched", None, (EOS, "world")),
-        Rule("generate.* whole", "meta_info.matched_stop", (EOS, "world"), None),
+        Rule("generate", "meta_info.matched_stop", None, (EOS, "world")),
     ],
     "`output_ids`": [
         Rule("generate(-no-limit)? .* whole", "output_ids", relation=lambda smg, corral: smg == [*corral, EOS]),

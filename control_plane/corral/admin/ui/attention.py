@@ -53,8 +53,9 @@ _TROUBLES = {
 }
 
 
-def find(tx: Transaction, snapshot: Snapshot, traffic: Callable[[str], Traffic]) -> list[Concern]:
-    found = [*_processes(tx), *_models(snapshot), *_workers(snapshot, traffic), *_jobs(tx), *_keys(snapshot, tx.now)]
+def find(tx: Transaction, snapshot: Snapshot, traffic: Callable[[str], Traffic], *, with_keys: bool) -> list[Concern]:
+    found = [*_processes(tx), *_models(snapshot), *_workers(snapshot, traffic), *_jobs(tx)]
+    found += _keys(snapshot, tx.now) if with_keys else ()
     return sorted(found, key=lambda concern: _SEVERITIES.index(concern.severity))
 
 

@@ -106,7 +106,7 @@ class Form:
 
 
 def _plain(error: CorralError) -> str:
-    if error.code != "invalid_value" or re.search(r"[.\[]\w", error.param or ""):
+    if error.code != "invalid_value" or re.search(r"\.\w", error.param or ""):
         return error.message
     message = error.message
     for pattern, words in _PLAIN_WORDS.items():

@@ -17,6 +17,10 @@ from corral.domain.errors import CorralError
 _NOTICE_COOKIE = "corral_notice"
 _LONGEST_NOTICE = 300
 _NOTICE_SECS = 10
+_FOR_PEOPLE = {
+    401: "You are signed out. Copy what you have typed, and reload the page to sign in.",
+    413: "That is too large. A fleet file may have 5 MB, and other forms 2 MB.",
+}
 
 
 async def respond(visit: Visit, answer: Page | Redirect) -> Response[Any]:
@@ -32,6 +36,7 @@ async def respond(visit: Visit, answer: Page | Redirect) -> Response[Any]:
 def error_response(request: AnyRequest, exception: Exception) -> Response[Any]:
     visit, error = request.state.get("visit") or Visit(request), as_corral_error(request, exception)
     if _is_from_script(visit):
+        error.message = _FOR_PEOPLE.get(error.status, error.message)
         # It shows the message, and leaves the page and its forms as they are.
         return Response(error.body(), status_code=error.status, media_type="application/json")
     if error.status == 401:

@@ -15,6 +15,8 @@ from corral.engines.http import HttpPool
 from corral.fleet.service import Fleet
 from corral.store import sessions
 
+#: What a page follows if it has nothing to update, to know that it is still connected and signed in.
+PULSE = "/ui/pulse"
 _TOKEN = re.compile(r"[\w-]{43}", re.ASCII)
 
 

@@ -40,6 +40,8 @@ class Choice:
         self.prompt = prompt
         self.tokens = 0
         self.cached_tokens = 0
+        #: Up to the last that added to the reasoning.
+        self.reasoning_tokens = 0
         self.calls = 0
         #: "stop" or "length", once it has ended.
         self.finish_reason: str | None = None
@@ -94,8 +96,10 @@ class Choice:
         stop = None
         if self.tokens > self._task.sampling.min_tokens:
             text, stop, _ = self._stops.push(text)
-        calls_before = len(delta.calls)
+        calls_before, reasoning_before = len(delta.calls), len(delta.reasoning)
         self._parser.push(text + stop if stop and self._task.keeps_stop else text, delta)
+        if len(delta.reasoning) > reasoning_before:
+            self.reasoning_tokens = self.tokens
         self.calls += len(delta.calls) - calls_before
         if stop or (self.calls and self._task.ends_at_first_call):
             self._close("stop", stop, delta)

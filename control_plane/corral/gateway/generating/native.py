@@ -97,6 +97,7 @@ class NativeWriter:
         info: dict[str, Any] = {
             "id": f"{self.id}-{choice.index:03}" if self._is_batch else self.id,
             "finish_reason": choice.finish_reason and {"type": choice.finish_reason, **endings[choice.finish_reason]},
+            "matched_stop": choice.matched_stop,
             "prompt_tokens": len(choice.prompt.ids),
             "completion_tokens": choice.tokens,
             "cached_tokens": choice.cached_tokens,

@@ -95,6 +95,10 @@ class ChatWriter(_OpenAiWriter):
             message["tool_calls"] = [self._call(call, index) for index, call in enumerate(delta.calls)]
         return {"message": message, "logprobs": self._logprobs(delta)}
 
+    def _usage(self, choices: Sequence[Choice]) -> dict[str, Any]:
+        details = {"reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)}
+        return super()._usage(choices) | {"completion_tokens_details": details}
+
     def _call(self, call: ToolCall, index: int) -> dict[str, Any]:
         function = {"name": call.name, "arguments": call.arguments}
         return {"id": self._call_id(call, index), "type": "function", "function": function}

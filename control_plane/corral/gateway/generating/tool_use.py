@@ -21,7 +21,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": Fa
 
 @dataclass(frozen=True)
 class ToolUse:
-    #: Those that the prompt shows, as the client wrote them.
+    #: Those that the prompt shows.
     offered: list[Tool]
     #: The parameters of those that may be called, by name.
     callable: dict[str, Schema]
@@ -68,7 +68,12 @@ def read_tool_use(tools: list[Tool], choice: str | dict[str, Any] | None, *, is_
             raise InvalidRequest(f"tool_choice names {name[:100]!r}, which is not in tools", param="tool_choice")
     if mode == "required" and not names:
         raise InvalidRequest("tool_choice is required, and there are no tools", param="tool_choice")
-    return ToolUse(tools, {name: parameters[name] for name in names}, mode, is_parallel)
+    # Templates take it for granted that a tool has parameters.
+    offered = [
+        tool | {"function": tool["function"] | {"parameters": tool["function"].get("parameters") or {}}}
+        for tool in tools
+    ]
+    return ToolUse(offered, {name: parameters[name] for name in names}, mode, is_parallel)
 
 
 def _read_tool(tool: Tool, place: str) -> tuple[str, Schema]:

@@ -4,7 +4,7 @@ from corral.admin.ui.forms import Form
 from corral.admin.ui.pages import workers
 from corral.admin.ui.pages.draining import DRAIN_FIELDS, ask_to_confirm
 from corral.admin.ui.routes import action
-from corral.admin.ui.visit import Page, Redirect, Visit
+from corral.admin.ui.visit import PULSE, Page, Redirect, Visit
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import Maintenance
 from corral.fleet import maintenance
@@ -24,7 +24,7 @@ async def bulk(visit: Visit, form: Form) -> Page | Redirect:
         raise InvalidRequest("Select some workers first")
     required = {"action": "drain" if is_drain else "resume", "worker_ids": [row.worker.id for row in rows]}
     wanted = form.convert(required, form.filled(*DRAIN_FIELDS, "max_unavailable"), Maintenance)
-    snapshot = fleet.feed.snapshot
+    snapshot = await fleet.with_circuits()
     warning = snapshot.maintenance_warning(wanted)
     if form["reviewed"] and warning:
         ask_to_confirm(form)
@@ -35,7 +35,7 @@ async def bulk(visit: Visit, form: Form) -> Page | Redirect:
     if not is_drain:
         raise InvalidRequest(form.problem or "A resume takes no options")
     context = {"rows": rows, "form": form, "warning": warning, "default_secs": fleet.drain_timeout_secs}
-    return Page("bulk.html", context, form.status)
+    return Page("bulk.html", context, form.status, live=PULSE)
 
 
 ROUTES = [bulk]

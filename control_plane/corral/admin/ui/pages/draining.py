@@ -21,7 +21,7 @@ async def show(visit: Visit) -> Page:
 async def drain(visit: Visit, form: Form) -> Page | Redirect:
     fleet, worker_id = visit.fleet, visit.id_of("worker")
     options = form.convert({}, form.filled(*DRAIN_FIELDS), DrainOptions)
-    snapshot = await fleet.feed.current()
+    snapshot = await fleet.with_circuits()
     if (worker := snapshot.workers.get(worker_id)) and snapshot.drain_warning(worker):
         ask_to_confirm(form)
     if form.is_sound:
@@ -48,7 +48,7 @@ async def _page(visit: Visit, form: Form) -> Page:
     fleet, worker_id = visit.fleet, visit.id_of("worker")
     leases = await fleet.database.read(routers.leases, worker_id)
     open_jobs = await fleet.database.read(jobs.open_for_worker, worker_id)
-    snapshot = await fleet.feed.current()
+    snapshot = await fleet.with_circuits()
     worker = snapshot.workers.get(worker_id)
     if worker is None:
         return await removed_page(visit, worker_id)

@@ -9,7 +9,7 @@ import msgspec
 from corral.admin.fleets import exported
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
-from corral.admin.ui.visit import Page, Redirect, Visit
+from corral.admin.ui.visit import PULSE, Page, Redirect, Visit
 from corral.domain.specs import FILE_SOURCE
 from corral.fleet import applying
 from corral.fleet.applying import Application
@@ -55,7 +55,7 @@ def _fingerprint(diff: Diff) -> str:
 def _page(form: Form, diff: Diff | None) -> Page:
     # What is being edited is the operator's, so nothing on this page follows the fleet.
     context = {"form": form, "diff": diff, "fingerprint": diff and _fingerprint(diff)}
-    return Page("fleet.html", context, form.status, live="")
+    return Page("fleet.html", context, form.status, live=PULSE)
 
 
 ROUTES = [show, review]

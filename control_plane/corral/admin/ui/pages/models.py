@@ -1,10 +1,13 @@
 """Each model's topology, and its policies and aliases."""
 
+import msgspec
+
 from corral.admin.ui.forms import Form
 from corral.admin.ui.pages import workers
 from corral.admin.ui.pages.workers import Row
 from corral.admin.ui.routes import action, page
 from corral.admin.ui.visit import Page, Redirect, Visit, url
+from corral.domain.decoding import decode
 from corral.domain.snapshot import Model
 from corral.domain.specs import POLICY_NAMES, ROLES, ModelSettings, Role
 from corral.fleet import commands
@@ -13,7 +16,7 @@ from corral.fleet import commands
 @page("/models")
 async def listing(visit: Visit) -> Page:
     rows = {row.worker.id: row for row in await workers.all_rows(visit.fleet)}
-    snapshot = visit.fleet.feed.snapshot
+    snapshot = await visit.fleet.with_circuits()
     pictures = [(model, _stages(model, rows)) for model in snapshot.models.values()]
     return Page("models.html", {"pictures": pictures, "snapshot": snapshot})
 
@@ -33,6 +36,7 @@ async def configure(visit: Visit, form: Form) -> Page | Redirect:
     if form.is_sound:
         with form.catching():
             known = await visit.fleet.feed.current()
+            settings = _only_edits(form, settings, known.require_model(visit.query.get("id", "")).settings)
             await visit.fleet.run(
                 commands.configure_model, known, visit.query.get("id", ""), settings, visit.caller.name
             )
@@ -42,12 +46,22 @@ async def configure(visit: Visit, form: Form) -> Page | Redirect:
     return await _page(visit, form)
 
 
+def _only_edits(form: Form, wanted: ModelSettings, stored: ModelSettings) -> ModelSettings:
+    """What others have changed since the form was filled in stays."""
+    seen = decode(form["seen"].encode(), ModelSettings) if form["seen"] else stored
+    has_new_policy = any(wanted.policy_for(role) != seen.policy_for(role) for role in ROLES)
+    unseen = [alias for alias in stored.aliases if alias not in seen.aliases + wanted.aliases]
+    kept = [alias for alias in wanted.aliases if alias in stored.aliases or alias not in seen.aliases]
+    return ModelSettings(wanted.policy if has_new_policy else stored.policy, (*kept, *unseen))
+
+
 async def _page(visit: Visit, form: Form | None) -> Page:
     rows = {row.worker.id: row for row in await workers.all_rows(visit.fleet)}
-    snapshot = visit.fleet.feed.snapshot
+    snapshot = await visit.fleet.with_circuits()
     model = snapshot.require_model(visit.query.get("id", ""))
     settings = model.settings
-    form = form or Form.of(aliases="\n".join(settings.aliases), **{str(r): settings.policy_for(r) for r in ROLES})
+    policies = {str(role): settings.policy_for(role) for role in ROLES}
+    form = form or Form.of(aliases="\n".join(settings.aliases), seen=msgspec.json.encode(settings).decode(), **policies)
     context = {
         "model": model,
         "stages": _stages(model, rows),

@@ -42,6 +42,10 @@ async def edit(visit: Visit, form: Form) -> Page | Redirect:
         check_api_key(api_key, "The key")
     with form.catching():
         spec.normalized()
+    if spec.worker_type != seen.worker_type:
+        snapshot = await visit.fleet.with_circuits()
+        if (worker := snapshot.workers.get(worker_id)) and (warning := snapshot.drain_warning(worker)):
+            form.errors["worker_type"] = f"{warning}. To change its role, drain it first"
     if form.is_sound:
         with form.catching():
             await visit.fleet.run(commands.edit, worker_id, seen, spec, api_key, visit.caller.name)
