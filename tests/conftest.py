@@ -8,7 +8,10 @@ from corral.store.sealing import Sealer
 from tests.support.corral import ADMIN_KEY, FAST_PROBES, Corral, bearer
 from tests.support.grpc_engine import GrpcEngine
 from tests.support.http_engine import HttpEngine
+from tests.support.processes import Process
 from tests.support.servers import Postgres, Redis
+
+Process.forks = True
 
 
 @pytest.fixture

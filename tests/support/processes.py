@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support.forking import Fork
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -32,17 +33,18 @@ def run_corral(*arguments, env=None):
 
 
 class Process:
+    #: Set by the tests, and not by the benchmarks, which measure whole starts.
+    forks = False
+
     def __init__(self, command, env=None, *, cwd=ROOT, user=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            list(map(str, command)),
-            stdin=subprocess.DEVNULL,
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env=environment(env),
-            cwd=cwd,
-            user=user,
-        )
+        command = list(map(str, command))
+        # Libraries read some variables as they load, which a fork is too late for.
+        if self.forks and command[:2] == [*CORRAL, "serve"] and all(name.startswith("CORRAL_") for name in env or ()):
+            self.popen = Fork(command, environment(env), cwd, self._log.name)
+        else:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": subprocess.STDOUT}
+            self.popen = subprocess.Popen(command, **streams, env=environment(env), cwd=cwd, user=user)
         self.pid = self.popen.pid
 
     @property
