@@ -15,10 +15,16 @@ from tests.support.ports import HeldPort
 from tests.support.processes import Process, WorkerProcess
 from tests.support.programs import require_program
 from tests.support.reference import SMOLLM, user
-from tests.support.tool_samples import TOOLS
+from tests.support.smg import Smg
 
 QUESTION = user("What is the capital of France?")
 GREEDY = {"messages": QUESTION, "temperature": 0, "max_tokens": 20}
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
 ANSWER = "The capital of France is Paris."
 
 
@@ -78,19 +84,15 @@ def test_anthropics_client(real):
         assert (usage.input_tokens + usage.cache_read_input_tokens, usage.output_tokens) == (counted, 8) == (37, 8)
 
 
-def test_logprobs_and_a_schema_on_llama_cpp(engines):
-    served, schema = (
-        engines["llama.cpp"],
-        {
-            "type": "object",
-            "properties": {"city": {"enum": ["Paris"]}},
-            "required": ["city"],
-            "additionalProperties": False,
-        },
-    )
-    assert served.chat(**GREEDY, logprobs=True).choices[0].logprobs.content[0].token == "The"
-    wanted = {"format": {"type": "json_schema", "schema": schema}}
-    for message in served.both_messages(QUESTION, output_config=wanted, extra_body={"temperature": 0}):
+def test_logprobs_agree(engines):
+    own, other = (served.chat(**GREEDY, logprobs=True).choices[0].logprobs.content[:7] for served in engines.values())
+    assert [entry.token for entry in own] == [entry.token for entry in other]
+    assert [entry.logprob for entry in own] == pytest.approx([entry.logprob for entry in other], abs=0.02)
+
+
+def test_a_schema(real):
+    wanted = {"format": {"type": "json_schema", "schema": CITY}}
+    for message in real.both_messages(QUESTION, output_config=wanted, extra_body={"temperature": 0}):
         assert json.loads(message.content[0].text.strip("`json\n")) == {"city": "Paris"}
 
 
@@ -107,10 +109,30 @@ def test_loads_are_read(engines):
     assert (len(loads["loads"]), loads["failed"]) == (2, [])
 
 
-def test_what_the_own_worker_cannot_do_is_a_400_that_says_so(engines):
-    for fields, cause in [
-        ({"logprobs": True}, "return_logprob"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "json_schema"),
-    ]:
-        with pytest.raises(openai.BadRequestError, match=cause):
-            engines["own"].chat(**fields)
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "visit"}}])
+def test_the_own_worker_is_made_to_call_a_tool(engines, choice):
+    parameters = {"$ref": "#/$defs/City", "$defs": {"City": CITY}}
+    tools = [{"type": "function", "function": {"name": "visit", "parameters": parameters}}]
+    for answer in engines["own"].both_chats(QUESTION, tools=tools, tool_choice=choice, parallel_tool_calls=False):
+        (call,) = answer.choices[0].message.tool_calls
+        assert (call.function.name, call.function.arguments) == ("visit", '{"city": "Paris"}')
+
+
+def test_the_own_worker_refuses_a_bad_grammar_and_reports_its_cache(engines):
+    served = engines["own"]
+    with pytest.raises(openai.BadRequestError, match="regex is invalid"):
+        served.chat(extra_body={"regex": "("})
+    served.corral.ok("POST", "/flush_cache?model=own")
+    assert [answer.usage.prompt_tokens_details.cached_tokens for answer in served.both_chats(**GREEDY)] == [0, 32]
+
+
+def test_smg_serves_the_right_text_from_the_own_worker(engines, cleanup):
+    smg = Smg("--enable-igw")
+    cleanup.callback(smg.kill)
+    smg.post_worker(engines["own"].corral.get("/workers?model=own")["workers"][0]["url"])
+    smg.wait_models(["own"])
+    client = openai.OpenAI(base_url=f"{smg.url}/v1", api_key="unused", max_retries=0)
+    whole = client.chat.completions.create(model="own", n=2, **GREEDY)
+    assert [choice.message.content for choice in whole.choices] == [ANSWER] * 2
+    chunks = client.chat.completions.create(model="own", stream=True, **GREEDY)
+    assert "".join(choice.delta.content or "" for chunk in chunks for choice in chunk.choices) == ANSWER

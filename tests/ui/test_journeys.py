@@ -36,7 +36,7 @@ def test_sign_in_add_a_real_worker_and_chat(guarded, open_tab, tiny_model, clean
     assert tab.page.locator(".assistant .text").last.text_content() == expected["content"]
     tab.check_accessibility()
     tab.follow(worker.url)
-    tab.sees(re.compile(r"Device\s*cpu"))
+    tab.sees(re.compile(r"Device\s*cpu, with torch kernels"))
     tab.sees(re.compile(r"0%\s+of [\d,]+ tokens"))
 
 
@@ -179,7 +179,7 @@ def test_workers_are_searched_sorted_and_drained_and_resumed_together(guarded, t
 def test_a_spec_and_a_models_settings_are_edited(guarded, tab, grpc_engine):
     worker_id = guarded.add(grpc_engine().url, labels={"zone": "a"})
     tab.page.goto(f"/ui/workers/{worker_id}")
-    tab.sees(re.compile(r"cuda:1.*25%\s+of 4,000 tokens", re.DOTALL))
+    tab.sees(re.compile(r"25%\s+of 4,000 tokens.*cuda:1", re.DOTALL))
     tab.page.get_by_text("Edit the spec").click()
     tab.fill("Priority", "high")
     tab.fill("Labels", "zone=b")

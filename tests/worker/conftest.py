@@ -30,7 +30,7 @@ async def launch() -> AsyncIterator[Launcher]:
 def worker(roomy: Path) -> Iterator[WorkerProcess]:
     """One worker for a module's tests, which must leave it idle."""
     limits = ("--max-running-requests", "4", "--max-waiting-requests", "4", "--context-length", "500000")
-    process = WorkerProcess("--model", str(roomy), "--served-model-name", "tiny", *limits)
+    process = WorkerProcess("--model", str(roomy), "--served-model-name", "tiny", "--cache-mb", "1024", *limits)
     yield process
     process.close()
 

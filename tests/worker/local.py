@@ -68,9 +68,9 @@ def generate(
 
 
 def reference(model: Path | str) -> Any:
-    from transformers import LlamaForCausalLM
+    from transformers import AutoModelForCausalLM
 
-    return LlamaForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
 
 
 def reference_tokens(model: Any, prompt: list[int], count: int, **options: Any) -> list[int]:

@@ -9,7 +9,7 @@ import click
 from corral_worker.registration.addresses import control_plane_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXTRA_MODULES = ("torch", "numpy", "safetensors", "grpc_health")
+EXTRA_MODULES = ("torch", "numpy", "safetensors", "grpc_health", "llguidance")
 POSITIVE = click.IntRange(min=1)
 
 
@@ -40,7 +40,20 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
 @_option("--port", type=click.IntRange(0, 65535), default=50051, help="0 picks a free one.")
 @_option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @_option("--threads", type=POSITIVE, show_default="the available cores", help="CPU threads for the model.")
-@_option("--cache-mb", type=POSITIVE, default=1024, help="The size of the KV cache in MiB.")
+@_option(
+    "--kernels",
+    type=click.Choice(("auto", "triton", "torch"), case_sensitive=False),
+    default="auto",
+    help="auto is Triton on a GPU. On a CPU, triton runs in its slow interpreter.",
+)
+@_option("--disable-cuda-graphs", is_flag=True, help="Launch each decode's kernels one by one.")
+@_option("--cache-mb", type=POSITIVE, show_default="from free memory", help="The size of the KV cache in MiB.")
+@_option(
+    "--memory-share",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=1.0,
+    help="Without --cache-mb, this worker's part of a device that it shares.",
+)
 @_option(
     "--context-length",
     type=click.IntRange(min=2),

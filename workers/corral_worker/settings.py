@@ -11,7 +11,10 @@ class Settings:
     port: int
     device: str
     threads: int
-    cache_mb: int
+    kernels: str
+    disable_cuda_graphs: bool
+    cache_mb: int | None
+    memory_share: float
     context_length: int | None
     max_running_requests: int
     max_waiting_requests: int

@@ -34,6 +34,8 @@ class WorkerInfo(Struct):
     connection_mode: ConnectionMode | None
     runtime_type: str
     engine_version: str | None
+    device: str | None
+    kernels: str | None
     dp_size: int | None
     labels: dict[str, str]
     priority: int
@@ -112,6 +114,8 @@ def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
         connection_mode=worker.endpoint.address.mode or spec.connection_mode,
         runtime_type=facts.runtime_type if facts else spec.runtime_type,
         engine_version=facts.version if facts else None,
+        device=facts.device if facts else None,
+        kernels=facts.kernels if facts else None,
         dp_size=facts.dp_size if facts else None,
         labels=spec.labels,
         priority=spec.priority,

@@ -56,9 +56,9 @@ def serve(**settings: Any) -> None:
 @option("model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub name or a folder.")
 @option("topology", default="2", help="The number of local workers.")
 @option("devices", default="auto", help="Devices to deal out to them, such as cuda:0,cuda:1.")
-@option("cache_mb", default=2048, type=click.IntRange(min=1), help="KV cache for each device, in MiB.")
+@option("cache_mb", type=click.IntRange(min=1), help="KV cache for each device, in MiB.  [default: from free memory]")
 @settings_options
-def up(model: str, topology: str, devices: str, cache_mb: int, **settings: Any) -> None:
+def up(model: str, topology: str, devices: str, cache_mb: int | None, **settings: Any) -> None:
     """Run `serve` together with local workers."""
     from corral.app.local_workers import LocalPlan
     from corral.app.up import up

@@ -18,7 +18,7 @@ class LocalPlan:
     model: str
     count: int
     devices: tuple[str, ...]
-    cache_mb: int
+    cache_mb: int | None
 
     def arguments(self, index: int) -> list[str]:
         """One worker's share of the cores, the devices, and each device's cache memory."""
@@ -30,8 +30,11 @@ class LocalPlan:
             "--port": 0,
             "--device": assigned[index],
             "--threads": max(cores // self.count, 1),
-            "--cache-mb": max(self.cache_mb // assigned.count(assigned[index]), 1),
         }
+        sharing = assigned.count(assigned[index])
+        options |= (
+            {"--cache-mb": max(self.cache_mb // sharing, 1)} if self.cache_mb else {"--memory-share": 1 / sharing}
+        )
         return [f"{flag}={value}" for flag, value in options.items()]
 
 

@@ -62,6 +62,8 @@ class Facts(Struct, frozen=True):
     models: tuple[ServedModel, ...]
     #: The listed model that each id in the spec was found to stand for.
     bindings: dict[str, str] = {}
+    device: str | None = None
+    kernels: str | None = None
 
 
 class Traffic(Struct, frozen=True):

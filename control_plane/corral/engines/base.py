@@ -55,13 +55,14 @@ class KeyRefused(EngineError):
 class EngineInfo(Struct, frozen=True):
     models: tuple[EngineModel, ...]
     version: str | None = None
+    device: str | None = None
+    kernels: str | None = None
 
 
 @dataclass(frozen=True)
 class Vitals:
     """An engine's own account of its state. None is what it does not tell."""
 
-    device: str | None = None
     #: The share of its KV cache that is in use, from 0 to 1.
     kv_usage: float | None = None
     kv_tokens: int | None = None

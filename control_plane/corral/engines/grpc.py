@@ -95,11 +95,13 @@ class GrpcEngine(Engine):
 
     async def describe(self) -> EngineInfo:
         model = self.read_model(await self.ask("GetModelInfo"))
-        version = self.quote(self.read_version(await self.server_info()))
-        return EngineInfo((model,) if model.id else (), version or None)
+        server = await self.server_info()
+        said = [self.read_version(server), *map(_arguments(server).get, ("device", "kernels"))]
+        version, device, kernels = (self.quote(text) or None if isinstance(text, str) else None for text in said)
+        return EngineInfo((model,) if model.id else (), version, device, kernels)
 
     async def count_ranks(self) -> int | None:
-        return positive_int((await self._server_arguments()).get("dp_size"))
+        return positive_int(_arguments(await self.server_info()).get("dp_size"))
 
     async def read_loads(self) -> list[RankLoad]:
         with suppress(Unsupported):
@@ -108,10 +110,9 @@ class GrpcEngine(Engine):
         return []
 
     async def read_vitals(self) -> Vitals:
-        device, ranks = (await self._server_arguments()).get("device"), await self.read_loads()
+        ranks = await self.read_loads()
         capacity = sum(rank.max_total_num_tokens for rank in ranks)
         return Vitals(
-            device=self.quote(device) if isinstance(device, str) else None,
             kv_usage=sum(rank.num_used_tokens for rank in ranks) / capacity if capacity else None,
             kv_tokens=capacity or None,
             running=sum(rank.num_running_reqs for rank in ranks) if ranks else None,
@@ -199,9 +200,6 @@ class GrpcEngine(Engine):
         await asyncio.gather(*self._aborts)
         await self._channel.close()
 
-    async def _server_arguments(self) -> dict[str, Any]:
-        return dict(getattr(await self.server_info(), "server_args", {}))
-
     def _read_finish(self, complete: Any) -> Finish:
         reason = "stop" if complete.finish_reason == "stop_word" else complete.finish_reason
         if reason not in ("stop", "length"):
@@ -245,6 +243,10 @@ def constraint_field(sampling: Sampling, ebnf_name: str) -> dict[str, Any]:
 
 def seed_in(bits: int, sampling: Sampling) -> int | None:
     return None if sampling.seed is None else sampling.seed % (1 << bits)
+
+
+def _arguments(server_info: Any) -> dict[str, Any]:
+    return dict(getattr(server_info, "server_args", {}))
 
 
 def _logprobs(ids: Any, values: Any, given: Any) -> list[Logprob]:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
-from corral.engines.base import Vitals, positive_int
+from corral.engines.base import EngineInfo, Vitals, positive_int
 from corral.engines.generation import Generation
 from corral.engines.grpc import GrpcEngine, common_fields, constraint_field
 from corral.engines.http import HttpEngine, TokenRoutes
@@ -26,12 +26,13 @@ class SglangHttp(HttpEngine):
     async def count_ranks(self) -> int | None:
         return positive_int((await self._server_info()).get("dp_size"))
 
+    async def describe(self) -> EngineInfo:
+        info, device = await super().describe(), (await self._server_info()).get("device")
+        return EngineInfo(info.models, info.version, self.quote(str(device or "")) or None)
+
     async def read_vitals(self) -> Vitals:
-        info = await self._server_info()
-        device = self.quote(str(info.get("device") or "")) or None
-        return replace(
-            await super().read_vitals(), device=device, kv_tokens=positive_int(info.get("max_total_num_tokens"))
-        )
+        capacity = positive_int((await self._server_info()).get("max_total_num_tokens"))
+        return replace(await super().read_vitals(), kv_tokens=capacity)
 
     async def _server_info(self) -> dict[str, Any]:
         # Older releases have only the second route.

@@ -161,10 +161,12 @@ def _watched_alike(now: Worker, before: Worker) -> bool:
 
 def _is_current(worker: Worker, info: EngineInfo) -> bool:
     """Whether what is routed is what the spec and the engine's description call for."""
-    assert worker.facts
+    facts = worker.facts
+    assert facts
     routed = tuple(msgspec.structs.replace(model, tokenizer_hash=None) for model in worker.models)
-    wanted = serve_models(worker.spec, info.models, worker.facts.bindings)
-    return bool(routed) and (routed, worker.facts.version) == (wanted, info.version)
+    wanted = serve_models(worker.spec, info.models, facts.bindings)
+    is_same_engine = (facts.version, facts.device, facts.kernels) == (info.version, info.device, info.kernels)
+    return bool(routed) and routed == wanted and is_same_engine
 
 
 def _set_health(tx: Transaction, probed: Worker, error: str | None) -> None:

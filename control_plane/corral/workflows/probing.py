@@ -128,6 +128,8 @@ def activate(tx: Transaction, context: StepContext) -> Outcome:
         url=context.output("detect_connection", Connection).url,
         runtime_type=context.output("detect_backend", Backend).runtime_type,
         version=info.version,
+        device=info.device,
+        kernels=info.kernels,
         dp_size=context.output("expand_ranks", Ranks).dp_size if has_ranks else None,
         models=tuple(replace(model, tokenizer_hash=hashes.get(model.id)) for model in served),
         bindings=_bindings(context) | named,

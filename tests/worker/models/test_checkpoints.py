@@ -8,7 +8,11 @@ from tests.worker.local import copy_model, edit_json, load
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel; supported: LlamaForCausalLM"),
+        (
+            {"architectures": ["GPT2LMHeadModel"]},
+            "GPT2LMHeadModel; supported: LlamaForCausalLM, Qwen2ForCausalLM, Qwen3",
+        ),
+        ({"use_sliding_window": True}, "sliding-window"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling yarn; supported: default"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope scaling linear; supported: default"),
         ({"hidden_act": "gelu"}, "activation gelu; supported: silu"),

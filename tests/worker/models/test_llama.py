@@ -30,6 +30,19 @@ def assert_same_logits(model, expected_model, prompt):
 @pytest.mark.parametrize(
     "changes",
     [
+        {"model_type": "qwen2"},
+        {"model_type": "qwen3", "head_dim": 32},
+        {"model_type": "qwen3", "attention_bias": True, "tie_word_embeddings": True},
+        {
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 500.0,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 64,
+            }
+        },
         {},
         {"tie_word_embeddings": True},
         {"num_key_value_heads": 4},
@@ -40,10 +53,10 @@ def assert_same_logits(model, expected_model, prompt):
     ids=str,
 )
 def test_logits_match_transformers(tiny, tmp_path, changes):
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(1)
-    model = LlamaForCausalLM(LlamaConfig.from_pretrained(copy_model(tiny, tmp_path, **changes))).eval()
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(copy_model(tiny, tmp_path, **changes))).eval()
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide a mix-up
             parameter.data.uniform_(0.5, 1.5)

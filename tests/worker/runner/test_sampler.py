@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.overrides import TorchFunctionMode
 
 from corral_worker.runner.penalties import adjust_logits
 from corral_worker.runner.sampler import LIKELY_NUCLEUS, sample
@@ -15,10 +16,14 @@ from corral_worker.scheduler.sampling import Sampling
 PROBS = [0.1, 0.4, 0.2, 0.3]
 
 
+def tokens_of(logits, requests):
+    return [sampled.token for sampled in sample(logits, requests)]
+
+
 def frequencies(probs, sampling, draws=4000):
     random = Random(0)
     requests = [Request("r", [0], 1, sampling=sampling, random=random) for _ in range(draws)]
-    counts = Counter(sample(torch.tensor(probs).log().repeat(draws, 1), requests))
+    counts = Counter(tokens_of(torch.tensor(probs).log().repeat(draws, 1), requests))
     return [counts[token] / draws for token in range(len(probs))]
 
 
@@ -56,7 +61,7 @@ def test_a_wide_nucleus_is_kept_whole():
 def test_each_row_keeps_its_own_settings():
     rows = [Sampling(top_k=1), Sampling(temperature=0), Sampling(), Sampling(top_p=0.6), Sampling(min_p=0.4)]
     requests = [Request("r", [0], 1, sampling=row, random=Random(i)) for i, row in enumerate(rows * 100)]
-    tokens = sample(torch.tensor(PROBS).log().repeat(len(requests), 1), requests)
+    tokens = tokens_of(torch.tensor(PROBS).log().repeat(len(requests), 1), requests)
     assert [set(tokens[i::5]) for i in range(5)] == [{1}, {1}, {0, 1, 2, 3}, {1, 3}, {1, 2, 3}]
 
 
@@ -69,9 +74,42 @@ def test_each_row_keeps_its_own_settings():
     ],
 )
 def test_penalties(fields, expected):
-    logits = torch.tensor([4.0, -4.0, 4.0, 4.0])
-    adjust_logits(logits, Request("r", [0], 9, sampling=Sampling(**fields), output=[1, 2, 1]))
-    assert logits.tolist() == expected
+    logits = torch.tensor([[4.0, -4.0, 4.0, 4.0]] * 3)
+    plain, penalized = Request("r", [3], 9), Request("r", [0], 9, sampling=Sampling(**fields))
+    for token in (1, 2, 1):
+        plain.append(token)
+        penalized.append(token)
+    adjust_logits(logits, [plain, penalized, plain])
+    assert logits.tolist() == [[4, -4, 4, 4], expected, [4, -4, 4, 4]]
+
+
+def test_logprobs_are_the_models_own_whatever_is_then_chosen():
+    biased = Sampling(temperature=0, logit_bias={0: 100})
+    requests = [Request("r", [0], 1, sampling=biased, logprobs=count) for count in (2, None, 0)]
+    two, without, none = sample(torch.tensor([PROBS] * 3).log(), requests)
+    assert (two.token, math.exp(two.logprob), math.exp(none.logprob)) == pytest.approx((0, 0.1, 0.1))
+    assert {token: math.exp(value) for token, value in two.alternatives} == pytest.approx({1: 0.4, 3: 0.3})
+    assert (without.logprob, none.alternatives) == (None, [])
+
+
+def test_more_requests_take_no_more_ops_or_reads_of_the_device():
+    def reads(count):
+        sampling = Sampling(0.9, 0.9, 3, 0.01, 0.5, 0.5, 1.2, {1: -1})
+        requests = [Request("r", [0], 9, 9, frozenset({2}), sampling, logprobs=1) for _ in range(count)]
+        with Calls() as calls:
+            sample(torch.tensor([PROBS] * count).log(), requests)
+        return calls.names
+
+    assert "tolist" in reads(2) and reads(2) == reads(50)
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        self.names = []
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        self.names.append(function.__name__)
+        return function(*arguments, **options or {})
 
 
 def floats(low, high, **options):
@@ -95,5 +133,7 @@ VALID_SAMPLING = st.builds(
 @settings(max_examples=300, deadline=None)
 @given(VALID_SAMPLING, st.lists(st.integers(0, 4), max_size=5))
 def test_any_valid_settings_give_an_allowed_token(sampling, output):
-    request = Request("r", [1, 2], 9, 9, stop_tokens=frozenset({0, 4}), sampling=sampling, output=output)
-    assert sample(torch.tensor([[9.0, 30.0, -30.0, 0.0, 9.0]]), [request])[0] in (1, 2, 3)
+    request = Request(
+        "r", [1, 2], 9, 9, stop_tokens=frozenset({0, 4}), sampling=sampling, output=output, counts=Counter(output)
+    )
+    assert tokens_of(torch.tensor([[9.0, 30.0, -30.0, 0.0, 9.0]]), [request])[0] in (1, 2, 3)

@@ -32,6 +32,15 @@ def test_greedy_tokens_match_transformers_however_they_are_scheduled(tiny, expec
     assert bool(preempted) == ("preempted" in schedule)
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_cache_hits_change_no_token(tiny, expected, schedule):
+    prompts = [PROMPTS[5], PROMPTS[5], PROMPTS[5] + expected[5][:20]]
+    requests = [Request("r", prompt, 20, sampling=GREEDY) for prompt in prompts]
+    generate(tiny, requests, **SCHEDULES[schedule])
+    assert [request.output for request in requests] == [expected[5][:20], expected[5][:20], expected[5][20:]]
+    assert min(request.cached_tokens for request in requests[1:]) >= 64
+
+
 def test_a_seed_gives_the_same_tokens_however_they_are_scheduled(tiny):
     def outputs(seed, schedule):
         sampling = Sampling(top_k=5, frequency_penalty=0.5)

@@ -1,26 +1,48 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from corral_worker.cache.blocks import Block, Evicted
 from corral_worker.cache.pages import PAGE_SIZE, PagePool
-from corral_worker.scheduler.request import Request
+from corral_worker.scheduler.request import Request, Sampled
 from corral_worker.scheduler.scheduler import Scheduler
 
 POOL_PAGES = 5
 
 
 def run_on_paper(chunks, cache):
-    """Stand in for the model: store each token in its slot, and check the context that it would read."""
+    """Stand in for the model: a slot holds all the tokens up to its own, as keys depend on them all."""
     for chunk in chunks:
         end = chunk.start + len(chunk.tokens)
         slots = [(chunk.pages[at // PAGE_SIZE], at % PAGE_SIZE) for at in range(end)]
-        owned = [(chunk.request.id, token) for token in chunk.tokens]
-        cache.update(zip(slots[chunk.start :], owned, strict=True))
-        tokens = (chunk.request.prompt + chunk.request.output)[:end]
-        assert [cache[slot] for slot in slots] == [(chunk.request.id, token) for token in tokens]
-    return {chunk.request: chunk.request.length for chunk in chunks if chunk.samples}
+        tokens = (chunk.request.prompt + chunk.request.output)[: chunk.start] + chunk.tokens
+        prefixes = [tokens[: at + 1] for at in range(end)]
+        cache.update(zip(slots[chunk.start :], prefixes[chunk.start :], strict=True))
+        assert [cache[slot] for slot in slots] == prefixes
+    return {chunk.request: Sampled(chunk.request.length) for chunk in chunks if chunk.samples}
 
 
-@settings(max_examples=200, deadline=None)
+def follow(hashes, events):
+    for event in events:
+        if isinstance(event, Block):
+            assert event.hash not in hashes and event.parent in {None, *hashes}
+            hashes.add(event.hash)
+        elif isinstance(event, Evicted):
+            hashes.remove(event.hash)
+        else:
+            hashes.clear()
+    return hashes
+
+
+def finish(scheduler, *prompts):
+    requests = [Request("r", prompt, 1) for prompt in prompts]
+    for request in requests:
+        scheduler.add(request)
+    while chunks := scheduler.schedule():
+        scheduler.commit(chunks, {chunk.request: Sampled(0) for chunk in chunks})
+    return [request.cached_tokens for request in requests]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
 @given(
     # A prompt length, an output length, the step it arrives in, and the step it is aborted in.
     plans=st.lists(
@@ -29,12 +51,18 @@ def run_on_paper(chunks, cache):
     ),
     max_running=st.integers(1, 6),
     step_tokens=st.integers(1, 64),
+    # Where each prompt parts from the others, and the steps in which the cache is flushed.
+    forks=st.lists(st.integers(0, 60), min_size=8, max_size=8),
+    flushes=st.sets(st.integers(0, 60), max_size=2),
 )
-def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens):
+def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, forks, flushes):
     pool = PagePool(POOL_PAGES)
     scheduler = Scheduler(pool, max_running, step_tokens)
-    requests = {Request(str(i), list(range(plan[0])), plan[1]): plan[2:] for i, plan in enumerate(plans)}
-    aborted, cache = set(), {}
+    requests = {
+        Request(str(i), [99 + i if at == forks[i] else at for at in range(plan[0])], plan[1]): plan[2:]
+        for i, plan in enumerate(plans)
+    }
+    aborted, cache, announced = set(), {}, set()
 
     step = 0
     while step <= 20 or not scheduler.idle:
@@ -50,19 +78,23 @@ def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens):
             if abort == step >= arrival:  # in the middle of the step
                 scheduler.remove(request)
                 aborted.add(request)
+        if step in flushes:
+            pool.flush()
         updates = scheduler.commit(chunks, run_on_paper(chunks, cache))
         assert not aborted & {update.request for update in updates}
 
         held = [page for request in requests for page in request.pages]
-        assert len(held) == len(set(held)) == pool.used
+        assert len(set(held)) == pool.used
         assert set(held) <= set(range(POOL_PAGES))
+        announced = follow(announced, pool.take_events())
         step += 1
 
     for request in requests.keys() - aborted:
-        assert request.prompt + request.output == list(range(len(request.prompt) + request.max_new_tokens))
+        assert request.output == [len(request.prompt) + at for at in range(request.max_new_tokens)]
     everything = []
     assert pool.grow(everything, POOL_PAGES * PAGE_SIZE)
     assert sorted(everything) == list(range(POOL_PAGES))
+    assert follow(announced, pool.take_events()) == set()
 
 
 def test_a_long_prompt_does_not_stall_a_decode():
@@ -73,7 +105,7 @@ def test_a_long_prompt_does_not_stall_a_decode():
     for _ in range(5):
         chunks = scheduler.schedule()
         assert [(chunk.request, len(chunk.tokens)) for chunk in chunks] == [(short, 1), (long, 9)]
-        scheduler.commit(chunks, {short: 7})
+        scheduler.commit(chunks, {short: Sampled(7)})
 
 
 def test_released_pages_are_used_before_fresh_ones():
@@ -82,3 +114,16 @@ def test_released_pages_are_used_before_fresh_ones():
     pool.release(first)
     pool.grow(second, 4 * PAGE_SIZE)
     assert sorted(second) == [0, 1, 2, 3]
+
+
+def test_a_prefix_is_computed_once_even_for_requests_that_come_together():
+    scheduler = Scheduler(PagePool(20), max_running=4, step_tokens=500)
+    assert finish(scheduler, [1] * 40, [1] * 40, [1] * 20 + [2] * 20, [2] + [1] * 39) == [0, 32, 16, 0]
+    assert finish(scheduler, [1] * 32, [1] * 33) == [16, 32], "the last token is always computed"
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    scheduler = Scheduler(PagePool(6), max_running=1, step_tokens=500)
+    old, new = [1] * 33, [2] * 33
+    assert finish(scheduler, new, old, new, [3] * 33) == [0, 0, 32, 0]
+    assert [scheduler.uncached_tokens(Request("r", prompt, 1)) for prompt in (old, new)] == [17, 1]

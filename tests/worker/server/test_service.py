@@ -2,12 +2,15 @@ import asyncio
 import hashlib
 import io
 import math
+import re
 import zipfile
 
 import pytest
+import torch
 from grpc import StatusCode
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
+from tokenizers import Tokenizer
 
 from tests.worker.local import reference, reference_tokens
 from tests.worker.process import PROMPT, read_all, refusal, request
@@ -112,11 +115,12 @@ BAD_REQUESTS = [
     *(({name: value}, name) for name in ("frequency_penalty", "presence_penalty") for value in (3, math.nan)),
     *(({"repetition_penalty": value}, "repetition_penalty") for value in (0, math.nan, math.inf)),
     ({"top_k": -2}, "top_k"),
-    ({"n": 2}, "n above 1"),
-    *(({name: "x"}, name) for name in ("regex", "json_schema", "ebnf_grammar", "structural_tag")),
+    ({"n": 129}, "n is 129"),
+    *(({name: "("}, name) for name in ("regex", "json_schema", "ebnf_grammar", "structural_tag")),
+    ({"json_schema": '{"$ref": "#/$defs/absent"}'}, "json_schema"),
+    ({"regex": "a", "min_new_tokens": 1, "stop_token_ids": [67]}, "min_new_tokens"),
     ({"custom_params": {"a": 1}}, "custom_params"),
-    ({"return_logprob": True}, "return_logprob"),
-    ({"top_logprobs_num": 2}, "top_logprobs_num"),
+    ({"top_logprobs_num": -1}, "top_logprobs_num"),
     ({"token_ids_logprob": [1]}, "token_ids_logprob"),
     ({"logprob_start_len": 0}, "logprob_start_len"),
     ({"mm_inputs": {"items": [{}]}}, "mm_inputs"),
@@ -169,6 +173,93 @@ async def test_a_full_worker_reports_its_load_and_refuses_more(client):
     assert (info.active_requests, info.server_args["device"]) == (8, "cpu")
     for call in calls:
         call.cancel()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_each_choice_has_its_own_seed_and_they_share_the_prompt(client, stream):
+    fields = {"prompt": [7 + stream] * 40, "temperature": 2}
+    responses = await read_all(client.stub.Generate(request(n=3, sampling_seed=5, stream=stream, **fields)))
+    outputs, cached = [[], [], []], {}
+    for response in responses:
+        outputs[response.chunk.index] += response.chunk.token_ids
+        if response.HasField("complete"):
+            cached[response.complete.index] = response.complete.cached_tokens
+            outputs[response.complete.index] += [] if stream else response.complete.output_ids
+    assert outputs == [(await client.complete(request(sampling_seed=seed, **fields))).output_ids for seed in (5, 6, 7)]
+    assert cached == {0: 0, 1: 32, 2: 32}
+
+
+async def test_aborting_the_parent_stops_every_choice(client):
+    call = client.stub.Generate(request(request_id="parent", n=6, max_new_tokens=None))
+    await client.until_load(running=4, waiting=2)
+    await refusal(client.complete(request(n=3)), StatusCode.RESOURCE_EXHAUSTED)
+    assert await client.abort("parent")
+    assert (await client.load()).num_total_reqs == 0
+    await refusal(read_all(call), StatusCode.ABORTED)
+
+
+async def test_logprobs_match_transformers(client, tiny, expected):
+    found = (await client.complete(request(return_logprob=True, top_logprobs_num=3))).output_logprobs
+    best = reference(tiny)(torch.tensor([[*PROMPT, *expected[:-1]]])).logits[0, -8:].log_softmax(-1).topk(3)
+    assert found.token_ids == expected and [row.token_ids for row in found.top_logprobs] == best.indices.tolist()
+    assert list(found.token_logprobs) == pytest.approx(best.values[:, 0].tolist(), abs=1e-4)
+    assert list(found.top_logprobs[-1].values) == pytest.approx(best.values[-1].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"regex": "[a-cé]{3}-[0-9]"}, "[a-cé]{3}-[0-9]"),
+        ({"regex": "a{1,9}", "min_new_tokens": 20}, "a{9}"),
+        ({"ebnf_grammar": 'root ::= ("yes" | "no") "!"'}, "(yes|no)!"),
+        (
+            {"json_schema": '{"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 2}'},
+            r"\[(true|false), (true|false)\]",
+        ),
+    ],
+)
+async def test_a_constraint_holds_for_each_choice_beside_a_free_request(client, tiny, expected, fields, pattern):
+    constrained = read_all(client.stub.Generate(request(n=3, temperature=5, max_new_tokens=40, **fields)))
+    responses, free = await asyncio.gather(constrained, client.complete(request()))
+    tokenizer = Tokenizer.from_file(str(tiny / "tokenizer.json"))
+    assert free.output_ids == expected and len(responses) == 3
+    for response in responses:
+        assert re.fullmatch(pattern, tokenizer.decode(list(response.complete.output_ids)))
+        assert (response.complete.finish_reason, response.complete.matched_token_id) == ("stop", EOS)
+
+
+async def test_kv_events_follow_the_cache_from_a_snapshot_to_a_flush(client):
+    async def flush():
+        assert (await client.stub.FlushCache(common_pb2.FlushCacheRequest())).success
+
+    await flush()
+    await client.complete(request([9] * 33, max_new_tokens=1))
+    events = client.stub.SubscribeKvEvents(common_pb2.SubscribeKvEventsRequest())
+    snapshot = await events.read()
+    cleared, stored = snapshot.events
+    assert cleared.HasField("cleared") and not stored.stored.HasField("parent_block_hash")
+    assert [block.token_ids for block in stored.stored.blocks] == [[9] * 16] * 2 and snapshot.snapshot.blocks == 2
+
+    assert (await client.complete(request([9] * 16 + [8] * 17, max_new_tokens=1))).cached_tokens == 16
+    assert (await client.load()).cache_hit_rate > 0
+    await flush()
+    branch, end = await events.read(), await events.read()
+    assert branch.events[0].stored.parent_block_hash == stored.stored.blocks[0].block_hash
+    assert [block.token_ids for block in branch.events[0].stored.blocks] == [[8] * 16]
+    assert end.events[0].HasField("cleared")
+    assert [batch.sequence_number - snapshot.sequence_number for batch in (branch, end)] == [1, 2]
+    assert (await client.complete(request([9] * 33))).cached_tokens == 0
+    events.cancel()
+
+
+async def test_the_triton_path_serves_the_same_tokens_and_says_so(launch, tiny, expected):
+    client = await launch.healthy(
+        "--model", tiny, "--kernels", "triton", "--admin-key", "hidden", env={"TRITON_INTERPRET": "0"}
+    )
+    assert (await client.complete(request())).output_ids == expected
+    info = await client.stub.GetServerInfo(pb.GetServerInfoRequest())
+    assert info.server_args["kernels"] == "triton" and "hidden" not in str(info)
+    assert info.max_total_num_tokens == 64 * 2048, "by default, a CPU has room for a full batch and no more"
 
 
 async def test_model_info(client, roomy):

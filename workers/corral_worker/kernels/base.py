@@ -9,15 +9,20 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Batch:
-    """The new tokens of several sequences, laid end to end."""
+    """The new tokens of several sequences, laid end to end. The sequences that have just one come first."""
 
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens], each within its sequence
     slots: Tensor  # [tokens], where in the cache each one's key and value go
-    page_table: Tensor  # [sequences, most pages], padded with zeros
+    page_table: Tensor  # [sequences, most pages]; what lies past a sequence's last page means nothing
+    first_rows: Tensor  # [sequences + 1], where each one's tokens begin
+    logit_rows: Tensor  # the tokens that a next one is sampled after
     query_lengths: list[int]  # new tokens of each sequence
     context_lengths: list[int]  # all tokens of each sequence, the new ones included
-    logit_rows: Tensor  # the tokens that a next one is sampled after
+
+    @property
+    def decodes(self) -> int:
+        return self.query_lengths.count(1)
 
 
 class Rotation(NamedTuple):
@@ -25,6 +30,13 @@ class Rotation(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+
+
+class HeadNorm(NamedTuple):
+    """An RMSNorm of each query and key head, ahead of the rotation."""
+
+    weight: Tensor  # [heads + kv_heads, head_size]
+    eps: float
 
 
 PagedAttention = Callable[[Tensor, Tensor], Tensor]
@@ -39,7 +51,9 @@ class Kernels(Protocol):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the normalized sum."""
 
-    def rotate_and_store(self, qkv: Tensor, rotation: Rotation, cache: Tensor, slots: Tensor) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, norm: HeadNorm | None, rotation: Rotation, cache: Tensor, slots: Tensor
+    ) -> Tensor:
         """Store rotated keys and plain values at `slots`, and return the rotated queries.
 
         `qkv` is `[tokens, heads + 2 * kv_heads, head_size]`, and may be overwritten.

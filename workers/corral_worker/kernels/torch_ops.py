@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn import functional
 
-from corral_worker.kernels.base import Batch, PagedAttention, Rotation
+from corral_worker.kernels.base import Batch, HeadNorm, PagedAttention, Rotation
 from corral_worker.kernels.torch_attention import GatheredAttention
 
 
@@ -13,9 +13,15 @@ class TorchKernels:
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(residual.add_(x), weight.shape, weight, eps)
 
-    def rotate_and_store(self, qkv: Tensor, rotation: Rotation, cache: Tensor, slots: Tensor) -> Tensor:
+    def rotate_and_store(
+        self, qkv: Tensor, norm: HeadNorm | None, rotation: Rotation, cache: Tensor, slots: Tensor
+    ) -> Tensor:
         stored_heads = cache.shape[1]
         queries_and_keys = qkv[:, : -(stored_heads // 2)]
+        if norm:
+            queries_and_keys.copy_(
+                functional.rms_norm(queries_and_keys, qkv.shape[-1:], eps=norm.eps).mul_(norm.weight)
+            )
         swapped = queries_and_keys.roll(qkv.shape[-1] // 2, dims=-1)
         queries_and_keys.mul_(rotation.cos).addcmul_(swapped, rotation.sin)
         cache.index_copy_(0, slots, qkv[:, -stored_heads:])

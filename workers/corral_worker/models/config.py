@@ -1,16 +1,24 @@
 """What `config.json` and `generation_config.json` say about a model."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from corral_worker.errors import StartupError
-from corral_worker.models.files import read_json
 from corral_worker.scheduler.sampling import Sampling
 
-ARCHITECTURES = ("LlamaForCausalLM",)
+ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    factor: float
+    low_turns: float
+    high_turns: float
+    original_context: int
 
 
 @dataclass(frozen=True)
@@ -27,7 +35,10 @@ class ModelConfig:
     context_length: int
     norm_eps: float
     rope_theta: float
-    attention_bias: bool
+    rope_scaling: RopeScaling | None
+    qkv_bias: bool
+    output_bias: bool
+    head_norms: bool
     mlp_bias: bool
     tied_embeddings: bool
     dtype: str | None
@@ -37,25 +48,42 @@ class ModelConfig:
     sampling_defaults: Mapping[str, Any]
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} does not hold a JSON object")
+    return value
+
+
 def read_config(folder: Path) -> ModelConfig:
     config = read_json(folder / "config.json")
     generation_path = folder / "generation_config.json"
     generation = read_json(generation_path) if generation_path.exists() else {}
     try:
-        return _parse(config, generation)
+        return parse_config(config, generation)
     except KeyError as error:
         raise StartupError(f"{folder / 'config.json'} has no {error}") from error
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise StartupError(f"the configuration in {folder} is invalid: {error}") from error
 
 
-def _parse(config: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
+def parse_config(config: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     _require("architecture", architecture, ARCHITECTURES)
     _require("activation", config.get("hidden_act", "silu"), ("silu",))
     if config.get("quantization_config"):
         raise StartupError("unsupported quantized checkpoint; supported: float32, float16, bfloat16")
+    if config.get("use_sliding_window"):
+        raise StartupError("unsupported sliding-window attention; supported: full attention")
 
+    # Before transformers 5, `rope_theta` and `rope_scaling` stood where `rope_parameters` does.
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    is_qwen2 = architecture == "Qwen2ForCausalLM"
     heads = int(config["num_attention_heads"])
     vocab_size = int(config["vocab_size"])
     defaults = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
@@ -73,8 +101,11 @@ def _parse(config: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
         head_size=int(config.get("head_dim") or config["hidden_size"] // heads),
         context_length=int(config.get("max_position_embeddings", 2048)),
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
-        rope_theta=_rope_theta(config),
-        attention_bias=bool(config.get("attention_bias")),
+        rope_theta=float(rope.get("rope_theta") or config.get("rope_theta") or 10000),
+        rope_scaling=_rope_scaling(rope),
+        qkv_bias=is_qwen2 or bool(config.get("attention_bias")),
+        output_bias=not is_qwen2 and bool(config.get("attention_bias")),
+        head_norms=architecture == "Qwen3ForCausalLM",
         mlp_bias=bool(config.get("mlp_bias")),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         dtype=config.get("dtype") or config.get("torch_dtype"),
@@ -85,11 +116,13 @@ def _parse(config: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
     )
 
 
-def _rope_theta(config: dict[str, Any]) -> float:
-    # Before transformers 5, `rope_theta` and `rope_scaling` stood where `rope_parameters` does.
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    _require("rope scaling", rope.get("rope_type") or rope.get("type") or "default", ("default",))
-    return float(rope.get("rope_theta") or config.get("rope_theta") or 10000)
+def _rope_scaling(rope: dict[str, Any]) -> RopeScaling | None:
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    _require("rope scaling", kind, ("default", "llama3"))
+    if kind == "default":
+        return None
+    factor, low, high = (float(rope[name]) for name in ("factor", "low_freq_factor", "high_freq_factor"))
+    return RopeScaling(factor, low, high, int(rope["original_max_position_embeddings"]))
 
 
 def _require(what: str, value: str, supported: tuple[str, ...]) -> None:

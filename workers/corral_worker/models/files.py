@@ -1,15 +1,14 @@
 """Finds a model's files, in a folder, in the hub's cache or on the hub."""
 
-import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from corral_worker.errors import StartupError, describe
+from corral_worker.models.config import read_json
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +28,6 @@ METADATA_FILES = (
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise StartupError(f"{path} does not hold a JSON object")
-    return value
 
 
 def has_vocabulary(folder: Path) -> bool:

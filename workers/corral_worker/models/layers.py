@@ -1,43 +1,50 @@
 """Parts that architectures share."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from corral_worker.kernels.base import Rotation
-from corral_worker.models.weights import Weights
+from corral_worker.kernels.linear import Linear
+from corral_worker.models.config import ModelConfig, RopeScaling
 
 
-@dataclass(frozen=True)
-class Linear:
-    weight: Tensor
-    bias: Tensor | None = None
+class WeightSource(Protocol):
+    dtype: torch.dtype
+    device: torch.device
 
-    @classmethod
-    def load(cls, weights: Weights, prefix: str, inputs: int, outputs: Mapping[str, int], bias: bool) -> "Linear":
-        """Stack the projections named in `outputs`, which share an input, into one matrix product."""
-        matrices = [weights.take(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()]
-        if not bias:
-            return cls(torch.cat(matrices))
-        biases = [weights.take(f"{prefix}.{name}.bias", size) for name, size in outputs.items()]
-        return cls(torch.cat(matrices), torch.cat(biases))
+    def take(self, name: str, *shape: int) -> Tensor: ...
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+
+def load_linear(weights: WeightSource, prefix: str, inputs: int, outputs: Mapping[str, int], bias: bool) -> Linear:
+    """Stack the projections named in `outputs`, which share an input, into one matrix product."""
+    matrices = [weights.take(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()]
+    if not bias:
+        return Linear(torch.cat(matrices))
+    biases = [weights.take(f"{prefix}.{name}.bias", size) for name, size in outputs.items()]
+    return Linear(torch.cat(matrices), torch.cat(biases))
 
 
 class Rotary:
     """The angles of the rotary embedding, worked out once a step for all layers."""
 
-    def __init__(self, head_size: int, theta: float, dtype: torch.dtype, device: torch.device) -> None:
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device=device) / head_size
-        self._frequencies = 1.0 / theta**exponents
+    def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
+        exponents = torch.arange(0, config.head_size, 2, dtype=torch.float32, device=device) / config.head_size
+        frequencies = 1.0 / config.rope_theta**exponents
+        self._frequencies = _stretched(frequencies, config.rope_scaling) if config.rope_scaling else frequencies
         self._dtype = dtype
 
     def __call__(self, positions: Tensor) -> Rotation:
         angles = positions[:, None, None] * self._frequencies
         cos, sin = angles.cos().to(self._dtype), angles.sin().to(self._dtype)
         return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
+
+
+def _stretched(frequencies: Tensor, scaling: RopeScaling) -> Tensor:
+    """Llama 3 slows the waves that turn only a few times over its first context, and keeps the fast ones."""
+    turns = frequencies * scaling.original_context / (2 * math.pi)
+    kept = ((turns - scaling.low_turns) / (scaling.high_turns - scaling.low_turns)).clamp(0, 1)
+    return frequencies * (kept + (1 - kept) / scaling.factor)

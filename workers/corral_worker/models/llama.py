@@ -1,45 +1,52 @@
-"""The Llama architecture, over a flat batch of tokens and a paged cache."""
+"""Llama, over a flat batch of tokens and a paged cache. Qwen2 and Qwen3 differ only in biases and norms."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from corral_worker.kernels.base import Batch, Kernels, PagedAttention, Rotation
+from corral_worker.kernels.base import Batch, HeadNorm, Kernels, PagedAttention, Rotation
+from corral_worker.kernels.linear import Linear
 from corral_worker.models.config import ModelConfig
-from corral_worker.models.layers import Linear, Rotary
-from corral_worker.models.weights import Weights
+from corral_worker.models.layers import Rotary, WeightSource, load_linear
 
 
 class Attention:
-    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightSource, prefix: str, kernels: Kernels) -> None:
         self._kernels = kernels
         self._head_size = config.head_size
-        hidden, bias = config.hidden_size, config.attention_bias
+        hidden = config.hidden_size
         q_size, kv_size = config.heads * config.head_size, config.kv_heads * config.head_size
         sizes = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
-        self._qkv = Linear.load(weights, prefix, hidden, sizes, bias)
-        self._out = Linear.load(weights, prefix, q_size, {"o_proj": hidden}, bias)
+        self._qkv = load_linear(weights, prefix, hidden, sizes, config.qkv_bias)
+        self._out = load_linear(weights, prefix, q_size, {"o_proj": hidden}, config.output_bias)
+        self._norm = None
+        if config.head_norms:
+            counts = {"q_norm": config.heads, "k_norm": config.kv_heads}
+            rows = [
+                weights.take(f"{prefix}.{name}.weight", config.head_size).expand(n, -1) for name, n in counts.items()
+            ]
+            self._norm = HeadNorm(torch.cat(rows), config.norm_eps)
 
     def __call__(self, x: Tensor, cache: Tensor, slots: Tensor, rotation: Rotation, attend: PagedAttention) -> Tensor:
         qkv = self._qkv(x).view(len(x), -1, self._head_size)
-        queries = self._kernels.rotate_and_store(qkv, rotation, cache, slots)
+        queries = self._kernels.rotate_and_store(qkv, self._norm, rotation, cache, slots)
         return self._out(attend(queries, cache).flatten(1))
 
 
 class FeedForward:
-    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightSource, prefix: str, kernels: Kernels) -> None:
         self._kernels = kernels
         hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self._gate_up = Linear.load(weights, prefix, hidden, {"gate_proj": inner, "up_proj": inner}, bias)
-        self._down = Linear.load(weights, prefix, inner, {"down_proj": hidden}, bias)
+        self._gate_up = load_linear(weights, prefix, hidden, {"gate_proj": inner, "up_proj": inner}, bias)
+        self._down = load_linear(weights, prefix, inner, {"down_proj": hidden}, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._kernels.silu_and_multiply(self._gate_up(x)))
 
 
 class Layer:
-    def __init__(self, config: ModelConfig, weights: Weights, prefix: str, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightSource, prefix: str, kernels: Kernels) -> None:
         self.attention_norm = weights.take(f"{prefix}.input_layernorm.weight", config.hidden_size)
         self.attention = Attention(config, weights, f"{prefix}.self_attn", kernels)
         self.feed_forward_norm = weights.take(f"{prefix}.post_attention_layernorm.weight", config.hidden_size)
@@ -47,10 +54,10 @@ class Layer:
 
 
 class Llama:
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, config: ModelConfig, weights: WeightSource, kernels: Kernels) -> None:
         self._kernels = kernels
         self._eps = config.norm_eps
-        self._rotary = Rotary(config.head_size, config.rope_theta, weights.dtype, weights.device)
+        self._rotary = Rotary(config, weights.dtype, weights.device)
         table_shape = (config.vocab_size, config.hidden_size)
         self._embeddings = weights.take("model.embed_tokens.weight", *table_shape)
         self._layers = [Layer(config, weights, f"model.layers.{i}", kernels) for i in range(config.layers)]

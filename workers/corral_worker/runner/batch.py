@@ -1,7 +1,9 @@
 """Lays a step's chunks out as tensors."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
+import numpy as np
 import torch
 
 from corral_worker.cache.pages import PAGE_SIZE
@@ -9,30 +11,37 @@ from corral_worker.kernels.base import Batch
 from corral_worker.scheduler.request import Chunk
 
 
+def decodes_first(chunks: Sequence[Chunk]) -> list[Chunk]:
+    return sorted(chunks, key=lambda chunk: len(chunk.tokens) > 1)
+
+
 def build_batch(chunks: Sequence[Chunk], device: torch.device) -> Batch:
+    """The chunks must have their decodes first."""
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
     logit_rows: list[int] = []
-    for chunk in chunks:
+    page_table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int64)
+    for row, chunk in zip(page_table, chunks, strict=True):
         span = range(chunk.start, chunk.start + len(chunk.tokens))
         tokens += chunk.tokens
         positions += span
         slots += (chunk.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in span)
+        row[: len(chunk.pages)] = chunk.pages
         if chunk.samples:
             logit_rows.append(len(tokens) - 1)
-    most_pages = max(len(chunk.pages) for chunk in chunks)
-    page_table = [chunk.pages + [0] * (most_pages - len(chunk.pages)) for chunk in chunks]
+    query_lengths = [len(chunk.tokens) for chunk in chunks]
 
     def tensor(values: object) -> torch.Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=device)
+        return torch.from_numpy(np.asarray(values, np.int64)).to(device, non_blocking=True)
 
     return Batch(
         tokens=tensor(tokens),
         positions=tensor(positions),
         slots=tensor(slots),
         page_table=tensor(page_table),
-        query_lengths=[len(chunk.tokens) for chunk in chunks],
-        context_lengths=[chunk.start + len(chunk.tokens) for chunk in chunks],
+        first_rows=tensor([0, *accumulate(query_lengths)]),
         logit_rows=tensor(logit_rows),
+        query_lengths=query_lengths,
+        context_lengths=[chunk.start + len(chunk.tokens) for chunk in chunks],
     )

@@ -1,10 +1,14 @@
-"""Where the model runs, and in which precision."""
+"""Where the model runs, in which precision, and with which kernels."""
 
+import os
 import re
+from importlib.util import find_spec
 
 import torch
 
 from corral_worker.errors import StartupError
+from corral_worker.kernels.base import Kernels
+from corral_worker.kernels.torch_ops import TorchKernels
 
 
 def choose_device(name: str) -> torch.device:
@@ -24,6 +28,17 @@ def choose_device(name: str) -> torch.device:
 def choose_dtype(device: torch.device, checkpoint_dtype: str | None) -> torch.dtype:
     if device.type == "cpu":
         return torch.float32
-    if checkpoint_dtype == "bfloat16":
-        return torch.bfloat16
-    return torch.float16 if checkpoint_dtype == "float16" else torch.float32
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 and checkpoint_dtype != "float16" else torch.float16
+
+
+def choose_kernels(name: str, device: torch.device) -> Kernels:
+    if name == "torch" or (name == "auto" and device.type == "cpu"):
+        return TorchKernels()
+    if find_spec("triton") is None:
+        raise StartupError("Triton is not installed; install it, or pass --kernels torch")
+    if device.type == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # read as Triton loads
+    from corral_worker.kernels.triton_ops import TritonKernels
+
+    return TritonKernels()

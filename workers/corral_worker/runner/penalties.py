@@ -1,7 +1,10 @@
-"""Changes to a request's logits that come before the choice of a token."""
+"""Changes to the logits that come before the choice of a token. Each takes a few ops, however many rows want it."""
 
 import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,22 +14,37 @@ from corral_worker.scheduler.request import Request
 LOGIT_LIMIT = 1e30
 
 
-def adjust_logits(logits: Tensor, request: Request) -> None:
-    """Change one row in place. The repetition penalty counts the prompt; the other two don't."""
-    sampling = request.sampling
+def adjust_logits(logits: Tensor, requests: Sequence[Request]) -> None:
+    """In place. The repetition penalty counts the prompt; the other two don't."""
+    rows = list(enumerate(requests))
+    if seen := {i: r.prompt_vocabulary.union(r.counts) for i, r in rows if r.sampling.repetition_penalty != 1}:
+        at = _places(logits, seen)
+        scores, penalty = logits[at], _values(logits, [[r.sampling.repetition_penalty for r in requests]])[at[0]]
+        logits[at] = torch.where(scores > 0, scores / penalty, scores * penalty).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
+    if counted := {i: r.counts for i, r in rows if r.sampling.frequency_penalty or r.sampling.presence_penalty}:
+        at = _places(logits, counted)
+        frequency = _values(logits, [[r.sampling.frequency_penalty for r in requests]])[at[0]]
+        presence = _values(logits, [[r.sampling.presence_penalty for r in requests]])[at[0]]
+        logits[at] -= _values(logits, (counts.values() for counts in counted.values())) * frequency + presence
+    if biased := {i: r.sampling.logit_bias for i, r in rows if r.sampling.logit_bias}:
+        biases = _values(logits, (bias.values() for bias in biased.values()))
+        logits[_places(logits, biased)] += biases.clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
+    if early := {
+        i: r.stop_tokens for i, r in rows if len(r.output) < r.min_new_tokens and not (r.guide and r.guide.is_done)
+    }:
+        logits[_places(logits, early)] = -math.inf
+    if masks := {i: r.guide.allowed() for i, r in rows if r.guide}:
+        packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8).to(logits.device)
+        bits = packed.view(len(masks), -1, 1) >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
+        logits[list(masks)] = logits[list(masks)].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
 
-    def ids(tokens: list[int]) -> Tensor:
-        return torch.tensor(tokens, dtype=torch.int64, device=logits.device)
 
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = ids(list({*request.prompt, *request.output}))
-        scores = logits[seen]
-        scores = torch.where(scores > 0, scores / penalty, scores * penalty)
-        logits[seen] = scores.clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
-    if sampling.frequency_penalty or sampling.presence_penalty:
-        counts = ids(request.output).bincount(minlength=len(logits))
-        logits -= counts * sampling.frequency_penalty + (counts > 0) * sampling.presence_penalty
-    if bias := sampling.logit_bias:
-        logits[ids(list(bias))] += logits.new_tensor(list(bias.values())).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
-    if len(request.output) < request.min_new_tokens:
-        logits[ids(list(request.stop_tokens))] = -math.inf
+def _places(logits: Tensor, tokens: Mapping[int, Collection[int]]) -> tuple[Tensor, Tensor]:
+    rows = np.repeat(list(tokens), list(map(len, tokens.values())))
+    both = torch.from_numpy(np.stack([rows, np.fromiter(chain.from_iterable(tokens.values()), np.int64)]))
+    both = both.to(logits.device)
+    return both[0], both[1]
+
+
+def _values(logits: Tensor, rows: Iterable[Iterable[float]]) -> Tensor:
+    return torch.from_numpy(np.fromiter(chain.from_iterable(rows), np.float32)).to(logits.device)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from corral_worker.runner.penalties import adjust_logits
-from corral_worker.scheduler.request import Request
+from corral_worker.scheduler.request import Request, Sampled
 from corral_worker.scheduler.sampling import Sampling
 
 GREEDY_BELOW = 1e-5
@@ -14,16 +14,45 @@ GREEDY_BELOW = 1e-5
 LIKELY_NUCLEUS = 512
 
 
-def sample(logits: Tensor, requests: Sequence[Request]) -> list[int | None]:
-    """One token a row, or `None` for a row that is not finite. Overwrites `logits`."""
-    finite: list[bool] = logits.sum(dim=-1).isfinite().tolist()
-    for row, request in zip(logits, requests, strict=True):
-        adjust_logits(row, request)
-    tokens = logits.argmax(dim=-1)
-    drawn = [i for i, r in enumerate(requests) if finite[i] and r.sampling.temperature >= GREEDY_BELOW]
-    if drawn:
-        tokens[drawn] = _draw(logits[drawn], [requests[i] for i in drawn])
-    return [token if ok else None for token, ok in zip(tokens.tolist(), finite, strict=True)]
+def sample(logits: Tensor, requests: Sequence[Request]) -> list[Sampled | None]:
+    """One token a row, or `None` for a row that has none to give. Overwrites `logits`.
+
+    The device is waited for a few times a batch, never for each request.
+    """
+    is_sound = logits.sum(dim=-1).isfinite()
+    scored = [i for i, request in enumerate(requests) if request.logprobs is not None]
+    # Logprobs are the model's own, before any penalty, constraint or temperature.
+    logprobs = logits[scored].log_softmax(dim=-1) if scored else None
+    adjust_logits(logits, requests)
+    best, tokens = logits.max(dim=-1)
+    is_sound &= best.isfinite()
+    if drawn := [i for i, request in enumerate(requests) if request.sampling.temperature >= GREEDY_BELOW]:
+        rows = logits[drawn].masked_fill_(~is_sound[drawn, None], 0)
+        tokens[drawn] = _draw(rows, [requests[i] for i in drawn])
+
+    chosen = [Sampled(token) if token >= 0 else None for token in tokens.masked_fill(~is_sound, -1).tolist()]
+    if logprobs is not None:
+        counts = [requests[i].logprobs or 0 for i in scored]
+        for i, with_logprobs in zip(scored, _score(logprobs, tokens[scored], counts), strict=True):
+            chosen[i] = with_logprobs if chosen[i] else None
+    return [_followed(request, sampled) for request, sampled in zip(requests, chosen, strict=True)]
+
+
+def _score(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> list[Sampled]:
+    own, best = logprobs.gather(1, tokens[:, None])[:, 0], logprobs.topk(min(max(counts), logprobs.shape[1]))
+    rows = zip(tokens.tolist(), own.tolist(), best.indices.tolist(), best.values.tolist(), counts, strict=True)
+    return [
+        Sampled(token, value, list(zip(ids, values, strict=True))[:count]) for token, value, ids, values, count in rows
+    ]
+
+
+def _followed(request: Request, sampled: Sampled | None) -> Sampled | None:
+    if request.guide is None or sampled is None:
+        return sampled
+    if sampled.token not in request.stop_tokens:
+        request.guide.advance(sampled.token)
+    # A grammar that has failed allows only the end, which must not pass for a true one.
+    return None if request.guide.error else sampled
 
 
 def _draw(logits: Tensor, requests: Sequence[Request]) -> Tensor:

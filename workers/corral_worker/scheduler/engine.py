@@ -7,11 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from corral_worker.cache.blocks import CacheEvent
 from corral_worker.cache.pages import PAGE_SIZE
-from corral_worker.scheduler.request import Chunk, Request, Update
+from corral_worker.scheduler.request import Chunk, Request, Sampled, Update
 from corral_worker.scheduler.scheduler import Scheduler
 
-RunStep = Callable[[Sequence[Chunk]], Mapping[Request, int | None]]
+RunStep = Callable[[Sequence[Chunk]], Mapping[Request, Sampled | None]]
 THROUGHPUT_WINDOW_SECS = 5.0
 
 
@@ -20,15 +21,16 @@ class Load:
     running: int
     waiting: int
     preempted: int  # among the waiting
-    waiting_tokens: int
-    used_tokens: int  # in whole pages
+    waiting_tokens: int  # that are not in the prefix cache
+    used_tokens: int  # in whole pages, that requests hold
+    cache_hit_rate: float  # of all prompt tokens so far
     tokens_per_sec: float
 
 
 class Engine:
-    """One thread steps it; any thread may call `add`, `abort` and `load`.
+    """One thread steps it; any thread may call the other methods.
 
-    The lock is never held while the model runs, so those three return at once.
+    The lock is never held while the model runs, so those return at once.
     """
 
     def __init__(self, scheduler: Scheduler, run_step: RunStep) -> None:
@@ -37,14 +39,24 @@ class Engine:
         self._lock = threading.Condition()
         self._recent_steps: deque[tuple[float, int]] = deque()  # when, and tokens generated
 
-    def add(self, request: Request) -> None:
+    def add(self, *requests: Request) -> None:
         with self._lock:
-            self._scheduler.add(request)
+            for request in requests:
+                self._scheduler.add(request)
             self._lock.notify()
 
-    def abort(self, request: Request) -> None:
+    def abort(self, *requests: Request) -> None:
         with self._lock:
-            self._scheduler.remove(request)
+            for request in requests:
+                self._scheduler.remove(request)
+
+    def flush_cache(self) -> None:
+        with self._lock:
+            self._scheduler.pool.flush()
+
+    def take_cache_events(self) -> list[CacheEvent]:
+        with self._lock:
+            return self._scheduler.pool.take_events()
 
     def load(self) -> Load:
         with self._lock:
@@ -53,8 +65,9 @@ class Engine:
             return Load(
                 running=len(self._scheduler.running),
                 waiting=len(waiting),
-                preempted=sum(bool(request.output) for request in waiting),
-                waiting_tokens=sum(request.length for request in waiting),
+                preempted=sum(request.was_admitted for request in waiting),
+                waiting_tokens=sum(map(self._scheduler.uncached_tokens, waiting)),
+                cache_hit_rate=self._scheduler.cached_tokens / max(self._scheduler.prompt_tokens, 1),
                 used_tokens=self._scheduler.pool.used * PAGE_SIZE,
                 tokens_per_sec=sum(tokens for _, tokens in self._recent_steps) / THROUGHPUT_WINDOW_SECS,
             )
@@ -73,8 +86,7 @@ class Engine:
 
     def run(self, publish: Callable[[list[Update]], object]) -> NoReturn:
         while True:
-            if updates := self.step():
-                publish(updates)
+            publish(self.step())
 
     def _forget_old_steps(self) -> None:
         horizon = time.monotonic() - THROUGHPUT_WINDOW_SECS

@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from corral_worker.cache.pages import PagePool
-from corral_worker.scheduler.request import Chunk, Request, Update
+from corral_worker.cache.blocks import Block
+from corral_worker.cache.pages import PAGE_SIZE, PagePool
+from corral_worker.scheduler.request import Chunk, Request, Sampled, Update
 
 
 class Scheduler:
@@ -20,6 +21,7 @@ class Scheduler:
         self.step_tokens = step_tokens
         self.running: list[Request] = []  # oldest first
         self.waiting: deque[Request] = deque()
+        self.prompt_tokens = self.cached_tokens = 0  # of all that were ever admitted
 
     @property
     def idle(self) -> bool:
@@ -40,18 +42,18 @@ class Scheduler:
         """Plan a step. Only the youngest request can be mid-prompt, so a long prompt stalls no decode."""
         chunks: list[Chunk] = []
         budget = self.step_tokens
-        while budget and (len(chunks) < len(self.running) or self._admit()):
+        while budget and (len(chunks) < len(self.running) or self._admit(chunks)):
             request = self.running[len(chunks)]
             if not self.pool.grow(request.pages, request.length):
                 self._preempt_youngest()
                 continue
-            tokens = request.next_tokens(budget)
+            tokens = request.tokens(request.computed, budget)
             samples = request.computed + len(tokens) == request.length
             chunks.append(Chunk(request, tokens, request.computed, request.pages.copy(), samples))
             budget -= len(tokens)
         return chunks
 
-    def commit(self, chunks: Sequence[Chunk], sampled: Mapping[Request, int | None]) -> list[Update]:
+    def commit(self, chunks: Sequence[Chunk], sampled: Mapping[Request, Sampled | None]) -> list[Update]:
         """Record a step that has run. `None` in place of a token fails that request."""
         updates = []
         running = set(self.running)
@@ -60,26 +62,54 @@ class Scheduler:
             if request not in running:  # aborted meanwhile
                 continue
             request.computed += len(chunk.tokens)
+            token = sampled[request] if chunk.samples else None
+            finish = request.append(token.token) if token else "error" if chunk.samples else None
+            if finish != "error":
+                self._store_filled_pages(request, chunk.start)
+            if finish:
+                self.remove(request)
             if chunk.samples:
-                token = sampled[request]
-                finish = "error" if token is None else request.append(token)
-                if finish:
-                    self.remove(request)
                 updates.append(Update(request, token, finish))
         return updates
 
-    def _admit(self) -> bool:
+    def uncached_tokens(self, request: Request) -> int:
+        return request.length - len(self.pool.find(request.blocks())) * PAGE_SIZE
+
+    def _admit(self, planned: Sequence[Chunk]) -> bool:
         if not self.waiting or len(self.running) >= self.max_running:
             return False
-        # Pages for the whole prompt at once, so that no prefill is begun that cannot end.
-        if not self.pool.grow(self.waiting[0].pages, self.waiting[0].length):
+        request = self.waiting[0]
+        blocks = request.blocks()
+        pages = self.pool.find(blocks)
+        found = len(pages)
+        # What this step computes, as for the first of several choices, is in the cache by the next.
+        if found < len(blocks) and any(_computes(chunk, found, blocks[found]) for chunk in planned):
             return False
+        self.pool.share(pages)
+        # Pages for the whole prompt at once, so that no prefill is begun that cannot end.
+        if not self.pool.grow(pages, request.length):
+            self.pool.release(pages)
+            return False
+        request.pages, request.computed = pages, found * PAGE_SIZE
+        if not request.was_admitted:
+            request.was_admitted, request.cached_tokens = True, request.computed
+            self.prompt_tokens += len(request.prompt)
+            self.cached_tokens += request.computed
         self.running.append(self.waiting.popleft())
         return True
 
+    def _store_filled_pages(self, request: Request, start: int) -> None:
+        for number in range(start // PAGE_SIZE, request.computed // PAGE_SIZE):
+            blocks = request.blocks()
+            self.pool.store(blocks[number], blocks[number - 1] if number else None, request.pages[number])
+
     def _preempt_youngest(self) -> None:
-        """It keeps its output, and recomputes its keys and values when it is admitted again."""
+        """It keeps its output, and when it is admitted again recomputes the pages that were evicted meanwhile."""
         request = self.running.pop()
         self.pool.release(request.pages)
         request.computed = 0
         self.waiting.appendleft(request)
+
+
+def _computes(chunk: Chunk, number: int, block: Block) -> bool:
+    return chunk.start < (number + 1) * PAGE_SIZE and chunk.request.blocks()[number : number + 1] == [block]

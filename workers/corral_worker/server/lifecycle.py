@@ -54,7 +54,7 @@ async def serve(settings: Settings) -> None:
         joining.add_done_callback(events.put_nowait)
 
     log.info("loading %s", settings.model)
-    arguments = (settings, loop, events, streams)
+    arguments = (settings, loop, events, streams, service)
     threading.Thread(target=_run_engine, args=arguments, name="engine", daemon=True).start()
     try:
         while not isinstance(event := await events.get(), signal.Signals):
@@ -82,7 +82,11 @@ async def serve(settings: Settings) -> None:
 
 
 def _run_engine(
-    settings: Settings, loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event], streams: Streams
+    settings: Settings,
+    loop: asyncio.AbstractEventLoop,
+    events: asyncio.Queue[Event],
+    streams: Streams,
+    service: SchedulerService,
 ) -> None:
     """All torch work is on this one thread, so there is one OpenMP pool and the event loop stays free."""
     try:
@@ -90,7 +94,7 @@ def _run_engine(
 
         model = load_model(settings)
         loop.call_soon_threadsafe(events.put_nowait, model)
-        model.engine.run(lambda updates: loop.call_soon_threadsafe(streams.deliver, updates))
+        model.engine.run(lambda updates: loop.call_soon_threadsafe(service.after_step, model, updates))
     except BaseException as error:
         loop.call_soon_threadsafe(events.put_nowait, error)
         # While draining, `serve` reads no more events.
@@ -133,10 +137,11 @@ def _failure(error: BaseException) -> str:
 
 def _log_ready(settings: Settings, model: LoadedModel) -> None:
     log.info(
-        "serving %s on %s in %s: threads %d, context %d tokens, KV cache %d tokens",
+        "serving %s on %s in %s with %s kernels: threads %d, context %d tokens, KV cache %d tokens",
         settings.served_model_name,
         model.device,
         model.dtype,
+        model.kernels,
         settings.threads,
         model.context_length,
         model.cache_tokens,

@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 from corral_worker.models.config import ModelConfig
 from corral_worker.scheduler.engine import Engine
+from corral_worker.server.grammars import Grammars
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,7 @@ class LoadedModel:
 
     engine: Engine
     config: ModelConfig
+    grammars: Grammars
     path: str  # a hub name or an absolute folder
     tokenizer_archive: bytes | None
     context_length: int

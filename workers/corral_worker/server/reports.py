@@ -44,7 +44,12 @@ def server_info(settings: Settings, model: LoadedModel, started: datetime) -> pb
         max_total_num_tokens=model.cache_tokens,
         tokenspeed_version=VERSION,
     )
-    info.server_args.update(asdict(settings) | {"device": model.device, "context_length": model.context_length})
+    chosen: dict[str, str | int] = {
+        "device": model.device,
+        "kernels": model.kernels,
+        "context_length": model.context_length,
+    }
+    info.server_args.update({name: value for name, value in asdict(settings).items() if name != "admin_key"} | chosen)
     info.scheduler_info.update({"page_size": PAGE_SIZE, "kernels": model.kernels})
     info.start_time.FromDatetime(started)
     return info
@@ -64,6 +69,7 @@ def loads(settings: Settings, model: LoadedModel) -> pb.GetLoadsResponse:
         max_running_requests=settings.max_running_requests,
         token_usage=usage,
         active_token_usage=usage,
+        cache_hit_rate=load.cache_hit_rate,
         gen_throughput=load.tokens_per_sec,
         utilization=load.running / settings.max_running_requests,
         memory=pb.MemoryMetrics(

@@ -1,4 +1,4 @@
-"""Checks a `GenerateRequest` and turns it into the engine's request."""
+"""Checks a `GenerateRequest` and turns it into the engine's requests, one for each choice."""
 
 from collections.abc import Collection, Mapping
 from random import Random
@@ -9,7 +9,10 @@ from corral_worker.errors import InvalidRequest
 from corral_worker.models.config import ModelConfig
 from corral_worker.scheduler.request import Request
 from corral_worker.scheduler.sampling import Sampling
+from corral_worker.server.model import LoadedModel
 
+MOST_CHOICES = 128
+MOST_ALTERNATIVES = 128
 SAMPLING_SCALARS = (
     "temperature",
     "top_p",
@@ -21,11 +24,21 @@ SAMPLING_SCALARS = (
 )
 
 
-def parse_request(message: pb.GenerateRequest, config: ModelConfig, context_length: int) -> Request:
+def is_slow_to_parse(message: pb.GenerateRequest) -> bool:
+    params = message.sampling_params
+    return params.HasField("constraint") or len(message.tokenized.input_ids) * max(params.n, 1) > 4096
+
+
+def parse_request(message: pb.GenerateRequest, model: LoadedModel) -> list[Request]:
+    config, context_length = model.config, model.context_length
     _refuse_unsupported(message)
     if not message.request_id:
         raise InvalidRequest("request_id is empty")
     params = message.sampling_params
+    if params.n > MOST_CHOICES:
+        raise InvalidRequest(f"n is {params.n}, but at most {MOST_CHOICES} is allowed")
+    if not 0 <= message.top_logprobs_num <= MOST_ALTERNATIVES:
+        raise InvalidRequest(f"top_logprobs_num must be from 0 to {MOST_ALTERNATIVES}")
 
     input_ids = message.tokenized.input_ids
     if not input_ids:
@@ -45,32 +58,43 @@ def parse_request(message: pb.GenerateRequest, config: ModelConfig, context_leng
         raise InvalidRequest(f"min_new_tokens is {params.min_new_tokens}, but at most {limit} are allowed")
 
     _check_tokens("stop_token_ids", params.stop_token_ids, config)
-    stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else config.eos_tokens)
+    constraint = params.WhichOneof("constraint")
+    # Nothing can follow a grammar's end, so that is not ignored.
+    stop_tokens = frozenset(params.stop_token_ids).union(
+        () if params.ignore_eos and not constraint else config.eos_tokens
+    )
     if params.min_new_tokens and len(stop_tokens) == config.vocab_size:
         raise InvalidRequest("min_new_tokens cannot be met: every token is in stop_token_ids")
 
     given = {field.name: value for field, value in params.ListFields() if field.name in SAMPLING_SCALARS}
     bias = _parse_bias(params.logit_bias, config)
-    return Request(
-        id=message.request_id,
-        prompt=list(input_ids),
-        max_new_tokens=min(limit, room),
-        min_new_tokens=params.min_new_tokens,
-        stop_tokens=stop_tokens,
-        sampling=Sampling(**{**config.sampling_defaults, **given}, logit_bias=bias),
-        random=Random(params.sampling_seed if params.HasField("sampling_seed") else None),
-    )
+    sampling, prompt = Sampling(**{**config.sampling_defaults, **given}, logit_bias=bias), list(input_ids)
+    guide = model.grammars.compile(constraint, getattr(params, constraint)) if constraint else None
+    requests = [
+        Request(
+            id=message.request_id,
+            index=index,
+            prompt=prompt,
+            max_new_tokens=min(limit, room),
+            min_new_tokens=params.min_new_tokens,
+            stop_tokens=stop_tokens,
+            sampling=sampling,
+            random=Random(params.sampling_seed + index if params.HasField("sampling_seed") else None),
+            logprobs=message.top_logprobs_num if message.return_logprob else None,
+            guide=guide.copy() if guide else None,
+        )
+        for index in range(params.n or 1)
+    ]
+    for request in requests:
+        request.blocks()  # hashed here, where it holds up no step
+    return requests
 
 
 def _refuse_unsupported(message: pb.GenerateRequest) -> None:
     params = message.sampling_params
-    constraint = params.WhichOneof("constraint")
     asked = {
-        "n above 1": params.n > 1,
-        str(constraint): constraint is not None,
+        "structural_tag": params.HasField("structural_tag"),
         "custom_params": bool(params.custom_params.fields),
-        "return_logprob": message.return_logprob,
-        "top_logprobs_num": message.top_logprobs_num > 0,
         "token_ids_logprob": bool(message.token_ids_logprob),
         "logprob_start_len": message.HasField("logprob_start_len") and message.logprob_start_len >= 0,
         "mm_inputs": bool(message.mm_inputs.items),

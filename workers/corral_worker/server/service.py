@@ -1,5 +1,6 @@
 """The TokenSpeedScheduler service. The methods left out answer UNIMPLEMENTED."""
 
+import asyncio
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
@@ -9,11 +10,14 @@ from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerServicer
 
 from corral_worker.errors import InvalidRequest, QueueFull
+from corral_worker.scheduler.request import Update
 from corral_worker.server import reports
 from corral_worker.server.health import Health
+from corral_worker.server.kv_events import KvEvents
 from corral_worker.server.model import LoadedModel
-from corral_worker.server.requests import parse_request
-from corral_worker.server.streams import StreamFailed, Streams
+from corral_worker.server.requests import is_slow_to_parse, parse_request
+from corral_worker.server.responses import StreamFailed
+from corral_worker.server.streams import Streams
 from corral_worker.server.tokenizer import split_archive
 from corral_worker.settings import Settings
 
@@ -26,15 +30,23 @@ class SchedulerService(TokenSpeedSchedulerServicer):
         self._settings = settings
         self._health = health
         self._streams = streams
+        self._kv_events = KvEvents()
         self._started = datetime.now(UTC)
+
+    def after_step(self, model: LoadedModel, updates: list[Update]) -> None:
+        self._kv_events.publish(model.engine.take_cache_events())
+        self._streams.deliver(updates)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         # Not a generator, because gRPC would leave a cancelled one suspended, with its request running.
         model = await self._loaded(context)
-        if not self._health.serving:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, self._health.message)
         try:
-            parsed = parse_request(request, model.config, model.context_length)
+            is_slow = is_slow_to_parse(request)
+            parsed = (
+                await asyncio.to_thread(parse_request, request, model) if is_slow else parse_request(request, model)
+            )
+            if not self._health.serving:
+                raise StreamFailed(grpc.StatusCode.UNAVAILABLE, self._health.message)
             with self._streams.open(model.engine, parsed) as stream:
                 keep_stop = request.sampling_params.no_stop_trim
                 async for response in stream.responses(chunked=request.stream, keep_stop=keep_stop):
@@ -72,6 +84,23 @@ class SchedulerService(TokenSpeedSchedulerServicer):
             await context.abort(grpc.StatusCode.NOT_FOUND, f"model {model.path} has no tokenizer files")
         for chunk in split_archive(model.tokenizer_archive):
             await context.write(chunk)
+
+    async def FlushCache(
+        self, request: common_pb2.FlushCacheRequest, context: Context
+    ) -> common_pb2.FlushCacheResponse:
+        engine = (await self._loaded(context)).engine
+        engine.flush_cache()
+        self._kv_events.publish(engine.take_cache_events())
+        return common_pb2.FlushCacheResponse(success=True, message="flushed")
+
+    async def SubscribeKvEvents(self, request: common_pb2.SubscribeKvEventsRequest, context: Context) -> None:
+        await self._loaded(context)
+        with self._kv_events.subscribe() as (snapshot, changes):
+            for chunk in snapshot:
+                await context.write(chunk)
+            while batch := await changes.get():
+                await context.write(batch)
+        await context.abort(grpc.StatusCode.DATA_LOSS, "this subscriber fell too far behind; subscribe again")
 
     async def _loaded(self, context: Context) -> LoadedModel:
         if self.model is None:

@@ -4,19 +4,21 @@ import logging
 
 import torch
 
-from corral_worker.cache.pages import PAGE_SIZE, PagePool
+from corral_worker.cache.pages import PAGE_SIZE, PagePool, pages_for
+from corral_worker.cache.sizing import spare_bytes, step_bytes
 from corral_worker.cache.storage import allocate_cache, page_bytes
 from corral_worker.errors import StartupError, describe
-from corral_worker.kernels.torch_ops import TorchKernels
 from corral_worker.models.config import ModelConfig, read_config
 from corral_worker.models.files import ModelFiles
 from corral_worker.models.llama import Llama
 from corral_worker.models.weights import Weights
-from corral_worker.runner.device import choose_device, choose_dtype
+from corral_worker.runner.device import choose_device, choose_dtype, choose_kernels
+from corral_worker.runner.graphs import cuda_capture
 from corral_worker.runner.runner import ModelRunner
 from corral_worker.scheduler.engine import Engine
 from corral_worker.scheduler.request import Request
 from corral_worker.scheduler.scheduler import Scheduler
+from corral_worker.server.grammars import Grammars
 from corral_worker.server.model import LoadedModel
 from corral_worker.server.tokenizer import pack_tokenizer
 from corral_worker.settings import Settings
@@ -30,27 +32,36 @@ STEP_TOKENS = {"cpu": 256, "cuda": 4096}
 def load_model(settings: Settings) -> LoadedModel:
     torch.set_num_threads(settings.threads)
     device = choose_device(settings.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Triton launches on the current one
+    kernels = choose_kernels(settings.kernels, device)
     files = ModelFiles(settings.model)
     config = read_config(files.folder)
+    wanted_context = settings.context_length or config.context_length
+    if wanted_context > config.context_length:
+        raise StartupError(f"--context-length {wanted_context} is more than the model's {config.context_length}")
     dtype = choose_dtype(device, config.dtype)
-
-    pages = settings.cache_mb * 2**20 // page_bytes(config, dtype)
-    context_length = _fit_context(settings, config, pages * PAGE_SIZE)
     weights = Weights(files.weights(), dtype, device)
-    kernels = TorchKernels()
     model = Llama(config, weights, kernels)
-    try:
-        caches = allocate_cache(config, pages, dtype, device)
-    except RuntimeError as error:
-        raise StartupError(f"cannot allocate --cache-mb {settings.cache_mb} on {device}") from error
 
     max_running = settings.max_running_requests
-    scheduler = Scheduler(PagePool(pages), max_running, STEP_TOKENS[device.type] + max_running)
-    engine = Engine(scheduler, ModelRunner(model, caches).run)
+    step_tokens = STEP_TOKENS[device.type] + max_running
+    pages = _count_pages(settings, config, weights, wanted_context, step_tokens)
+    context_length = _fit_context(wanted_context, pages * PAGE_SIZE)
+    try:
+        # One more, for the padding of CUDA graphs.
+        runner = ModelRunner(model, allocate_cache(config, pages + 1, dtype, device))
+    except RuntimeError as error:
+        size = pages * page_bytes(config, dtype) >> 20
+        raise StartupError(f"cannot allocate {size} MiB of KV cache on {device}; lower --cache-mb") from error
+    if device.type == "cuda" and kernels.name == "triton" and not settings.disable_cuda_graphs:
+        runner.capture_graphs(cuda_capture(), max_running, context_length)
+    engine = Engine(Scheduler(PagePool(pages), max_running, step_tokens), runner.run)
     _warm_up(engine)
     return LoadedModel(
         engine=engine,
         config=config,
+        grammars=Grammars(files.folder, config),
         path=str(files.folder) if files.is_local else settings.model,
         tokenizer_archive=pack_tokenizer(files.folder),
         context_length=context_length,
@@ -63,13 +74,20 @@ def load_model(settings: Settings) -> LoadedModel:
     )
 
 
-def _fit_context(settings: Settings, config: ModelConfig, cache_tokens: int) -> int:
+def _count_pages(settings: Settings, config: ModelConfig, weights: Weights, context: int, step_tokens: int) -> int:
+    size, max_running = page_bytes(config, weights.dtype), settings.max_running_requests
+    if settings.cache_mb:
+        return (settings.cache_mb << 20) // size
+    needed = step_bytes(config, weights.dtype, step_tokens, max_running)
+    pages = spare_bytes(weights.device, settings.memory_share, weights.bytes_taken, needed) // size
+    # On a GPU, spare pages cost nothing and keep prefixes.
+    return min(pages, max_running * pages_for(context)) if weights.device.type == "cpu" else pages
+
+
+def _fit_context(wanted: int, cache_tokens: int) -> int:
     """Every request must fit in the cache alone, or the scheduler could not finish it."""
-    wanted = settings.context_length or config.context_length
-    if wanted > config.context_length:
-        raise StartupError(f"--context-length {wanted} is more than the model's {config.context_length}")
     if not cache_tokens:
-        raise StartupError(f"--cache-mb {settings.cache_mb} is less than one page of this model's KV cache")
+        raise StartupError("there is no room for one page of this model's KV cache; see --cache-mb")
     if cache_tokens < wanted:
         log.warning(
             "context length reduced from %d to %d tokens to fit the KV cache; raise --cache-mb for more",

@@ -1,0 +1,28 @@
+"""The ops as Triton kernels. They read no length on the host for a decode, so a CUDA graph can replay one."""
+
+from functools import partial
+
+from torch import Tensor
+
+from corral_worker.kernels.base import Batch, PagedAttention
+from corral_worker.kernels.triton_ops import decode, prefill, rotary, rows
+
+
+class TritonKernels:
+    name = "triton"
+
+    add_rms_norm = staticmethod(rows.add_rms_norm)
+    rotate_and_store = staticmethod(rotary.rotate_and_store)
+    silu_and_multiply = staticmethod(rows.silu_and_multiply)
+
+    def paged_attention(self, batch: Batch) -> PagedAttention:
+        return partial(_attend, batch, batch.decodes)
+
+
+def _attend(batch: Batch, decodes: int, queries: Tensor, cache: Tensor) -> Tensor:
+    out = queries.new_empty(queries.shape)
+    if decodes:
+        decode.attend(batch, decodes, queries, cache, out)
+    if decodes < len(batch.query_lengths):
+        prefill.attend(batch, decodes, queries, cache, out)
+    return out
