@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test lint bench bench-cluster
+.PHONY: setup run test lint bench bench-cluster bench-worker gpu
 
 setup: .venv/installed
 
@@ -9,6 +9,7 @@ setup: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Corral needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[worker,dev]'
+	@$(BIN)/python -m compileall -q control_plane workers
 	@touch $@
 
 run: setup
@@ -30,3 +31,13 @@ bench-cluster: setup
 	$(BIN)/python -m benchmarks.cluster scale
 	$(BIN)/python -m benchmarks.cluster latency
 	$(BIN)/python -m benchmarks.cluster chaos
+
+bench-worker: setup
+	$(BIN)/python -m benchmarks.worker speed
+	$(BIN)/python -m benchmarks.worker memory
+
+# With whatever $(PYTHON) has installed, which need be only torch, triton, numpy and pytest.
+gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no GPU" or 0)'
+	PYTHONPATH=workers $(PYTHON) -m pytest --confcutdir tests/kernels tests/kernels
+	PYTHONPATH=workers $(PYTHON) -m benchmarks.gpu

@@ -1,0 +1,15 @@
+import subprocess
+import sys
+from pathlib import Path
+
+# What Corral installs, and a GPU machine need not have.
+ABSENT = ("corral", "safetensors", "huggingface_hub", "llguidance", "grpc", "click", "tokenizers", "hypothesis")
+
+
+def test_the_gpu_tests_and_benchmarks_need_no_other_package():
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({ABSENT}))
+import benchmarks.gpu, tests.kernels.test_twins, tests.kernels.test_whole_model, tests.kernels.test_compiling
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])

@@ -1,0 +1,53 @@
+from random import Random
+
+import pytest
+import torch
+
+from corral_worker.kernels.torch_ops import TorchKernels
+from corral_worker.runner.graphs import cuda_capture
+from corral_worker.scheduler.request import Request
+from corral_worker.scheduler.sampling import Sampling
+from tests.kernels.conftest import DEVICE
+from tests.kernels.synthetic import make_config, make_runner, run_to_end
+
+PAGES = 12
+
+
+def greedy(config, kernels, capture=None):
+    runner = make_runner(config, kernels, torch.float32, DEVICE, PAGES)
+    if capture:
+        runner.capture_graphs(capture, 3, 64)
+    plans = [(40, 3), (15, 6), (33, 5)]
+    requests = [Request("r", list(range(length)), new, sampling=Sampling(temperature=0)) for length, new in plans]
+    outputs = run_to_end(runner, requests, PAGES, step_tokens=30)
+    assert list(map(len, outputs)) == [3, 6, 5] and requests[2].cached_tokens == 32
+    return outputs
+
+
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "Qwen3ForCausalLM"])
+def test_both_paths_give_the_same_tokens(triton_kernels, architecture):
+    config = make_config(architecture)
+    assert greedy(config, triton_kernels) == greedy(config, TorchKernels())
+
+
+def test_padded_replays_give_the_same_tokens(triton_kernels):
+    """Without a GPU, a replay runs the model again on the graph's own inputs, which tests all but the capture."""
+    capture, replays = cuda_capture() if DEVICE.type == "cuda" else lambda run: run, []
+
+    def counting(run):
+        replay = capture(run)
+        return lambda: replays.append(replay) or replay()
+
+    assert greedy(make_config(), triton_kernels, counting) == greedy(make_config(), TorchKernels())
+    assert len(set(replays)) > 1
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="the sampler's own tests run on the CPU")
+def test_every_kind_of_sampling_repeats_under_a_seed(triton_kernels, dtype):
+    def outputs():
+        sampling = Sampling(0.9, 0.9, 20, 0.01, 0.5, 0.5, 1.2, {7: -100})
+        requests = [Request("r", [1, 2, 3], 8, 8, frozenset({9}), sampling, Random(seed), 2) for seed in range(3)]
+        return run_to_end(make_runner(make_config(), triton_kernels, dtype, DEVICE, PAGES), requests, PAGES, 30)
+
+    first = outputs()
+    assert first == outputs() and not {7, 9} & {token for output in first for token in output}
