@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from corral_worker.cache.pages import PAGE_SIZE, pages_for
-from corral_worker.kernels.torch_ops import TorchKernels
+from corral_worker.kernels.torch_attention import GatheredAttention
 from corral_worker.runner.batch import build_batch
 from corral_worker.scheduler.request import Chunk, Request
 from tests.worker.local import CPU
 
 # (new tokens, all tokens): page edges, resumed prefills, and decodes too unlike to share one group
-SEQUENCES = [(1, 1), (1, 16), (5, 5), (1, 17), (1, 700), (20, 47), (1, 2100), (1, 33), (1, 2090)]
+SEQUENCES = [(1, 1), (1, 16), (1, 17), (1, 700), (1, 2100), (1, 33), (1, 2090), (5, 5), (20, 47)]
 HEAD_SIZE = 8
 
 
@@ -20,8 +20,9 @@ def dense_attention(queries, keys, values):
     return torch.einsum("hqk,khd->qhd", weights, values.repeat_interleave(repeats, 1))
 
 
+@pytest.mark.parametrize("gathers_decodes", [False, True])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 4), (9, 3), (2, 1)])
-def test_paged_attention_matches_dense_and_reads_no_unwritten_slot(heads, kv_heads):
+def test_paged_attention_matches_dense_and_reads_no_unwritten_slot(heads, kv_heads, gathers_decodes):
     torch.manual_seed(0)
     free = torch.randperm(400).tolist()
     cache = torch.full((len(free) * PAGE_SIZE, 2 * kv_heads, HEAD_SIZE), torch.nan)
@@ -34,5 +35,5 @@ def test_paged_attention_matches_dense_and_reads_no_unwritten_slot(heads, kv_hea
         queries.append(torch.randn(new, heads, HEAD_SIZE))
         expected.append(dense_attention(queries[-1], *cache[slots].chunk(2, dim=1)))
 
-    attend = TorchKernels().paged_attention(build_batch(chunks, CPU))
+    attend = GatheredAttention(build_batch(chunks, CPU), gathers_decodes=gathers_decodes)
     torch.testing.assert_close(attend(torch.cat(queries), cache), torch.cat(expected))

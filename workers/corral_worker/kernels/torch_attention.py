@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from corral_worker.cache.pages import PAGE_SIZE
 from corral_worker.kernels.base import Batch
+from corral_worker.kernels.sparse_decode import SparseDecode
 
 # A group of decodes is padded to its longest context. These bound the copy, and the waste in it.
 GROUP_SLOTS = 4096
@@ -16,19 +17,24 @@ GROUP_PADDING = 256
 
 
 class GatheredAttention:
-    """Sequences with one new token run in groups of similar length; the others run one by one."""
+    """Sequences with several new tokens run one by one. If gathered, the others run in groups of similar length."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, *, gathers_decodes: bool) -> None:
+        self._batch, self._sparse_rows = batch, 0 if gathers_decodes else batch.decodes
         first_rows = [0, *accumulate(batch.query_lengths)]
-        decodes = [i for i, length in enumerate(batch.query_lengths) if length == 1]
         self._parts: list[_Prefill | _DecodeGroup] = [
-            _Prefill(batch, i, first_rows[i]) for i, length in enumerate(batch.query_lengths) if length > 1
+            _Prefill(batch, i, first_rows[i]) for i in range(batch.decodes, len(batch.query_lengths))
         ]
-        for group in _similar_lengths(decodes, batch.context_lengths):
-            self._parts.append(_DecodeGroup(batch, group, [first_rows[i] for i in group]))
+        self._sparse: SparseDecode | None = None
+        if gathers_decodes:
+            groups = _similar_lengths(range(batch.decodes), batch.context_lengths)
+            self._parts += (_DecodeGroup(batch, group) for group in groups)
 
     def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
         out = queries.new_empty(queries.shape)
+        if self._sparse_rows:
+            self._sparse = self._sparse or SparseDecode(self._batch, queries.shape[1], cache)
+            out[: self._sparse_rows] = self._sparse(queries[: self._sparse_rows], cache)
         for part in self._parts:
             out[part.rows] = part.attend(queries[part.rows], cache)
         return out
@@ -48,9 +54,9 @@ class _Prefill:
 
 
 class _DecodeGroup:
-    def __init__(self, batch: Batch, sequences: list[int], rows: list[int]) -> None:
+    def __init__(self, batch: Batch, sequences: list[int]) -> None:
         device = batch.slots.device
-        self.rows = torch.tensor(rows, device=device)
+        self.rows = torch.tensor(sequences, device=device)
         context = torch.arange(max(batch.context_lengths[i] for i in sequences), device=device)
         last = batch.positions[self.rows, None]
         # Padding repeats the sequence's own last slot: any other might hold NaN, which a mask lets through.
@@ -64,7 +70,7 @@ class _DecodeGroup:
         return scaled_dot_product_attention(grouped, keys, values, self._visible).flatten(1, 2)
 
 
-def _similar_lengths(sequences: list[int], lengths: list[int]) -> Iterator[list[int]]:
+def _similar_lengths(sequences: range, lengths: list[int]) -> Iterator[list[int]]:
     group: list[int] = []
     padding = 0
     for sequence in sorted(sequences, key=lambda i: -lengths[i]):

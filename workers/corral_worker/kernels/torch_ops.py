@@ -28,7 +28,7 @@ class TorchKernels:
         return qkv[:, :-stored_heads]
 
     def paged_attention(self, batch: Batch) -> PagedAttention:
-        return GatheredAttention(batch)
+        return GatheredAttention(batch, gathers_decodes=not batch.slots.is_cpu)
 
     def silu_and_multiply(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=-1)
