@@ -32,10 +32,12 @@ CMD ["with-secrets", "corral", "worker"]
 
 # PyPI's PyTorch brings the CUDA libraries, and NVIDIA's container toolkit the driver.
 FROM base AS worker-gpu
+# Triton builds its launchers from C as it runs.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists
 RUN pip install --constraint /constraints.txt torch
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
     pip install --constraint /constraints.txt "$(echo /wheel/*.whl)[worker]"
-ENV HF_HOME=/models CORRAL_HOST=0.0.0.0 NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV HF_HOME=/models CORRAL_HOST=0.0.0.0 NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_HOME=/tmp
 USER 10001:10001
 EXPOSE 50051
 CMD ["with-secrets", "corral", "worker"]

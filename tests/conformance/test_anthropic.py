@@ -118,7 +118,11 @@ def test_an_http_workers_calls_come_in_pieces(serve_http):
         await response.write(event(choices=[{"delta": {"reasoning": "Hm."}}]) + call(0, name="weather"))
         for character in ARGUMENTS:
             await response.write(call(0, arguments=character))
-        await response.write(call(1, name="clock", arguments="") + chunk(finish_reason="tool_calls"))
+        await response.write(
+            call(1, name="clock", arguments="")
+            + call(2, name="bad", arguments="{x}")
+            + chunk(finish_reason="tool_calls")
+        )
         await response.write(event(choices=[], usage={"prompt_tokens": 7, "completion_tokens": 9}) + DONE)
         return response
 
@@ -126,7 +130,7 @@ def test_an_http_workers_calls_come_in_pieces(serve_http):
     served.engine.on_chat(pieces)
     with served.messages.stream(model=served.model, messages=HELLO, max_tokens=2000, thinking=THINKING) as stream:
         message = stream.get_final_message()
-    assert (blocks(message), message.stop_reason) == ([("thinking", "Hm."), *CALLS], "tool_use")
+    assert (blocks(message), message.stop_reason) == ([("thinking", "Hm."), *CALLS, ("text", "bad({x})")], "tool_use")
     assert (message.usage.input_tokens, message.usage.output_tokens) == (7, 9)
     assert json.loads(served.engine.requests[-1].body)["chat_template_kwargs"]["enable_thinking"] is True
 

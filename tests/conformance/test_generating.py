@@ -1,5 +1,7 @@
 """Chat and completions: what a client gets must not depend on the engine."""
 
+import shutil
+
 import grpc
 import openai
 import pytest
@@ -231,3 +233,12 @@ def test_engine_errors_become_the_sdks_exceptions(scripted):
         with pytest.raises(openai.APIStatusError, match="scripted refusal") as refusal:
             scripted.chat(stream=True, n=2)
         assert refusal.value.status_code == status
+
+
+def test_special_tokens_end_an_answer_even_if_the_engine_goes_on(serve, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 0]}')
+    served = serve(folder=folder, settings={"answer": "a<|im_start|>b<|endoftext|>c"})
+    for stop, expected in [("<|im_start|>", ("a", "stop", "<|im_start|>")), (None, ("ab", "stop", 0))]:
+        for answer in served.both_chats(stop=stop):
+            assert (answer.choices[0].message.content, *ending(answer.choices[0])) == expected

@@ -133,3 +133,9 @@ def test_work_is_linear_in_the_length(name, unit):
     )
     for opener in ("", *openers):
         assert work(name, opener + unit * 1200) < 4.5 * work(name, opener + unit * 300)
+
+
+@pytest.mark.parametrize(("name", "text"), [*SAMPLES, ("harmony", HARMONY)])
+def test_a_call_cut_before_its_arguments_is_no_call(name, text):
+    for end in range(text.index("weather"), text.index("city")):
+        assert parse(name, text[:end])[2] == [], text[:end]

@@ -59,7 +59,7 @@ def test_older_spellings_of_templates_and_special_tokens_are_read(tiny_model):
         "special_tokens_map.json": b'{"eos_token": "</s>"}',
     }
     assert render_chat(files) == "<s></s>"
-    assert render_chat(files, tools=[{}]) == "1"
+    assert render_chat(files, tools=[{"function": {}}]) == "1"
 
 
 def test_a_model_with_no_template_says_so(tiny_model):
@@ -79,13 +79,46 @@ def test_only_known_files_of_bounded_size_are_taken_from_an_archive(monkeypatch)
         bundle.from_archive(archive.getvalue())
 
 
+CALLS = [
+    {"id": f"call_to_{city}", "function": {"name": "weather", "arguments": f'{{"city": "{city}"}}'}}
+    for city in ("Oslo", "Rome")
+]
+HISTORY = [
+    {"role": "user", "content": "Q"},
+    {"role": "assistant", "content": "", "tool_calls": CALLS},
+    {"role": "tool", "tool_call_id": "call_to_Rome", "content": "hot"},
+    {"role": "tool", "tool_call_id": "call_to_Oslo", "content": "cold"},
+]
+
+
 @pytest.mark.parametrize(
-    ("written", "expected"),
-    [("call.function.arguments.city", "Oslo"), ("'=' + call.function.arguments", '={"city": "Oslo"}')],
+    ("calls", "expected"),
+    [
+        ("{% for c in m.tool_calls %}{{ c.function.arguments.values() | first }} {% endfor %}", "Oslo Rome hot cold"),
+        (
+            "{% for c in m.tool_calls %}{{ '=' + c.function.arguments }} {% endfor %}",
+            '={"city": "Oslo"} ={"city": "Rome"} hot cold',
+        ),
+        (
+            "{% for c in m.tool_calls if m.content is none %}{{ c.function.arguments.values() | first }} {% endfor %}",
+            "Oslo Rome hot cold",
+        ),
+        ("{{ m.tool_calls[0].function.arguments.values() | first }} ", "Oslo cold Rome hot"),
+        (
+            "{% for c in m.tool_calls if c.id | length == 9 %}{{ c.function.arguments.values() | first }} {% endfor %}",
+            "Oslo Rome hot cold",
+        ),
+    ],
 )
-def test_a_calls_arguments_reach_the_template_in_the_form_that_it_takes(written, expected):
-    call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
-    template = ChatTemplate(f"{{% for call in messages[0].tool_calls %}}{{{{ {written} }}}}{{% endfor %}}", {})
-    assert (
-        render(Conversation([{"role": "assistant", "content": "", "tool_calls": [call]}]), template, None) == expected
+def test_earlier_calls_reach_the_template_in_the_form_that_it_takes(calls, expected):
+    source = (
+        "{% for m in messages[1:] %}{% if m.tool_calls %}" + calls + "{% else %}{{ m.content }} {% endif %}{% endfor %}"
     )
+    assert render(Conversation(HISTORY), ChatTemplate(source, {}), None).strip() == expected
+
+
+def test_a_template_of_alternating_turns_alone_still_shows_tools_and_their_results():
+    source = """{% for m in messages %}{{ m.tools }}
+    {{ m.content if m.role == loop.cycle('user', 'assistant') else raise_exception('out of turn') }}{% endfor %}"""
+    text = render(Conversation(HISTORY, [{"function": {"name": "forecast"}}]), ChatTemplate(source, {}), None)
+    assert all(word in text for word in ("forecast", "Oslo", "Rome", "hot", "cold"))

@@ -11,10 +11,16 @@ from corral.domain.decoding import invalid_field, invalid_json
 
 T = TypeVar("T")
 
+# Counting more would stall other requests. A larger batch's stream counts as whole after fewer choices.
+_MOST_COUNTED_BYTES = 1 << 20
 _BATCH = re.compile(rb'\[\s*["\[]')
 _BOUNDARY = re.compile(r'multipart/form-data\s*;.*\bboundary="?([^";]+)', re.IGNORECASE)
 _MODEL_NAME = re.compile(rb'; *(?i:name)="?model["\r;]')
-_MODEL_PART = rb'\r\n(?i:content-disposition): *form-data; *name="?model"?\r\n(?:[^\r\n]+\r\n){0,4}\r\n([^\r\n]*)\r\n'
+_HEADERS = rb"(?:[^\r\n]{1,500}\r\n){0,4}"
+_MODEL_PART = rb'\r\n%b(?i:content-disposition): *form-data; *name="?model"?\r\n%b\r\n([^\r\n]*)\r\n' % (
+    _HEADERS,
+    _HEADERS,
+)
 
 
 class _Envelope(msgspec.Struct):
@@ -25,7 +31,7 @@ class _Envelope(msgspec.Struct):
 
     def count_choices(self) -> int:
         # A list of numbers is one prompt; a list of texts, or of such lists, is several.
-        is_batch = _BATCH.match(memoryview(self.prompt)) is not None
+        is_batch = len(self.prompt) < _MOST_COUNTED_BYTES and _BATCH.match(memoryview(self.prompt)) is not None
         prompts = len(decode_body(bytes(self.prompt), list[msgspec.Raw])) if is_batch else 1
         return prompts * (self.n if isinstance(self.n, int) else 1)
 

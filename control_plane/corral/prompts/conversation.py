@@ -1,11 +1,15 @@
 """A conversation as its chat template wants it."""
 
+import hashlib
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby, islice, takewhile, zip_longest
 from typing import Any
 
 from corral.domain.errors import InvalidRequest
+from corral.prompts.abilities import CallStyle, find_abilities
 from corral.prompts.parsing.base import load_json
 from corral.prompts.parsing.tool_formats import TOOL_FORMATS, ToolFormat
 from corral.prompts.template import ChatTemplate, Message
@@ -25,23 +29,15 @@ class Conversation:
 
 def render(conversation: Conversation, template: ChatTemplate, tool_format: ToolFormat | None) -> str:
     messages, tools = list(conversation.messages), list(conversation.tools)
-    example = (tool_format or TOOL_FORMATS["qwen"]).example
-    if not template.mentions("tool_calls") and any("tool_calls" in message for message in messages):
-        messages = [_with_calls_as_text(message, example) for message in messages]
-    if tools and not template.mentions("tools"):
-        messages = _with_tools_as_text(messages, tools, example)
+    if tools or any("tool_calls" in message for message in messages):
+        messages = _adapted(messages, tools, template, (tool_format or TOOL_FORMATS["qwen"]).example)
     if conversation.continues_last_message:
-        messages[-1] = messages[-1] | {"content": messages[-1]["content"] + _END_MARK}
+        messages[-1] = messages[-1] | {"content": (messages[-1]["content"] or "") + _END_MARK}
     variables = conversation.variables | {
         "tools": tools or None,
         "add_generation_prompt": conversation.add_generation_prompt and not conversation.continues_last_message,
     }
-    try:
-        text = template.render([_with_parsed_arguments(message) for message in messages], variables)
-    except InvalidRequest:
-        if not any("tool_calls" in message for message in messages):
-            raise
-        text = template.render(messages, variables)  # some templates, such as DeepSeek's, want arguments as text
+    text = template.render(messages, variables)
     if not conversation.continues_last_message:
         return text
     text, mark, _ = text.rpartition(_END_MARK)
@@ -50,11 +46,67 @@ def render(conversation: Conversation, template: ChatTemplate, tool_format: Tool
     return text
 
 
-def _with_parsed_arguments(message: Message) -> Message:
+def _adapted(
+    messages: list[Message], tools: list[dict[str, Any]], template: ChatTemplate, example: str
+) -> list[Message]:
+    """The messages, with tools and calls in a form that the template shows."""
+    abilities = find_abilities(template)
+    if abilities.calls:
+        turns = messages if abilities.parallel_calls else _one_call_a_turn(messages)
+        messages = [_in_style(message, abilities.calls) for message in turns]
+    elif any("tool_calls" in message for message in messages):
+        messages = _merged([_with_calls_as_text(message, example) for message in messages])
+    if not tools or abilities.tools:
+        return messages
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    offer = f"You can call these tools:\n{listed}\n\nTo call one, write its name and arguments like this:\n{example}"
+    if messages[0]["role"] == "system":
+        return [*_merged([messages[0], {"role": "system", "content": offer}]), *messages[1:]]
+    offered = {"role": "system" if abilities.system else "user", "content": offer}
+    return [*_merged([offered, messages[0]]), *messages[1:]]
+
+
+def _merged(messages: list[Message]) -> list[Message]:
+    """Many templates insist that roles alternate."""
+    runs = (list(run) for _, run in groupby(messages, key=lambda message: message["role"]))
+    return [run[0] | {"content": "\n\n".join(message["content"] or "" for message in run)} for run in runs]
+
+
+def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
+    """Each call is followed by its own result."""
+    index = 0
+    while index < len(messages):
+        message, index = messages[index], index + 1
+        if len(message.get("tool_calls", ())) < 2:
+            yield message
+            continue
+        results = list(takewhile(lambda later: later["role"] == "tool", islice(messages, index, None)))
+        index += len(results)
+        places = {str(call["id"]): place for place, call in enumerate(message["tool_calls"])}
+        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+        for call, result in zip_longest(message["tool_calls"], results):
+            yield from filter(None, [call and message | {"tool_calls": [call]}, result])
+            message = {"role": "assistant", "content": ""}
+
+
+def _in_style(message: Message, style: CallStyle) -> Message:
+    def styled_id(call_id: object) -> object:
+        is_fit = not style.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", str(call_id))
+        return call_id if is_fit else hashlib.sha256(str(call_id).encode()).hexdigest()[:9]
+
+    if "tool_call_id" in message:
+        return message | {"tool_call_id": styled_id(message["tool_call_id"])}
     if "tool_calls" not in message:
         return message
-    calls = [call | {"function": _parsed(call["function"])} for call in message["tool_calls"]]
-    return message | {"tool_calls": calls}
+    calls = [
+        call
+        | {
+            "id": styled_id(call["id"]),
+            "function": call["function"] if style.arguments_as_text else _parsed(call["function"]),
+        }
+        for call in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls, "content": None if style.null_content else message["content"]}
 
 
 def _parsed(function: dict[str, Any]) -> dict[str, Any]:
@@ -62,15 +114,6 @@ def _parsed(function: dict[str, Any]) -> dict[str, Any]:
         return function | {"arguments": load_json(function["arguments"].strip() or "{}")}
     except ValueError:
         return function
-
-
-def _with_tools_as_text(messages: list[Message], tools: list[dict[str, Any]], example: str) -> list[Message]:
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    offer = f"You can call these tools:\n{listed}\n\nTo call one, write its name and arguments like this:\n{example}"
-    first, *rest = messages
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{offer}"}, *rest]
-    return [{"role": "system", "content": offer}, *messages]
 
 
 def _with_calls_as_text(message: Message, example: str) -> Message:

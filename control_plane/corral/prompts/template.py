@@ -1,7 +1,6 @@
 """Chat templates. They come with models from anywhere, so they run in a sandbox."""
 
 import json
-import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
@@ -45,14 +44,10 @@ _SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: da
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self._words = set(re.findall(r"\w+", source))
         try:
             self._template = _SANDBOX.from_string(source, globals=dict(special_tokens))
         except TemplateError as error:
             raise TokenizerError(f"the chat template does not compile: {error}") from None
-
-    def mentions(self, word: str) -> bool:
-        return word in self._words
 
     def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         try:

@@ -1,6 +1,7 @@
 import asyncio
 import hashlib
 import io
+import json
 import math
 import re
 import zipfile
@@ -96,6 +97,17 @@ async def test_penalties_arrive(client, penalty):
     assert len(set(penalized.output_ids)) > len(set(plain.output_ids))
 
 
+def chain_of_references(length):
+    definitions = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(length)}
+    return json.dumps({"$ref": "#/$defs/d0", "$defs": definitions | {f"d{length}": {"type": "null"}}})
+
+
+async def test_the_deepest_grammars_that_are_let_in_do_not_crash_it(client):
+    rules = "".join(f'r{i}: "a" r{i + 1}\n' for i in range(990))
+    for fields in ({"json_schema": chain_of_references(995)}, {"ebnf_grammar": f'start: r0\n{rules}r990: "b"'}):
+        assert (await client.complete(request(**fields))).output_ids
+
+
 BAD_REQUESTS = [
     ({"request_id": ""}, "request_id"),
     ({"request_id": "bystander"}, "bystander is already in use"),
@@ -115,6 +127,8 @@ BAD_REQUESTS = [
     *(({name: value}, name) for name in ("frequency_penalty", "presence_penalty") for value in (3, math.nan)),
     *(({"repetition_penalty": value}, "repetition_penalty") for value in (0, math.nan, math.inf)),
     ({"top_k": -2}, "top_k"),
+    ({"n": 9}, "holds only 8"),
+    ({"json_schema": chain_of_references(3000)}, "1000 rules or references"),
     ({"n": 129}, "n is 129"),
     *(({name: "("}, name) for name in ("regex", "json_schema", "ebnf_grammar", "structural_tag")),
     ({"json_schema": '{"$ref": "#/$defs/absent"}'}, "json_schema"),

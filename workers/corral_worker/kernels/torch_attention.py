@@ -49,7 +49,13 @@ class _Prefill:
 
     def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
         keys, values = _gather(cache, self._slots)
-        out = scaled_dot_product_attention(queries.transpose(0, 1)[None], keys, values, self._visible, enable_gqa=True)
+        if not cache.is_cpu:
+            # On a GPU, a mask with shared heads leaves only the kernel that holds every score in memory.
+            keys, values = (part.repeat_interleave(queries.shape[1] // part.shape[1], 1) for part in (keys, values))
+        is_grouped = keys.shape[1] != queries.shape[1]
+        out = scaled_dot_product_attention(
+            queries.transpose(0, 1)[None], keys, values, self._visible, enable_gqa=is_grouped
+        )
         return out[0].transpose(0, 1)
 
 

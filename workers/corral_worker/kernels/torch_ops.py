@@ -6,6 +6,9 @@ from torch.nn import functional
 from corral_worker.kernels.base import Batch, HeadNorm, PagedAttention, Rotation
 from corral_worker.kernels.torch_attention import GatheredAttention
 
+# Past this, keys no longer stay in a core's cache for the heads that share them.
+_LONGEST_SPARSE_CONTEXT = 1024
+
 
 class TorchKernels:
     name = "torch"
@@ -28,7 +31,8 @@ class TorchKernels:
         return qkv[:, :-stored_heads]
 
     def paged_attention(self, batch: Batch) -> PagedAttention:
-        return GatheredAttention(batch, gathers_decodes=not batch.slots.is_cpu)
+        is_short = max(batch.context_lengths[: batch.decodes], default=0) <= _LONGEST_SPARSE_CONTEXT
+        return GatheredAttention(batch, gathers_decodes=not (batch.slots.is_cpu and is_short))
 
     def silu_and_multiply(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, dim=-1)

@@ -33,7 +33,7 @@ def choose_dtype(device: torch.device, checkpoint_dtype: str | None) -> torch.dt
 
 
 def choose_kernels(name: str, device: torch.device) -> Kernels:
-    if name == "torch" or (name == "auto" and device.type == "cpu"):
+    if name == "torch" or (name == "auto" and not _suits_triton(device)):
         return TorchKernels()
     if find_spec("triton") is None:
         raise StartupError("Triton is not installed; install it, or pass --kernels torch")
@@ -42,3 +42,8 @@ def choose_kernels(name: str, device: torch.device) -> Kernels:
     from corral_worker.kernels.triton_ops import TritonKernels
 
     return TritonKernels()
+
+
+def _suits_triton(device: torch.device) -> bool:
+    # Before Ampere, Triton uses no tensor cores, and the attention kernels do not fit in shared memory.
+    return device.type == "cuda" and (bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0))

@@ -6,6 +6,7 @@ from itertools import chain
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from corral_worker.scheduler.request import Request
@@ -17,7 +18,7 @@ LOGIT_LIMIT = 1e30
 def adjust_logits(logits: Tensor, requests: Sequence[Request]) -> None:
     """In place. The repetition penalty counts the prompt; the other two don't."""
     rows = list(enumerate(requests))
-    if seen := {i: r.prompt_vocabulary.union(r.counts) for i, r in rows if r.sampling.repetition_penalty != 1}:
+    if seen := {i: _seen(r) for i, r in rows if r.sampling.repetition_penalty != 1}:
         at = _places(logits, seen)
         scores, penalty = logits[at], _values(logits, [[r.sampling.repetition_penalty for r in requests]])[at[0]]
         logits[at] = torch.where(scores > 0, scores / penalty, scores * penalty).clamp_(-LOGIT_LIMIT, LOGIT_LIMIT)
@@ -39,10 +40,18 @@ def adjust_logits(logits: Tensor, requests: Sequence[Request]) -> None:
         logits[list(masks)] = logits[list(masks)].masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -math.inf)
 
 
-def _places(logits: Tensor, tokens: Mapping[int, Collection[int]]) -> tuple[Tensor, Tensor]:
+def _seen(request: Request) -> NDArray[np.int64]:
+    """A token that is there twice is written twice, with one value."""
+    return np.concatenate([np.frombuffer(request.prompt_vocabulary, np.int64), _ids(request.counts)])
+
+
+def _ids(tokens: Collection[int] | NDArray[np.int64]) -> NDArray[np.int64]:
+    return tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64)
+
+
+def _places(logits: Tensor, tokens: Mapping[int, Collection[int] | NDArray[np.int64]]) -> tuple[Tensor, Tensor]:
     rows = np.repeat(list(tokens), list(map(len, tokens.values())))
-    both = torch.from_numpy(np.stack([rows, np.fromiter(chain.from_iterable(tokens.values()), np.int64)]))
-    both = both.to(logits.device)
+    both = torch.from_numpy(np.stack([rows, np.concatenate(list(map(_ids, tokens.values())))])).to(logits.device)
     return both[0], both[1]
 
 

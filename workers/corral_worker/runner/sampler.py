@@ -26,7 +26,7 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> list[Sampled | None]:
     adjust_logits(logits, requests)
     best, tokens = logits.max(dim=-1)
     is_sound &= best.isfinite()
-    if drawn := [i for i, request in enumerate(requests) if request.sampling.temperature >= GREEDY_BELOW]:
+    if drawn := [i for i, request in enumerate(requests) if not _is_greedy(request.sampling)]:
         rows = logits[drawn].masked_fill_(~is_sound[drawn, None], 0)
         tokens[drawn] = _draw(rows, [requests[i] for i in drawn])
 
@@ -36,6 +36,10 @@ def sample(logits: Tensor, requests: Sequence[Request]) -> list[Sampled | None]:
         for i, with_logprobs in zip(scored, _score(logprobs, tokens[scored], counts), strict=True):
             chosen[i] = with_logprobs if chosen[i] else None
     return [_followed(request, sampled) for request, sampled in zip(requests, chosen, strict=True)]
+
+
+def _is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
 
 
 def _score(logprobs: Tensor, tokens: Tensor, counts: list[int]) -> list[Sampled]:

@@ -1,5 +1,6 @@
 """A request's state in the engine, and the messages about it."""
 
+from array import array
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -60,8 +61,9 @@ class Request:
         return len(self.prompt) + len(self.output)
 
     @cached_property
-    def prompt_vocabulary(self) -> frozenset[int]:
-        return frozenset(self.prompt)
+    def prompt_vocabulary(self) -> bytes:
+        """Its distinct tokens, as 64-bit integers."""
+        return array("q", set(self.prompt)).tobytes()
 
     def tokens(self, start: int, count: int) -> list[int]:
         """Up to `count`, from the prompt and then the output."""

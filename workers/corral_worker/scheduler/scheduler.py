@@ -1,5 +1,6 @@
 """Continuous batching: first come, first served, within a token budget and a pool of pages."""
 
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping, Sequence
 
@@ -73,7 +74,11 @@ class Scheduler:
         return updates
 
     def uncached_tokens(self, request: Request) -> int:
-        return request.length - len(self.pool.find(request.blocks())) * PAGE_SIZE
+        """By bisection, since it is asked of the whole queue at once, and a prefix is evicted from its end."""
+        return (
+            request.length
+            - bisect_left(request.blocks(), True, key=lambda block: not self.pool.find([block])) * PAGE_SIZE
+        )
 
     def _admit(self, planned: Sequence[Chunk]) -> bool:
         if not self.waiting or len(self.running) >= self.max_running:

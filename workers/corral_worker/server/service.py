@@ -10,7 +10,7 @@ from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerServicer
 
 from corral_worker.errors import InvalidRequest, QueueFull
-from corral_worker.scheduler.request import Update
+from corral_worker.scheduler.request import Request, Update
 from corral_worker.server import reports
 from corral_worker.server.health import Health
 from corral_worker.server.kv_events import KvEvents
@@ -31,6 +31,8 @@ class SchedulerService(TokenSpeedSchedulerServicer):
         self._health = health
         self._streams = streams
         self._kv_events = KvEvents()
+        #: The ids of calls that are being parsed on a thread, and have not been aborted.
+        self._parsing: set[str] = set()
         self._started = datetime.now(UTC)
 
     def after_step(self, model: LoadedModel, updates: list[Update]) -> None:
@@ -41,10 +43,7 @@ class SchedulerService(TokenSpeedSchedulerServicer):
         # Not a generator, because gRPC would leave a cancelled one suspended, with its request running.
         model = await self._loaded(context)
         try:
-            is_slow = is_slow_to_parse(request)
-            parsed = (
-                await asyncio.to_thread(parse_request, request, model) if is_slow else parse_request(request, model)
-            )
+            parsed = await self._parse(request, model)
             if not self._health.serving:
                 raise StreamFailed(grpc.StatusCode.UNAVAILABLE, self._health.message)
             with self._streams.open(model.engine, parsed) as stream:
@@ -60,7 +59,8 @@ class SchedulerService(TokenSpeedSchedulerServicer):
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         await self._loaded(context)
-        found = self._streams.abort(request.request_id)
+        found = self._streams.abort(request.request_id) or request.request_id in self._parsing
+        self._parsing.discard(request.request_id)
         return pb.AbortResponse(success=found, message="aborted" if found else "no such request")
 
     async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
@@ -101,6 +101,18 @@ class SchedulerService(TokenSpeedSchedulerServicer):
             while batch := await changes.get():
                 await context.write(batch)
         await context.abort(grpc.StatusCode.DATA_LOSS, "this subscriber fell too far behind; subscribe again")
+
+    async def _parse(self, request: pb.GenerateRequest, model: LoadedModel) -> list[Request]:
+        if not is_slow_to_parse(request):
+            return parse_request(request, model)
+        self._parsing.add(request.request_id)
+        try:
+            parsed = await asyncio.to_thread(parse_request, request, model)
+            if request.request_id not in self._parsing:
+                raise StreamFailed(grpc.StatusCode.ABORTED, "aborted")
+            return parsed
+        finally:
+            self._parsing.discard(request.request_id)
 
     async def _loaded(self, context: Context) -> LoadedModel:
         if self.model is None:

@@ -36,6 +36,8 @@ class Streams:
         call_id = requests[0].id
         if call_id in self._live:
             raise InvalidRequest(f"request_id {call_id[:200]} is already in use")
+        if len(requests) > self._capacity:
+            raise InvalidRequest(f"n is {len(requests)}, but this worker holds only {self._capacity} requests")
         if self._requests + len(requests) > self._capacity:
             raise QueueFull(f"the queue is full: {self._requests} of {self._capacity} requests are running or waiting")
         call = self._live[call_id] = _Call(Stream(requests), engine, set(requests))

@@ -64,7 +64,7 @@ def _translate(
         # With running usage, the first event can have the prompt's size.
         running = {"continuous_usage_stats": True} if isinstance(engine, GrpcEngine) else {}
         fields |= {"stream": True, "stream_options": {"include_usage": True, **running}}
-    if not isinstance(engine, HttpEngine) or engine.takes_template_variables:
+    if not isinstance(engine, HttpEngine) or (asked.thinking and engine.takes_template_variables):
         fields["chat_template_kwargs"] = dict.fromkeys(("enable_thinking", "thinking"), asked.shows_thinking)
     body = msgspec.json.encode(fields)
     return asked, InferenceRequest("/v1/chat/completions", "", request.headers, body, asked.model)

@@ -86,10 +86,11 @@ class MessagesReply:
         self._usage = _Usage()
         self._ending = _Choice()
         self._has_started = False
-        #: What the open block holds: text, thinking, or a call's number.
-        self._open: str | int | None = None
+        #: The type of the block that is open.
+        self._open: str | None = None
         self._blocks = 0
-        self._call_blocks: dict[int, int] = {}
+        #: Each call's pieces. They are held to the end, since a malformed one must become text.
+        self._calls: dict[int, list[_Call]] = {}
 
     @property
     def begun(self) -> bool:
@@ -115,8 +116,16 @@ class MessagesReply:
             await self._client.write(events)
 
     async def end(self, data: bytes = b"") -> None:
-        events = self._translate(data) + self._start() + self._close_block()
-        stop = self._stop(has_calls=bool(self._call_blocks))
+        events = self._translate(data) + self._start()
+        blocks = [_whole_call(_joined(pieces)) for pieces in self._calls.values()]
+        for block in blocks:
+            if block["type"] == "text":
+                events += self._translate_delta(_Message(block["text"]))
+            else:
+                arguments = msgspec.json.encode(block["input"]).decode()
+                events += self._add(block | {"input": {}}, {"type": "input_json_delta", "partial_json": arguments})
+        events += self._close_block()
+        stop = self._stop(has_calls=any(block["type"] == "tool_use" for block in blocks))
         events += _event("message_delta", delta=stop, usage=self._message()["usage"]) + _event("message_stop")
         await self._client.end(events)
 
@@ -138,36 +147,27 @@ class MessagesReply:
     def _translate_delta(self, delta: _Message) -> bytes:
         events = b""
         if thought := self._thought(delta):
-            events += self._open_block("thinking", {"type": "thinking", "thinking": "", "signature": ""})
-            events += _event(
-                "content_block_delta", index=self._blocks - 1, delta={"type": "thinking_delta", "thinking": thought}
+            events += self._add(
+                {"type": "thinking", "thinking": "", "signature": ""}, {"type": "thinking_delta", "thinking": thought}
             )
         if delta.content:
-            events += self._open_block("text", {"type": "text", "text": ""})
-            events += _event(
-                "content_block_delta", index=self._blocks - 1, delta={"type": "text_delta", "text": delta.content}
-            )
+            events += self._add({"type": "text", "text": ""}, {"type": "text_delta", "text": delta.content})
         for call in delta.tool_calls or ():
             # Without an index, a name begins the next call.
-            number = len(self._call_blocks) - (not call.function.name) if call.index is None else call.index
-            if number not in self._call_blocks:
-                events += self._open_block(number, _call_block(call, {}))
-                self._call_blocks[number] = self._blocks - 1
-            if arguments := call.function.arguments:
-                more = {"type": "input_json_delta", "partial_json": arguments}
-                events += _event("content_block_delta", index=self._call_blocks[number], delta=more)
+            number = len(self._calls) - (not call.function.name) if call.index is None else call.index
+            self._calls.setdefault(number, []).append(call)
         return events
 
     def _start(self) -> bytes:
         has_started, self._has_started = self._has_started, True
         return b"" if has_started else _event("message_start", message=self._message())
 
-    def _open_block(self, holding: str | int, block: Json) -> bytes:
-        if self._open == holding:
-            return b""
-        events = self._close_block() + _event("content_block_start", index=self._blocks, content_block=block)
-        self._open, self._blocks = holding, self._blocks + 1
-        return events
+    def _add(self, empty_block: Json, delta: Json) -> bytes:
+        events = b""
+        if self._open != empty_block["type"] or self._open == "tool_use":
+            events = self._close_block() + _event("content_block_start", index=self._blocks, content_block=empty_block)
+            self._open, self._blocks = empty_block["type"], self._blocks + 1
+        return events + _event("content_block_delta", index=self._blocks - 1, delta=delta)
 
     def _close_block(self) -> bytes:
         return b"" if self._open is None else _event("content_block_stop", index=self._blocks - 1)
@@ -194,20 +194,17 @@ class MessagesReply:
         return {"stop_reason": reason or "end_turn", "stop_sequence": None}
 
 
+def _joined(pieces: list[_Call]) -> _Call:
+    name = next((piece.function.name for piece in pieces if piece.function.name), None)
+    return _Call(_Function(name, "".join(piece.function.arguments or "" for piece in pieces)), id=pieces[0].id)
+
+
 def _whole_call(call: _Call) -> Json:
     try:
-        return _call_block(call, load_json(make_call(call.function.name, call.function.arguments or "").arguments))
+        made = make_call(call.function.name, call.function.arguments or "")
     except ValueError:
         return {"type": "text", "text": f"{call.function.name}({call.function.arguments})"}
-
-
-def _call_block(call: _Call, arguments: Json) -> Json:
-    return {
-        "type": "tool_use",
-        "id": call.id or f"toolu_{uuid.uuid4().hex}",
-        "name": call.function.name or "",
-        "input": arguments,
-    }
+    return {"type": "tool_use", "id": call.id or made.id, "name": made.name, "input": load_json(made.arguments)}
 
 
 def _event(kind: str, **fields: Any) -> bytes:

@@ -1,5 +1,6 @@
 """From a Messages request to a chat request."""
 
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -68,10 +69,12 @@ def to_chat(request: MessagesRequest) -> Json:
     if request.mcp_servers:
         raise _unsupported("mcp_servers", "An MCP server")
     messages = [{"role": "system", "content": _text(request.system, "system")}] if request.system else []
-    for index, turn in enumerate(request.messages):
-        blocks = [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
-        place = f"messages[{index}].content"
-        messages += [_assistant(blocks, place)] if turn.role == "assistant" else _user(turn.role, blocks, place)
+    # Turns of one role in a row count as one.
+    for role, turns in groupby(enumerate(request.messages), key=lambda numbered: numbered[1].role):
+        run = list(turns)
+        blocks = [block for _, turn in run for block in _blocks(turn)]
+        place = f"messages[{run[0][0]}].content"
+        messages += [_assistant(blocks, place)] if role == "assistant" else _user(role, blocks, place)
     config = request.output_config or OutputConfig()
     chat = {
         "model": request.model,
@@ -89,6 +92,10 @@ def to_chat(request: MessagesRequest) -> Json:
     if request.messages[-1].role == "assistant":
         chat |= {"continue_final_message": True, "add_generation_prompt": False}
     return {name: value for name, value in chat.items() if value is not None}
+
+
+def _blocks(turn: Turn) -> list[Block]:
+    return [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
 
 
 def _tool_fields(tools: list[Tool], choice: ToolChoice | None) -> Json:

@@ -122,7 +122,9 @@ class _Chat:
         if habits.think_tags is None or self.fields.separate_reasoning is False:
             return parser
         is_fresh = not self.fields.continue_final_message and not self._rendered.rstrip().endswith(habits.think_tags[1])
-        is_open = self._opens_thought or (habits.always_thinks and is_fresh)
+        is_open = self._opens_thought or (
+            habits.always_thinks and is_fresh and self.fields.messages[-1]["role"] != "tool"
+        )
         return ThinkParser(habits.think_tags, parser, is_open=is_open and not self.constraint)
 
     def call_id(self, call: ToolCall, index: int) -> str:
@@ -131,7 +133,11 @@ class _Chat:
 
     @property
     def _opens_thought(self) -> bool:
-        return self.habits.think_tags is not None and self._rendered.rstrip().endswith(self.habits.think_tags[0])
+        if self.habits.think_tags is None:
+            return False
+        opener, closer = self.habits.think_tags
+        begun = str(self.fields.messages[-1].get("content")) if self.fields.continue_final_message else ""
+        return self._rendered.rstrip().endswith(opener) or (begun.lstrip().startswith(opener) and closer not in begun)
 
     @cached_property
     def _rendered(self) -> str:

@@ -71,8 +71,8 @@ class Choice:
                 )
             delta.prompt_logprobs = [_likeliest(entry, sampling.logprobs) for entry in event.prompt_logprobs]
         for position, token in enumerate(event.ids):
-            if self._last_token in sampling.stop_token_ids:
-                # Some engines ignore stop tokens along with the end of the sequence.
+            if self._last_token in self._end_tokens:
+                # The engine has not taken it for an end, as some don't under ignore_eos.
                 self._end("stop", self._last_token, delta)
             elif self.tokens == self.prompt.max_tokens:
                 self._end("length", None, delta)

@@ -23,7 +23,7 @@ class CompletionRequest(OpenAiFields):
 def prepare(body: bytes, reader: PromptReader) -> tuple[Task, CompletionWriter]:
     refuse_fields(body, _REFUSALS)
     fields = decode_body(body, CompletionRequest)
-    asked = fields.max_completion_tokens or fields.max_tokens
+    asked = fields.max_tokens if fields.max_completion_tokens is None else fields.max_completion_tokens
     if asked == 0 and not fields.echo:
         raise InvalidRequest("max_tokens must be at least 1, unless echo is set", param="max_tokens")
     prompts = reader.read(fields.prompt, "prompt", asked, _DEFAULT_MAX_TOKENS, special=fields.add_special_tokens)

@@ -13,6 +13,8 @@ from corral.gateway.request import decode_body
 from corral.prompts.constraints import Schema, check_schema
 from corral.prompts.parsing.base import load_json
 
+_MOST_CONTAINERS = 500_000
+
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 TokenCount = Annotated[int, Meta(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
@@ -43,6 +45,20 @@ OPENAI_REFUSALS: Refusals = {
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "web_search_options": (),
+    "length_penalty": (1,),
+    "typical_p": (1,),
+    "min_new_tokens": (0,),
+    **dict.fromkeys(
+        (
+            "custom_logit_processor",
+            "logits_processors",
+            "sampling_seed",
+            "stop_regex",
+            "structural_tag",
+            "thinking_token_budget",
+        ),
+        (),
+    ),
 }
 
 
@@ -140,6 +156,9 @@ def schema_constraint(schema: str | Schema, param: str) -> Constraint:
 
 
 def refuse_fields(body: bytes, refusals: Refusals) -> None:
+    # Decoding holds the GIL, for seconds if there are millions of values.
+    if body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS:
+        raise InvalidRequest(f"The body has more than {_MOST_CONTAINERS} brackets", code="invalid_json")
     fields = decode_body(body, dict[str, msgspec.Raw])
     for name in sorted(fields.keys() & refusals.keys()):
         value = decode_body(bytes(fields[name]), object)

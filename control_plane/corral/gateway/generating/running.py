@@ -43,8 +43,12 @@ async def generate(attempt: Attempt, engine: GrpcEngine, prepare: Prepare) -> No
     answers = await run_all([run.generate(choice) for choice in choices])
     if task.stream:
         await attempt.reply.end(writer.closing(choices))
-    else:
-        await attempt.respond_json(writer.whole(choices, [joined(deltas) for deltas in answers]))
+        return
+
+    def whole() -> Any:
+        return writer.whole(choices, [joined(deltas) for deltas in answers])
+
+    await attempt.respond_json(whole() if task.sampling.logprobs is None else await asyncio.to_thread(whole))
 
 
 @dataclass

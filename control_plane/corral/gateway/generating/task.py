@@ -50,4 +50,5 @@ class Task:
 
     @property
     def hidden_tokens(self) -> Collection[int]:
-        return () if self.fields.skip_special_tokens is False else self.reader.tokenizer.hidden_tokens(self.markers)
+        shown = [*self.markers, *self.fields.stops]
+        return () if self.fields.skip_special_tokens is False else self.reader.tokenizer.hidden_tokens(shown)

@@ -68,12 +68,13 @@ def read_tool_use(tools: list[Tool], choice: str | dict[str, Any] | None, *, is_
             raise InvalidRequest(f"tool_choice names {name[:100]!r}, which is not in tools", param="tool_choice")
     if mode == "required" and not names:
         raise InvalidRequest("tool_choice is required, and there are no tools", param="tool_choice")
-    # Templates take it for granted that a tool has parameters.
-    offered = [
-        tool | {"function": tool["function"] | {"parameters": tool["function"].get("parameters") or {}}}
-        for tool in tools
-    ]
+    offered = [tool | {"function": _filled_in(tool["function"])} for tool in tools]
     return ToolUse(offered, {name: parameters[name] for name in names}, mode, is_parallel)
+
+
+def _filled_in(function: dict[str, Any]) -> dict[str, Any]:
+    """Templates take these two for granted."""
+    return function | {"description": function.get("description") or "", "parameters": function.get("parameters") or {}}
 
 
 def _read_tool(tool: Tool, place: str) -> tuple[str, Schema]:

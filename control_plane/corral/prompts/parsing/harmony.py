@@ -80,7 +80,7 @@ class HarmonyParser:
         arguments = "".join(self._arguments)
         self._header, self._start, self._arguments = [], "", []
         with suppress(ValueError):
-            if self._recipient in self._tools:
+            if self._recipient in self._tools and arguments.strip():
                 out.calls.append(make_call(self._recipient, arguments))
                 return
         out.text += arguments

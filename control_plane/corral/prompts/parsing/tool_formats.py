@@ -73,6 +73,8 @@ def _split_calls(text: str, begin: str, middle: str, end: str) -> list[tuple[str
     before, *calls = text.split(begin)
     if before.strip() or not all(middle in call for call in calls):
         raise ValueError("not a section of calls")
+    if calls and calls[-1].rstrip().endswith(middle):
+        raise ValueError("cut short before the arguments")
     halves = (call.rstrip().removesuffix(end).partition(middle) for call in calls)
     return [(left.strip(), right.strip()) for left, _, right in halves]
 
@@ -93,6 +95,7 @@ def _read_deepseek(text: str) -> list[ToolCall]:
         if name == "function" and not arguments.startswith("{"):  # before V3.1, the name and a code block follow
             name, _, block = arguments.partition("\n")
             arguments = block.strip().removeprefix("```json").removesuffix("```")
+            load_json(arguments)  # which may not be left out
         calls.append(make_call(name, arguments))
     return calls
 

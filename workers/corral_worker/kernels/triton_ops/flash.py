@@ -22,7 +22,7 @@ def padded(size: int) -> int:
 
 
 def pipeline_stages(dtype: torch.dtype) -> int:
-    """Each stage holds a block of keys and one of values in shared memory, of which AMD's GPUs have less."""
+    """More stages load keys and values further ahead, into shared memory, of which AMD's GPUs have less."""
     return 1 if torch.version.hip or dtype.itemsize > 2 else 3
 
 

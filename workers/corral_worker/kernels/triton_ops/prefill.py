@@ -8,6 +8,7 @@ from corral_worker.kernels.base import Batch
 from corral_worker.kernels.triton_ops.flash import attend_span, padded, pipeline_stages, score_scale
 
 _KEY_BLOCK = 64
+_QUERY_BYTES = 16 << 10
 
 
 @triton.jit(do_not_specialize=["first_sequence", "table_stride"])
@@ -63,11 +64,12 @@ def attend(batch: Batch, first_sequence: int, queries: Tensor, cache: Tensor, ou
     """Fill the rows of `out` that belong to the sequences from that one on."""
     _, heads, head_size = queries.shape
     kv_heads, lengths = cache.shape[1] // 2, batch.query_lengths[first_sequence:]
-    query_block = 128 if padded(head_size) * queries.dtype.itemsize <= 256 else 32
+    # As many queries as fit in registers: 128 of 64 half-precision values.
+    query_block = min(max(_QUERY_BYTES // (padded(head_size) * queries.dtype.itemsize), 16), 128)
     _attend[heads, triton.cdiv(max(lengths), query_block), len(lengths)](
         *(queries, cache, batch.page_table, batch.positions, batch.first_rows, out),
         *(first_sequence, queries.stride(0), batch.page_table.stride(0), score_scale(head_size)),
         *(kv_heads, heads // kv_heads, head_size, padded(head_size), query_block, _KEY_BLOCK),
-        num_warps=8,
+        num_warps=max(query_block // 16, 4),
         num_stages=pipeline_stages(queries.dtype),
     )
