@@ -192,7 +192,7 @@ def test_apply_from_the_shell_with_a_key_variable(start_corral, http_engine, tmp
 def test_a_labels_policy_is_no_difference_from_the_file(corral, http_engine):
     document = fleet({"url": http_engine().url, "labels": {"policy": "Round_Robin"}}, **{MODEL: {"aliases": ["a"]}})
     apply(corral, document)
-    assert corral.get(f"/models/{MODEL}")["policy"] == "round_robin"
+    assert corral.get(f"/models/{MODEL}")["policy"]["regular"] == "round_robin"
     assert_no_change(corral, document)
 
 

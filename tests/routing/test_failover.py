@@ -70,7 +70,7 @@ def test_a_400_is_relayed_not_retried_and_the_worker_stays_in(corral, http_engin
     for _ in range(30):
         response = corral.chat()
         assert response.status_code == 400 and "scripted refusal" in response.text
-    assert len(over_http.requests) == len(over_grpc.requests) == 15
+    assert (len(over_http.requests), len(over_grpc.requests)) == (6, 24), "each of four ranks has a turn of its own"
     assert [(w["status"], w["circuit"], w["load"]) for w in map(corral.worker, ids)] == [("ready", "closed", 0)] * 2
 
 

@@ -100,7 +100,7 @@ def test_edits_keep_the_labels_and_aliases_that_others_added(corral, http_engine
     assert visitor.post(model_page, seen=seen[model_page], aliases="mine").ok
     assert corral.worker(worker_id)["labels"] == {"theirs": "1", "mine": "1"}
     model = corral.get(f"/models/{MODEL}")
-    assert (sorted(model["aliases"]), model["policy"]) == (["mine", "theirs"], "round_robin")
+    assert (sorted(model["aliases"]), model["policy"]["regular"]) == (["mine", "theirs"], "round_robin")
 
 
 def test_a_worker_that_fails_its_requests_does_not_count_as_serving(start_corral, http_engine):

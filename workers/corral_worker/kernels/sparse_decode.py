@@ -29,7 +29,9 @@ class SparseDecode:
         self._value_rows = key_rows + kv_heads
         self._starts = torch.cat([lengths.new_zeros(1), lengths.repeat_interleave(heads).cumsum(0)])
         shape = (count * heads, len(cache) * 2 * kv_heads)
-        self._pattern = torch.sparse_csr_tensor(self._starts, key_rows, cache.new_zeros(len(key_rows)), shape)
+        self._pattern = torch.sparse_csr_tensor(
+            self._starts, key_rows, cache.new_zeros(len(key_rows)), shape, check_invariants=False
+        )
         self._scores = cache.new_full((count * heads, len(context)), -torch.inf)
 
     def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
