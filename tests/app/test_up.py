@@ -49,7 +49,7 @@ def text_of(chunks):
 
 
 def test_the_whole_story(start_corral, cleanup):
-    expected, *_ = greedy(LONG_QUESTION, 96)
+    expected, *_ = greedy(LONG_QUESTION, 48)
     port = HeldPort()
     cleanup.callback(port.close)
     corral = start_up(start_corral, "--port", port.port)
@@ -64,7 +64,7 @@ def test_the_whole_story(start_corral, cleanup):
     assert "Paris" in ask(client, QUESTIONS[0], 8).choices[0].message.content
 
     # Drain one worker in the middle of its streams. It is paused meanwhile, so that they cannot end first.
-    streams = [ask(client, LONG_QUESTION, 96, stream=True) for _ in range(4)]
+    streams = [ask(client, LONG_QUESTION, 48, stream=True) for _ in range(4)]
     process = psutil.Process(int(corral.expect(rf"process (\d+) at {drained['url']}")[1]))
     process.suspend()
     drain = corral.drain(drained["id"])
@@ -96,7 +96,7 @@ def test_the_whole_story(start_corral, cleanup):
     # SIGTERM lets a stream on a local worker finish, and leaves only the worker that is not its own.
     corral.finish(corral.drain(added_id))
     children = psutil.Process(corral.pid).children()
-    stream = ask(corral.openai(), LONG_QUESTION, 96, stream=True)
+    stream = ask(corral.openai(), LONG_QUESTION, 48, stream=True)
     assert corral.terminate() == 0
     assert text_of(stream) == expected
     wait_until_gone(children)

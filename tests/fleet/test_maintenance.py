@@ -94,7 +94,7 @@ def test_from_the_shell_by_pool_and_label(corral, engines):
 
 def test_a_selector_must_select_something(corral, engines):
     for request, cause in [
-        ({"action": "drain"}, "by pool, labels or both"),
+        ({"action": "drain"}, "by pool, labels or worker_ids"),
         ({"action": "drain", "pool": "caht"}, "No worker matches"),
         ({"action": "resume", "pool": "chat", "force": True}, "for a drain"),
         ({"action": "drain", "pool": "chat", "max_unavailable": 0}, "max_unavailable"),

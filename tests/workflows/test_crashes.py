@@ -13,6 +13,7 @@ import requests
 from corral.fleet.job_control import WORKFLOWS
 from corral.workflows.definitions import WORKER_WORKFLOWS
 from tests.support.corral import FAST_PROBES, MODEL, content, steps
+from tests.support.visitor import Visitor
 from tests.support.waiting import wait_for
 
 
@@ -80,6 +81,8 @@ def test_a_restart_finishes_a_job_that_starts_others(start_corral, http_engine, 
     old, new = http_engine(), http_engine()
 
     def prepare(corral):
+        if workflow == "add":
+            return lambda: Visitor(corral).post("/ui/workers/add", url=f"{old.url} {new.url}")
         corral.add(old.url)
         if workflow == "maintain":
             return lambda: corral.accept("POST", "/maintenance", {"action": "drain", "pool": "default"})
@@ -95,6 +98,8 @@ def test_a_restart_finishes_a_job_that_starts_others(start_corral, http_engine, 
     children = [child["workflow"] for child in corral.get(f"/jobs?parent_id={job['id']}")["jobs"]]
     if workflow == "maintain":
         assert (workers, children) == ([(old.url, "drained")], ["drain"])
+    elif workflow == "add":
+        assert (sorted(workers), children) == (sorted([(old.url, "ready"), (new.url, "ready")]), ["register"] * 2)
     else:
         assert (workers, children) == ([(new.url, "ready")], ["remove", "register"])
         assert corral.chat("default").ok

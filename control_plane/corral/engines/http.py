@@ -107,8 +107,10 @@ class HttpEngine(Engine):
             raise EngineError(f"it has neither {health_path} nor /v1/models", status=404)
 
     async def describe(self) -> EngineInfo:
-        models = {entry.id: self.to_model(entry) for entry in await self.list_models()}
-        return EngineInfo(tuple(models.values()), await self.version())
+        return EngineInfo(await self.describe_models(), await self.version())
+
+    async def describe_models(self) -> tuple[EngineModel, ...]:
+        return tuple({entry.id: self.to_model(entry) for entry in await self.list_models()}.values())
 
     async def count_ranks(self) -> int | None:
         return None

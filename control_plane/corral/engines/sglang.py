@@ -20,19 +20,21 @@ class SglangHttp(HttpEngine):
     rank_field = "data_parallel_rank"
 
     async def version(self) -> str | None:
-        info = await self._server_info()
-        return self.quote(str(info.get("version", "unknown"))) if "model_path" in info else None
+        return self._version_in(await self._server_info())
 
     async def count_ranks(self) -> int | None:
         return positive_int((await self._server_info()).get("dp_size"))
 
     async def describe(self) -> EngineInfo:
-        info, device = await super().describe(), (await self._server_info()).get("device")
-        return EngineInfo(info.models, info.version, self.quote(str(device or "")) or None)
+        models, info = await self.describe_models(), await self._server_info()
+        return EngineInfo(models, self._version_in(info), self.quote(str(info.get("device") or "")) or None)
 
     async def read_vitals(self) -> Vitals:
         capacity = positive_int((await self._server_info()).get("max_total_num_tokens"))
         return replace(await super().read_vitals(), kv_tokens=capacity)
+
+    def _version_in(self, info: dict[str, Any]) -> str | None:
+        return self.quote(str(info.get("version", "unknown"))) if "model_path" in info else None
 
     async def _server_info(self) -> dict[str, Any]:
         # Older releases have only the second route.

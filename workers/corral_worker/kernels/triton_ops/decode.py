@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from corral_worker.cache.pages import PAGE_SIZE
 from corral_worker.kernels.base import Batch
 from corral_worker.kernels.triton_ops.flash import attend_span, padded, pipeline_stages, score_scale
 
@@ -94,7 +95,8 @@ def attend(batch: Batch, sequences: int, queries: Tensor, cache: Tensor, out: Te
     """Fill the first rows of `out`."""
     _, heads, head_size = queries.shape
     kv_heads, head_block = cache.shape[1] // 2, padded(head_size)
-    group, parts = heads // kv_heads, min(triton.cdiv(_PROGRAMS_WANTED, sequences * kv_heads), _MOST_PARTS)
+    group, most_blocks = heads // kv_heads, triton.cdiv(batch.page_table.shape[1] * PAGE_SIZE, _KEY_BLOCK)
+    parts = min(triton.cdiv(_PROGRAMS_WANTED, sequences * kv_heads), most_blocks, _MOST_PARTS)
     outs = queries.new_empty((sequences, heads, parts, head_size), dtype=torch.float32)
     log_masses = outs.new_empty(outs.shape[:-1])
     _attend_part[kv_heads, parts, sequences](
