@@ -122,3 +122,12 @@ def test_a_template_of_alternating_turns_alone_still_shows_tools_and_their_resul
     {{ m.content if m.role == loop.cycle('user', 'assistant') else raise_exception('out of turn') }}{% endfor %}"""
     text = render(Conversation(HISTORY, [{"function": {"name": "forecast"}}]), ChatTemplate(source, {}), None)
     assert all(word in text for word in ("forecast", "Oslo", "Rome", "hot", "cold"))
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [("tools[0].function | list", "['name']"), ("tools[0].function.name + tools[0].function.description", "f")],
+)
+def test_a_tool_gets_an_empty_description_only_if_the_template_needs_one(shown, expected):
+    template = ChatTemplate(f"{{{{ {shown} }}}}{{{{ tools[0].function.name if tools[0].function.parameters }}}}", {})
+    assert render(Conversation(MESSAGES, [{"function": {"name": "f"}}]), template, None) == expected

@@ -11,6 +11,7 @@ from corral.prompts.template import ChatTemplate, Message
 
 _USER = {"role": "user", "content": "Hello"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": ""}}, "required": ["key"]}
+_BARE_TOOL = {"type": "function", "function": {"name": "probe_tool", "parameters": _PARAMETERS}}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": _PARAMETERS}}
 
 
@@ -28,6 +29,7 @@ class CallStyle:
 class Abilities:
     system: bool
     tools: bool
+    needs_descriptions: bool
     #: None if it shows no calls.
     calls: CallStyle | None
     parallel_calls: bool
@@ -35,9 +37,9 @@ class Abilities:
 
 @lru_cache(maxsize=64)
 def find_abilities(template: ChatTemplate) -> Abilities:
-    def shows(words: str, messages: Sequence[Message]) -> bool:
+    def shows(words: str, messages: Sequence[Message], tool: dict[str, Any] = _TOOL) -> bool:
         try:
-            return words in template.render([*messages], {"tools": [_TOOL], "add_generation_prompt": True})
+            return words in template.render([*messages], {"tools": [tool], "add_generation_prompt": True})
         except InvalidRequest:
             return False
 
@@ -46,6 +48,7 @@ def find_abilities(template: ChatTemplate) -> Abilities:
     return Abilities(
         system=shows("probe_system", [{"role": "system", "content": "probe_system"}, _USER]),
         tools=shows("probe_tool", [_USER]),
+        needs_descriptions=not shows("probe_tool", [_USER], _BARE_TOOL),
         calls=style,
         parallel_calls=style is not None and shows("probe_value_1", _history(style, 2)),
     )

@@ -31,6 +31,8 @@ def render(conversation: Conversation, template: ChatTemplate, tool_format: Tool
     messages, tools = list(conversation.messages), list(conversation.tools)
     if tools or any("tool_calls" in message for message in messages):
         messages = _adapted(messages, tools, template, (tool_format or TOOL_FORMATS["qwen"]).example)
+    if tools and find_abilities(template).needs_descriptions:
+        tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
     if conversation.continues_last_message:
         messages[-1] = messages[-1] | {"content": (messages[-1]["content"] or "") + _END_MARK}
     variables = conversation.variables | {

@@ -73,8 +73,8 @@ def read_tool_use(tools: list[Tool], choice: str | dict[str, Any] | None, *, is_
 
 
 def _filled_in(function: dict[str, Any]) -> dict[str, Any]:
-    """Templates take these two for granted."""
-    return function | {"description": function.get("description") or "", "parameters": function.get("parameters") or {}}
+    """Templates take it for granted that a tool has parameters."""
+    return function | {"parameters": function.get("parameters") or {}}
 
 
 def _read_tool(tool: Tool, place: str) -> tuple[str, Schema]:
