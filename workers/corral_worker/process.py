@@ -26,6 +26,9 @@ def limit_threads(threads: int) -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's pool, which nothing here uses
     # An OpenMP thread that spins between ops takes a core from the worker next door.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # oneDNN keeps compiled code for each batch size that it meets, by default hundreds of MB of it.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "64")
 
 
 def set_up_logging() -> None:
