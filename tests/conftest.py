@@ -1,3 +1,4 @@
+import os
 from contextlib import ExitStack, closing
 
 import pytest
@@ -12,6 +13,8 @@ from tests.support.processes import Process
 from tests.support.servers import Postgres, Redis
 
 Process.forks = True
+# Tests run side by side, and PyTorch's threads spin while they wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture
