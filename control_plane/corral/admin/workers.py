@@ -50,7 +50,7 @@ async def get_worker(fleet: NamedDependency[Fleet], worker_id: FromPath[str]) ->
     """One worker, with its latest job unless that succeeded."""
     worker_id = checked_id(worker_id, "worker")
     traffic = await fleet.traffic()
-    snapshot = await fleet.feed.current()
+    snapshot = await fleet.with_circuits(traffic)
     worker = snapshot.workers.get(worker_id)
     if worker is None:
         raise workers.not_found(worker_id)
@@ -58,7 +58,7 @@ async def get_worker(fleet: NamedDependency[Fleet], worker_id: FromPath[str]) ->
     return WorkerDetail(
         **msgspec.structs.asdict(worker_view(worker, traffic(worker_id))),
         job_status=job_status_view(latest[0]) if latest and latest[0].state != "succeeded" else None,
-        drain_warning=await _drain_warning(fleet, worker_id),
+        drain_warning=snapshot.drain_warning(worker),
     )
 
 

@@ -81,9 +81,9 @@ class Fleet:
 
         return total
 
-    async def with_circuits(self) -> Snapshot:
+    async def with_circuits(self, traffic: Callable[[str], Traffic] | None = None) -> Snapshot:
         """The current snapshot, knowing which workers fail their requests."""
-        traffic, snapshot = await self.traffic(), await self.feed.current()
+        traffic, snapshot = traffic or await self.traffic(), await self.feed.current()
         failing = {worker_id for worker_id in snapshot.workers if traffic(worker_id).circuit != "closed"}
         return replace(snapshot, failing=failing) if failing else snapshot
 

@@ -11,7 +11,8 @@ from corral.admin.ui.visit import Page, Redirect, Visit
 async def overview(visit: Visit) -> Page:
     fleet = visit.fleet
     span = visit.query["range"] if visit.query.get("range") in charts.RANGES else next(iter(charts.RANGES))
-    traffic, snapshot = await fleet.traffic(), await fleet.with_circuits()
+    traffic = await fleet.traffic()
+    snapshot = await fleet.with_circuits(traffic)
     context = {
         "snapshot": snapshot,
         "statuses": Counter(worker.status for worker in snapshot.workers.values()),
