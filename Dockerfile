@@ -16,6 +16,7 @@ FROM base AS wheel
 COPY pyproject.toml README.md /source/
 COPY control_plane /source/control_plane
 COPY migrations /source/migrations
+COPY protos /source/protos
 COPY web /source/web
 COPY workers /source/workers
 RUN pip wheel --no-deps --wheel-dir /wheel /source

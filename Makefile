@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test lint bench bench-cluster bench-worker gpu
+.PHONY: setup run test lint protos bench bench-cluster bench-transfer bench-worker gpu
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Corral needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[worker,dev]'
-	@$(BIN)/python -m compileall -q control_plane workers
+	$(BIN)/pip install --constraint constraints.txt --editable '.[worker,mooncake,dev]'
+	@$(BIN)/python -m compileall -q control_plane protos workers
 	@touch $@
 
 run: setup
@@ -24,6 +24,10 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+protos: setup
+	$(BIN)/python -m grpc_tools.protoc --proto_path protos --python_out protos --pyi_out protos \
+		--grpc_python_out protos protos/corral_protos/*.proto
+
 bench: setup
 	$(BIN)/python -m benchmarks.control_plane $(ARGS)
 
@@ -31,6 +35,9 @@ bench-cluster: setup
 	$(BIN)/python -m benchmarks.cluster scale
 	$(BIN)/python -m benchmarks.cluster latency
 	$(BIN)/python -m benchmarks.cluster chaos
+
+bench-transfer: setup
+	$(BIN)/python -m benchmarks.transfer $(ARGS)
 
 bench-worker: setup
 	$(BIN)/python -m benchmarks.worker speed

@@ -1,0 +1,49 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ReceiverMessage(_message.Message):
+    __slots__ = ("claim", "waiting", "receipt")
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    claim: Claim
+    waiting: Waiting
+    receipt: Receipt
+    def __init__(self, claim: _Optional[_Union[Claim, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ...) -> None: ...
+
+class SourceMessage(_message.Message):
+    __slots__ = ("waiting", "offer")
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    waiting: Waiting
+    offer: Offer
+    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("room", "backend")
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    room: int
+    backend: str
+    def __init__(self, room: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
+
+class Waiting(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("header_json", "sizes")
+    HEADER_JSON_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    header_json: str
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, header_json: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
