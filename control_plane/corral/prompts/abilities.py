@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from corral.domain.errors import InvalidRequest
+from corral.prompts.content import with_parts
 from corral.prompts.template import ChatTemplate, Message
 
 _USER = {"role": "user", "content": "Hello"}
@@ -36,12 +37,21 @@ class Abilities:
 
 
 @lru_cache(maxsize=64)
+def wants_parts(template: ChatTemplate) -> bool:
+    """Whether it shows a message's text only if that is a list of parts, as some vision models' do."""
+    return not _shows(template, "Hello", [_USER]) and _shows(template, "Hello", [with_parts(_USER)])
+
+
+@lru_cache(maxsize=64)
+def shows_images(template: ChatTemplate, image_text: str) -> bool:
+    content = [{"type": "image"}, {"type": "text", "text": "Hello"}]
+    return _shows(template, image_text, [{"role": "user", "content": content}])
+
+
+@lru_cache(maxsize=64)
 def find_abilities(template: ChatTemplate) -> Abilities:
     def shows(words: str, messages: Sequence[Message], tool: dict[str, Any] = _TOOL) -> bool:
-        try:
-            return words in template.render([*messages], {"tools": [tool], "add_generation_prompt": True})
-        except InvalidRequest:
-            return False
+        return _shows(template, words, [*map(with_parts, messages)] if wants_parts(template) else messages, [tool])
 
     styles = (CallStyle(*flags) for flags in product((False, True), repeat=3))
     style = next((style for style in styles if shows("probe_value_0", _history(style, 1))), None)
@@ -52,6 +62,15 @@ def find_abilities(template: ChatTemplate) -> Abilities:
         calls=style,
         parallel_calls=style is not None and shows("probe_value_1", _history(style, 2)),
     )
+
+
+def _shows(
+    template: ChatTemplate, words: str, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None
+) -> bool:
+    try:
+        return words in template.render([*messages], {"tools": tools, "add_generation_prompt": True})
+    except InvalidRequest:
+        return False
 
 
 def _history(style: CallStyle, count: int) -> list[Message]:

@@ -12,6 +12,8 @@ import msgspec
 
 from corral.domain.errors import CorralError
 
+#: Only images need these, so a fault in one is no reason to refuse text.
+MODEL_FILE_NAMES = ("config.json", "preprocessor_config.json", "processor_config.json")
 FILE_NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -19,6 +21,7 @@ FILE_NAMES = (
     "chat_template.jinja",
     "chat_template.json",
     "generation_config.json",
+    *MODEL_FILE_NAMES,
 )
 _MAX_FILE_BYTES = 128 << 20
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json")
@@ -40,10 +43,15 @@ def unpack(bundle: bytes) -> Files:
 
 
 def from_folder(folder: Path) -> Files:
-    try:
-        return {name: (folder / name).read_bytes() for name in FILE_NAMES if (folder / name).is_file()}
-    except OSError as error:
-        raise TokenizerError(str(error)) from None
+    files = {}
+    for name in FILE_NAMES:
+        try:
+            if (folder / name).is_file():
+                files[name] = (folder / name).read_bytes()
+        except OSError as error:
+            if name not in MODEL_FILE_NAMES:
+                raise TokenizerError(str(error)) from None
+    return files
 
 
 def from_archive(archive: bytes) -> Files:
@@ -85,32 +93,38 @@ def with_template(files: Files, template: str) -> Files:
 
 def special_tokens(files: Files) -> dict[str, str]:
     """Tokens such as `bos_token`, which templates use by name."""
-    config = _json(files, "special_tokens_map.json") | _json(files, "tokenizer_config.json")
+    config = read_json(files, "special_tokens_map.json") | read_json(files, "tokenizer_config.json")
     tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in config.items()}
     return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
 
 
 def eos_tokens(files: Files) -> list[int]:
-    given = _json(files, "generation_config.json").get("eos_token_id")
+    given = read_json(files, "generation_config.json").get("eos_token_id")
     return [token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int)]
 
 
 def template_sources(files: Files) -> dict[str, str]:
-    """By name: `default`, and for some models `tool_use`."""
+    """By name: `default`, and for some models `tool_use` and `images`."""
     if "chat_template.jinja" in files:
         return {"default": files["chat_template.jinja"].decode(errors="replace")}
-    given = (_json(files, "chat_template.json") | _json(files, "tokenizer_config.json")).get("chat_template")
+    given = (read_json(files, "chat_template.json") | read_json(files, "tokenizer_config.json")).get("chat_template")
     entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
+    # A vision model's processor has a template of its own, and its tokenizer's may know only text.
+    if (
+        isinstance(of_processor := read_json(files, "chat_template.json").get("chat_template"), str)
+        and of_processor != given
+    ):
+        entries = [*entries, {"name": "images", "template": of_processor}]
     return {
         entry["name"]: entry["template"]
         for entry in entries
         if isinstance(entry, dict)
-        and entry.get("name") in ("default", "tool_use")
+        and entry.get("name") in ("default", "tool_use", "images")
         and isinstance(entry.get("template"), str)
     }
 
 
-def _json(files: Files, name: str) -> dict[str, Any]:
+def read_json(files: Files, name: str) -> dict[str, Any]:
     try:
         return {key: value for key, value in json.loads(files.get(name, b"{}")).items() if value is not None}
     except (ValueError, AttributeError) as error:

@@ -9,7 +9,8 @@ from itertools import groupby, islice, takewhile, zip_longest
 from typing import Any
 
 from corral.domain.errors import InvalidRequest
-from corral.prompts.abilities import CallStyle, find_abilities
+from corral.prompts.abilities import CallStyle, find_abilities, shows_images, wants_parts
+from corral.prompts.content import images_in, joined, with_parts, with_text
 from corral.prompts.parsing.base import load_json
 from corral.prompts.parsing.tool_formats import TOOL_FORMATS, ToolFormat
 from corral.prompts.template import ChatTemplate, Message
@@ -19,12 +20,14 @@ _END_MARK = "<corral: the answer goes on from here>"
 
 @dataclass(frozen=True)
 class Conversation:
-    #: Each has a `content` that is a string, and tool calls whose arguments are strings.
+    #: Each has a `content` that is a string unless it has an image, and tool calls whose arguments are strings.
     messages: Sequence[Message]
     tools: Sequence[dict[str, Any]] = ()
     variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
     continues_last_message: bool = False
+    #: What a template should write for an image. None if there are none.
+    image_text: str | None = None
 
 
 def render(conversation: Conversation, template: ChatTemplate, tool_format: ToolFormat | None) -> str:
@@ -34,7 +37,15 @@ def render(conversation: Conversation, template: ChatTemplate, tool_format: Tool
     if tools and find_abilities(template).needs_descriptions:
         tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
     if conversation.continues_last_message:
-        messages[-1] = messages[-1] | {"content": (messages[-1]["content"] or "") + _END_MARK}
+        messages[-1] = messages[-1] | {"content": joined([messages[-1]["content"] or "", _END_MARK])}
+    if conversation.image_text:
+        # Images are matched with their placeholders by order.
+        if list(map(id, images_in(messages))) != list(map(id, images_in(conversation.messages))):
+            raise InvalidRequest("Tool results with images must be in the order of their calls", param="messages")
+        if not shows_images(template, conversation.image_text):
+            messages = [with_text(message, conversation.image_text) for message in messages]
+    if wants_parts(template):
+        messages = [with_parts(message) for message in messages]
     variables = conversation.variables | {
         "tools": tools or None,
         "add_generation_prompt": conversation.add_generation_prompt and not conversation.continues_last_message,
@@ -71,7 +82,7 @@ def _adapted(
 def _merged(messages: list[Message]) -> list[Message]:
     """Many templates insist that roles alternate."""
     runs = (list(run) for _, run in groupby(messages, key=lambda message: message["role"]))
-    return [run[0] | {"content": "\n\n".join(message["content"] or "" for message in run)} for run in runs]
+    return [run[0] | {"content": joined((message["content"] or "" for message in run), "\n\n")} for run in runs]
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
@@ -120,9 +131,9 @@ def _parsed(function: dict[str, Any]) -> dict[str, Any]:
 
 def _with_calls_as_text(message: Message, example: str) -> Message:
     if message["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
+        return {"role": "user", "content": joined(["<tool_response>\n", message["content"], "\n</tool_response>"])}
     functions = [call["function"] for call in message.get("tool_calls", ())]
     example = example.replace("argument=value", "**ARGUMENTS")
     before, _, after = example.partition("ARGUMENTS")
     calls = [before.replace("NAME", function["name"]) + function["arguments"] + after for function in functions]
-    return {"role": message["role"], "content": "\n".join(filter(None, [message["content"], *calls]))}
+    return {"role": message["role"], "content": joined(filter(None, [message["content"], *calls]), "\n")}

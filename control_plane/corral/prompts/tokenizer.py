@@ -36,14 +36,19 @@ class Tokenizer:
         named_tokens, sources = bundle.special_tokens(files), bundle.template_sources(files)
         self._templates = {name: ChatTemplate(source, named_tokens) for name, source in sources.items()}
         self.template_text = "".join(sources.values())
+        self.model_files = {name: files[name] for name in bundle.MODEL_FILE_NAMES if name in files}
         self._added = self._backend.get_added_tokens_decoder()
         self._special = frozenset(token for token, added in self._added.items() if added.special)
         self._is_byte_level = isinstance(self._backend.decoder, ByteLevel)
         self.size: int = max(self._backend.get_vocab_size(), max(self._added, default=0) + 1)
         self.eos_tokens = (*self.token_ids([named_tokens.get("eos_token", "")]), *bundle.eos_tokens(files))
 
-    def template(self, *, for_tools: bool = False) -> ChatTemplate:
-        found = (self._templates.get("tool_use") if for_tools else None) or self._templates.get("default")
+    def template(self, *, for_tools: bool = False, for_images: bool = False) -> ChatTemplate:
+        found = (
+            (self._templates.get("images") if for_images else None)
+            or (self._templates.get("tool_use") if for_tools else None)
+            or self._templates.get("default")
+        )
         if found is None:
             message = "The model has no chat template: use /v1/completions, or set the worker's chat_template"
             raise InvalidRequest(message, code="no_chat_template", param="messages")

@@ -7,9 +7,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from corral.domain.errors import InvalidRequest
+from corral.gateway.generating.messages import PLACE_FIELD
 
 Block = dict[str, Any]
 Json = dict[str, Any]
+#: Blocks by their place in the request.
+Placed = dict[str, Block]
 
 
 class Turn(Struct):
@@ -65,16 +68,19 @@ class MessagesRequest(Struct, kw_only=True):
         return self.thinking is not None and self.thinking.type != "disabled"
 
 
-def to_chat(request: MessagesRequest) -> Json:
+def to_chat(request: MessagesRequest, *, keeps_places: bool = False) -> Json:
+    """With `keeps_places`, each image says where it stood, for errors. That is not for an HTTP engine to see."""
     if request.mcp_servers:
         raise _unsupported("mcp_servers", "An MCP server")
     messages = [{"role": "system", "content": _text(request.system, "system")}] if request.system else []
     # Turns of one role in a row count as one.
     for role, turns in groupby(enumerate(request.messages), key=lambda numbered: numbered[1].role):
-        run = list(turns)
-        blocks = [block for _, turn in run for block in _blocks(turn)]
-        place = f"messages[{run[0][0]}].content"
-        messages += [_assistant(blocks, place)] if role == "assistant" else _user(role, blocks, place)
+        blocks = {
+            f"messages[{number}].content[{index}]": block
+            for number, turn in turns
+            for index, block in enumerate(_blocks(turn))
+        }
+        messages += [_assistant(blocks)] if role == "assistant" else _user(role, blocks, keeps_places)
     config = request.output_config or OutputConfig()
     chat = {
         "model": request.model,
@@ -119,9 +125,9 @@ def _tool_fields(tools: list[Tool], choice: ToolChoice | None) -> Json:
     }
 
 
-def _assistant(blocks: list[Block], place: str) -> Json:
+def _assistant(blocks: Placed) -> Json:
     texts, thoughts, calls = [], [], []
-    for index, block in enumerate(blocks):
+    for place, block in blocks.items():
         match block:
             case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
                 function = {"name": name, "arguments": msgspec.json.encode(arguments).decode()}
@@ -131,7 +137,7 @@ def _assistant(blocks: list[Block], place: str) -> Json:
             case {"type": "redacted_thinking"}:
                 pass
             case _:
-                texts.append(_block_text(block, f"{place}[{index}]"))
+                texts.append(_block_text(block, place))
     message = {"role": "assistant", "content": "\n".join(texts)}
     return (
         message
@@ -140,18 +146,17 @@ def _assistant(blocks: list[Block], place: str) -> Json:
     )
 
 
-def _user(role: str, blocks: list[Block], place: str) -> list[Json]:
+def _user(role: str, blocks: Placed, keeps_places: bool) -> list[Json]:
     """A message for each tool result, then one for the rest, which takes the results' images too."""
     results, parts = [], []
-    for index, block in enumerate(blocks):
-        at = f"{place}[{index}]"
+    for at, block in blocks.items():
         match block:
             case {"type": "tool_result", "tool_use_id": str(call_id)}:
                 content = block.get("content") or ""
                 inner = (
-                    [_part(one, at) for one in content]
+                    [_part(one, f"{at}.content[{index}]", keeps_places) for index, one in enumerate(content)]
                     if isinstance(content, list)
-                    else [_part({"type": "text", "text": content}, at)]
+                    else [_part({"type": "text", "text": content}, at, keeps_places)]
                 )
                 text = "\n".join(part["text"] for part in inner if "text" in part)
                 results.append(
@@ -163,20 +168,25 @@ def _user(role: str, blocks: list[Block], place: str) -> list[Json]:
                 )
                 parts += [part for part in inner if "text" not in part]
             case _:
-                parts.append(_part(block, at))
+                parts.append(_part(block, at, keeps_places))
     if results and not parts:
         return results
     is_text = all("text" in part for part in parts)
     return [*results, {"role": role, "content": "\n".join(part["text"] for part in parts) if is_text else parts}]
 
 
-def _part(block: Any, place: str) -> Json:
+def _part(block: Any, place: str, keeps_place: bool) -> Json:
     match block:
         case {"type": "image", "source": {"type": "base64", "media_type": str(media_type), "data": str(data)}}:
-            return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{data}"}}
+            url = f"data:{media_type};base64,{data}"
         case {"type": "image", "source": {"type": "url", "url": str(url)}}:
-            return {"type": "image_url", "image_url": {"url": url}}
-    return {"type": "text", "text": _block_text(block, place)}
+            pass
+        case {"type": "image"}:
+            message = f"The image in {place} needs a source of type base64, with media_type and data, or of type url"
+            raise InvalidRequest(message, code="invalid_image", param=place)
+        case _:
+            return {"type": "text", "text": _block_text(block, place)}
+    return {"type": "image_url", "image_url": {"url": url}} | ({PLACE_FIELD: place} if keeps_place else {})
 
 
 def _text(content: str | list[Block], place: str) -> str:

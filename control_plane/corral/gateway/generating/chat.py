@@ -4,18 +4,28 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta
 
 from corral.domain.errors import InvalidRequest
 from corral.engines.generation import Constraint
-from corral.gateway.generating.fields import OPENAI_REFUSALS, Alternatives, OpenAiFields, TokenCount, refuse_fields
-from corral.gateway.generating.messages import plain_message
+from corral.gateway.generating.fields import (
+    OPENAI_REFUSALS,
+    Alternatives,
+    OpenAiFields,
+    TokenCount,
+    refuse_fields,
+    unsupported,
+)
+from corral.gateway.generating.messages import image_parts, plain_message
 from corral.gateway.generating.openai_writers import ChatWriter
 from corral.gateway.generating.prompts import Prompt, PromptReader
 from corral.gateway.generating.task import Task
 from corral.gateway.generating.tool_use import Tool, ToolUse, read_tool_use
 from corral.gateway.request import decode_body
+from corral.prompts.content import images_in
 from corral.prompts.conversation import Conversation, render
+from corral.prompts.images.placing import expand
 from corral.prompts.parsing import harmony
 from corral.prompts.parsing.base import Parser, PlainText, ToolCall
 from corral.prompts.parsing.choosing import Habits, find_habits
@@ -44,7 +54,8 @@ class ChatRequest(OpenAiFields):
 
 def prepare(body: bytes, reader: PromptReader) -> tuple[Task, ChatWriter]:
     chat = _Chat.read(body, reader)
-    fields, ids = chat.fields, chat.encode()
+    fields, unexpanded = chat.fields, chat.encode()
+    ids, images = expand(unexpanded, reader.images, reader.tokenizer)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
     turn_ends = reader.tokenizer.token_ids(
@@ -56,7 +67,8 @@ def prepare(body: bytes, reader: PromptReader) -> tuple[Task, ChatWriter]:
         logprobs=(fields.top_logprobs or 0) if fields.logprobs else None,
         stop_token_ids=(*(fields.stop_token_ids or ()), *turn_ends),
     )
-    prompt = Prompt(ids, reader.fit(ids, "messages", fields.max_completion_tokens or fields.max_tokens), None)
+    max_tokens = reader.fit(ids, "messages", fields.max_completion_tokens or fields.max_tokens)
+    prompt = Prompt(ids, max_tokens, None, images, unexpanded)
     task = Task(
         reader,
         [prompt],
@@ -72,7 +84,8 @@ def prepare(body: bytes, reader: PromptReader) -> tuple[Task, ChatWriter]:
 
 
 def count_tokens(body: bytes, reader: PromptReader) -> int:
-    return len(_Chat.read(body, reader).encode())
+    ids, _ = expand(_Chat.read(body, reader).encode(), reader.images, reader.tokenizer)
+    return len(ids)
 
 
 @dataclass(frozen=True)
@@ -143,13 +156,29 @@ class _Chat:
     def _rendered(self) -> str:
         fields = self.fields
         effort = {"reasoning_effort": fields.reasoning_effort} if fields.reasoning_effort else {}
+        messages = [plain_message(message, f"messages[{index}]") for index, message in enumerate(fields.messages)]
         conversation = Conversation(
-            [plain_message(message, f"messages[{index}]") for index, message in enumerate(fields.messages)],
+            messages,
             self.tools.offered,
             effort | (fields.chat_template_kwargs or {}),
             add_generation_prompt=fields.add_generation_prompt is not False,
             continues_last_message=bool(fields.continue_final_message),
+            image_text=self._image_text(messages) if images_in(messages) else None,
         )
-        return render(
-            conversation, self.reader.tokenizer.template(for_tools=bool(conversation.tools)), self.habits.tools
+        template = self.reader.tokenizer.template(
+            for_tools=bool(conversation.tools), for_images=bool(conversation.image_text)
         )
+        return render(conversation, template, self.habits.tools)
+
+    def _image_text(self, messages: list[Message]) -> str:
+        """What stands for an image in the prompt. The client's own text must not, or an image could take its place."""
+        if not self.reader.images:
+            raise unsupported(image_parts(self.fields.messages)[0].place, "An image")
+        marks = self.reader.images[0].marks
+        texts = {f"messages[{index}]": message for index, message in enumerate(messages)}
+        others = {"tools": self.tools.offered, "chat_template_kwargs": self.fields.chat_template_kwargs}
+        for place, given in (texts | others).items():
+            if marks.placeholder.encode() in msgspec.json.encode(given):
+                message = f"The text of {place} contains {marks.placeholder}, which this model keeps for images"
+                raise InvalidRequest(f"{message}: remove it, as each image part gets one of its own", param=place)
+        return marks.in_template

@@ -1,11 +1,13 @@
 """Prompts as token ids that fit a model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from corral.domain.errors import InvalidRequest
+from corral.domain.images import Image
 from corral.domain.workers import ServedModel
 from corral.gateway.generating.fields import TokenId
+from corral.prompts.images.base import LoadedImage
 from corral.prompts.tokenizer import Tokenizer
 
 # Tokenizing takes some hundred bytes of memory for each character, so hopeless prompts are not tokenized.
@@ -22,12 +24,21 @@ class Prompt:
     max_tokens: int | None
     #: None if the client gave tokens.
     text: str | None
+    images: tuple[Image, ...] = ()
+    #: With images, the ids with one placeholder for each, for an engine that preprocesses them itself.
+    ids_before_images: list[int] | None = None
+
+    @property
+    def unexpanded_ids(self) -> list[int]:
+        return self.ids_before_images or self.ids
 
 
 @dataclass(frozen=True)
 class PromptReader:
     model: ServedModel
     tokenizer: Tokenizer
+    #: Those of a chat request, in order.
+    images: Sequence[LoadedImage] = ()
 
     def encode(self, given: str | list[int], param: str, *, add_special_tokens: bool) -> list[int]:
         if isinstance(given, str):
@@ -45,13 +56,13 @@ class PromptReader:
         """The number of tokens to generate. A default shrinks to fit; what the client asked for must fit."""
         if self.model.context_length is None:
             return default if asked is None else asked
-        room = self.model.context_length - len(ids)
+        room, size = self.model.context_length - len(ids), f"The prompt has {len(ids)} tokens"
+        if self.images:
+            size += f" ({sum(image.placeholder_count for image in self.images)} of them for images)"
         if room < (0 if asked == 0 else 1):
-            raise self._too_long(f"The prompt has {len(ids)} tokens", param)
+            raise self._too_long(size, param)
         if asked and asked > room:
-            raise self._too_long(
-                f"The prompt has {len(ids)} tokens and max_tokens is {asked}, {len(ids) + asked} in all", param
-            )
+            raise self._too_long(f"{size} and max_tokens is {asked}, {len(ids) + asked} in all", param)
         return min(default or room, room) if asked is None else asked
 
     def read(self, given: PromptField, param: str, asked: int | None, default: int, *, special: bool) -> list[Prompt]:

@@ -1,0 +1,7 @@
+"""Images as each gRPC protocol carries them."""
+
+from corral.engines.media.forms import sglang_inputs, tokenspeed_inputs, vllm_inputs
+from corral.engines.media.packer import Packer
+from corral.engines.media.shared import remove_orphans, shm_namespace_id
+
+__all__ = ["Packer", "remove_orphans", "sglang_inputs", "shm_namespace_id", "tokenspeed_inputs", "vllm_inputs"]

@@ -1,0 +1,71 @@
+"""From a file to an upright RGB picture."""
+
+import io
+from contextlib import suppress
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.Image import Transpose
+
+from corral.prompts.images.base import BadImage
+
+# Pillow knows dozens more, and one of them runs Ghostscript.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# Resizing takes memory by the side's length too, which a count of pixels does not bound.
+_LONGEST_SIDE = 65_535
+_UPRIGHT_BY_ORIENTATION = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
+
+
+def decode(file: bytes, max_pixels: int) -> Image.Image:
+    """Of an animation, the first frame."""
+    try:
+        picture = Image.open(io.BytesIO(file), formats=_FORMATS)
+        _check_size(*picture.size, max_pixels)
+        picture.load()
+        turn = _turn(picture)
+        return _rgb(picture) if turn is None else _rgb(picture).transpose(turn)
+    except BadImage:
+        raise
+    except UnidentifiedImageError:
+        raise BadImage("is corrupt, or not a PNG, JPEG, WebP, GIF, BMP or TIFF file") from None
+    except Image.DecompressionBombError:
+        raise BadImage("has too many pixels to be decoded", "image_too_large") from None
+    except Exception as error:  # decoders fail in many ways
+        raise BadImage(f"is corrupt: {str(error)[:200]}") from None
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        limit = f"{max_pixels} pixels (--max-image-pixels)"
+    elif max(width, height) > _LONGEST_SIDE:
+        limit = f"{_LONGEST_SIDE} pixels a side"
+    else:
+        return
+    raise BadImage(f"is {width}x{height}, over the limit of {limit}", "image_too_large")
+
+
+def _turn(picture: Image.Image) -> Transpose | None:
+    with suppress(Exception):  # broken metadata does not spoil the pixels
+        return _UPRIGHT_BY_ORIENTATION.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I"):
+        # Pillow would clip 16-bit grey at 255, which leaves nearly all of it white.
+        values = np.asarray(picture)
+        grey = (values.clip(0, 65_535) >> 8).astype(np.uint8)
+        if "transparency" in picture.info:
+            grey[values == picture.info["transparency"]] = 255
+        picture = Image.fromarray(grey)
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture if picture.mode == "RGB" else picture.convert("RGB")

@@ -1,0 +1,143 @@
+"""An image file's bytes, from a data URL or from the web."""
+
+import asyncio
+import binascii
+import errno
+import socket
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
+from urllib.parse import unquote_to_bytes
+
+import aiohttp
+
+from corral.domain.images import ImageSettings
+from corral.prompts.images.base import BadImage
+
+_MOST_REDIRECTS = 3
+_HEADERS = {"Accept": "image/png,image/jpeg,image/webp,image/*;q=0.8,*/*;q=0.5", "Accept-Encoding": "identity"}
+_NOT_PUBLIC = "the address is not public"
+_GLOBAL_IPV6 = IPv6Network("2000::/3")
+_NAT64 = IPv6Network("64:ff9b::/96")
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def is_data_url(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
+def is_web_url(url: str) -> bool:
+    return url[:8].lower().startswith(("http://", "https://"))
+
+
+def read_data_url(url: str, max_bytes: int) -> bytes:
+    """Forgives a wrong media type, line breaks, missing padding and the URL-safe alphabet."""
+    header, comma, payload = url.encode().partition(b",")
+    if not comma:
+        raise BadImage("is not a whole data URL, which looks like data:image/png;base64,...")
+    # No spelling takes four characters a byte but one with escapes throughout.
+    if len(payload) > 4 * max_bytes:
+        raise _too_large(max_bytes)
+    data = unquote_to_bytes(payload)
+    if header.rstrip().lower().endswith(b"base64"):
+        data = data.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        try:
+            data = binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+        except binascii.Error:
+            raise BadImage("is not valid base64") from None
+    if len(data) > max_bytes:
+        raise _too_large(max_bytes)
+    return data
+
+
+def is_public(host: str) -> bool:
+    """Whether a numeric address belongs to the internet at large."""
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return False
+    if isinstance(address, IPv6Address):
+        # These forms reach the IPv4 address that they hold.
+        inner = IPv4Address(address.packed[-4:]) if address in _NAT64 else address.ipv4_mapped or address.sixtofour
+        if inner is None and address not in _GLOBAL_IPV6:
+            return False
+        address = inner or address
+    return address.is_global and not address.is_multicast
+
+
+class Fetcher:
+    """Sends nothing of the client's request but the URL, keeps no cookies, and uses no proxy."""
+
+    def __init__(self, settings: ImageSettings) -> None:
+        self._settings = settings
+        self._session: aiohttp.ClientSession | None = None
+
+    async def fetch(self, url: str) -> bytes:
+        seconds = self._settings.image_fetch_timeout_secs
+        try:
+            async with asyncio.timeout(seconds):
+                return await self._read(url)
+        except TimeoutError:
+            cause = f"it took more than {seconds:g} s"
+        except aiohttp.TooManyRedirects:
+            cause = f"it redirects more than {_MOST_REDIRECTS} times"
+        except aiohttp.RedirectClientError:
+            cause = "it redirects to something that is not a valid http(s) URL"
+        except aiohttp.ClientConnectorDNSError:
+            cause = "its host name is not known"
+        except aiohttp.ClientSSLError:
+            cause = "its server's TLS certificate or handshake is not valid"
+        except aiohttp.ClientConnectorError as error:
+            if _NOT_PUBLIC in str(error.os_error):
+                message = "is at a private or local address, which needs --allow-private-image-urls"
+                raise BadImage(message, "image_url_not_allowed") from None
+            cause = "its server cannot be reached"
+        except ValueError:
+            cause = "its URL is not valid"
+        except (aiohttp.ClientError, OSError):
+            cause = "its server's answer is broken or cut short"
+        raise _not_fetched(cause)
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    async def _read(self, url: str) -> bytes:
+        max_bytes = self._settings.max_image_bytes
+        self._session = self._session or self._new_session()
+        async with self._session.get(url, max_redirects=_MOST_REDIRECTS + 1) as response:
+            if response.status != 200:
+                raise _not_fetched(f"its server answered {response.status}")
+            if (response.content_length or 0) > max_bytes:
+                raise _too_large(max_bytes)
+            data = bytearray()
+            async for chunk in response.content.iter_any():
+                data += chunk
+                if len(data) > max_bytes:
+                    raise _too_large(max_bytes)
+            return bytes(data)
+
+    def _new_session(self) -> aiohttp.ClientSession:
+        guard = None if self._settings.allow_private_image_urls else _public_socket
+        return aiohttp.ClientSession(
+            # Unlimited, so that a slow site holds up nobody else. Requests are admitted before they get here.
+            connector=aiohttp.TCPConnector(limit=0, socket_factory=guard),
+            headers=_HEADERS,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            auto_decompress=False,
+        )
+
+
+def _public_socket(target: aiohttp.AddrInfoType) -> socket.socket:
+    """Judges the very address that is about to be dialled, so no name, spelling or redirect gets around it."""
+    family, kind, protocol, _, address = target
+    if not is_public(str(address[0])):
+        raise OSError(errno.EACCES, _NOT_PUBLIC)
+    return socket.socket(family, kind, protocol)
+
+
+def _not_fetched(cause: str) -> BadImage:
+    return BadImage(f"could not be fetched: {cause}", "image_fetch_failed")
+
+
+def _too_large(max_bytes: int) -> BadImage:
+    return BadImage(f"is larger than the limit of {max_bytes} bytes (--max-image-bytes)", "image_too_large")
