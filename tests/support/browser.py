@@ -1,5 +1,9 @@
 """The UI in Chromium."""
 
+import os
+import signal
+from contextlib import contextmanager
+
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
@@ -8,8 +12,16 @@ from tests.support.programs import require_program
 PHONE = {"width": 375, "height": 700}
 
 
-def launch_chromium(playwright):
-    return playwright.chromium.launch(executable_path=require_program("chromium", "apt-get install chromium"))
+@contextmanager
+def chromium(playwright):
+    """Killed at the end. Asked to close a page or itself, Chromium now and then never answers."""
+    browser = playwright.chromium.launch(executable_path=require_program("chromium", "apt-get install chromium"))
+    processes = browser.new_browser_cdp_session().send("SystemInfo.getProcessInfo")["processInfo"]
+    pid = next(process["id"] for process in processes if process["type"] == "browser")
+    try:
+        yield browser
+    finally:
+        os.kill(pid, signal.SIGKILL)
 
 
 class Tab:
