@@ -37,12 +37,24 @@ class Waiting(_message.Message):
     def __init__(self) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("header_json", "sizes")
+    __slots__ = ("header_json", "sizes", "ticket", "mooncake")
     HEADER_JSON_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    MOONCAKE_FIELD_NUMBER: _ClassVar[int]
     header_json: str
     sizes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, header_json: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
+    ticket: bytes
+    mooncake: MooncakeRoute
+    def __init__(self, header_json: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ..., ticket: _Optional[bytes] = ..., mooncake: _Optional[_Union[MooncakeRoute, _Mapping]] = ...) -> None: ...
+
+class MooncakeRoute(_message.Message):
+    __slots__ = ("port", "addresses")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    addresses: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, port: _Optional[int] = ..., addresses: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ()

@@ -45,9 +45,9 @@ class TransferServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Take(self, request_iterator, context):
-        """One call moves one room's parcel. The receiver sends a Claim. The source sends a Waiting now and then, until it
-        has an Offer. The bytes move, the receiver sends a Receipt, and the call ends. A call that ends in any other way
-        frees the room, and its status says why.
+        """One call hands over one room's parcel. The receiver sends a Claim, and the source an Offer once it has the parcel.
+        The receiver fetches the bytes and sends a Receipt. They are good only if the call then ends with OK. A call that
+        ends in any other way frees the room, and its status says why.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,0 +1,110 @@
+"""The rate at which a parcel moves between two processes, against a plain socket copy in the same run.
+
+Each figure is the median of several rounds, from asking for the bytes to holding them in new memory. The socket is
+connected already, and costs one blocking call on each side. A back end's time includes its rendezvous and receipt.
+"""
+
+import argparse
+import asyncio
+import importlib.util
+import multiprocessing
+import socket
+import statistics
+import threading
+import time
+from multiprocessing.connection import Connection
+
+import numpy as np
+
+from corral_worker.transfer.backends import BACKENDS, create_receiver, start_source
+from corral_worker.transfer.base import Parcel
+
+HOST = "127.0.0.1"
+
+
+def run_source(pipe: Connection, backends: list[str], largest: int) -> None:
+    data = np.random.default_rng(0).integers(0, 256, largest, np.uint8).data
+    listener = socket.create_server((HOST, 0))
+
+    def serve_socket() -> None:
+        connection, _ = listener.accept()
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        while size := connection.recv(8, socket.MSG_WAITALL):
+            connection.sendall(data[: int.from_bytes(size)])
+
+    async def serve_rooms() -> None:
+        sources = {backend: await start_source(backend, HOST, 0) for backend in backends}
+        pipe.send({"socket": listener.getsockname()[1]} | {name: source.port for name, source in sources.items()})
+        while order := await asyncio.to_thread(pipe.recv):
+            backend, room, size = order
+            sources[backend].open(room).fill(Parcel({}, [data[:size]]))
+            pipe.send(None)
+        for source in sources.values():
+            await source.close()
+
+    threading.Thread(target=serve_socket, daemon=True).start()
+    asyncio.run(serve_rooms())
+
+
+def copy_by_socket(connection: socket.socket, size: int) -> memoryview:
+    connection.sendall(size.to_bytes(8))
+    rest = buffer = np.empty(size, np.uint8).data
+    while rest:
+        rest = rest[connection.recv_into(rest, 0, socket.MSG_WAITALL) :]
+    return buffer
+
+
+async def measure(pipe: Connection, backends: list[str], sizes: list[int], rounds: int) -> None:
+    ports = pipe.recv()
+    receivers = {backend: create_receiver(backend, HOST) for backend in backends}
+    connection = socket.create_connection((HOST, ports["socket"]))
+    print("| Parcel | Way | ms | MB/s | Of the socket's rate |\n|---|---|---|---|---|")
+    room = 0
+    for size in sizes:
+        times: dict[str, list[float]] = {way: [] for way in ports}
+        for _ in range(rounds + 1):  # the first warms up; taking turns spreads any noise evenly
+            started = time.perf_counter()
+            expected = copy_by_socket(connection, size)
+            times["socket"].append(time.perf_counter() - started)
+            sample = bytes(expected[::4093])
+            del expected
+            for backend, receiver in receivers.items():
+                room += 1
+                pipe.send((backend, room, size))
+                pipe.recv()
+                started = time.perf_counter()
+                parcel = await receiver.claim(HOST, ports[backend], room)
+                times[backend].append(time.perf_counter() - started)
+                if bytes(parcel.buffers[0][::4093]) != sample:
+                    raise SystemExit(f"{backend} delivered other bytes than the socket")
+                del parcel
+        medians = {way: statistics.median(secs[1:]) for way, secs in times.items()}
+        for way, secs in medians.items():
+            share = medians["socket"] / secs
+            print(f"| {size / 1e6:g} MB | {way} | {secs * 1e3:.2f} | {size / secs / 1e6:,.0f} | {share:.0%} |")
+    connection.close()
+    for receiver in receivers.values():
+        await receiver.close()
+
+
+def main() -> None:
+    installed = [name for name in BACKENDS if name != "mooncake" or importlib.util.find_spec("mooncake")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=installed)
+    parser.add_argument("--megabytes", nargs="+", type=float, default=[0.1, 1, 16, 64, 256, 1024])
+    parser.add_argument("--rounds", type=int, default=9)
+    options = parser.parse_args()
+    sizes = [round(megabytes * 1e6) for megabytes in options.megabytes]
+
+    context = multiprocessing.get_context("spawn")
+    pipe, far_end = context.Pipe()
+    source = context.Process(target=run_source, args=(far_end, options.backends, max(sizes)), daemon=True)
+    source.start()
+    far_end.close()
+    asyncio.run(measure(pipe, options.backends, sizes, options.rounds))
+    pipe.send(None)
+    source.join()
+
+
+if __name__ == "__main__":
+    main()
