@@ -14,7 +14,8 @@ def joined(pieces: Iterable[Content], separator: str = "") -> Content:
     """The separator goes only between texts. A template sets its images apart itself."""
     parts: list[Part] = []
     every = (part for piece in pieces for part in _parts(piece))
-    for is_text, run in groupby(every, key=lambda part: part["type"] == "text"):
+    for is_text, group in groupby(every, key=lambda part: part["type"] == "text"):
+        run = list(group)
         parts += _parts(separator.join(part["text"] for part in run)) if is_text else run
     return parts if any(part["type"] == "image" for part in parts) else _text(parts, "")
 

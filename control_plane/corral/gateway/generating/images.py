@@ -14,7 +14,6 @@ from corral.domain.errors import InvalidRequest
 from corral.domain.images import ImageSettings
 from corral.domain.workers import ServedModel
 from corral.engines.base import Unsupported
-from corral.gateway.attempt import run_all
 from corral.gateway.generating.messages import ImagePart, image_parts
 from corral.gateway.request import decode_body
 from corral.prompts.images.base import BadImage, CannotPreprocess, LoadedImage, Processor
@@ -22,6 +21,7 @@ from corral.prompts.images.cache import ImageCache
 from corral.prompts.images.sources import Fetcher, is_web_url, read_data_url
 from corral.prompts.template import Message
 from corral.prompts.tokenizer import Tokenizer
+from corral.routing.tasks import run_all
 
 T = TypeVar("T")
 

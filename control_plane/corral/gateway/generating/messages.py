@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -55,7 +55,7 @@ def plain_message(message: Message, place: str) -> Message:
 
 def _image_part(part: dict[str, Any], place: str) -> ImagePart:
     place, given = str(part.get(PLACE_FIELD, place))[:100], part.get("image_url")
-    fields = given if isinstance(given, dict) else {"url": given, "detail": part.get("detail")}
+    fields: dict[str, Any] = given if isinstance(given, dict) else {"url": given, "detail": part.get("detail")}
     url, detail = fields.get("url"), fields.get("detail") or "auto"
     if not isinstance(url, str):
         shape = '{"type": "image_url", "image_url": {"url": "..."}}'
@@ -65,7 +65,7 @@ def _image_part(part: dict[str, Any], place: str) -> ImagePart:
         raise InvalidRequest(message, code="invalid_image", param=place)
     if detail not in ("auto", "low", "high"):
         raise InvalidRequest(f"The detail of the image in {place} must be auto, low or high", param=place)
-    return ImagePart(place, url, detail)
+    return ImagePart(place, url, cast(Detail, detail))
 
 
 def _plain_part(part: Any, place: str) -> Content:
