@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
@@ -21,6 +22,14 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 def cleanup():
     with ExitStack() as stack:
         yield stack
+
+
+@pytest.fixture
+def in_background():
+    """Calls a function on a thread, and gives its future."""
+    threads = ThreadPoolExecutor(256)
+    yield threads.submit
+    threads.shutdown(wait=False, cancel_futures=True)
 
 
 @pytest.fixture

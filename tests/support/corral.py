@@ -3,6 +3,7 @@
 import json
 import sqlite3
 from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 import openai
 import requests
@@ -75,6 +76,15 @@ class Corral(Process):
     def chat(self, model=MODEL, headers=None, **fields):
         body = {"model": model, "messages": HELLO, **fields}
         return self.request("POST", "/v1/chat/completions", body, headers, stream=bool(fields.get("stream")))
+
+    @contextmanager
+    def unanswered_chat(self, **fields):
+        """A client that leaves at the block's end."""
+        with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request(
+                "POST", "/v1/chat/completions", json.dumps({"model": MODEL, "messages": HELLO, **fields})
+            )
+            yield
 
     def open_stream(self, **fields):
         return Stream(self.chat(stream=True, **fields))

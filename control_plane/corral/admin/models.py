@@ -25,6 +25,7 @@ class ModelInfo(Struct):
     aliases: list[str]
     policy: dict[str, PolicyName]
     topology: dict[str, RoleInfo]
+    max_image_tiles: int | None
 
 
 class ModelList(Struct):
@@ -49,7 +50,7 @@ async def get_model(fleet: NamedDependency[Fleet], model_id: FromPath[str]) -> M
 
 @put("/{model_id:path}", operation_id="configure_model", operation_class=takes(ModelSettings))
 async def configure_model(fleet: NamedDependency[Fleet], request: AnyRequest, model_id: FromPath[str]) -> ModelInfo:
-    """Replace the model's policy and aliases. They outlive its workers."""
+    """Replace the model's settings. They outlive its workers."""
     settings = await body_as(request, ModelSettings)
     known = await fleet.feed.current()
     model = await fleet.run(commands.configure_model, known, _name(known, model_id), settings, actor(request))
@@ -65,13 +66,20 @@ def _model_view(snapshot: Snapshot, model: Model, default_policy: PolicyName) ->
     topology, policy = {}, {}
     for role in ROLES:
         members = [worker.id for worker in model.workers if worker.spec.worker_type == role]
-        chosen = model.settings.policy_for(role)
         if members:
             topology[str(role)] = RoleInfo(len(model.ready_workers(role)), len(members), members)
         if members or role == "regular":
-            policy[str(role)] = chosen or default_policy
+            policy[str(role)] = model.settings.policy_in_force(role, default_policy)
     reason = model.unready_reason
-    return ModelInfo(model.id, reason is None, reason, snapshot.aliases_of(model.id), policy, topology)
+    return ModelInfo(
+        model.id,
+        reason is None,
+        reason,
+        snapshot.aliases_of(model.id),
+        policy,
+        topology,
+        model.settings.max_image_tiles,
+    )
 
 
 routes = Router("/models", tags=["models"], route_handlers=[list_models, get_model, configure_model])

@@ -41,6 +41,8 @@ class WorkerInfo(Struct):
     priority: int
     cost: float
     bootstrap_port: int | None
+    kv_connector: str | None
+    kv_engine_id: str | None
     health: HealthSpec
     has_api_key: bool
     load: int
@@ -120,7 +122,9 @@ def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
         labels=spec.labels,
         priority=spec.priority,
         cost=spec.cost,
-        bootstrap_port=spec.bootstrap_port,
+        bootstrap_port=worker.bootstrap_port,
+        kv_connector=spec.kv_connector,
+        kv_engine_id=spec.kv_engine_id,
         health=spec.health,
         has_api_key=worker.api_key is not None or worker.key_lost,
         load=traffic.in_flight,

@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import click
 
+from corral.domain.images import ImageSettings
 from corral.domain.specs import POLICY_NAMES, PolicyName
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -52,6 +53,7 @@ class ServerCommand(click.Command):
 
 _POSITIVE = _Duration(min=0, min_open=True)
 _COUNT = click.IntRange(min=1)
+_IMAGES = ImageSettings()
 
 
 def _setting(default: Any, kind: Any, help: str) -> Any:
@@ -114,7 +116,27 @@ class Settings:
 
     request_timeout_secs: float = _setting(1800, _POSITIVE, "Longest life of an inference request.")
     max_payload_size: int = _setting(64 << 20, _COUNT, "Largest inference request, in bytes.")
+    queue_size: int = _setting(100, click.IntRange(min=0), "Requests that may wait at a limit; more get 429.")
+    queue_timeout_secs: float = _setting(60, _POSITIVE, "How long one may wait there.")
+    grpc_max_message_mb: int = _setting(256, click.IntRange(1, 2047), "Largest gRPC message, in MiB.")
     shutdown_grace_period_secs: float = _setting(180, _POSITIVE, "Time that open requests get after SIGTERM.")
+
+    max_images: int = _setting(_IMAGES.max_images, _COUNT, "Most images in one request to a gRPC worker.")
+    max_image_bytes: int = _setting(_IMAGES.max_image_bytes, _COUNT, "Largest image file.")
+    max_image_pixels: int = _setting(_IMAGES.max_image_pixels, _COUNT, "Largest image, as width times height.")
+    max_image_requests: int = _setting(32, _COUNT, "Requests with images that may be short of their first token.")
+    image_fetch_timeout_secs: float = _setting(_IMAGES.image_fetch_timeout_secs, _POSITIVE, "Time to fetch an image.")
+    allow_private_image_urls: bool = _setting(False, bool, "Fetch images from private and loopback addresses too.")
+    image_cache_mb: int = _setting(_IMAGES.image_cache_mb, click.IntRange(min=0), "Memory for preprocessed images.")
+    multimodal_tensor_transport: Literal["inline", "shm", "auto"] = _setting(
+        "inline",
+        click.Choice(("inline", "shm", "auto"), case_sensitive=False),
+        "auto uses shared memory toward workers that share it; shm also toward those that do not say.",
+    )
+
+    @property
+    def images(self) -> ImageSettings:
+        return ImageSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ImageSettings)})
 
     @property
     def parts(self) -> set[str]:

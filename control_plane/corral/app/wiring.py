@@ -22,7 +22,9 @@ from corral.domain.access import Access, Caller
 from corral.domain.address import Address, is_loopback
 from corral.domain.keys import ADMIN_SETTING, INFERENCE_SETTING, hash_secret
 from corral.domain.workers import Traffic
+from corral.engines import catalog
 from corral.engines.http import HttpPool
+from corral.engines.media import remove_orphans
 from corral.fleet import key_commands
 from corral.fleet.feed import SnapshotFeed
 from corral.fleet.job_control import WORKFLOWS
@@ -30,10 +32,13 @@ from corral.fleet.prober import HealthPolicy, Prober
 from corral.fleet.reporter import Reporter
 from corral.fleet.service import Fleet
 from corral.gateway.app import Gateway
+from corral.gateway.generating.images import ImageLoader
+from corral.gateway.image_desk import ImageDesk
 from corral.jobs import sweeper
 from corral.jobs.dispatch import Dispatcher, LocalDispatcher
 from corral.jobs.periodic import repeat, stop
 from corral.jobs.runner import Runner
+from corral.routing.admission import Admission, QueuePolicy
 from corral.routing.breaker import BreakerPolicy
 from corral.routing.execution import Executor
 from corral.routing.router import Router
@@ -108,9 +113,8 @@ def _own_url(address: Address) -> str:
 
 async def _start_router(process: _Process, address: Address) -> Router:
     settings, database = process.settings, process.database
-    router = Router(
-        process.http, lambda key: database.read(tokenizers.get, key), settings.policy, _breaker_policy(settings)
-    )
+    connect = partial(catalog.connect, pool=process.http, message_mb=settings.grpc_max_message_mb)
+    router = Router(connect, lambda key: database.read(tokenizers.get, key), settings.policy, _breaker_policy(settings))
     process.stack.push_async_callback(router.close)
     name = f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
     reporter = Reporter(database, router, process.id, name)
@@ -124,8 +128,15 @@ async def _start_router(process: _Process, address: Address) -> Router:
 def _gateway(process: _Process, router: Router) -> Gateway:
     settings = process.settings
     retries = 0 if settings.disable_retries else settings.retry_max_retries
+    loader = ImageLoader(settings.images)
+    process.stack.push_async_callback(loader.close)
+    if settings.multimodal_tensor_transport != "inline":
+        remove_orphans()
+    queue = QueuePolicy(settings.queue_size, settings.queue_timeout_secs)
+    admission = Admission(settings.max_image_requests, queue, "requests with images")
+    desk = ImageDesk(loader, admission, settings.multimodal_tensor_transport)
     return Gateway(
-        Executor(router, retries, settings.request_timeout_secs), settings.max_payload_size, process.http.via
+        Executor(router, retries, settings.request_timeout_secs), desk, settings.max_payload_size, process.http.via
     )
 
 

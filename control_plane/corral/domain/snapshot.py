@@ -1,6 +1,6 @@
 """The whole fleet at one revision. Routers and the API read nothing else."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Container, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +8,7 @@ from functools import cached_property
 from corral.domain.errors import NotFound
 from corral.domain.keys import Key
 from corral.domain.specs import ROLES, Maintenance, ModelSettings, Role
+from corral.domain.teams import Team, explain_absence, form_teams
 from corral.domain.workers import Worker
 
 
@@ -25,18 +26,21 @@ class Model:
         return {worker.id for worker in self.ready_workers(role) if worker.id not in self.failing}
 
     @cached_property
+    def teams(self) -> list[Team]:
+        return form_teams(self.workers)
+
+    @cached_property
     def unready_reason(self) -> str | None:
         if self.serving_ids("regular"):
             return None
-        if self.ready_workers("regular"):
-            return "every ready worker is failing its requests"
-        if not self.workers:
-            return "it has no workers"
+        flaws = {team.family: team.flaw(self.failing) for team in self.teams}
+        if not all(flaws.values()):
+            return None
         regular = [worker for worker in self.workers if worker.spec.worker_type == "regular"]
-        if not regular:
-            return "it has no regular worker, and requests are not split over encode, prefill and decode workers"
-        counts = Counter(worker.status for worker in regular)
-        return f"no worker is ready ({', '.join(f'{n} {status}' for status, n in sorted(counts.items()))})"
+        if not regular and not flaws:
+            return "no worker has finished registering" if self.workers else "it has no workers"
+        reasons = [explain_absence(regular, "regular")] if regular else []
+        return "; ".join([*reasons, *(f"on {family}, {flaw}" for family, flaw in flaws.items())])
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ ROLES: tuple[Role, ...] = get_args(Role)
 POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
 POLICY_LABEL = "policy"
 DEFAULT_POOL = "default"
+NIXL, MOONCAKE = "NixlConnector", "MooncakeConnector"
 # Where a worker came from. Each source prunes only its own.
 API_SOURCE, FILE_SOURCE, FLAGS_SOURCE, UP_SOURCE = "api", "file", "flags", "up"
 
@@ -72,6 +73,8 @@ class WorkerFields(Input, frozen=True):
     priority: Priority = 50
     cost: Cost = 1.0
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    kv_connector: Annotated[Name, Meta(description="For a vLLM prefill worker that does not tell it.")] | None = None
+    kv_engine_id: Name | None = None
     health: HealthSpec = HealthSpec()
 
 
@@ -91,6 +94,8 @@ class WorkerSpec(WorkerFields, frozen=True):
             raise InvalidRequest("A gRPC URL has no path", code="invalid_url", param="url")
         if self.bootstrap_port and self.worker_type not in ("prefill", "encode"):
             raise InvalidRequest("Only prefill and encode workers have a bootstrap_port", param="bootstrap_port")
+        if self.worker_type == "prefill" and self.kv_connector == MOONCAKE and not self.kv_engine_id:
+            raise InvalidRequest(f"{MOONCAKE} needs the worker's kv_engine_id too", param="kv_engine_id")
         if len({model.id for model in self.models}) < len(self.models):
             raise InvalidRequest("models lists an id twice", param="models")
         labels = {name: text.strip().lower() if name == POLICY_LABEL else text for name, text in self.labels.items()}
@@ -113,8 +118,6 @@ class WorkerRequest(WorkerSpec, frozen=True):
             "dp_size",
             "http_pool",
             "kv_block_size",
-            "kv_connector",
-            "kv_engine_id",
             "kv_role",
             "load_monitor_interval_secs",
             "max_connection_attempts",
@@ -191,10 +194,16 @@ class RolePolicies(Input, frozen=True, omit_defaults=True):
 
 
 class ModelSettings(Input, frozen=True):
-    """A model's routing policy (one name, or one for each role) and its other names."""
+    """A model's routing policy (one name, or one for each role), its other names, and how finely it sees images."""
 
     policy: PolicyName | RolePolicies | None = None
     aliases: tuple[Name, ...] = ()
+    max_image_tiles: Annotated[Count, Meta(description="The most tiles of an image whose detail is auto.")] | None = (
+        None
+    )
+
+    def policy_in_force(self, role: Role, default: PolicyName) -> PolicyName:
+        return self.policy_for(role) or ("consistent_hashing" if role == "encode" else default)
 
     def policy_for(self, role: Role) -> PolicyName | None:
         if isinstance(self.policy, RolePolicies):
@@ -209,4 +218,5 @@ class ModelSettings(Input, frozen=True):
         else:
             policy = self.policy
         aliases = f"the aliases {', '.join(self.aliases)}" if self.aliases else "no aliases"
-        return f"{f'the policy {policy}' if policy else 'the default policy'}, and {aliases}"
+        tiles = f", max_image_tiles {self.max_image_tiles}" if self.max_image_tiles else ""
+        return f"{f'the policy {policy}' if policy else 'the default policy'}{tiles}, and {aliases}"

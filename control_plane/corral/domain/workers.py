@@ -7,7 +7,7 @@ from typing import Literal
 from msgspec import Struct
 
 from corral.domain.address import Address, parse_address
-from corral.domain.specs import ModelSpec, WorkerSpec
+from corral.domain.specs import ModelSpec, Role, WorkerSpec
 
 Lifecycle = Literal["pending", "failed", "active", "draining", "drained"]
 Status = Literal["pending", "ready", "not_ready", "failed", "draining", "drained"]
@@ -34,6 +34,8 @@ class EngineModel(Struct, frozen=True, omit_defaults=True):
     sampling_defaults: dict[str, float] = {}
     eos_tokens: tuple[int, ...] = ()
     vocab_size: int | None = None
+    #: None if the engine does not say.
+    takes_images: bool | None = None
 
 
 class ServedModel(Struct, frozen=True, omit_defaults=True):
@@ -47,9 +49,35 @@ class ServedModel(Struct, frozen=True, omit_defaults=True):
     sampling_defaults: dict[str, float] = {}
     eos_tokens: tuple[int, ...] = ()
     vocab_size: int | None = None
+    takes_images: bool | None = None
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     tokenizer_hash: str | None = None
+
+
+class Handoff(Struct, frozen=True, omit_defaults=True):
+    """How an engine passes a request's data on to another of its kind."""
+
+    #: With rooms, all legs run at once and meet by a number. With parameters, prefill's answer tells decode the way.
+    style: Literal["rooms", "parameters"]
+    #: What moves the data. Only workers that agree on it are paired.
+    transport: str | None = None
+    #: The role that it was launched in, if it says.
+    role: Role | None = None
+    bootstrap_port: int | None = None
+    engine_id: str | None = None
+    has_encoders: bool = False
+    #: The model has a vision tower, which this worker has not loaded.
+    language_only: bool = False
+
+
+class PixelIntake(Struct, frozen=True, omit_defaults=True):
+    """The form in which an engine takes preprocessed images."""
+
+    dtype: str = "float32"
+    can_share: bool = False
+    #: Tells its /dev/shm from another machine's or container's.
+    shm_namespace: str | None = None
 
 
 class Facts(Struct, frozen=True):
@@ -64,6 +92,9 @@ class Facts(Struct, frozen=True):
     bindings: dict[str, str] = {}
     device: str | None = None
     kernels: str | None = None
+    #: None for an engine that cannot split a request.
+    handoff: Handoff | None = None
+    pixels: PixelIntake = PixelIntake()
 
 
 class Traffic(Struct, frozen=True):
@@ -122,6 +153,16 @@ class Worker:
         return [model.id for model in self.models or self.spec.models]
 
     @property
+    def handoff(self) -> Handoff | None:
+        return self.facts.handoff if self.facts else None
+
+    @property
+    def bootstrap_port(self) -> int | None:
+        """None if neither its spec nor its engine names one."""
+        has_one = self.spec.worker_type in ("encode", "prefill")
+        return self.spec.bootstrap_port or (self.handoff.bootstrap_port if self.handoff and has_one else None)
+
+    @property
     def endpoint(self) -> Endpoint:
         return Endpoint(parse_address(self.facts.url if self.facts else self.spec.url), self.api_key)
 
@@ -159,6 +200,7 @@ def _serve(wanted: ModelSpec, found: EngineModel) -> ServedModel:
         sampling_defaults=found.sampling_defaults,
         eos_tokens=found.eos_tokens,
         vocab_size=found.vocab_size,
+        takes_images=found.takes_images,
         tool_parser=wanted.tool_parser,
         reasoning_parser=wanted.reasoning_parser,
     )

@@ -7,7 +7,7 @@ from typing import Self
 from msgspec import Struct
 
 from corral.domain.errors import CorralError
-from corral.domain.workers import Endpoint, EngineModel
+from corral.domain.workers import Endpoint, EngineModel, Handoff, PixelIntake
 
 _MAX_MESSAGE_LENGTH = 500
 
@@ -32,6 +32,14 @@ class TransportError(EngineError):
     """The engine could not be reached, or went away."""
 
     code = "worker_unreachable"
+    #: What to call it, where a request has several.
+    who = "worker"
+
+
+class PeerFailed(EngineError):
+    """One leg of a request gave up because of another, which its message may name."""
+
+    code = "transfer_failed"
 
 
 class BadAnswer(EngineError):
@@ -57,6 +65,8 @@ class EngineInfo(Struct, frozen=True):
     version: str | None = None
     device: str | None = None
     kernels: str | None = None
+    handoff: Handoff | None = None
+    pixels: PixelIntake = PixelIntake()
 
 
 @dataclass(frozen=True)

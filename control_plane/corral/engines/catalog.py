@@ -2,6 +2,7 @@
 
 from corral.domain.workers import Endpoint
 from corral.engines.base import Engine
+from corral.engines.channels import DEFAULT_MESSAGE_MB
 from corral.engines.grpc import GrpcEngine
 from corral.engines.http import HttpEngine, HttpPool
 from corral.engines.llamacpp import LlamaCppHttp
@@ -21,7 +22,7 @@ GRPC_ENGINES: dict[str, type[GrpcEngine]] = {
 }
 
 
-def connect(endpoint: Endpoint, runtime_type: str, pool: HttpPool) -> Engine:
+def connect(endpoint: Endpoint, runtime_type: str, pool: HttpPool, message_mb: int = DEFAULT_MESSAGE_MB) -> Engine:
     if endpoint.address.mode == "grpc":
-        return GRPC_ENGINES[runtime_type](endpoint)
+        return GRPC_ENGINES[runtime_type](endpoint, message_mb)
     return HTTP_ENGINES.get(runtime_type, HttpEngine)(endpoint, pool)

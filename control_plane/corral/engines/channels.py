@@ -5,10 +5,8 @@ from grpc import StatusCode
 
 from corral.domain.address import Address
 
-_MAX_MESSAGE_BYTES = 256 << 20
+DEFAULT_MESSAGE_MB = 256
 _OPTIONS = [
-    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
     # Otherwise a new channel inherits the reconnect back-off of an old one to the same address.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
@@ -32,11 +30,12 @@ HTTP_STATUSES = {
 }
 
 
-def open_channel(address: Address) -> grpc.aio.Channel:
+def open_channel(address: Address, message_mb: int) -> grpc.aio.Channel:
     target = f"dns:///{address.authority}"
+    options = [*_OPTIONS, *((f"grpc.max_{way}_message_length", message_mb << 20) for way in ("send", "receive"))]
     if address.scheme == "grpcs":
-        return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(), _OPTIONS)
-    return grpc.aio.insecure_channel(target, _OPTIONS)
+        return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(), options)
+    return grpc.aio.insecure_channel(target, options)
 
 
 def explain_unreachable(details: str) -> str:

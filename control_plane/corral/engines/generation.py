@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from corral.domain.images import Image
+from corral.engines.handoff import Room
+
 Feature = Literal["seed", "min_tokens", "constraint", "prompt_logprobs"]
 
 
@@ -38,6 +41,12 @@ class Sampling:
     prompt_logprobs: bool = False
 
 
+class PixelForm(NamedTuple):
+    dtype: str
+    #: Whether large tensors go by shared memory.
+    shared: bool
+
+
 @dataclass(frozen=True)
 class Generation:
     """One choice. Stop strings are left to the router, which alone sees text from every engine."""
@@ -48,6 +57,17 @@ class Generation:
     max_tokens: int | None = None
     rank: int | None = None
     vocab_size: int | None = None
+    images: Sequence[Image] = ()
+    #: With one placeholder for each image, for an engine that preprocesses them itself.
+    unexpanded_ids: Sequence[int] = ()
+    #: None for a leg that is told of the images, and gets no pixels.
+    pixels: PixelForm | None = None
+    #: Where the KV cache goes from prefill to decode, and where prefill gets each image's embedding.
+    room: Room | None = None
+    image_rooms: Sequence[Room] = ()
+    #: vLLM's `kv_transfer_params`, as JSON.
+    transfer: str | None = None
+    stream: bool = True
 
 
 class Logprob(NamedTuple):
@@ -65,9 +85,11 @@ class Tokens:
     prompt_logprobs: Sequence[Logprob] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Finish:
     reason: str
     completion_tokens: int
     matched_stop: int | str | None = None
     cached_tokens: int = 0
+    #: What a prefill leg has to tell the decode leg, as JSON.
+    transfer: str | None = None

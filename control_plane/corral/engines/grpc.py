@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, repeat
 from typing import Any, ClassVar
 
@@ -12,20 +12,22 @@ import grpc
 import msgspec
 from smg_grpc_proto.generated import common_pb2
 
-from corral.domain.workers import Endpoint, EngineModel
+from corral.domain.workers import Endpoint, EngineModel, Handoff, PixelIntake
 from corral.engines.base import (
     Engine,
     EngineError,
     EngineInfo,
     KeyRefused,
+    PeerFailed,
     RankLoad,
     TransportError,
     Unsupported,
     Vitals,
     positive_int,
 )
-from corral.engines.channels import HTTP_STATUSES, explain_unreachable, open_channel
-from corral.engines.generation import Feature, Finish, Generation, Logprob, Sampling, Tokens
+from corral.engines.channels import DEFAULT_MESSAGE_MB, HTTP_STATUSES, explain_unreachable, open_channel
+from corral.engines.generation import Feature, Finish, Generation, Logprob, PixelForm, Sampling, Tokens
+from corral.engines.media import Packer
 
 _MAX_ARCHIVE_BYTES = 128 << 20
 _ABORT_TIMEOUT_SECS = 2
@@ -41,23 +43,33 @@ class GrpcEngine(Engine):
     messages: Any
     stub_class: ClassVar[type]
     lacks: ClassVar[tuple[Feature, ...]] = ()
+    room_bits: ClassVar[int] = 63
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, message_mb: int = DEFAULT_MESSAGE_MB) -> None:
         super().__init__(endpoint)
         self._metadata = (("authorization", f"Bearer {endpoint.api_key}"),) if endpoint.api_key else ()
-        self._channel = open_channel(endpoint.address)
+        self._channel = open_channel(endpoint.address, message_mb)
         self._stub = self.stub_class(self._channel)
         self._aborts: set[asyncio.Task[None]] = set()
 
     @abstractmethod
     def generate_request(self, generation: Generation) -> Any:
-        """Always for a stream, so that a stop string can end the work early."""
+        """Without its images."""
+
+    def add_images(self, request: Any, generation: Generation, packer: Packer) -> None:
+        raise Unsupported(f"This model runs on {self.title}, which takes no images", param="messages")
 
     @abstractmethod
     def abort_request(self, request_id: str) -> Any: ...
 
     def read_version(self, server_info: Any) -> str:
         return ""
+
+    def read_handoff(self, server_info: Any) -> Handoff | None:
+        return None
+
+    def read_pixel_intake(self, model_info: Any, server_info: Any) -> PixelIntake:
+        return PixelIntake()
 
     def read_model(self, info: Any) -> EngineModel:
         return EngineModel(
@@ -67,6 +79,7 @@ class GrpcEngine(Engine):
             sampling_defaults=_sampling_defaults(getattr(info, "default_sampling_params_json", "")),
             eos_tokens=tuple(info.eos_token_ids),
             vocab_size=positive_int(info.vocab_size),
+            takes_images=getattr(info, "supports_vision", False),
         )
 
     def chunk_reader(self, sampling: Sampling) -> Callable[[Any], Tokens]:
@@ -94,14 +107,21 @@ class GrpcEngine(Engine):
             raise EngineError(self.quote(reply.message) or "it reports that it is unhealthy", status=503)
 
     async def describe(self) -> EngineInfo:
-        model = self.read_model(await self.ask("GetModelInfo"))
-        server = await self.server_info()
-        said = [self.read_version(server), *map(_arguments(server).get, ("device", "kernels"))]
+        info, server = await self.ask("GetModelInfo"), await self.server_info()
+        model = self.read_model(info)
+        said = [self.read_version(server), *map(launch_arguments(server).get, ("device", "kernels"))]
         version, device, kernels = (self.quote(text) or None if isinstance(text, str) else None for text in said)
-        return EngineInfo((model,) if model.id else (), version, device, kernels)
+        return EngineInfo(
+            (model,) if model.id else (),
+            version,
+            device,
+            kernels,
+            self.read_handoff(server),
+            self.read_pixel_intake(info, server),
+        )
 
     async def count_ranks(self) -> int | None:
-        return positive_int(_arguments(await self.server_info()).get("dp_size"))
+        return positive_int(launch_arguments(await self.server_info()).get("dp_size"))
 
     async def read_loads(self) -> list[RankLoad]:
         with suppress(Unsupported):
@@ -154,19 +174,24 @@ class GrpcEngine(Engine):
     async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Finish]:
         """Tokens, then one Finish. Closing the generator early stops the engine's work."""
         read_chunk, finish = self.chunk_reader(generation.sampling), None
-        call = self._stub.Generate(self.generate_request(generation), metadata=self._metadata)
-        try:
-            with self._rpc_errors(for_client=True):
-                async for response in call:
-                    # Complete has all the ids, the last chunk's or none, by engine. So tokens come from chunks alone.
-                    if response.HasField("complete"):
-                        finish = self._read_finish(response.complete)
-                    else:
-                        yield read_chunk(response.chunk)
-        finally:
-            call.cancel()
-            if finish is None:
-                self._abort_in_background(generation.request_id)
+        request = self.generate_request(generation)
+        with ExitStack() as stack:
+            if generation.images:
+                packer = stack.enter_context(Packer(*generation.pixels or PixelForm("float32", shared=False)))
+                await asyncio.to_thread(self.add_images, request, generation, packer)
+            call = self._stub.Generate(request, metadata=self._metadata)
+            try:
+                with self._rpc_errors(for_client=True):
+                    async for response in call:
+                        # Complete has all the ids, the last chunk's or none, by engine. So tokens come from chunks.
+                        if response.HasField("complete"):
+                            finish = self._read_finish(response.complete)
+                        else:
+                            yield read_chunk(response.chunk)
+            finally:
+                call.cancel()
+                if finish is None:
+                    self.abort_in_background(generation.request_id)
         if finish is None:
             raise TransportError("it closed the stream before its end")
         yield finish
@@ -204,9 +229,10 @@ class GrpcEngine(Engine):
         reason = "stop" if complete.finish_reason == "stop_word" else complete.finish_reason
         if reason not in ("stop", "length"):
             raise EngineError(f"it ended the request with the reason {reason[:40]!r}")
-        return Finish(reason, complete.completion_tokens, self.read_matched_stop(complete), complete.cached_tokens)
+        matched, transfer = self.read_matched_stop(complete), getattr(complete, "kv_transfer_params_json", "")
+        return Finish(reason, complete.completion_tokens, matched, complete.cached_tokens, transfer or None)
 
-    def _abort_in_background(self, request_id: str) -> None:
+    def abort_in_background(self, request_id: str) -> None:
         async def abort() -> None:
             with suppress(EngineError, TimeoutError):
                 await asyncio.wait_for(self.ask("Abort", self.abort_request(request_id)), _ABORT_TIMEOUT_SECS)
@@ -226,6 +252,11 @@ class GrpcEngine(Engine):
                 raise TransportError(explain_unreachable(details)) from None
             if for_client and error.code() is grpc.StatusCode.UNAUTHENTICATED:
                 raise KeyRefused from None
+            if error.code() is grpc.StatusCode.ABORTED:
+                raise PeerFailed(details) from None
+            if for_client and error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+                advice = "send fewer or smaller images, or raise --grpc-max-message-mb on the router and the worker"
+                raise EngineError(f"{details}: {advice}", status=400, code="request_too_large") from None
             status = HTTP_STATUSES.get(error.code(), 502)
             raise EngineError(details, status=status, code="bad_request" if status == 400 else None) from None
 
@@ -245,7 +276,11 @@ def seed_in(bits: int, sampling: Sampling) -> int | None:
     return None if sampling.seed is None else sampling.seed % (1 << bits)
 
 
-def _arguments(server_info: Any) -> dict[str, Any]:
+def pixel_dtype(reported: str, default: str) -> str:
+    return reported if reported in ("float32", "bfloat16", "float16") else default
+
+
+def launch_arguments(server_info: Any) -> dict[str, Any]:
     return dict(getattr(server_info, "server_args", {}))
 
 

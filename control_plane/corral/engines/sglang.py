@@ -6,10 +6,13 @@ from typing import Any, ClassVar
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
+from corral.domain.workers import Handoff
 from corral.engines.base import EngineInfo, Vitals, positive_int
 from corral.engines.generation import Generation
-from corral.engines.grpc import GrpcEngine, common_fields, constraint_field
+from corral.engines.grpc import GrpcEngine, common_fields, constraint_field, launch_arguments
+from corral.engines.handoff import read_room_handoff, room_fields
 from corral.engines.http import HttpEngine, TokenRoutes
+from corral.engines.media import Packer, sglang_inputs
 
 
 class SglangHttp(HttpEngine):
@@ -27,7 +30,8 @@ class SglangHttp(HttpEngine):
 
     async def describe(self) -> EngineInfo:
         models, info = await self.describe_models(), await self._server_info()
-        return EngineInfo(models, self._version_in(info), self.quote(str(info.get("device") or "")) or None)
+        device = self.quote(str(info.get("device") or "")) or None
+        return EngineInfo(models, self._version_in(info), device, handoff=read_room_handoff(info))
 
     async def read_vitals(self) -> Vitals:
         capacity = positive_int((await self._server_info()).get("max_total_num_tokens"))
@@ -46,6 +50,7 @@ class SglangGrpc(GrpcEngine):
     messages = pb
     stub_class = SglangSchedulerStub
     lacks = ("seed",)
+    room_bits = 31
 
     def generate_request(self, generation: Generation) -> pb.GenerateRequest:
         sampling = generation.sampling
@@ -71,8 +76,16 @@ class SglangGrpc(GrpcEngine):
             logprob_start_len=0 if sampling.prompt_logprobs else -1,
             data_parallel_rank=generation.rank,
             log_metrics=True,
-            stream=True,
+            disaggregated_params=generation.room and pb.DisaggregatedParams(**room_fields(generation.room)),
+            stream=generation.stream,
         )
+
+    def add_images(self, request: pb.GenerateRequest, generation: Generation, packer: Packer) -> None:
+        if generation.pixels:  # it cannot be told of an image without its pixels
+            request.mm_inputs.CopyFrom(sglang_inputs(generation.images, packer))
+
+    def read_handoff(self, server_info: pb.GetServerInfoResponse) -> Handoff:
+        return read_room_handoff(launch_arguments(server_info))
 
     def abort_request(self, request_id: str) -> pb.AbortRequest:
         return pb.AbortRequest(request_id=request_id, reason="the router left")

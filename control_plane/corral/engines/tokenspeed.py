@@ -1,13 +1,22 @@
 """The TokenSpeed scheduler protocol, which Corral's own worker also speaks."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
+from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import EncodeRequest
+from smg_grpc_proto.generated.tokenspeed_encoder_pb2_grpc import TokenSpeedEncoderStub
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerStub
 
+from corral.domain.images import Image
+from corral.domain.workers import Handoff, PixelIntake
+from corral.engines.base import EngineError
 from corral.engines.generation import Generation, Sampling, Tokens
-from corral.engines.grpc import GrpcEngine, common_fields, constraint_field, seed_in
+from corral.engines.grpc import GrpcEngine, common_fields, constraint_field, launch_arguments, pixel_dtype, seed_in
+from corral.engines.handoff import Room, read_room_handoff, room_fields
+from corral.engines.media import Packer, tokenspeed_inputs
 
 
 class TokenSpeedGrpc(GrpcEngine):
@@ -42,14 +51,45 @@ class TokenSpeedGrpc(GrpcEngine):
             top_logprobs_num=sampling.logprobs or 0,
             logprob_start_len=-1,
             data_parallel_rank=generation.rank,
-            stream=True,
+            kv_bootstrap_info=generation.room and pb.KvBootstrapInfo(**room_fields(generation.room)),
+            stream=generation.stream,
         )
+
+    def add_images(self, request: pb.GenerateRequest, generation: Generation, packer: Packer) -> None:
+        request.mm_inputs.CopyFrom(tokenspeed_inputs(generation.images, packer, pixels=generation.pixels is not None))
+        for index, room in enumerate(generation.image_rooms):
+            request.encode_bootstrap_info.items.add(item_index=index, **room_fields(room))
+
+    async def encode(self, request_id: str, image: Image, room: Room, packer: Packer) -> None:
+        """Returns once the work is queued. The packer must last until the embedding has been fetched."""
+
+        def pack() -> EncodeRequest:
+            inputs, items = tokenspeed_inputs([image], packer, pixels=True), [{"bootstrap_room": room.number}]
+            return EncodeRequest(request_id=request_id, mm_inputs=inputs, items=items)
+
+        request = await asyncio.to_thread(pack)
+        with self._rpc_errors(for_client=True):
+            reply = await TokenSpeedEncoderStub(self._channel).Encode(request, metadata=self._metadata)
+        if not reply.accepted:
+            raise EngineError("The encode worker did not accept an image", status=503)
 
     def abort_request(self, request_id: str) -> pb.AbortRequest:
         return pb.AbortRequest(request_id=request_id, reason="the router left")
 
     def read_version(self, server_info: pb.GetServerInfoResponse) -> str:
         return server_info.tokenspeed_version
+
+    def read_handoff(self, server_info: pb.GetServerInfoResponse) -> Handoff:
+        handoff = replace(read_room_handoff(launch_arguments(server_info)), has_encoders=True)
+        # Corral's worker speaks the same protocol to routers, but not to its peers.
+        is_ours = server_info.tokenspeed_version.startswith("corral")
+        return replace(handoff, transport=f"Corral's {handoff.transport} transfer") if is_ours else handoff
+
+    def read_pixel_intake(
+        self, model_info: pb.GetModelInfoResponse, server_info: pb.GetServerInfoResponse
+    ) -> PixelIntake:
+        namespace = self.quote(str(dict(server_info.scheduler_info).get("shm_namespace_id") or ""))
+        return PixelIntake(pixel_dtype(model_info.multimodal_encoder_dtype, "bfloat16"), True, namespace or None)
 
     def chunk_reader(self, sampling: Sampling) -> Callable[[Any], Tokens]:
         read_whole, seen = super().chunk_reader(sampling), 0

@@ -10,6 +10,7 @@ from corral.domain.workers import EngineModel
 from corral.engines.base import EngineError, Unsupported, positive_int
 from corral.engines.generation import Generation, Logprob, Sampling, Tokens
 from corral.engines.grpc import GrpcEngine, common_fields, seed_in
+from corral.engines.media import Packer
 
 # It needs a limit, and may not have told its context length.
 _FALLBACK_MAX_TOKENS = 2048
@@ -73,6 +74,11 @@ class TrtllmGrpc(GrpcEngine):
             include_stop_token_in_output=True,
             streaming=True,
         )
+
+    def add_images(self, request: pb.GenerateRequest, generation: Generation, packer: Packer) -> None:
+        """It preprocesses the files, and expands their placeholders, by itself."""
+        request.tokenized.input_token_ids[:] = generation.unexpanded_ids
+        request.multimodal_input.image_data.extend(image.file for image in generation.images)
 
     def abort_request(self, request_id: str) -> pb.AbortRequest:
         return pb.AbortRequest(request_id=request_id)

@@ -5,10 +5,12 @@ from typing import ClassVar
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
-from corral.engines.base import positive_int
+from corral.domain.workers import Handoff, PixelIntake
+from corral.engines.base import EngineInfo, positive_int
 from corral.engines.generation import Generation
-from corral.engines.grpc import GrpcEngine, common_fields, constraint_field, seed_in
+from corral.engines.grpc import GrpcEngine, common_fields, constraint_field, pixel_dtype, seed_in
 from corral.engines.http import HttpEngine, TokenRoutes
+from corral.engines.media import Packer, vllm_inputs
 
 
 class VllmHttp(HttpEngine):
@@ -17,6 +19,9 @@ class VllmHttp(HttpEngine):
     flush_path = "/reset_prefix_cache"
     token_routes: ClassVar = TokenRoutes("", "prompt", "add_special_tokens", "prompt")
     takes_template_variables = True
+
+    async def describe(self) -> EngineInfo:
+        return EngineInfo(await self.describe_models(), await self.version(), handoff=Handoff("parameters"))
 
     async def version(self) -> str | None:
         version = (await self.get_object("/version")).get("version")
@@ -55,8 +60,23 @@ class VllmGrpc(GrpcEngine):
             tokenized=self.tokenized(generation.prompt_ids),
             sampling_params=params,
             data_parallel_rank=generation.rank,
-            stream=True,
+            kv_transfer_params_json=generation.transfer,
+            stream=generation.stream,
         )
+
+    def add_images(self, request: pb.GenerateRequest, generation: Generation, packer: Packer) -> None:
+        request.mm_inputs.CopyFrom(vllm_inputs(generation.images, packer, pixels=generation.pixels is not None))
+
+    def read_handoff(self, server_info: pb.GetServerInfoResponse) -> Handoff:
+        connector, engine_id = self.quote(server_info.kv_connector), self.quote(server_info.kv_engine_id)
+        return Handoff("parameters", connector or None, engine_id=engine_id or None)
+
+    def read_pixel_intake(
+        self, model_info: pb.GetModelInfoResponse, server_info: pb.GetServerInfoResponse
+    ) -> PixelIntake:
+        is_raw = server_info.mm_device_do_normalize
+        dtype = "uint8" if is_raw else pixel_dtype(server_info.multimodal_encoder_dtype, "float32")
+        return PixelIntake(dtype, True, self.quote(server_info.shm_namespace_id) or None)
 
     def abort_request(self, request_id: str) -> pb.AbortRequest:
         return pb.AbortRequest(request_ids=[request_id])

@@ -27,6 +27,7 @@ LEASE = "prober"
 _LEASE_SECS = 10.0
 _RENEW_SECS = 3.0
 _RECONCILE_SECS = 0.5
+_ENGINE_FACTS = ("version", "device", "kernels", "handoff", "pixels")
 _RECHECK_SECS = 1.0
 _FIRST_PROBE_SECS = 5.0
 
@@ -165,7 +166,7 @@ def _is_current(worker: Worker, info: EngineInfo) -> bool:
     assert facts
     routed = tuple(msgspec.structs.replace(model, tokenizer_hash=None) for model in worker.models)
     wanted = serve_models(worker.spec, info.models, facts.bindings)
-    is_same_engine = (facts.version, facts.device, facts.kernels) == (info.version, info.device, info.kernels)
+    is_same_engine = all(getattr(facts, name) == getattr(info, name) for name in _ENGINE_FACTS)
     return bool(routed) and routed == wanted and is_same_engine
 
 

@@ -10,10 +10,12 @@ from corral.engines.base import EngineError, TransportError
 from corral.gateway.attempt import Attempt
 from corral.gateway.endpoints import ENDPOINTS, PASS_THROUGH, may_pass_through
 from corral.gateway.exchange import Exchange
-from corral.gateway.relay import WorkerResponse
+from corral.gateway.generating.images import may_have_images
+from corral.gateway.image_desk import ImageDesk, RequestImages
+from corral.gateway.posting import WorkerResponse
 from corral.gateway.request import InferenceRequest
 from corral.routing.execution import Executor
-from corral.routing.policies.base import RouteRequest
+from corral.routing.request import RouteRequest
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +24,9 @@ _MODEL_IS_OPTIONAL = ("/generate", "/v1/tokenize", "/v1/detokenize")
 
 
 class Gateway:
-    def __init__(self, executor: Executor, max_body_bytes: int, own_via: str) -> None:
+    def __init__(self, executor: Executor, image_desk: ImageDesk, max_body_bytes: int, own_via: str) -> None:
         self._own_via = own_via
+        self._image_desk = image_desk
         self._executor = executor
         self._router = executor.router
         self._max_body_bytes = max_body_bytes
@@ -50,7 +53,7 @@ class Gateway:
         except WorkerResponse as response:
             await exchange.respond(response.status, response.content, response.headers)
         except TransportError as error:
-            await exchange.fail(EngineError(f"The worker failed: {error.message}", code=error.code))
+            await exchange.fail(EngineError(f"The {error.who} failed: {error.message}", code=error.code))
         except CorralError as error:
             await exchange.fail(error)
         except RecursionError:
@@ -87,12 +90,17 @@ class Gateway:
             path, body = exchange.path, await exchange.read_body(self._max_body_bytes)
             parse = InferenceRequest.parse if path in ENDPOINTS else InferenceRequest.parse_any
             request, endpoint = parse(path, exchange.query, exchange.headers, body), ENDPOINTS.get(path, PASS_THROUGH)
-            async with exchange.interruptible():
-                await self._executor.execute(
-                    RouteRequest(self._model_of(request, allowed), exchange.headers, allowed),
-                    lambda reservation: endpoint(Attempt(request, exchange, reservation, tally)),
-                    lambda: exchange.begun,
-                )
+            wanted = RouteRequest(self._model_of(request, allowed), exchange.headers, allowed, may_have_images(body))
+            images = RequestImages(self._image_desk)
+            try:
+                async with exchange.interruptible():
+                    await self._executor.execute(
+                        wanted,
+                        lambda plan: endpoint(Attempt(request, exchange, plan, tally, images)),
+                        lambda: exchange.begun,
+                    )
+            finally:
+                images.leave()
 
     def _model_of(self, request: InferenceRequest, allowed: Sequence[str]) -> str:
         if request.model is not None:

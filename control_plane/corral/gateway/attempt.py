@@ -1,7 +1,7 @@
-"""One try at serving a request, on the worker that is reserved for it."""
+"""One try at serving a request, on the workers that are reserved for it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -10,8 +10,12 @@ import msgspec
 from corral.domain.usage import Tally
 from corral.engines.base import EngineError
 from corral.gateway.exchange import JSON_HEADER, Reply
+from corral.gateway.generating.images import may_have_images
+from corral.gateway.generating.prompts import PromptReader
+from corral.gateway.image_desk import RequestImages
 from corral.gateway.request import InferenceRequest
 from corral.prompts.tokenizer import Tokenizer
+from corral.routing.plan import Plan
 from corral.routing.target import Reservation
 
 P = ParamSpec("P")
@@ -27,14 +31,27 @@ _SLOW_FIELDS = (b'schema"', b'"tool_choice"')
 class Attempt:
     request: InferenceRequest
     reply: Reply
-    reservation: Reservation
+    plan: Plan
     tally: Tally
+    images: RequestImages
+
+    @property
+    def reservation(self) -> Reservation:
+        return self.plan.answering
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self.reservation.tokenizer is None:
+        if (tokenizer := self.plan.tokenizer) is None:
             raise EngineError("The worker's stored tokenizer no longer loads; resume the worker to fetch it again")
-        return self.reservation.tokenizer
+        return tokenizer
+
+    async def prompt_reader(self) -> PromptReader:
+        """With the images of a chat loaded."""
+        model, body = self.reservation.model, self.request.body
+        if self.request.path != "/v1/chat/completions" or not may_have_images(body):
+            return PromptReader(model, self.tokenizer)
+        images = await self.images.load(body, model, self.tokenizer, self.plan.max_image_tiles)
+        return PromptReader(model, self.tokenizer, images)
 
     @property
     def routed_header(self) -> tuple[bytes, bytes]:
@@ -49,16 +66,3 @@ class Attempt:
 
     async def respond_json(self, document: Any) -> None:
         await self.reply.respond(200, msgspec.json.encode(document), [JSON_HEADER, self.routed_header])
-
-
-async def run_all(calls: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure cancels the rest, and is raised."""
-    if len(calls) == 1:
-        return [await calls[0]]
-    tasks = [asyncio.create_task(call) for call in calls]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)

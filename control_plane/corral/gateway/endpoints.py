@@ -14,6 +14,7 @@ from corral.gateway.generating import chat, completions, native
 from corral.gateway.generating.embeddings import embed
 from corral.gateway.generating.running import generate
 from corral.gateway.relay import relay
+from corral.gateway.request import GENERATING
 
 Endpoint = Callable[[Attempt], Awaitable[None]]
 
@@ -34,6 +35,16 @@ def _relayed_or(over_grpc: Callable[[Attempt, GrpcEngine], Awaitable[None]]) -> 
     return serve
 
 
+def _unsplit(endpoint: Endpoint) -> Endpoint:
+    def serve(attempt: Attempt) -> Awaitable[None]:
+        if attempt.plan.prefill and attempt.request.path not in GENERATING:
+            message = f"{attempt.request.path} needs a regular worker, and this model's are split by role"
+            raise Unsupported(message, code="unsupported_route", param="model")
+        return endpoint(attempt)
+
+    return serve
+
+
 async def _refuse(attempt: Attempt, engine: GrpcEngine) -> None:
     message = f"{attempt.request.path} is only passed on to HTTP workers, and this model is served over gRPC"
     raise Unsupported(message, code="unsupported_route", param="model")
@@ -43,11 +54,11 @@ def may_pass_through(path: str) -> bool:
     return bool(_PLAIN_PATH.fullmatch(path)) and not _MANAGEMENT.search(path)
 
 
-PASS_THROUGH = _relayed_or(_refuse)
+PASS_THROUGH = _unsplit(_relayed_or(_refuse))
 ENDPOINTS: dict[str, Endpoint] = {
     "/v1/chat/completions": _relayed_or(partial(generate, prepare=chat.prepare)),
     "/v1/completions": _relayed_or(partial(generate, prepare=completions.prepare)),
-    "/v1/embeddings": _relayed_or(embed),
+    "/v1/embeddings": _unsplit(_relayed_or(embed)),
     "/v1/messages": anthropic.create_message,
     "/v1/messages/count_tokens": anthropic.count_tokens,
     "/v1/tokenize": tokenizing.tokenize,

@@ -11,6 +11,8 @@ from corral.domain.decoding import invalid_field, invalid_json
 
 T = TypeVar("T")
 
+#: The routes whose streams say when they are whole, and whose bodies may name a rank or a hand-off.
+GENERATING = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses")
 # Counting more would stall other requests. A larger batch's stream counts as whole after fewer choices.
 _MOST_COUNTED_BYTES = 1 << 20
 _BATCH = re.compile(rb'\[\s*["\[]')
@@ -27,13 +29,18 @@ class _Envelope(msgspec.Struct):
     model: str | None = None
     n: Any = None
     prompt: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    text: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    input_ids: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    sampling_params: Any = None
     data_parallel_rank: Any = None
 
     def count_choices(self) -> int:
+        prompt = self.prompt or self.input_ids or self.text
         # A list of numbers is one prompt; a list of texts, or of such lists, is several.
-        is_batch = len(self.prompt) < _MOST_COUNTED_BYTES and _BATCH.match(memoryview(self.prompt)) is not None
-        prompts = len(decode_body(bytes(self.prompt), list[msgspec.Raw])) if is_batch else 1
-        return prompts * (self.n if isinstance(self.n, int) else 1)
+        is_batch = len(prompt) < _MOST_COUNTED_BYTES and _BATCH.match(memoryview(prompt)) is not None
+        prompts = len(decode_body(bytes(prompt), list[msgspec.Raw])) if is_batch else 1
+        n = self.sampling_params.get("n") if isinstance(self.sampling_params, dict) else self.n
+        return prompts * (n if isinstance(n, int) else 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,14 +82,14 @@ class InferenceRequest:
         return cls(path, query, headers, body, parts[0][1].decode(errors="replace"), model_span=parts[0].span(1))
 
     def body_for(self, model: str, added: Mapping[str, Any]) -> bytes:
-        """The body under another model name, with every other value exactly as the client wrote it."""
+        """The body under another model name, with every other value as the client wrote it. UNSET removes a field."""
         if self.model_span:
             return self.body[: self.model_span[0]] + model.encode() + self.body[self.model_span[1] :]
         changes = {**added, "model": model} if self.model not in (None, model) else added
         if not changes:
             return self.body
         fields: dict[str, Any] = decode_body(self.body, dict[str, msgspec.Raw])
-        return msgspec.json.encode({**fields, **changes})
+        return msgspec.json.encode({k: v for k, v in {**fields, **changes}.items() if v is not msgspec.UNSET})
 
 
 def decode_body(body: bytes, into: type[T]) -> T:

@@ -62,7 +62,7 @@ def _decode(reader: PromptReader, ids: list[int], request: DetokenizeRequest) ->
 
 def _engine_to_ask(attempt: Attempt) -> HttpEngine | None:
     engine = attempt.reservation.engine
-    if attempt.reservation.tokenizer or not isinstance(engine, HttpEngine):
+    if attempt.plan.tokenizer or not isinstance(engine, HttpEngine):
         return None
     attempt.reservation.mark_sent()
     return engine

@@ -2,59 +2,33 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Container, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Sequence
 
 from corral.domain.errors import CorralError, InvalidRequest, NotFound, Unavailable
 from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Model, Snapshot
-from corral.domain.specs import PolicyName
+from corral.domain.specs import PolicyName, Role
 from corral.domain.usage import Meter
-from corral.domain.workers import LOST_KEY, Traffic
+from corral.domain.workers import LOST_KEY, Traffic, Worker
 from corral.engines.base import TransportError
-from corral.engines.http import HttpPool
 from corral.prompts import bundle
 from corral.prompts.tokenizer import Tokenizer
 from corral.routing.breaker import BreakerPolicy
 from corral.routing.policies import POLICIES
-from corral.routing.policies.base import Policy, RouteRequest
-from corral.routing.target import Rank, Reservation, Target
+from corral.routing.policies.base import Policy
+from corral.routing.request import RouteRequest
+from corral.routing.route import Route
+from corral.routing.target import Connect, Target
 
 log = logging.getLogger(__name__)
 
 _MODELS_NAMED_IN_ERROR = 10
 
 
-@dataclass(frozen=True)
-class _Route:
-    model: Model
-    policy_name: PolicyName
-    policy: Policy
-    #: Ready workers by priority, highest first.
-    tiers: list[list[Target]]
-    #: Workers that the prober holds to be down.
-    doubted: list[Target]
-
-    def candidates(self, tried: Container[Target]) -> list[Rank]:
-        # If the prober sees the whole model down, the fault may be the prober's.
-        for tier in self.tiers or [[target for target in self.doubted if target.answered_lately]]:
-            if usable := [rank for t in tier if t not in tried and t.admits() for rank in t.ranks]:
-                return usable
-        return []
-
-    def rescue_stuck_requests(self) -> None:
-        """Move what a worker that is down has not begun to answer, if a ready one can take it."""
-        for target in self.doubted if self.tiers else ():
-            for reservation in target.unanswered():
-                tried = reservation.movable_from
-                if reservation.model.id == self.model.id and tried is not None and self.candidates(tried):
-                    reservation.cut(TransportError(target.worker.last_error or "it is not ready"))
-
-
 class Router:
     def __init__(
         self,
-        http: HttpPool,
+        connect: Connect,
         fetch_bundle: Callable[[str], Awaitable[bytes]],
         default_policy: PolicyName,
         breaker_policy: BreakerPolicy,
@@ -62,12 +36,14 @@ class Router:
         self.snapshot = Snapshot()
         self.drain_news = asyncio.Event()
         self.meter = Meter()
-        self._http = http
+        self._connect = connect
         self._fetch_bundle = fetch_bundle
         self._default_policy = default_policy
         self._breaker_policy = breaker_policy
         self._targets: dict[str, Target] = {}
-        self._routes: dict[str, _Route] = {}
+        self._routes: dict[str, Route] = {}
+        #: They live across snapshots, by model, role, family and name.
+        self._policies: dict[tuple[str, Role, str, PolicyName], Policy] = {}
         self._tokenizers: dict[str, Tokenizer | None] = {}
 
     async def apply(self, snapshot: Snapshot) -> None:
@@ -78,36 +54,35 @@ class Router:
         for worker in snapshot.workers.values():
             target, before = self._targets.get(worker.id), self.snapshot.workers.get(worker.id)
             if target is None:
-                self._targets[worker.id] = Target(worker, self._http, self._breaker_policy, self.drain_news.set)
+                self._targets[worker.id] = Target(worker, self._connect, self._breaker_policy, self.drain_news.set)
             elif target.worker is not worker:
                 target.update(worker)
             if worker.key_lost and not (before and before.key_lost):
                 log.error("This router cannot use %s: %s", worker.spec.url, LOST_KEY)
             if worker.lifecycle == "draining":
                 self.drain_news.set()
-        self._routes = {model.id: self._route(model) for model in snapshot.models.values() if model.workers}
-        self.snapshot, self._tokenizers = snapshot, tokenizers
-        for route in self._routes.values():
-            route.rescue_stuck_requests()
+        earlier, self._policies = self._policies, {}
 
-    def reserve(self, request: RouteRequest, tried: Container[Target], scope: asyncio.Timeout) -> Reservation:
-        """Choose and reserve in one step, so that a drain cannot slip in between."""
+        def policy_of(model: Model, role: Role, family: str) -> Policy:
+            key = model.id, role, family, model.settings.policy_in_force(role, self._default_policy)
+            return self._policies.setdefault(key, earlier.get(key) or POLICIES[key[-1]]())
+
+        served = [model for model in snapshot.models.values() if model.workers]
+        self._routes = {model.id: Route(model, self._targets, tokenizers, policy_of) for model in served}
+        known, self.snapshot, self._tokenizers = self.snapshot.workers, snapshot, tokenizers
+        for worker in snapshot.workers.values():
+            if worker.status == "not_ready":
+                self._rescue(worker, just_failed=worker.id in known and known[worker.id].status == "ready")
+
+    def find_route(self, request: RouteRequest) -> Route:
         route = self._routes.get(self._resolve(request.model))
         if route is None or not self._is_allowed(request.model, request.allowed):
             raise self.refuse_model(request.model, request.allowed)
-        candidates = route.candidates(tried)
-        if not candidates:
-            reason = route.model.unready_reason or "the circuit of every ready worker is open"
-            message = f"The model {route.model.id} cannot be served now: {reason}"
-            raise Unavailable(message, code="no_available_workers", param="model")
-        rank = route.policy.choose(candidates, request)
-        target = rank.target
-        model = next(model for model in target.worker.models if model.id == route.model.id)
-        return target.reserve(rank, model, self._tokenizers.get(model.tokenizer_hash or ""), scope)
+        return route
 
     def served_names(self, allowed: Sequence[str]) -> list[str]:
         """The names and aliases of the models that can be served now."""
-        ready = [name for name, route in self._routes.items() if route.tiers and self._is_allowed(name, allowed)]
+        ready = [name for name, route in self._routes.items() if route.has_ready and self._is_allowed(name, allowed)]
         return ready + sorted(alias for alias, model_id in self.snapshot.aliases.items() if model_id in ready)
 
     def only_model(self, allowed: Sequence[str]) -> str:
@@ -147,16 +122,12 @@ class Router:
     def _is_allowed(self, name: str, allowed: Sequence[str]) -> bool:
         return not allowed or self._resolve(name) in map(self._resolve, allowed)
 
-    def _route(self, model: Model) -> _Route:
-        name = model.settings.policy_for("regular") or self._default_policy
-        before = self._routes.get(model.id)
-        policy = before.policy if before and before.policy_name == name else POLICIES[name]()
-        tiers: dict[int, list[Target]] = {}
-        for worker in model.ready_workers("regular"):
-            tiers.setdefault(worker.spec.priority, []).append(self._targets[worker.id])
-        doubted = [w for w in model.workers if w.status == "not_ready" and w.spec.worker_type == "regular"]
-        by_priority = [tiers[priority] for priority in sorted(tiers, reverse=True)]
-        return _Route(model, name, policy, by_priority, [self._targets[worker.id] for worker in doubted])
+    def _rescue(self, worker: Worker, *, just_failed: bool) -> None:
+        """End what a worker that is down has not begun to answer, if it can move or keeps other legs waiting."""
+        for leg in self._targets[worker.id].unanswered():
+            route = self._routes.get(leg.model.id)
+            if (just_failed and leg.plan.prefill) or (route and route.can_move(leg.plan.request)):
+                leg.cut(TransportError(worker.last_error or "it is not ready"))
 
     async def _load_tokenizers(self, snapshot: Snapshot) -> dict[str, Tokenizer | None]:
         """Ahead of the table, so that no request waits for SQL."""

@@ -3,15 +3,19 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from corral.domain.workers import ServedModel, Traffic, Worker
-from corral.engines import catalog
+from corral.domain.workers import Endpoint, ServedModel, Traffic, Worker
 from corral.engines.base import Engine, EngineError, TransportError
-from corral.engines.http import HttpPool
-from corral.prompts.tokenizer import Tokenizer
 from corral.routing.breaker import Breaker, BreakerPolicy
+
+if TYPE_CHECKING:
+    from corral.routing.plan import Plan
+
+#: Takes an endpoint and its runtime type.
+Connect = Callable[[Endpoint, str], Engine]
 
 _LATELY_SECS = 30
 _MOST_RANKS = 1024
@@ -32,23 +36,19 @@ class Rank:
         return url if self.index is None else f"{url}@{self.index}"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Reservation:
-    """One request's claim on one worker. It counts as in flight until it is released."""
+    """One leg's claim on one worker. It counts as in flight until it is released."""
 
     target: "Target"
     rank: Rank
     engine: Engine
     model: ServedModel
-    tokenizer: Tokenizer | None
-    scope: asyncio.Timeout
-    #: The workers that the request has been sent to, if it may still move to another.
-    movable_from: Container["Target"] | None = field(default=None, init=False)
+    plan: "Plan"
     sent: bool = field(default=False, init=False)
     #: Whether the worker has begun to answer.
     answered: bool = field(default=False, init=False)
     succeeded: bool = field(default=False, init=False)
-    cut_by: EngineError | None = field(default=None, init=False)
 
     def mark_sent(self) -> None:
         self.sent = True
@@ -63,21 +63,28 @@ class Reservation:
             self.succeeded = True
             self.target.record_success()
 
+    def finish(self) -> None:
+        """For a leg whose part is over before the request is."""
+        self.mark_answered()
+        self.mark_succeeded()
+        self.release()
+
     def cut(self, cause: EngineError) -> None:
-        if self.cut_by is None and not self.scope.expired():
-            self.cut_by = cause
-            self.scope.reschedule(0)
+        self.plan.cut(self, cause)
+
+    def release(self) -> None:
+        self.target.release(self)
 
 
 class Target:
     def __init__(
-        self, worker: Worker, http: HttpPool, breaker_policy: BreakerPolicy, on_drain_news: Callable[[], None]
+        self, worker: Worker, connect: Connect, breaker_policy: BreakerPolicy, on_drain_news: Callable[[], None]
     ) -> None:
         self.worker = worker
         self.ranks = self._make_ranks()
         self.requests_total = 0
         self.answered_at = -math.inf
-        self._http = http
+        self._connect = connect
         self._breaker_policy = breaker_policy
         self._breaker = Breaker(breaker_policy)
         self._on_drain_news = on_drain_news
@@ -94,10 +101,10 @@ class Target:
         return Traffic(self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause)
 
     @property
-    def kind(self) -> tuple[str, str | None]:
+    def kind(self) -> tuple[str, str | None, str]:
         """Workers of one kind can do the same things."""
         assert self.worker.facts
-        return self.worker.facts.runtime_type, self.worker.endpoint.address.mode
+        return self.worker.facts.runtime_type, self.worker.endpoint.address.mode, self.worker.spec.worker_type
 
     @property
     def answered_lately(self) -> bool:
@@ -125,18 +132,19 @@ class Target:
             for reservation in self._reservations:
                 reservation.cut(EngineError("The worker was drained by force", status=503, code="worker_drained"))
 
-    def reserve(
-        self, rank: Rank, model: ServedModel, tokenizer: Tokenizer | None, scope: asyncio.Timeout
-    ) -> Reservation:
+    def reserve(self, rank: Rank, model_id: str, plan: "Plan") -> Reservation:
         if self._engine is None:
             assert self.worker.facts
-            self._engine = catalog.connect(self.worker.endpoint, self.worker.facts.runtime_type, self._http)
-        reservation = Reservation(self, rank, self._engine, model, tokenizer, scope)
+            self._engine = self._connect(self.worker.endpoint, self.worker.facts.runtime_type)
+        model = next(model for model in self.worker.models if model.id == model_id)
+        reservation = Reservation(self, rank, self._engine, model, plan)
         rank.in_flight += 1
         self._reservations.add(reservation)
         return reservation
 
     def release(self, reservation: Reservation) -> None:
+        if reservation not in self._reservations:
+            return
         self._reservations.remove(reservation)
         reservation.rank.in_flight -= 1
         if reservation.engine is not self._engine:

@@ -72,6 +72,9 @@ async def probe_model_info(context: StepContext) -> Outcome | Effect:
             info = await engine.describe()
     except EngineError as error:
         return _wait_if_passing(context, error)
+    launched, registered = info.handoff and info.handoff.role, context.worker.spec.worker_type
+    if launched and launched != registered:
+        return Fail(f"it was launched as a {launched} worker, and its worker_type is {registered}: change one of them")
     if serve_models(context.worker.spec, info.models, _bindings(context)):
         return Done(info)
     if gone := ", ".join(_bindings(context).values()):
@@ -112,7 +115,7 @@ def apply_policies(tx: Transaction, context: StepContext) -> Outcome:
         if label and settings.policy is None:
             settings = replace(settings, policy=label)
             models.put(tx, model.id, settings, models.sources(tx).get(model.id, API_SOURCE))
-        in_force[model.id] = settings.policy_for(worker.spec.worker_type) or context.services.default_policy
+        in_force[model.id] = settings.policy_in_force(worker.spec.worker_type, context.services.default_policy)
     return Done(in_force)
 
 
@@ -130,6 +133,8 @@ def activate(tx: Transaction, context: StepContext) -> Outcome:
         version=info.version,
         device=info.device,
         kernels=info.kernels,
+        handoff=info.handoff,
+        pixels=info.pixels,
         dp_size=context.output("expand_ranks", Ranks).dp_size if has_ranks else None,
         models=tuple(replace(model, tokenizer_hash=hashes.get(model.id)) for model in served),
         bindings=_bindings(context) | named,

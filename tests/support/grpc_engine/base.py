@@ -5,7 +5,9 @@ import io
 import itertools
 import json
 import threading
+import time
 import zipfile
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -38,6 +40,10 @@ class Call:
     context: grpc.ServicerContext
     #: Indices of the choices that Abort has hit.
     aborted: set[int] = field(default_factory=set)
+
+
+#: By room, the roles that have come to it. It stands for the engines' transfers.
+_ARRIVED = defaultdict(set)
 
 
 class ScriptedEngine:
@@ -83,6 +89,10 @@ class ScriptedEngine:
         self.gate, self.gate_after = threading.Event(), 1
         self.gate.set()
         self.flush_fails = False
+        self.role = "regular"
+        self.supports_vision = False
+        #: Added to what GetServerInfo tells.
+        self.launch = {}
         #: One entry for each Generate, refused or not. `seen` holds Readings as dicts.
         self.requests, self.metadata, self.seen = [], [], []
         self.aborted, self.embedded = [], []
@@ -125,6 +135,7 @@ class ScriptedEngine:
             "tokenizer_path": self.tokenizer_path,
             "served_model_name": self.model,
             "is_generation": self.is_generation,
+            "supports_vision": self.supports_vision,
             "max_context_length": self.context_length,
             "max_req_input_len": self.context_length,
             "vocab_size": self.vocab_size,
@@ -188,11 +199,24 @@ class ScriptedEngine:
             self._calls.append(call)
             self.running += 1
         try:
+            if room := self._room(request):
+                self._meet(call, room)
             yield from filter(None, self._respond(call))
         finally:
             with self._lock:
                 self._calls.remove(call)
                 self.running -= 1
+
+    def _room(self, request):
+        return None
+
+    def _meet(self, call, room):
+        """Neither leg goes on without the other, and prefill stops by itself."""
+        _ARRIVED[room].add(self.role)
+        while len(_ARRIVED[room]) < 2 and call.context.is_active():
+            time.sleep(0.005)
+        if self.role == "prefill":
+            call.reading.max_tokens = 1
 
     def _respond(self, call):
         held_back = []

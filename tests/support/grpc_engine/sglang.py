@@ -13,7 +13,7 @@ class Sglang(ScriptedEngine, rpc.SglangSchedulerServicer):
 
     def GetServerInfo(self, request, context):
         reply = pb.GetServerInfoResponse(sglang_version=VERSION, server_type="grpc", max_total_num_tokens=1000)
-        reply.server_args.update({"dp_size": self.dp_size, "tp_size": 1, "device": "cuda"})
+        reply.server_args.update({"dp_size": self.dp_size, "tp_size": 1, "device": "cuda", **self.launch})
         return reply
 
     def Abort(self, request, context):
@@ -23,6 +23,9 @@ class Sglang(ScriptedEngine, rpc.SglangSchedulerServicer):
 
         self._abort(request.request_id, hits)
         return pb.AbortResponse(success=True)  # even for an unknown id
+
+    def _room(self, request):
+        return request.disaggregated_params.bootstrap_room
 
     def _read(self, request):
         params = request.sampling_params
@@ -61,7 +64,11 @@ class Sglang(ScriptedEngine, rpc.SglangSchedulerServicer):
 
     def _shared(self, call, output):
         reading = call.reading
-        scored = reading.input_ids[call.request.logprob_start_len :] if reading.prompt_logprobs else []
+        scored = (
+            reading.input_ids[call.request.logprob_start_len :]
+            if reading.prompt_logprobs and self.role != "decode"
+            else []
+        )
         return {
             "index": output.index if reading.stream else 0,  # unstreamed choices are not numbered
             "output_logprobs": self._output_logprobs(output.delta, reading.logprobs),

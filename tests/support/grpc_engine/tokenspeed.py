@@ -1,6 +1,8 @@
 import grpc
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2_grpc as rpc
+from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import EncodeResponse
+from smg_grpc_proto.generated.tokenspeed_encoder_pb2_grpc import add_TokenSpeedEncoderServicer_to_server
 
 from .base import VERSION, ScriptedEngine
 from .script import Reading, constraint, fields, optional
@@ -10,7 +12,7 @@ TOP_K_LIMIT = 128
 
 
 class TokenSpeed(ScriptedEngine, rpc.TokenSpeedSchedulerServicer):
-    kind, pb, add_service = "tokenspeed", pb, rpc.add_TokenSpeedSchedulerServicer_to_server
+    kind, pb = "tokenspeed", pb
     dp_size = 4
     length_wins = True
     #: False leaves logprobs out without a word, as an engine launched without them does.
@@ -20,9 +22,23 @@ class TokenSpeed(ScriptedEngine, rpc.TokenSpeedSchedulerServicer):
     #: True repeats all earlier tokens in each chunk, as an engine launched without streamed output does.
     cumulative = False
 
+    version = VERSION
+    shm_namespace = ""
+
+    def add_service(self, server):
+        self.encoded = []
+        rpc.add_TokenSpeedSchedulerServicer_to_server(self, server)
+        add_TokenSpeedEncoderServicer_to_server(self, server)
+
+    def Encode(self, request, context):
+        self.encoded.append(request)
+        self._admit(context, [(len(request.items) == len(request.mm_inputs.items) == 1, "one item at a time")])
+        return EncodeResponse(accepted=True)
+
     def GetServerInfo(self, request, context):
-        reply = pb.GetServerInfoResponse(tokenspeed_version=VERSION, max_total_num_tokens=1000)
-        reply.server_args["device"] = "cuda:1"
+        reply = pb.GetServerInfoResponse(tokenspeed_version=self.version, max_total_num_tokens=1000)
+        reply.server_args.update({"device": "cuda:1", **self.launch})
+        reply.scheduler_info["shm_namespace_id"] = self.shm_namespace
         if self.dp_size > 1:  # a single rank goes unreported
             reply.server_args["dp_size"] = self.dp_size
         return reply
@@ -33,6 +49,9 @@ class TokenSpeed(ScriptedEngine, rpc.TokenSpeedSchedulerServicer):
             return request.request_id in (reading.request_id, child_id)
 
         return pb.AbortResponse(success=self._abort(request.request_id, hits))
+
+    def _room(self, request):
+        return request.kv_bootstrap_info.bootstrap_room
 
     def _read(self, request):
         params = request.sampling_params

@@ -14,7 +14,9 @@ class Vllm(ScriptedEngine, rpc.VllmEngineServicer):
     kind, pb, add_service = "vllm", pb, rpc.add_VllmEngineServicer_to_server
 
     def GetServerInfo(self, request, context):
-        return pb.GetServerInfoResponse(data_parallel_size=self.dp_size)  # only GetLoads tells the version
+        return pb.GetServerInfoResponse(
+            data_parallel_size=self.dp_size, **self.launch
+        )  # only GetLoads tells the version
 
     def FlushCache(self, request, context):
         reply = super().FlushCache(request, context)
@@ -65,6 +67,8 @@ class Vllm(ScriptedEngine, rpc.VllmEngineServicer):
         # Streamed, it repeats the last delta. EOS is not reported as a match.
         matched = {} if output.matched == self.eos and not call.reading.ignore_eos else output.matched_stop
         complete = {"output_ids": output.delta, "finish_reason": output.finish, **matched}
+        if self.role == "prefill" and self.launch.get("kv_connector") == "NixlConnector":
+            complete["kv_transfer_params_json"] = json.dumps({"remote_request_id": call.reading.request_id})
         return pb.GenerateResponse(complete=complete | self._shared(call, output))
 
     def _shared(self, call, output):

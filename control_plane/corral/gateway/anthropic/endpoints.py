@@ -14,9 +14,9 @@ from corral.gateway.anthropic.replies import MessagesReply, error_message, read_
 from corral.gateway.anthropic.requests import MessagesRequest, to_chat
 from corral.gateway.attempt import Attempt
 from corral.gateway.generating import chat
-from corral.gateway.generating.prompts import PromptReader
 from corral.gateway.generating.running import generate
-from corral.gateway.relay import WorkerResponse, fetch, relay
+from corral.gateway.posting import WorkerResponse
+from corral.gateway.relay import fetch, relay
 from corral.gateway.request import InferenceRequest, decode_body
 from corral.prompts.parsing.base import load_json
 
@@ -39,12 +39,12 @@ async def count_tokens(attempt: Attempt) -> None:
     if isinstance(engine, HttpEngine):
         # Only the engine knows how it renders a chat, and all that it is sure to tell is its usage.
         with _in_own_words():
-            usage = read_answer(await fetch(replace(attempt, request=request), engine)).usage
+            usage = read_answer(await fetch(replace(attempt, request=request))).usage
         if usage is None:
             raise BadAnswer("The worker does not report its usage, so tokens cannot be counted", status=501)
         count = usage.prompt_tokens
     else:
-        reader = PromptReader(attempt.reservation.model, attempt.tokenizer)
+        reader = await replace(attempt, request=request).prompt_reader()
         count = await attempt.compute(chat.count_tokens, request.body, reader)
     await attempt.respond_json({"input_tokens": count})
 

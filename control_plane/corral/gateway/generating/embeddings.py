@@ -10,10 +10,11 @@ from msgspec import Struct
 
 from corral.engines.base import Unsupported
 from corral.engines.grpc import GrpcEngine
-from corral.gateway.attempt import Attempt, run_all
+from corral.gateway.attempt import Attempt
 from corral.gateway.generating.fields import TokenCount, refuse_fields
 from corral.gateway.generating.prompts import PromptField, PromptReader, split_prompts
 from corral.gateway.request import decode_body
+from corral.routing.tasks import run_all
 
 _CALLS_AT_ONCE = 64
 

@@ -8,11 +8,13 @@ from typing import Any, Protocol
 
 from corral.engines.generation import Generation, Tokens
 from corral.engines.grpc import GrpcEngine
-from corral.gateway.attempt import Attempt, run_all
+from corral.gateway.attempt import Attempt
 from corral.gateway.exchange import STREAM_HEADERS
 from corral.gateway.generating.choice import Choice, Delta, joined
 from corral.gateway.generating.prompts import PromptReader
 from corral.gateway.generating.task import Task
+from corral.routing.legs import Legs
+from corral.routing.tasks import run_all
 
 
 class Writer(Protocol):
@@ -33,13 +35,11 @@ Prepare = Callable[[bytes, PromptReader], tuple[Task, Writer]]
 
 
 async def generate(attempt: Attempt, engine: GrpcEngine, prepare: Prepare) -> None:
-    reader = PromptReader(attempt.reservation.model, attempt.tokenizer)
-    task, writer = await attempt.compute(prepare, attempt.request.body, reader)
+    task, writer = await attempt.compute(prepare, attempt.request.body, await attempt.prompt_reader())
     engine.check_able(task.sampling)
     prompts = [prompt for prompt in task.prompts for _ in range(task.n)]
     choices = [Choice(task, index, prompt) for index, prompt in enumerate(prompts)]
-    run = _Run(attempt, engine, task, writer, choices)
-    attempt.reservation.mark_sent()
+    run = _Run(attempt, Legs(attempt.plan, len(choices), attempt.images.desk.transport), task, writer, choices)
     answers = await run_all([run.generate(choice) for choice in choices])
     if task.stream:
         await attempt.reply.end(writer.closing(choices))
@@ -56,7 +56,7 @@ class _Run:
     """Each choice is a request of its own to the engine, so that each can be stopped alone."""
 
     attempt: Attempt
-    engine: GrpcEngine
+    legs: Legs
     task: Task
     writer: Writer
     choices: Sequence[Choice]
@@ -67,7 +67,7 @@ class _Run:
     async def generate(self, choice: Choice) -> list[Delta]:
         """The deltas, unless they were streamed."""
         deltas = []
-        async with aclosing(self.engine.generate(self._generation(choice))) as events:
+        async with aclosing(self.legs.generate(self._generation(choice))) as events:
             async for event in events:
                 if isinstance(event, Tokens) and not (event.ids or event.prompt_logprobs):
                     continue
@@ -75,6 +75,7 @@ class _Run:
                 delta = choice.read(event)
                 self._tokens += choice.tokens
                 self.attempt.reservation.mark_answered()
+                self.attempt.images.leave()
                 self.attempt.tally.reach(self._tokens)
                 if self.task.stream:
                     await self._write(self.writer.chunk(choice, delta))
@@ -93,7 +94,13 @@ class _Run:
         # Not every engine can be asked for no tokens, so one is made and dropped.
         max_tokens = 1 if limit == 0 else limit
         return Generation(
-            request_id, choice.prompt.ids, sampling, max_tokens, reservation.rank.index, reservation.model.vocab_size
+            request_id,
+            choice.prompt.ids,
+            sampling,
+            max_tokens,
+            vocab_size=reservation.model.vocab_size,
+            images=choice.prompt.images,
+            unexpanded_ids=choice.prompt.unexpanded_ids,
         )
 
     async def _write(self, data: bytes) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from corral.routing.policies.base import RouteRequest
 from corral.routing.policies.round_robin import RoundRobin
+from corral.routing.request import RouteRequest
 from corral.routing.target import Rank
 
 

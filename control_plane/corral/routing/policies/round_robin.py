@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import count
 
-from corral.routing.policies.base import RouteRequest
+from corral.routing.request import RouteRequest
 from corral.routing.target import Rank
 
 

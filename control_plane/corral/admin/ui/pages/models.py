@@ -32,6 +32,7 @@ async def configure(visit: Visit, form: Form) -> Page | Redirect:
     # One name says the same, and is how a fleet file would put it.
     is_uniform = len(chosen) == len(ROLES) and len(set(chosen.values())) == 1
     fields = {"policy": chosen["regular"] if is_uniform else chosen or None, "aliases": form.lines("aliases")}
+    fields |= form.filled("max_image_tiles")
     settings = form.convert({}, fields, ModelSettings, policy="regular")
     if form.is_sound:
         with form.catching():
@@ -52,7 +53,8 @@ def _only_edits(form: Form, wanted: ModelSettings, stored: ModelSettings) -> Mod
     has_new_policy = any(wanted.policy_for(role) != seen.policy_for(role) for role in ROLES)
     unseen = [alias for alias in stored.aliases if alias not in seen.aliases + wanted.aliases]
     kept = [alias for alias in wanted.aliases if alias in stored.aliases or alias not in seen.aliases]
-    return ModelSettings(wanted.policy if has_new_policy else stored.policy, (*kept, *unseen))
+    tiles = (wanted if wanted.max_image_tiles != seen.max_image_tiles else stored).max_image_tiles
+    return ModelSettings(wanted.policy if has_new_policy else stored.policy, (*kept, *unseen), tiles)
 
 
 async def _page(visit: Visit, form: Form | None) -> Page:
@@ -61,7 +63,12 @@ async def _page(visit: Visit, form: Form | None) -> Page:
     model = snapshot.require_model(visit.query.get("id", ""))
     settings = model.settings
     policies = {str(role): settings.policy_for(role) for role in ROLES}
-    form = form or Form.of(aliases="\n".join(settings.aliases), seen=msgspec.json.encode(settings).decode(), **policies)
+    form = form or Form.of(
+        aliases="\n".join(settings.aliases),
+        seen=msgspec.json.encode(settings).decode(),
+        max_image_tiles=settings.max_image_tiles,
+        **policies,
+    )
     context = {
         "model": model,
         "stages": _stages(model, rows),
