@@ -10,6 +10,8 @@ from corral_worker.registration.addresses import control_plane_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXTRA_MODULES = ("torch", "numpy", "safetensors", "grpc_health", "llguidance")
+ROLES = ("regular", "encode", "prefill", "decode")
+DEFAULT_BOOTSTRAP_PORT = 8998
 POSITIVE = click.IntRange(min=1)
 
 
@@ -36,8 +38,43 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
 @click.command("worker")
 @_option("--model", default=DEFAULT_MODEL, help="A Hugging Face name or a folder.")
 @_option("--served-model-name", show_default="the --model value", help="The name that clients ask for.")
+@_option(
+    "--role",
+    type=click.Choice(ROLES, case_sensitive=False),
+    default="regular",
+    help="The part of each request that this worker does; regular does all.",
+)
 @_option("--host", default="127.0.0.1", help="The address to listen on.")
 @_option("--port", type=click.IntRange(0, 65535), default=50051, help="0 picks a free one.")
+@_option(
+    "--bootstrap-port",
+    type=click.IntRange(0, 65535),
+    show_default=str(DEFAULT_BOOTSTRAP_PORT),
+    help="Where other workers fetch from an encode or prefill worker. 0 picks a free one.",
+)
+@_option(
+    "--transfer-backend",
+    type=click.Choice(("grpc", "mooncake"), case_sensitive=False),
+    default="grpc",
+    help="How embeddings and KV move. The same for all of a model's workers.",
+)
+@_option(
+    "--room-timeout-secs",
+    type=click.FloatRange(min=0, min_open=True),
+    default=120.0,
+    help="How long embeddings and KV wait to be claimed, and a claim for its request.",
+)
+@_option(
+    "--transfer-buffer-mb",
+    type=POSITIVE,
+    show_default="the KV cache's size, at least 1024",
+    help="KV that a prefill or decode worker may hold in main memory, outside its cache.",
+)
+@_option("--language-only", is_flag=True, help="A prefill worker that leaves images to encode workers.")
+@_option(
+    "--embedding-cache-mb", type=click.IntRange(min=0), default=256, help="Image embeddings kept for later requests."
+)
+@_option("--grpc-max-message-mb", type=click.IntRange(1, 2047), default=256, help="The largest request.")
 @_option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @_option("--threads", type=POSITIVE, show_default="the available cores", help="CPU threads for the model.")
 @_option(
@@ -86,6 +123,13 @@ def main(exit_with_stdin: bool, **options: Any) -> None:
     """Serve one model over gRPC."""
     if options["advertise_url"] and not options["register"]:
         raise click.UsageError("--advertise-url needs --register")
+    if options["role"] in ("encode", "prefill"):
+        if options["bootstrap_port"] is None:
+            options["bootstrap_port"] = DEFAULT_BOOTSTRAP_PORT
+    elif options["bootstrap_port"] is not None:
+        raise click.UsageError("--bootstrap-port needs --role encode or prefill")
+    if options["language_only"] and options["role"] not in ("prefill", "decode"):
+        raise click.UsageError("--language-only needs --role prefill or decode")
     if missing := [module for module in EXTRA_MODULES if find_spec(module) is None]:
         raise click.ClickException(f"{missing[0]} is missing; install Corral's `worker` extra: pip install '.[worker]'")
 

@@ -7,8 +7,16 @@ class Settings:
 
     model: str
     served_model_name: str
+    role: str
     host: str
     port: int
+    bootstrap_port: int | None  # only encode and prefill have one
+    transfer_backend: str
+    room_timeout_secs: float
+    transfer_buffer_mb: int | None
+    language_only: bool
+    embedding_cache_mb: int
+    grpc_max_message_mb: int
     device: str
     threads: int
     kernels: str

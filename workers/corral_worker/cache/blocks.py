@@ -13,9 +13,11 @@ class Block:
     tokens: bytes
 
     @classmethod
-    def after(cls, parent: "Block | None", tokens: Sequence[int]) -> "Block":
+    def after(cls, parent: "Block | None", tokens: Sequence[int], images: bytes = b"") -> "Block":
+        """`images` names those that begin in this page, whose tokens are the same whatever they show."""
         packed = array("I", tokens).tobytes()
-        digest = blake2b(packed, digest_size=8, salt=parent.hash.to_bytes(8, signed=True) if parent else b"").digest()
+        salt = parent.hash.to_bytes(8, signed=True) if parent else b""
+        digest = blake2b(packed + images, digest_size=8, salt=salt).digest()
         return cls(int.from_bytes(digest, signed=True), parent.hash if parent else None, packed)
 
     @property

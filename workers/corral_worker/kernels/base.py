@@ -7,6 +7,13 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 
+class ImageRows(NamedTuple):
+    """The tokens of a batch that stand for parts of images."""
+
+    rows: Tensor  # [image tokens]
+    embeddings: Tensor  # [image tokens, hidden_size]
+
+
 @dataclass(frozen=True)
 class Batch:
     """The new tokens of several sequences, laid end to end. The sequences that have just one come first."""
@@ -19,6 +26,7 @@ class Batch:
     logit_rows: Tensor  # the tokens that a next one is sampled after
     query_lengths: list[int]  # new tokens of each sequence
     context_lengths: list[int]  # all tokens of each sequence, the new ones included
+    images: ImageRows | None = None
 
     @property
     def decodes(self) -> int:

@@ -9,7 +9,8 @@ from typing import Any
 from corral_worker.errors import StartupError
 from corral_worker.scheduler.sampling import Sampling
 
-ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+IDEFICS3 = "Idefics3ForConditionalGeneration"
+ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", IDEFICS3)
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -19,6 +20,23 @@ class RopeScaling:
     low_turns: float
     high_turns: float
     original_context: int
+
+
+@dataclass(frozen=True)
+class VisionConfig:
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    norm_eps: float
+    tile_size: int
+    patch_size: int
+    merge: int  # a token stands for this many patches each way
+    image_token: int
+
+    @property
+    def tile_tokens(self) -> int:
+        return (self.tile_size // self.patch_size // self.merge) ** 2
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,7 @@ class ModelConfig:
     pad_token: int | None
     eos_tokens: frozenset[int]
     sampling_defaults: Mapping[str, Any]
+    vision: VisionConfig | None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -75,9 +94,12 @@ def read_config(folder: Path) -> ModelConfig:
 def parse_config(config: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
     architecture = (config.get("architectures") or [config["model_type"]])[0]
     _require("architecture", architecture, ARCHITECTURES)
-    _require("activation", config.get("hidden_act", "silu"), ("silu",))
     if config.get("quantization_config"):
         raise StartupError("unsupported quantized checkpoint; supported: float32, float16, bfloat16")
+    vision = None
+    if architecture == IDEFICS3:
+        vision, config = _vision(config), _language_model(config, generation)
+    _require("activation", config.get("hidden_act", "silu"), ("silu",))
     if config.get("use_sliding_window"):
         raise StartupError("unsupported sliding-window attention; supported: full attention")
 
@@ -113,7 +135,36 @@ def parse_config(config: dict[str, Any], generation: dict[str, Any]) -> ModelCon
         pad_token=config.get("pad_token_id"),
         eos_tokens=frozenset(token for token in eos_tokens if 0 <= token < vocab_size),
         sampling_defaults=defaults,
+        vision=vision,
     )
+
+
+def _vision(config: dict[str, Any]) -> VisionConfig:
+    """Checkpoints leave out what has transformers' default value."""
+    tower = config["vision_config"]
+    _require("vision activation", tower.get("hidden_act", "gelu_pytorch_tanh"), ("gelu_pytorch_tanh",))
+    vision = VisionConfig(
+        hidden_size=int(tower.get("hidden_size", 1152)),
+        intermediate_size=int(tower.get("intermediate_size", 3072)),
+        layers=int(tower.get("num_hidden_layers", 12)),
+        heads=int(tower.get("num_attention_heads", 16)),
+        norm_eps=float(tower.get("layer_norm_eps", 1e-6)),
+        tile_size=int(tower.get("image_size", 224)),
+        patch_size=int(tower.get("patch_size", 32)),
+        merge=int(config.get("scale_factor", 2)),
+        image_token=int(config.get("image_token_id", 128257)),
+    )
+    if vision.tile_size % (vision.patch_size * vision.merge):
+        raise ValueError("image_size is not a multiple of patch_size times scale_factor")
+    return vision
+
+
+def _language_model(config: dict[str, Any], generation: dict[str, Any]) -> dict[str, Any]:
+    text: dict[str, Any] = config["text_config"]
+    _require("language model", text.get("model_type", "llama"), ("llama",))
+    whole = {name: config.get(name) for name in ("model_type", "tie_word_embeddings", "dtype", "torch_dtype")}
+    # The inner one is left over from the language model before it learned to see.
+    return text | whole | {"eos_token_id": generation.get("eos_token_id", text.get("eos_token_id"))}
 
 
 def _rope_scaling(rope: dict[str, Any]) -> RopeScaling | None:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# What a router needs in order to template and tokenize.
+# What a router needs in order to template, tokenize and preprocess images.
 METADATA_FILES = (
     *VOCABULARY_FILES,
     "added_tokens.json",
@@ -25,6 +25,7 @@ METADATA_FILES = (
     "generation_config.json",
     "merges.txt",
     "preprocessor_config.json",
+    "processor_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
 )

@@ -59,24 +59,32 @@ class Llama:
         self._eps = config.norm_eps
         self._rotary = Rotary(config, weights.dtype, weights.device)
         table_shape = (config.vocab_size, config.hidden_size)
-        self._embeddings = weights.take("model.embed_tokens.weight", *table_shape)
-        self._layers = [Layer(config, weights, f"model.layers.{i}", kernels) for i in range(config.layers)]
-        self._norm = weights.take("model.norm.weight", config.hidden_size)
+        prefix = "model.text_model" if config.vision else "model"
+        self._embeddings = weights.take(f"{prefix}.embed_tokens.weight", *table_shape)
+        self._layers = [Layer(config, weights, f"{prefix}.layers.{i}", kernels) for i in range(config.layers)]
+        self._norm = weights.take(f"{prefix}.norm.weight", config.hidden_size)
         tied = config.tied_embeddings
         self._head = Linear(self._embeddings if tied else weights.take("lm_head.weight", *table_shape))
 
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """Store the batch's keys and values, and return float32 logits for its `logit_rows`."""
+        return self.logits(self.final_states(batch, caches))
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._head(states).float()
+
+    def final_states(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         add_norm = self._kernels.add_rms_norm
         rotation = self._rotary(batch.positions)
         attend = self._kernels.paged_attention(batch)
 
         x = self._embeddings[batch.tokens]
+        if batch.images:
+            x[batch.images.rows] = batch.images.embeddings.to(x.dtype)
         residual = torch.zeros_like(x)
         for layer, cache in zip(self._layers, caches, strict=True):
             x = add_norm(x, residual, layer.attention_norm, self._eps)
             x = layer.attention(x, cache, batch.slots, rotation, attend)
             x = add_norm(x, residual, layer.feed_forward_norm, self._eps)
             x = layer.feed_forward(x)
-        x = add_norm(x[batch.logit_rows], residual[batch.logit_rows], self._norm, self._eps)
-        return self._head(x).float()
+        return add_norm(x[batch.logit_rows], residual[batch.logit_rows], self._norm, self._eps)

@@ -16,15 +16,17 @@ OWN_REASON = "the worker is shutting down"
 OUT_OF_SERVICE = ("draining", "drained")
 FIRST_RETRY_SECS, LONGEST_RETRY_SECS = 0.25, 2.0
 POLL_SECS = 0.1
+_OPERATORS_FIELDS = ("url", "pool", "labels", "priority", "cost", "health")
 
 # Only the control plane knows which spellings of a URL are one worker, and its 409 names that worker.
 _ID_IN_CONFLICT = re.compile(r"\(id ([0-9a-f-]{36})\b")
 
 
 class Membership:
-    def __init__(self, client: Client, advertised_url: str) -> None:
+    def __init__(self, client: Client, advertised_url: str, role: str, bootstrap_port: int | None) -> None:
         self._client = client
         self._url = advertised_url
+        self._role = {"worker_type": role, "bootstrap_port": bootstrap_port}
         self._path: str | None = None  # known once the control plane has answered
 
     async def join(self) -> None:
@@ -65,7 +67,7 @@ class Membership:
 
     async def _register(self) -> None:
         try:
-            accepted = await self._client.call("POST", "/workers", "worker_id", {"url": self._url})
+            accepted = await self._client.call("POST", "/workers", "worker_id", {"url": self._url, **self._role})
         except Refused as error:
             known = _ID_IN_CONFLICT.search(str(error))
             if error.status != 409 or known is None:
@@ -79,6 +81,10 @@ class Membership:
     async def _rejoin(self) -> None:
         try:
             info = await self._info()
+            if any(info.get(name) != value for name, value in self._role.items()):
+                kept = {name: info[name] for name in _OPERATORS_FIELDS}
+                await self._client.call("PUT", str(self._path), "job_id", kept | self._role)
+                log.info("replaced the role and bootstrap port that %s was listed with", self._url)
             status = info["status"]
             if status == "failed" or (status in OUT_OF_SERVICE and info.get("drain_reason") == OWN_REASON):
                 await self._client.call("POST", f"{self._path}/resume", "job_id")

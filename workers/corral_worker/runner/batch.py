@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from corral_worker.cache.pages import PAGE_SIZE
-from corral_worker.kernels.base import Batch
+from corral_worker.kernels.base import Batch, ImageRows
+from corral_worker.runner.convert import from_raw
 from corral_worker.scheduler.request import Chunk
 
 
@@ -44,4 +45,22 @@ def build_batch(chunks: Sequence[Chunk], device: torch.device) -> Batch:
         logit_rows=tensor(logit_rows),
         query_lengths=query_lengths,
         context_lengths=[chunk.start + len(chunk.tokens) for chunk in chunks],
+        images=_image_rows(chunks, device),
     )
+
+
+def _image_rows(chunks: Sequence[Chunk], device: torch.device) -> ImageRows | None:
+    rows: list[int] = []
+    embeddings = []
+    first_row = 0
+    for chunk in chunks:
+        end = chunk.start + len(chunk.tokens)
+        for image in chunk.request.images if chunk.is_in_prompt else ():
+            assert image.embedding
+            for offset, tile in zip(image.offsets, from_raw(image.embedding), strict=True):
+                start, stop = max(offset, chunk.start), min(offset + len(tile), end)
+                if start < stop:
+                    rows += range(first_row + start - chunk.start, first_row + stop - chunk.start)
+                    embeddings.append(tile[start - offset : stop - offset])
+        first_row += len(chunk.tokens)
+    return ImageRows(torch.tensor(rows, device=device), torch.cat(embeddings).to(device)) if rows else None

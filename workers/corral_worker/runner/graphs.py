@@ -62,7 +62,7 @@ class DecodeGraphs:
         self._replays = {size: self._capture(forward, capture, size) for size in reversed(self._sizes)}
 
     def takes(self, chunks: Sequence[Chunk]) -> bool:
-        return len(chunks) <= self._sizes[-1] and all(len(chunk.tokens) == 1 and chunk.samples for chunk in chunks)
+        return len(chunks) <= self._sizes[-1] and all(map(_is_plain_decode, chunks))
 
     def run(self, chunks: Sequence[Chunk]) -> Tensor:
         """The logits are good until the next call."""
@@ -79,3 +79,8 @@ class DecodeGraphs:
             tokens, positions, slots, page_table, self._rows[: size + 1], self._rows[:size], [1] * size, [1] * size
         )
         return capture(lambda: forward(batch))
+
+
+def _is_plain_decode(chunk: Chunk) -> bool:
+    # A prompt's last token may be an image's, which a graph would look up as a word.
+    return len(chunk.tokens) == 1 and chunk.samples and not (chunk.is_in_prompt and chunk.request.images)

@@ -9,22 +9,22 @@ from typing import NoReturn
 
 from corral_worker.cache.blocks import CacheEvent
 from corral_worker.cache.pages import PAGE_SIZE
-from corral_worker.scheduler.request import Chunk, Request, Sampled, Update
+from corral_worker.scheduler.request import Chunk, Outcome, Request, Spill, Update
 from corral_worker.scheduler.scheduler import Scheduler
 
-RunStep = Callable[[Sequence[Chunk]], Mapping[Request, Sampled | None]]
+RunStep = Callable[[Sequence[Chunk]], Mapping[Request, Outcome]]
 THROUGHPUT_WINDOW_SECS = 5.0
 
 
 @dataclass(frozen=True)
 class Load:
     running: int
-    waiting: int
-    preempted: int  # among the waiting
-    waiting_tokens: int  # that are not in the prefix cache
-    used_tokens: int  # in whole pages, that requests hold
-    cache_hit_rate: float  # of all prompt tokens so far
-    tokens_per_sec: float
+    waiting: int = 0
+    preempted: int = 0  # among the waiting
+    waiting_tokens: int = 0  # that are not in the prefix cache
+    used_tokens: int = 0  # in whole pages, that requests hold
+    cache_hit_rate: float = 0.0  # of all prompt tokens so far
+    tokens_per_sec: float = 0.0
 
 
 class Engine:
@@ -33,9 +33,11 @@ class Engine:
     The lock is never held while the model runs, so those return at once.
     """
 
-    def __init__(self, scheduler: Scheduler, run_step: RunStep) -> None:
+    def __init__(self, scheduler: Scheduler, run_step: RunStep, spill: Callable[[Spill], None] | None = None) -> None:
+        """`spill` is needed for imported requests."""
         self._scheduler = scheduler
         self._run_step = run_step
+        self._spill = spill
         self._lock = threading.Condition()
         self._recent_steps: deque[tuple[float, int]] = deque()  # when, and tokens generated
 
@@ -76,10 +78,13 @@ class Engine:
         """Wait until there is work, and do one step of it."""
         with self._lock:
             self._lock.wait_for(lambda: not self._scheduler.idle)
-            chunks = self._scheduler.schedule()
-        sampled = self._run_step(chunks)
+            chunks, spills = self._scheduler.schedule(), self._scheduler.take_spills()
+        for spill in spills:
+            assert self._spill
+            self._spill(spill)
+        outcomes = self._run_step(chunks)
         with self._lock:
-            updates = self._scheduler.commit(chunks, sampled)
+            updates = self._scheduler.commit(chunks, outcomes)
             self._recent_steps.append((time.monotonic(), len(updates)))
             self._forget_old_steps()
         return updates

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from corral_worker.cache.blocks import Block
 from corral_worker.cache.pages import PAGE_SIZE, PagePool
-from corral_worker.scheduler.request import Chunk, Request, Sampled, Update
+from corral_worker.scheduler.request import Chunk, FinishReason, Outcome, Request, Saved, Spill, Update
 
 
 class Scheduler:
@@ -23,6 +23,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.waiting: deque[Request] = deque()
         self.prompt_tokens = self.cached_tokens = 0  # of all that were ever admitted
+        self._spills: list[Spill] = []
 
     @property
     def idle(self) -> bool:
@@ -48,33 +49,45 @@ class Scheduler:
             if not self.pool.grow(request.pages, request.length):
                 self._preempt_youngest()
                 continue
+            if saved := request.saved:
+                samples = saved.tokens == request.length
+                chunks.append(Chunk(request, [], request.computed, request.pages.copy(), samples, saved))
+                continue
             tokens = request.tokens(request.computed, budget)
             samples = request.computed + len(tokens) == request.length
             chunks.append(Chunk(request, tokens, request.computed, request.pages.copy(), samples))
             budget -= len(tokens)
         return chunks
 
-    def commit(self, chunks: Sequence[Chunk], sampled: Mapping[Request, Sampled | None]) -> list[Update]:
-        """Record a step that has run. `None` in place of a token fails that request."""
+    def take_spills(self) -> list[Spill]:
+        """Those of the step just planned, to be copied before it runs."""
+        spills, self._spills = self._spills, []
+        return spills
+
+    def commit(self, chunks: Sequence[Chunk], outcomes: Mapping[Request, Outcome]) -> list[Update]:
+        """Record a step that has run."""
         updates = []
         running = set(self.running)
         for chunk in chunks:
             request = chunk.request
             if request not in running:  # aborted meanwhile
                 continue
-            request.computed += len(chunk.tokens)
-            token = sampled[request] if chunk.samples else None
-            finish = request.append(token.token) if token else "error" if chunk.samples else None
+            request.computed = chunk.restores.tokens if chunk.restores else chunk.start + len(chunk.tokens)
+            request.computed_prompt_tokens += max(min(len(request.prompt) - chunk.start, len(chunk.tokens)), 0)
+            request.saved = None
+            finish = _advance(request, outcomes[request]) if chunk.samples else None
             if finish != "error":
                 self._store_filled_pages(request, chunk.start)
             if finish:
                 self.remove(request)
             if chunk.samples:
-                updates.append(Update(request, token, finish))
+                updates.append(Update(request, outcomes[request], finish))
         return updates
 
     def uncached_tokens(self, request: Request) -> int:
         """By bisection, since it is asked of the whole queue at once, and a prefix is evicted from its end."""
+        if request.is_imported:
+            return 0
         return (
             request.length
             - bisect_left(request.blocks(), True, key=lambda block: not self.pool.find([block])) * PAGE_SIZE
@@ -97,23 +110,37 @@ class Scheduler:
             return False
         request.pages, request.computed = pages, found * PAGE_SIZE
         if not request.was_admitted:
-            request.was_admitted, request.cached_tokens = True, request.computed
+            request.was_admitted = True
+            if not request.is_imported:
+                request.cached_tokens = request.computed
             self.prompt_tokens += len(request.prompt)
             self.cached_tokens += request.computed
         self.running.append(self.waiting.popleft())
         return True
 
     def _store_filled_pages(self, request: Request, start: int) -> None:
-        for number in range(start // PAGE_SIZE, request.computed // PAGE_SIZE):
-            blocks = request.blocks()
+        blocks = request.blocks()
+        for number in range(start // PAGE_SIZE, min(request.computed // PAGE_SIZE, len(blocks))):
             self.pool.store(blocks[number], blocks[number - 1] if number else None, request.pages[number])
 
     def _preempt_youngest(self) -> None:
-        """It keeps its output, and when it is admitted again recomputes the pages that were evicted meanwhile."""
+        """It keeps its output, and when it is admitted again recomputes the pages that were evicted meanwhile.
+
+        An imported one cannot, so it takes a copy along. No new request is admitted until it is back.
+        """
         request = self.running.pop()
+        if request.is_imported:
+            request.saved = Saved(request.computed)
+            self._spills.append(Spill(request.saved, request.pages.copy()))
         self.pool.release(request.pages)
         request.computed = 0
         self.waiting.appendleft(request)
+
+
+def _advance(request: Request, outcome: Outcome) -> FinishReason | None:
+    if outcome is None:
+        return "error"
+    return "length" if isinstance(outcome, Saved) else request.append(outcome.token)
 
 
 def _computes(chunk: Chunk, number: int, block: Block) -> bool:

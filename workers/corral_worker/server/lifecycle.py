@@ -4,22 +4,26 @@ import asyncio
 import logging
 import signal
 import threading
+from dataclasses import replace
 
 import grpc
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
-from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import add_TokenSpeedSchedulerServicer_to_server
 
 from corral_worker.errors import StartupError, describe
 from corral_worker.process import exit_now
 from corral_worker.registration.addresses import default_advertised_url
 from corral_worker.registration.client import Client
 from corral_worker.registration.membership import Membership
+from corral_worker.scheduler.request import Update
 from corral_worker.server import listener
+from corral_worker.server.calls import Calls
 from corral_worker.server.health import Health
 from corral_worker.server.model import LoadedModel
-from corral_worker.server.service import SchedulerService
-from corral_worker.server.streams import Streams
+from corral_worker.server.service import Services
+from corral_worker.server.worker import Links, Worker
 from corral_worker.settings import Settings
+from corral_worker.transfer.backends import create_receiver, start_source
+from corral_worker.transfer.base import Limits
 
 log = logging.getLogger(__name__)
 
@@ -37,38 +41,42 @@ async def serve(settings: Settings) -> None:
 
     health = Health()
     await health.set(False, f"loading {settings.model}")
-    streams = Streams(capacity=settings.max_running_requests + settings.max_waiting_requests)
-    service = SchedulerService(settings, health, streams)
-    server = grpc.aio.server(options=listener.OPTIONS)
-    add_TokenSpeedSchedulerServicer_to_server(service, server)
+    calls = Calls(settings.role, capacity=settings.max_running_requests + settings.max_waiting_requests)
+    services = Services(health)
+    server = listener.create_server(settings.grpc_max_message_mb)
+    services.add_to(server)
     add_HealthServicer_to_server(health.standard_service, server)
     address = listener.bind(server, settings.host, settings.port)
     await server.start()
+    links = await _open_links(settings)
+    if links.source:
+        settings = replace(settings, bootstrap_port=links.source.port)
     print(f"listening on grpc://{address}", flush=True)
 
     membership = joining = None
     if settings.register:
         client = Client(settings.register, settings.admin_key)
-        membership = Membership(client, settings.advertise_url or default_advertised_url(address))
+        url = settings.advertise_url or default_advertised_url(address)
+        membership = Membership(client, url, settings.role, settings.bootstrap_port)
         joining = asyncio.create_task(membership.join())
         joining.add_done_callback(events.put_nowait)
 
     log.info("loading %s", settings.model)
-    arguments = (settings, loop, events, streams, service)
+    arguments = (settings, loop, events, calls, services)
     threading.Thread(target=_run_engine, args=arguments, name="engine", daemon=True).start()
     try:
         while not isinstance(event := await events.get(), signal.Signals):
             if isinstance(event, asyncio.Task):
                 event.result()  # raises if the control plane refused this worker
             elif isinstance(event, LoadedModel):
-                service.model = event
+                services.worker = Worker(settings, event, calls, links)
                 await health.set(True, "serving")
                 _log_ready(settings, event)
-            elif service.model is None:
+            elif services.worker is None:
                 raise _as_startup_error(settings, event)
             else:
                 log.error("the engine failed; restart this worker", exc_info=event)
-                streams.abort_all(grpc.StatusCode.INTERNAL, _failure(event))
+                calls.abort_all(grpc.StatusCode.INTERNAL, _failure(event))
                 await health.set(False, _failure(event))
         # One grace for both waits, so that whoever sent the signal knows how long to allow.
         deadline = loop.time() + settings.shutdown_grace_secs
@@ -76,29 +84,46 @@ async def serve(settings: Settings) -> None:
             joining.cancel()
             await membership.leave(deadline)
         await health.set(False, "shutting down")
-        await _drain(streams, deadline, settings.shutdown_grace_secs)
+        await _drain(calls, deadline, settings.shutdown_grace_secs)
     finally:
+        if links.source:
+            await links.source.close()
         await server.stop(FLUSH_SECS)
+
+
+async def _open_links(settings: Settings) -> Links:
+    backend, host, limits = settings.transfer_backend, settings.host, Limits(timeout_secs=settings.room_timeout_secs)
+    port = settings.bootstrap_port
+    return Links(
+        source=None if port is None else await start_source(backend, host, port, limits),
+        receiver=create_receiver(backend, host, limits) if settings.role in ("prefill", "decode") else None,
+    )
 
 
 def _run_engine(
     settings: Settings,
     loop: asyncio.AbstractEventLoop,
     events: asyncio.Queue[Event],
-    streams: Streams,
-    service: SchedulerService,
+    calls: Calls,
+    services: Services,
 ) -> None:
-    """All torch work is on this one thread, so there is one OpenMP pool and the event loop stays free."""
+    """All of the language model's work is on this one thread, so the event loop stays free."""
+
+    def after_step(updates: list[Update]) -> None:
+        assert services.worker  # or no request would have run
+        services.worker.after_step(updates)
+
     try:
         from corral_worker.server.startup import load_model
 
         model = load_model(settings)
         loop.call_soon_threadsafe(events.put_nowait, model)
-        model.engine.run(lambda updates: loop.call_soon_threadsafe(service.after_step, model, updates))
+        if model.engine:
+            model.engine.run(lambda updates: loop.call_soon_threadsafe(after_step, updates))
     except BaseException as error:
         loop.call_soon_threadsafe(events.put_nowait, error)
         # While draining, `serve` reads no more events.
-        loop.call_soon_threadsafe(streams.abort_all, grpc.StatusCode.INTERNAL, _failure(error))
+        loop.call_soon_threadsafe(calls.abort_all, grpc.StatusCode.INTERNAL, _failure(error))
 
 
 def _watch_signals(loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event]) -> None:
@@ -115,14 +140,14 @@ def _watch_signals(loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event]
         loop.add_signal_handler(number, handle, number)
 
 
-async def _drain(streams: Streams, deadline: float, grace_secs: float) -> None:
+async def _drain(calls: Calls, deadline: float, grace_secs: float) -> None:
     log.info("shutting down")
     try:
         async with asyncio.timeout_at(deadline):
-            await streams.wait_closed()
+            await calls.wait_closed()
     except TimeoutError:
         log.warning("ending the requests that are still running after %g s", grace_secs)
-        streams.abort_all(grpc.StatusCode.UNAVAILABLE, "the worker shut down before the request finished")
+        calls.abort_all(grpc.StatusCode.UNAVAILABLE, "the worker shut down before the request finished")
 
 
 def _as_startup_error(settings: Settings, error: BaseException) -> StartupError:
@@ -137,8 +162,9 @@ def _failure(error: BaseException) -> str:
 
 def _log_ready(settings: Settings, model: LoadedModel) -> None:
     log.info(
-        "serving %s on %s in %s with %s kernels: threads %d, context %d tokens, KV cache %d tokens",
+        "serving %s as %s on %s in %s with %s kernels: threads %d, context %d tokens, KV cache %d tokens",
         settings.served_model_name,
+        settings.role,
         model.device,
         model.dtype,
         model.kernels,

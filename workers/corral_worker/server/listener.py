@@ -7,15 +7,17 @@ import grpc
 
 from corral_worker.errors import StartupError
 
-OPTIONS = (
+_OPTIONS = (
     # With SO_REUSEPORT, a second worker would silently share the port.
     ("grpc.so_reuseport", 0),
     # Routers ping idle connections as often as every 10 s; by default that gets them disconnected.
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-    # So that a prompt that is far too long is still refused by its token count.
-    ("grpc.max_receive_message_length", 256 * 2**20),
 )
+
+
+def create_server(max_message_mb: int) -> grpc.aio.Server:
+    return grpc.aio.server(options=(*_OPTIONS, ("grpc.max_receive_message_length", max_message_mb << 20)))
 
 
 def bind(server: grpc.aio.Server, host: str, port: int) -> str:

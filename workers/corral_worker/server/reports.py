@@ -5,9 +5,12 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import metadata
 
+from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 
 from corral_worker.cache.pages import PAGE_SIZE
+from corral_worker.scheduler.engine import Load
+from corral_worker.server import shared_memory
 from corral_worker.server.model import LoadedModel
 from corral_worker.settings import Settings
 
@@ -33,32 +36,41 @@ def model_info(settings: Settings, model: LoadedModel) -> pb.GetModelInfoRespons
         bos_token_id=config.bos_token,
         default_sampling_params_json=json.dumps(config.sampling_defaults) if config.sampling_defaults else "",
         model_dtype=model.dtype,
+        supports_vision=bool(config.vision),
+        supports_multimodal=bool(config.vision),
+        supported_modalities=[common_pb2.IMAGE] if config.vision else [],
+        multimodal_encoder_dtype=model.dtype if config.vision else "",
     )
 
 
-def server_info(settings: Settings, model: LoadedModel, started: datetime) -> pb.GetServerInfoResponse:
-    load = model.engine.load()
+def server_info(settings: Settings, model: LoadedModel, load: Load, started: datetime) -> pb.GetServerInfoResponse:
     info = pb.GetServerInfoResponse(
         active_requests=load.running + load.waiting,
         uptime_seconds=(datetime.now(UTC) - started).total_seconds(),
         max_total_num_tokens=model.cache_tokens,
         tokenspeed_version=VERSION,
     )
-    chosen: dict[str, str | int] = {
+    chosen: dict[str, str | int | None] = {
         "device": model.device,
         "kernels": model.kernels,
         "context_length": model.context_length,
+        "language_only": bool(model.config.vision and not model.tower),
+        # TokenSpeed's names.
+        "disaggregation_mode": "null" if settings.role == "regular" else settings.role,
+        "disaggregation_bootstrap_port": settings.bootstrap_port,
+        "disaggregation_transfer_backend": settings.transfer_backend,
     }
     info.server_args.update({name: value for name, value in asdict(settings).items() if name != "admin_key"} | chosen)
-    info.scheduler_info.update({"page_size": PAGE_SIZE, "kernels": model.kernels})
+    info.scheduler_info.update(
+        {"page_size": PAGE_SIZE, "kernels": model.kernels, "shm_namespace_id": shared_memory.namespace_id()}
+    )
     info.start_time.FromDatetime(started)
     return info
 
 
-def loads(settings: Settings, model: LoadedModel) -> pb.GetLoadsResponse:
+def loads(settings: Settings, model: LoadedModel, load: Load) -> pb.GetLoadsResponse:
     """Every section, whatever was asked for: none costs anything."""
-    load = model.engine.load()
-    usage = load.used_tokens / model.cache_tokens
+    usage = load.used_tokens / max(model.cache_tokens, 1)
     rank = pb.SchedulerLoad(
         num_running_reqs=load.running,
         num_waiting_reqs=load.waiting,

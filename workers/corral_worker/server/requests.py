@@ -9,6 +9,7 @@ from corral_worker.errors import InvalidRequest
 from corral_worker.models.config import ModelConfig
 from corral_worker.scheduler.request import Request
 from corral_worker.scheduler.sampling import Sampling
+from corral_worker.server.images import parse_images
 from corral_worker.server.model import LoadedModel
 
 MOST_CHOICES = 128
@@ -26,14 +27,14 @@ SAMPLING_SCALARS = (
 
 def is_slow_to_parse(message: pb.GenerateRequest) -> bool:
     params = message.sampling_params
-    return params.HasField("constraint") or len(message.tokenized.input_ids) * max(params.n, 1) > 4096
+    is_long = len(message.tokenized.input_ids) * max(params.n, 1) > 4096
+    return is_long or params.HasField("constraint") or bool(message.mm_inputs.items)
 
 
-def parse_request(message: pb.GenerateRequest, model: LoadedModel) -> list[Request]:
+def parse_request(message: pb.GenerateRequest, model: LoadedModel, *, exports: bool = False) -> list[Request]:
+    """With `exports` there is one request, which samples nothing."""
     config, context_length = model.config, model.context_length
     _refuse_unsupported(message)
-    if not message.request_id:
-        raise InvalidRequest("request_id is empty")
     params = message.sampling_params
     if params.n > MOST_CHOICES:
         raise InvalidRequest(f"n is {params.n}, but at most {MOST_CHOICES} is allowed")
@@ -69,7 +70,8 @@ def parse_request(message: pb.GenerateRequest, model: LoadedModel) -> list[Reque
     given = {field.name: value for field, value in params.ListFields() if field.name in SAMPLING_SCALARS}
     bias = _parse_bias(params.logit_bias, config)
     sampling, prompt = Sampling(**{**config.sampling_defaults, **given}, logit_bias=bias), list(input_ids)
-    guide = model.grammars.compile(constraint, getattr(params, constraint)) if constraint else None
+    guide = model.grammars.compile(constraint, getattr(params, constraint)) if constraint and not exports else None
+    images = parse_images(message.mm_inputs, config, prompt)
     requests = [
         Request(
             id=message.request_id,
@@ -82,8 +84,10 @@ def parse_request(message: pb.GenerateRequest, model: LoadedModel) -> list[Reque
             random=Random(params.sampling_seed + index if params.HasField("sampling_seed") else None),
             logprobs=message.top_logprobs_num if message.return_logprob else None,
             guide=guide.copy() if guide else None,
+            images=images,
+            exports=exports,
         )
-        for index in range(params.n or 1)
+        for index in range(1 if exports else params.n or 1)
     ]
     for request in requests:
         request.blocks()  # hashed here, where it holds up no step
@@ -97,9 +101,6 @@ def _refuse_unsupported(message: pb.GenerateRequest) -> None:
         "custom_params": bool(params.custom_params.fields),
         "token_ids_logprob": bool(message.token_ids_logprob),
         "logprob_start_len": message.HasField("logprob_start_len") and message.logprob_start_len >= 0,
-        "mm_inputs": bool(message.mm_inputs.items),
-        "encode_bootstrap_info": message.HasField("encode_bootstrap_info"),
-        "kv_bootstrap_info": message.HasField("kv_bootstrap_info"),
         "data_parallel_rank other than 0": message.data_parallel_rank != 0,
     }
     if names := [name for name, present in asked.items() if present]:

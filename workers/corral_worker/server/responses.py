@@ -5,16 +5,10 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import grpc
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 
 from corral_worker.scheduler.request import Request, Sampled
-
-
-class StreamFailed(Exception):
-    def __init__(self, code: grpc.StatusCode, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+from corral_worker.server.calls import CallFailed
 
 
 @dataclass
@@ -30,7 +24,7 @@ class Stream:
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self._choices = [_Choice(request) for request in requests]
-        self._failure: StreamFailed | None = None
+        self._failure: CallFailed | None = None
         self._changed = asyncio.Event()
 
     def push(self, index: int, sampled: Sampled, finish: str | None) -> None:
@@ -39,8 +33,8 @@ class Stream:
         choice.count, choice.finish = choice.count + 1, finish
         self._changed.set()
 
-    def fail(self, code: grpc.StatusCode, message: str) -> None:
-        self._failure = StreamFailed(code, message)
+    def fail(self, failure: CallFailed) -> None:
+        self._failure = failure
         self._changed.set()
 
     async def responses(self, *, chunked: bool, keep_stop: bool) -> AsyncIterator[pb.GenerateResponse]:

@@ -1,85 +1,87 @@
-"""The TokenSpeedScheduler service. The methods left out answer UNIMPLEMENTED."""
+"""The gRPC services. The methods left out answer UNIMPLEMENTED."""
 
-import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
 from datetime import UTC, datetime
 from typing import Any, TypeAlias
 
 import grpc
-from smg_grpc_proto.generated import common_pb2
+from smg_grpc_proto.generated import common_pb2, tokenspeed_encoder_pb2_grpc, tokenspeed_scheduler_pb2_grpc
+from smg_grpc_proto.generated import tokenspeed_encoder_pb2 as encoder_pb
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
-from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerServicer
 
+from corral_protos import worker_admin_pb2 as admin_pb
+from corral_protos import worker_admin_pb2_grpc
 from corral_worker.errors import InvalidRequest, QueueFull
-from corral_worker.scheduler.request import Request, Update
 from corral_worker.server import reports
+from corral_worker.server.calls import CallFailed, failure_of
 from corral_worker.server.health import Health
-from corral_worker.server.kv_events import KvEvents
-from corral_worker.server.model import LoadedModel
-from corral_worker.server.requests import is_slow_to_parse, parse_request
-from corral_worker.server.responses import StreamFailed
-from corral_worker.server.streams import Streams
+from corral_worker.server.roles.base import Exchange
+from corral_worker.server.roles.encode import Encode
+from corral_worker.server.shared_memory import SharedFiles
 from corral_worker.server.tokenizer import split_archive
-from corral_worker.settings import Settings
+from corral_worker.server.worker import Worker
+
+log = logging.getLogger(__name__)
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 
-class SchedulerService(TokenSpeedSchedulerServicer):
-    def __init__(self, settings: Settings, health: Health, streams: Streams) -> None:
-        self.model: LoadedModel | None = None
-        self._settings = settings
+class Services(
+    tokenspeed_scheduler_pb2_grpc.TokenSpeedSchedulerServicer,
+    tokenspeed_encoder_pb2_grpc.TokenSpeedEncoderServicer,
+    worker_admin_pb2_grpc.WorkerAdminServicer,
+):
+    def __init__(self, health: Health) -> None:
+        self.worker: Worker | None = None
         self._health = health
-        self._streams = streams
-        self._kv_events = KvEvents()
-        #: The ids of calls that are being parsed on a thread, and have not been aborted.
-        self._parsing: set[str] = set()
         self._started = datetime.now(UTC)
 
-    def after_step(self, model: LoadedModel, updates: list[Update]) -> None:
-        self._kv_events.publish(model.engine.take_cache_events())
-        self._streams.deliver(updates)
+    def add_to(self, server: grpc.aio.Server) -> None:
+        tokenspeed_scheduler_pb2_grpc.add_TokenSpeedSchedulerServicer_to_server(self, server)
+        tokenspeed_encoder_pb2_grpc.add_TokenSpeedEncoderServicer_to_server(self, server)
+        worker_admin_pb2_grpc.add_WorkerAdminServicer_to_server(self, server)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         # Not a generator, because gRPC would leave a cancelled one suspended, with its request running.
-        model = await self._loaded(context)
-        try:
-            parsed = await self._parse(request, model)
-            if not self._health.serving:
-                raise StreamFailed(grpc.StatusCode.UNAVAILABLE, self._health.message)
-            with self._streams.open(model.engine, parsed) as stream:
-                keep_stop = request.sampling_params.no_stop_trim
-                async for response in stream.responses(chunked=request.stream, keep_stop=keep_stop):
-                    await context.write(response)
-        except InvalidRequest as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except QueueFull as error:
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-        except StreamFailed as error:
-            await context.abort(error.code, str(error))
+        async with self._serving(request.mm_inputs, context) as (worker, files):
+            if isinstance(worker.role, Encode):
+                raise CallFailed(grpc.StatusCode.UNIMPLEMENTED, "an encode worker does not generate")
+            choices = 1 if worker.settings.role == "prefill" else request.sampling_params.n or 1
+            with worker.calls.open(request.request_id, choices) as call:
+                await worker.role.generate(Exchange(call, request, files, context.write))
+
+    async def Encode(self, request: encoder_pb.EncodeRequest, context: Context) -> encoder_pb.EncodeResponse:
+        async with self._serving(request.mm_inputs, context) as (worker, _):
+            if not isinstance(worker.role, Encode):
+                raise CallFailed(grpc.StatusCode.UNIMPLEMENTED, f"a {worker.settings.role} worker takes no Encode")
+            await worker.role.accept(request)
+        return encoder_pb.EncodeResponse(accepted=True)
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        await self._loaded(context)
-        found = self._streams.abort(request.request_id) or request.request_id in self._parsing
-        self._parsing.discard(request.request_id)
+        found = (await self._loaded(context)).calls.abort(request.request_id)
         return pb.AbortResponse(success=found, message="aborted" if found else "no such request")
 
     async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
         return pb.HealthCheckResponse(healthy=self._health.serving, message=self._health.message)
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        return reports.model_info(self._settings, await self._loaded(context))
+        worker = await self._loaded(context)
+        return reports.model_info(worker.settings, worker.model)
 
     async def GetServerInfo(self, request: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
-        return reports.server_info(self._settings, await self._loaded(context), self._started)
+        worker = await self._loaded(context)
+        return reports.server_info(worker.settings, worker.model, worker.load(), self._started)
 
     async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
-        model = await self._loaded(context)
+        worker = await self._loaded(context)
         if request.dp_rank:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "dp_rank must be 0: there is one rank")
-        return reports.loads(self._settings, model)
+        return reports.loads(worker.settings, worker.model, worker.load())
 
     async def GetTokenizer(self, request: common_pb2.GetTokenizerRequest, context: Context) -> None:
-        model = await self._loaded(context)
+        model = (await self._loaded(context)).model
         if model.tokenizer_archive is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"model {model.path} has no tokenizer files")
         for chunk in split_archive(model.tokenizer_archive):
@@ -88,33 +90,48 @@ class SchedulerService(TokenSpeedSchedulerServicer):
     async def FlushCache(
         self, request: common_pb2.FlushCacheRequest, context: Context
     ) -> common_pb2.FlushCacheResponse:
-        engine = (await self._loaded(context)).engine
-        engine.flush_cache()
-        self._kv_events.publish(engine.take_cache_events())
+        (await self._loaded(context)).flush_caches()
         return common_pb2.FlushCacheResponse(success=True, message="flushed")
 
     async def SubscribeKvEvents(self, request: common_pb2.SubscribeKvEventsRequest, context: Context) -> None:
-        await self._loaded(context)
-        with self._kv_events.subscribe() as (snapshot, changes):
+        worker = await self._loaded(context)
+        if worker.model.engine is None:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "an encode worker has no KV cache")
+        with worker.kv_events.subscribe() as (snapshot, changes):
             for chunk in snapshot:
                 await context.write(chunk)
             while batch := await changes.get():
                 await context.write(batch)
         await context.abort(grpc.StatusCode.DATA_LOSS, "this subscriber fell too far behind; subscribe again")
 
-    async def _parse(self, request: pb.GenerateRequest, model: LoadedModel) -> list[Request]:
-        if not is_slow_to_parse(request):
-            return parse_request(request, model)
-        self._parsing.add(request.request_id)
-        try:
-            parsed = await asyncio.to_thread(parse_request, request, model)
-            if request.request_id not in self._parsing:
-                raise StreamFailed(grpc.StatusCode.ABORTED, "aborted")
-            return parsed
-        finally:
-            self._parsing.discard(request.request_id)
+    async def ListRecords(self, request: admin_pb.ListRecordsRequest, context: Context) -> admin_pb.ListRecordsResponse:
+        return admin_pb.ListRecordsResponse(records=(await self._loaded(context)).calls.records(request.id_prefix))
 
-    async def _loaded(self, context: Context) -> LoadedModel:
-        if self.model is None:
+    async def GetHoldings(self, request: admin_pb.GetHoldingsRequest, context: Context) -> admin_pb.Holdings:
+        return (await self._loaded(context)).holdings()
+
+    @contextlib.asynccontextmanager
+    async def _serving(
+        self, inputs: pb.MultimodalInputs, context: Context
+    ) -> AsyncIterator[tuple[Worker, SharedFiles]]:
+        """Turns the block's error into a status. The request's shared files are gone before the caller hears."""
+        files = SharedFiles(inputs)
+        try:
+            try:
+                if self.worker is None or not self._health.serving:
+                    raise CallFailed(grpc.StatusCode.UNAVAILABLE, self._health.message)
+                yield self.worker, files
+            finally:
+                files.remove()
+        except Exception as error:
+            if context.done():  # a write to a client that has left
+                raise
+            if not isinstance(error, CallFailed | InvalidRequest | QueueFull):
+                log.exception("a request failed")
+            failure = failure_of(error)
+            await context.abort(failure.code, str(failure))
+
+    async def _loaded(self, context: Context) -> Worker:
+        if self.worker is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, self._health.message)
-        return self.model
+        return self.worker

@@ -1,4 +1,4 @@
-"""From settings to a warmed-up engine. Importing this imports torch."""
+"""From settings to a warmed-up model. Importing this imports torch."""
 
 import logging
 
@@ -8,13 +8,18 @@ from corral_worker.cache.pages import PAGE_SIZE, PagePool, pages_for
 from corral_worker.cache.sizing import spare_bytes, step_bytes
 from corral_worker.cache.storage import allocate_cache, page_bytes
 from corral_worker.errors import StartupError, describe
-from corral_worker.models.config import ModelConfig, read_config
+from corral_worker.kernels.base import Kernels
+from corral_worker.models.config import ModelConfig, VisionConfig, read_config
 from corral_worker.models.files import ModelFiles
+from corral_worker.models.fingerprint import fingerprint
+from corral_worker.models.idefics3 import Idefics3Tower
 from corral_worker.models.llama import Llama
 from corral_worker.models.weights import Weights
+from corral_worker.runner.convert import dtype_name, from_raw, to_raw
 from corral_worker.runner.device import choose_device, choose_dtype, choose_kernels
 from corral_worker.runner.graphs import cuda_capture
 from corral_worker.runner.runner import ModelRunner
+from corral_worker.runner.tower import TowerRunner
 from corral_worker.scheduler.engine import Engine
 from corral_worker.scheduler.request import Request
 from corral_worker.scheduler.scheduler import Scheduler
@@ -37,13 +42,52 @@ def load_model(settings: Settings) -> LoadedModel:
     kernels = choose_kernels(settings.kernels, device)
     files = ModelFiles(settings.model)
     config = read_config(files.folder)
+    if settings.role == "encode" and not config.vision:
+        raise StartupError(f"--role encode needs a vision model, and {settings.model} has no vision tower")
     wanted_context = settings.context_length or config.context_length
     if wanted_context > config.context_length:
         raise StartupError(f"--context-length {wanted_context} is more than the model's {config.context_length}")
     dtype = choose_dtype(device, config.dtype)
     weights = Weights(files.weights(), dtype, device)
-    model = Llama(config, weights, kernels)
+    has_tower = settings.role != "decode" and not settings.language_only
+    tower = _load_tower(config, config.vision, weights) if config.vision and has_tower else None
+    engine, pages, context_length = None, 0, wanted_context
+    if settings.role != "encode":
+        engine, pages, context_length = _load_engine(settings, config, weights, kernels, wanted_context)
+    return LoadedModel(
+        engine=engine,
+        tower=tower,
+        fingerprint=fingerprint(config, files.weights()),
+        config=config,
+        grammars=Grammars(files.folder, config),
+        path=str(files.folder) if files.is_local else settings.model,
+        tokenizer_archive=pack_tokenizer(files.folder),
+        context_length=context_length,
+        cache_tokens=pages * PAGE_SIZE,
+        cache_bytes=pages * page_bytes(config, dtype),
+        weight_bytes=weights.bytes_taken,
+        device=str(device),
+        dtype=dtype_name(dtype),
+        kernels=kernels.name,
+    )
 
+
+def _load_tower(config: ModelConfig, vision: VisionConfig, weights: Weights) -> TowerRunner:
+    tower = TowerRunner(Idefics3Tower(vision, config.hidden_size, weights), weights.dtype, weights.device)
+    try:
+        embedding = tower.run(to_raw(torch.zeros(1, 3, vision.tile_size, vision.tile_size)))
+    except Exception as error:
+        raise StartupError(f"warm-up failed: {describe(error)}") from error
+    if not from_raw(embedding).isfinite().all():
+        raise StartupError("warm-up failed: the vision tower's output is not finite")
+    return tower
+
+
+def _load_engine(
+    settings: Settings, config: ModelConfig, weights: Weights, kernels: Kernels, wanted_context: int
+) -> tuple[Engine, int, int]:
+    """Also returns the cache's pages, and the context length that fits in them."""
+    model, dtype, device = Llama(config, weights, kernels), weights.dtype, weights.device
     max_running = settings.max_running_requests
     step_tokens = STEP_TOKENS[device.type] + max_running
     pages = _count_pages(settings, config, weights, wanted_context, step_tokens)
@@ -54,24 +98,12 @@ def load_model(settings: Settings) -> LoadedModel:
     except RuntimeError as error:
         size = pages * page_bytes(config, dtype) >> 20
         raise StartupError(f"cannot allocate {size} MiB of KV cache on {device}; lower --cache-mb") from error
-    if device.type == "cuda" and kernels.name == "triton" and not settings.disable_cuda_graphs:
+    wants_graphs = settings.role != "prefill" and not settings.disable_cuda_graphs
+    if device.type == "cuda" and kernels.name == "triton" and wants_graphs:
         runner.capture_graphs(cuda_capture(), max_running, context_length)
-    engine = Engine(Scheduler(PagePool(pages), max_running, step_tokens), runner.run)
+    engine = Engine(Scheduler(PagePool(pages), max_running, step_tokens), runner.run, runner.spill)
     _warm_up(engine)
-    return LoadedModel(
-        engine=engine,
-        config=config,
-        grammars=Grammars(files.folder, config),
-        path=str(files.folder) if files.is_local else settings.model,
-        tokenizer_archive=pack_tokenizer(files.folder),
-        context_length=context_length,
-        cache_tokens=pages * PAGE_SIZE,
-        cache_bytes=pages * page_bytes(config, dtype),
-        weight_bytes=weights.bytes_taken,
-        device=str(device),
-        dtype=str(dtype).removeprefix("torch."),
-        kernels=kernels.name,
-    )
+    return engine, pages, context_length
 
 
 def _count_pages(settings: Settings, config: ModelConfig, weights: Weights, context: int, step_tokens: int) -> int:

@@ -1,0 +1,1 @@
+"""What a worker of each role does with a request."""
