@@ -193,8 +193,10 @@ def test_a_file_that_only_images_need_may_be_unreadable(tmp_path, monkeypatch):
 def test_the_cheap_test_misses_no_spelling():
     body = json.dumps({"messages": [user(IMAGE)]})
     assert may_have_images(body.encode())
-    assert may_have_images(body.replace("image", "\\u0069mage").encode())
-    assert not may_have_images(json.dumps({"messages": [user('é "image" "image_url"')]}).encode())
+    for word in ("type", "image_url"):
+        for letter in word:
+            assert may_have_images(body.replace(word, word.replace(letter, f"\\u{ord(letter):04X}")).encode())
+    assert not may_have_images(json.dumps({"messages": [user("image", 'é {"type": "image_url"}')]}).encode())
 
 
 async def test_anthropic_images_are_named_as_the_client_placed_them(new_reader):

@@ -55,7 +55,7 @@ def _files(kind, special, template, settings):
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(special)
     documents = {
-        "tokenizer_config.json": {"chat_template": template},
+        "tokenizer_config.json": {"chat_template": template, "eos_token": special[2 if kind == "idefics3" else 1]},
         "config.json": {"model_type": kind},
         "preprocessor_config.json": settings,
     }

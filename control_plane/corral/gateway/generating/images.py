@@ -27,7 +27,9 @@ T = TypeVar("T")
 
 # Each may hold a whole decoded image.
 _MOST_THREADS = 4
-_ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
+_IMAGE_TYPE = re.compile(rb'"type"\s*:\s*"image(?:_url)?"')
+# JSON may spell any letter of those words as an escape.
+_ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6[1579cCdD]|7[02459])")
 
 
 class _Chat(Struct):
@@ -36,7 +38,7 @@ class _Chat(Struct):
 
 def may_have_images(body: bytes) -> bool:
     """Of a chat or a Messages request. False is certain; True is not."""
-    return b'"image_url"' in body or b'"image"' in body or _ESCAPED_LETTER.search(body) is not None
+    return bool((b'"image' in body and _IMAGE_TYPE.search(body)) or (b"\\" in body and _ESCAPED_LETTER.search(body)))
 
 
 class ImageLoader:

@@ -1,6 +1,8 @@
 """From a file to an upright RGB picture."""
 
 import io
+import logging
+import warnings
 from contextlib import suppress
 
 import numpy as np
@@ -22,6 +24,10 @@ _UPRIGHT_BY_ORIENTATION = {
     7: Transpose.TRANSVERSE,
     8: Transpose.ROTATE_90,
 }
+
+# What is wrong with a client's file is for the client to hear, not for the router's log.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+logging.getLogger("PIL").setLevel(logging.CRITICAL)
 
 
 def decode(file: bytes, max_pixels: int) -> Image.Image:
