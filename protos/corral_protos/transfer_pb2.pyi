@@ -17,12 +17,14 @@ class ReceiverMessage(_message.Message):
     def __init__(self, claim: _Optional[_Union[Claim, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ...) -> None: ...
 
 class SourceMessage(_message.Message):
-    __slots__ = ("waiting", "offer")
+    __slots__ = ("waiting", "offer", "outcome")
     WAITING_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
     waiting: Waiting
     offer: Offer
-    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
+    outcome: Outcome
+    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("room", "backend")
@@ -59,3 +61,9 @@ class MooncakeRoute(_message.Message):
 class Receipt(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Outcome(_message.Message):
+    __slots__ = ("error",)
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    error: str
+    def __init__(self, error: _Optional[str] = ...) -> None: ...

@@ -46,8 +46,8 @@ class TransferServicer:
 
     def Take(self, request_iterator, context):
         """One call hands over one room's parcel. The receiver sends a Claim, and the source an Offer once it has the parcel.
-        The receiver fetches the bytes and sends a Receipt. They are good only if the call then ends with OK. A call that
-        ends in any other way frees the room, and its status says why.
+        The receiver fetches the bytes and sends a Receipt. They are good only if the source then sends an Outcome with
+        no error. An Outcome with one can come at any time. Then the receiver ends the call; ending it early frees the room.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

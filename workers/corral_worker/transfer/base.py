@@ -35,6 +35,8 @@ class Limits:
     timeout_secs: float = 60.0
     # How long the other side may give no sign of life.
     silence_secs: float = 10.0
+    # How often a source gives one, which the receiver answers.
+    pulse_secs: float = 1.0
     # Claims for rooms that are not open yet.
     max_early_claims: int = 4096
 

@@ -6,6 +6,7 @@ In gRPC messages they would be copied several more times, for three to seven tim
 import asyncio
 import secrets
 import socket
+import traceback
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
@@ -23,7 +24,7 @@ class PlainCarrier:
     def __init__(self, limits: Limits) -> None:
         self._silence_secs = limits.silence_secs
         self._offered: dict[bytes, Sequence[memoryview]] = {}
-        self._sending: dict[bytes, asyncio.Task[None]] = {}
+        self._sending: dict[bytes, asyncio.Task[None] | None] = {}
 
     @asynccontextmanager
     async def offer(self, buffers: Sequence[memoryview]) -> AsyncIterator[Offer]:
@@ -39,15 +40,18 @@ class PlainCarrier:
     async def redeem(self, ticket: bytes, connection: socket.socket) -> None:
         """Send what the ticket is good for. The calling task is cancelled if the offer ends first."""
         buffers = self._offered.pop(ticket, None)
-        task = asyncio.current_task()
-        if buffers is None or task is None:
+        if buffers is None:
             return
-        self._sending[ticket] = task
+        # Not in a local: a cancelled task keeps this frame, and the cycle would keep the buffers.
+        self._sending[ticket] = asyncio.current_task()
         loop = asyncio.get_running_loop()
-        for buffer in buffers:
-            for start in range(0, len(buffer), PIECE_BYTES):
-                await loop.sock_sendall(connection, buffer[start : start + PIECE_BYTES])
-                await asyncio.sleep(0)
+        try:
+            for buffer in buffers:
+                for start in range(0, len(buffer), PIECE_BYTES):
+                    await loop.sock_sendall(connection, buffer[start : start + PIECE_BYTES])
+                    await asyncio.sleep(0)
+        except OSError as error:  # the receiver left, as its call will show
+            traceback.clear_frames(error.__traceback__)  # asyncio's make such a cycle too
 
     async def fetch(self, host: str, port: int, offer: Offer, buffers: Sequence[memoryview]) -> None:
         loop = asyncio.get_running_loop()

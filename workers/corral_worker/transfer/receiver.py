@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import traceback
 from collections.abc import AsyncIterator
 
 import grpc
@@ -14,7 +15,7 @@ from corral_worker.transfer.carrier import Carrier, address_of
 from corral_worker.transfer.channels import Channels
 
 # How long a failed fetch waits for the source to say why.
-EXPLANATION_SECS = 0.5
+EXPLANATION_SECS = 2.0
 
 
 class GrpcReceiver:
@@ -28,14 +29,15 @@ class GrpcReceiver:
         address = address_of(host, port)
         try:
             async with self._channels.use(address) as channel:
-                return await self._take(channel, host, port, room)
+                try:
+                    return await self._take(channel, host, port, room)
+                except TransferError as error:  # the source answered, so the channel is kept
+                    reason = str(error)
         except grpc.aio.AioRpcError as error:
-            reason = error.details() or error.code().name
-            if error.code() != grpc.StatusCode.ABORTED:
-                reason = f"the source cannot be reached ({reason})"
+            reason = f"the source cannot be reached ({error.details() or error.code().name})"
         except TimeoutError:
             reason = f"the source gave no sign of life for {self._silence_secs:g} s"
-        except (OSError, MemoryError, TransferError) as error:
+        except (OSError, MemoryError) as error:
             reason = str(error)
         raise TransferError(f"cannot get room {room} from {address}: {reason}")
 
@@ -48,9 +50,7 @@ class GrpcReceiver:
             offer = await call.next_offer()
             if offer is None:
                 raise TransferError("the source offered nothing")
-            # Unlike a bytearray, this is not zeroed first, and it gets huge pages.
-            buffers = [np.empty(size, np.uint8).data for size in offer.sizes]
-            fetching = asyncio.create_task(self._fetch(host, port, offer, buffers, call))
+            fetching = asyncio.create_task(self._fetch(host, port, offer, call))
             ending = asyncio.create_task(call.next_offer())
             try:
                 await asyncio.wait([fetching, ending], return_when=asyncio.FIRST_COMPLETED)
@@ -58,17 +58,19 @@ class GrpcReceiver:
                     await asyncio.wait([ending], timeout=EXPLANATION_SECS)
                     await (ending if ending.done() else fetching)
                 await ending
-                await fetching
+                return Parcel(json.loads(offer.header_json), await fetching)
             finally:
                 _abandon(fetching)
                 _abandon(ending)
-            return Parcel(json.loads(offer.header_json), buffers)
         finally:
             call.close()
 
-    async def _fetch(self, host: str, port: int, offer: Offer, buffers: list[memoryview], call: "Call") -> None:
+    async def _fetch(self, host: str, port: int, offer: Offer, call: "Call") -> list[memoryview]:
+        # Unlike a bytearray, this is not zeroed first, and it gets huge pages.
+        buffers = [np.empty(size, np.uint8).data for size in offer.sizes]
         await self._carrier.fetch(host, port, offer, buffers)
         call.send(ReceiverMessage(receipt=Receipt()))
+        return buffers
 
 
 class Call:
@@ -82,11 +84,15 @@ class Call:
         self._outbox.put_nowait(message)
 
     async def next_offer(self) -> Offer | None:
-        """None if the call ends well instead. Meanwhile, it answers signs of life."""
+        """None for a good outcome; a bad one is raised. Meanwhile, it answers signs of life."""
         while True:
             async with asyncio.timeout(self._silence_secs):
                 message = await self._call.read()
             if not isinstance(message, SourceMessage):
+                raise TransferError("the source ended the call")
+            if message.outcome.HasField("error"):
+                raise TransferError(message.outcome.error)
+            if message.HasField("outcome"):
                 return None
             if message.HasField("offer"):
                 return message.offer
@@ -103,4 +109,12 @@ class Call:
 
 def _abandon(task: asyncio.Task[object]) -> None:
     task.cancel()
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())  # or asyncio logs its error
+    task.add_done_callback(_forget)
+
+
+def _forget(task: asyncio.Task[object]) -> None:
+    """Or asyncio logs its error, whose frames keep the buffers until the next collection."""
+    try:
+        task.result()
+    except (Exception, asyncio.CancelledError) as error:
+        traceback.clear_frames(error.__traceback__)

@@ -1,12 +1,13 @@
 """The source's side of the gRPC service."""
 
 import asyncio
+import contextlib
 import socket
 from typing import Any
 
 import grpc
 
-from corral_protos.transfer_pb2 import ReceiverMessage, SourceMessage, Waiting
+from corral_protos.transfer_pb2 import Outcome, ReceiverMessage, SourceMessage, Waiting
 from corral_protos.transfer_pb2_grpc import add_TransferServicer_to_server
 from corral_worker.transfer import port
 from corral_worker.transfer.base import Limits, TransferError
@@ -15,7 +16,7 @@ from corral_worker.transfer.rooms import Room, RoomTable
 
 Context = grpc.aio.ServicerContext[ReceiverMessage, SourceMessage]
 
-# For the last statuses to be sent.
+# For receivers to hear the last outcomes.
 FLUSH_SECS = 1.0
 
 
@@ -64,22 +65,27 @@ class Service:
         self._silence_secs = table.limits.silence_secs
 
     async def Take(self, _: Any, context: Context) -> None:
-        try:
-            room = await self._claim(context)
-        except TransferError as error:
-            await context.abort(grpc.StatusCode.ABORTED, str(error))
+        with contextlib.suppress(TransferError, grpc.aio.BaseError):  # the receiver has left
+            try:
+                room = await self._claim(context)
+            except TransferError as error:
+                await context.write(SourceMessage(outcome=Outcome(error=str(error))))
+                await self._read(context)
+            else:
+                await self._serve(room, context)
+
+    async def _serve(self, room: Room, context: Context) -> None:
         listening = asyncio.create_task(self._listen(room, context))
         try:
-            await self._hand_over(room, context)
-        except TransferError as error:
-            room.fail(str(error))
-        except grpc.aio.BaseError:  # a write met the call's end
-            return
+            try:
+                await self._hand_over(room, context)
+            except TransferError as error:
+                room.fail(str(error))
+            await context.write(SourceMessage(outcome=Outcome(error=room.error)))
+            await listening
         finally:
             room.fail("the receiver left")
             listening.cancel()
-        if room.error is not None:
-            await context.abort(grpc.StatusCode.ABORTED, room.error[:1000])  # a status has a size limit
 
     async def _claim(self, context: Context) -> Room:
         message = await self._read(context)
@@ -106,16 +112,17 @@ class Service:
     async def _pulse_until(self, event: asyncio.Event, context: Context) -> None:
         while not event.is_set():
             try:
-                async with asyncio.timeout(self._silence_secs / 5):
+                async with asyncio.timeout(self._table.limits.pulse_secs):
                     await event.wait()
             except TimeoutError:
                 await context.write(SourceMessage(waiting=Waiting()))
 
     async def _listen(self, room: Room, context: Context) -> None:
+        """Until the receiver ends the call, or goes silent."""
         try:
-            while not (await self._read(context)).HasField("receipt"):
-                pass
-            room.end(None if room.ready.is_set() else "the receiver sent a receipt for nothing")
+            while True:
+                if (await self._read(context)).HasField("receipt") and room.ready.is_set():
+                    room.end(None)
         except TransferError as error:
             room.fail(str(error))
 
