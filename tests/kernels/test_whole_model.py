@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from corral_worker.kernels.torch_ops import TorchKernels
+from corral_worker.runner.convert import to_raw
 from corral_worker.runner.graphs import cuda_capture
-from corral_worker.scheduler.request import Request
+from corral_worker.scheduler.request import Chunk, Image, Request
 from corral_worker.scheduler.sampling import Sampling
 from tests.kernels.conftest import DEVICE
 from tests.kernels.synthetic import make_config, make_runner, run_to_end
@@ -40,6 +41,21 @@ def test_padded_replays_give_the_same_tokens(triton_kernels):
 
     assert greedy(make_config(), triton_kernels, counting) == greedy(make_config(), TorchKernels())
     assert len(set(replays)) > 1
+
+
+def test_a_prompt_that_ends_in_an_image_is_not_replayed_as_a_word(triton_kernels):
+    def logprob(kernels, capture=None):
+        runner = make_runner(make_config(), kernels, torch.float32, DEVICE, PAGES)
+        if capture:
+            runner.capture_graphs(capture, 1, 64)
+        embedding = to_raw(torch.randn(1, 1, 64, generator=torch.Generator().manual_seed(0)))
+        request = Request(
+            "r", [3], 1, sampling=Sampling(temperature=0), logprobs=0, images=[Image(b"", [0], embedding)]
+        )
+        return runner.run([Chunk(request, [3], 0, [0], samples=True)])[request].logprob
+
+    capture = cuda_capture() if DEVICE.type == "cuda" else lambda run: run
+    assert logprob(triton_kernels, capture) == pytest.approx(logprob(TorchKernels()), abs=1e-2)
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="the sampler's own tests run on the CPU")

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.tiny_model import write_tiny_model
+from tests.support.tiny_vision_model import write_tiny_vision_model
 from tests.worker.local import copy_model
 from tests.worker.process import Client, Launcher, WorkerProcess
 
@@ -11,6 +12,11 @@ from tests.worker.process import Client, Launcher, WorkerProcess
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory: pytest.TempPathFactory) -> Path:
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def vision(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return write_tiny_vision_model(tmp_path_factory.mktemp("vision"))
 
 
 @pytest.fixture(scope="session")

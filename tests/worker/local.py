@@ -57,7 +57,8 @@ def generate(
 ) -> int:
     """Run the requests to their end. Returns the most that were ever preempted at once."""
     scheduler = Scheduler(PagePool(pages), max_running, step_tokens)
-    engine = Engine(scheduler, ModelRunner(*load(model, pages)).run)
+    runner = ModelRunner(*load(model, pages))
+    engine = Engine(scheduler, runner.run, runner.spill)
     for request in requests:
         engine.add(request)
     preempted = 0

@@ -128,6 +128,17 @@ def test_a_restart_resumes_a_failed_worker_but_not_one_that_an_operator_drained(
     assert (info["status"], info["drain_reason"]) == ("drained", "new fan")
 
 
+def test_a_restart_under_another_role_replaces_that_and_keeps_what_the_operator_set(corral, start_worker, hold_port):
+    port, bootstrap_port = hold_port(), hold_port()
+    settings = {"pool": "blue", "labels": {"zone": "b"}, "priority": 7}
+    worker_id = corral.post_worker(f"grpc://127.0.0.1:{port}", **settings)["worker_id"]
+    worker = start_worker(corral.url, "--port", port, "--role", "prefill", "--bootstrap-port", bootstrap_port)
+    corral.wait_worker(worker_id, status="ready", worker_type="prefill", bootstrap_port=bootstrap_port, **settings)
+    assert worker.terminate() == 0
+    start_worker(corral.url, "--port", port, "--role", "decode")
+    corral.wait_worker(worker_id, status="ready", worker_type="decode", bootstrap_port=None, **settings)
+
+
 def test_a_worker_waits_for_a_late_control_plane_and_stops_without_one(start_corral, start_worker, hold_port):
     port = hold_port()
     worker = start_worker(f"127.0.0.1:{port}")
@@ -173,6 +184,8 @@ def test_a_refusal_ends_the_worker_with_one_line(start_corral, start_worker):
     ("env", "complaint"),
     [
         ({"CORRAL_ADVERTISE_URL": "grpc://127.0.0.1:1"}, "needs --register"),
+        ({"CORRAL_ROLE": "decode", "CORRAL_BOOTSTRAP_PORT": 0}, "needs --role encode or prefill"),
+        ({"CORRAL_ROLE": "encode", "CORRAL_LANGUAGE_ONLY": 1}, "needs --role prefill or decode"),
         ({"CORRAL_REGISTER": "http://me:hunter2@127.0.0.1:1"}, "no credentials"),
         ({"CORRAL_ADMIN_KEY": "hunter2\nmore"}, "control character"),
     ],

@@ -3,9 +3,13 @@ from random import Random
 import pytest
 from safetensors.torch import load_file, save_file
 
+from corral_worker.cache.pages import PagePool
+from corral_worker.runner.runner import ModelRunner
+from corral_worker.scheduler.engine import Engine
 from corral_worker.scheduler.request import Request
 from corral_worker.scheduler.sampling import Sampling
-from tests.worker.local import GREEDY, copy_model, generate, random_prompt, reference, reference_tokens
+from corral_worker.scheduler.scheduler import Scheduler
+from tests.worker.local import GREEDY, copy_model, generate, load, random_prompt, reference, reference_tokens
 
 PROMPTS = [random_prompt(length) for length in (1, 15, 16, 17, 40, 70)]
 NEW_TOKENS = 40
@@ -30,6 +34,23 @@ def test_greedy_tokens_match_transformers_however_they_are_scheduled(tiny, expec
     preempted = generate(tiny, requests, **SCHEDULES[schedule])
     assert [request.output for request in requests] == expected
     assert bool(preempted) == ("preempted" in schedule)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_imported_prompts_give_the_same_tokens_and_are_never_computed(tiny, expected, schedule):
+    engine = Engine(Scheduler(PagePool(64), max_running=16, step_tokens=30), ModelRunner(*load(tiny)).run)
+    engine.add(*(Request("r", prompt, 1, exports=True) for prompt in PROMPTS))
+    updates = []
+    while len(updates) < len(PROMPTS):
+        updates += engine.step()
+    requests = [
+        Request("r", update.request.prompt, NEW_TOKENS, sampling=GREEDY, is_imported=True, saved=update.outcome)
+        for update in sorted(updates, key=lambda update: update.request.length)
+    ]
+    preempted = generate(tiny, requests, **SCHEDULES[schedule])
+    assert [request.output for request in requests] == expected
+    assert bool(preempted) == ("preempted" in schedule)
+    assert not any(request.computed_prompt_tokens for request in requests)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -3,20 +3,27 @@ from hypothesis import strategies as st
 
 from corral_worker.cache.blocks import Block, Evicted
 from corral_worker.cache.pages import PAGE_SIZE, PagePool
-from corral_worker.scheduler.request import Request, Sampled
+from corral_worker.scheduler.request import Image, Request, Sampled, Saved
 from corral_worker.scheduler.scheduler import Scheduler
 
 POOL_PAGES = 5
 
 
-def run_on_paper(chunks, cache):
+def slots_of(pages, count):
+    return [(pages[at // PAGE_SIZE], at % PAGE_SIZE) for at in range(count)]
+
+
+def run_on_paper(chunks, spills, cache):
     """Stand in for the model: a slot holds all the tokens up to its own, as keys depend on them all."""
+    for saved, pages in spills:
+        saved.kv = [cache[slot] for slot in slots_of(pages, saved.tokens)]
     for chunk in chunks:
-        end = chunk.start + len(chunk.tokens)
-        slots = [(chunk.pages[at // PAGE_SIZE], at % PAGE_SIZE) for at in range(end)]
-        tokens = (chunk.request.prompt + chunk.request.output)[: chunk.start] + chunk.tokens
-        prefixes = [tokens[: at + 1] for at in range(end)]
-        cache.update(zip(slots[chunk.start :], prefixes[chunk.start :], strict=True))
+        known = chunk.restores.tokens if chunk.restores else chunk.start
+        tokens = (chunk.request.prompt + chunk.request.output)[:known] + chunk.tokens
+        slots = slots_of(chunk.pages, len(tokens))
+        prefixes = [tokens[: at + 1] for at in range(len(tokens))]
+        written = chunk.restores.kv if chunk.restores else prefixes
+        cache.update(zip(slots[chunk.start :], written[chunk.start :], strict=True))
         assert [cache[slot] for slot in slots] == prefixes
     return {chunk.request: Sampled(chunk.request.length) for chunk in chunks if chunk.samples}
 
@@ -54,14 +61,18 @@ def finish(scheduler, *prompts):
     # Where each prompt parts from the others, and the steps in which the cache is flushed.
     forks=st.lists(st.integers(0, 60), min_size=8, max_size=8),
     flushes=st.sets(st.integers(0, 60), max_size=2),
+    imported=st.booleans(),
 )
-def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, forks, flushes):
+def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, forks, flushes, imported):
     pool = PagePool(POOL_PAGES)
     scheduler = Scheduler(pool, max_running, step_tokens)
     requests = {
         Request(str(i), [99 + i if at == forks[i] else at for at in range(plan[0])], plan[1]): plan[2:]
         for i, plan in enumerate(plans)
     }
+    for request in requests if imported else ():
+        prefixes = [request.prompt[: at + 1] for at in range(request.length)]
+        request.is_imported, request.saved = True, Saved(request.length, prefixes)
     aborted, cache, announced = set(), {}, set()
 
     step = 0
@@ -80,7 +91,7 @@ def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, f
                 aborted.add(request)
         if step in flushes:
             pool.flush()
-        updates = scheduler.commit(chunks, run_on_paper(chunks, cache))
+        updates = scheduler.commit(chunks, run_on_paper(chunks, scheduler.take_spills(), cache))
         assert not aborted & {update.request for update in updates}
 
         held = [page for request in requests for page in request.pages]
@@ -91,6 +102,7 @@ def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, f
 
     for request in requests.keys() - aborted:
         assert request.output == [len(request.prompt) + at for at in range(request.max_new_tokens)]
+        assert not (imported and request.computed_prompt_tokens)
     everything = []
     assert pool.grow(everything, POOL_PAGES * PAGE_SIZE)
     assert sorted(everything) == list(range(POOL_PAGES))
@@ -120,6 +132,16 @@ def test_a_prefix_is_computed_once_even_for_requests_that_come_together():
     scheduler = Scheduler(PagePool(20), max_running=4, step_tokens=500)
     assert finish(scheduler, [1] * 40, [1] * 40, [1] * 20 + [2] * 20, [2] + [1] * 39) == [0, 32, 16, 0]
     assert finish(scheduler, [1] * 32, [1] * 33) == [16, 32], "the last token is always computed"
+
+
+def test_blocks_differ_from_the_page_in_which_another_image_begins():
+    def hashes(*images):
+        return [block.hash for block in Request("r", [3] * 65, 1, images=images).blocks()]
+
+    red = hashes(Image(b"red", [30]))
+    assert red == hashes(Image(b"red", [30]))
+    for other in (hashes(), hashes(Image(b"blue", [30])), hashes(Image(b"red", [31]))):
+        assert [a == b for a, b in zip(red, other, strict=True)] == [True, False, False, False]
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():

@@ -114,6 +114,7 @@ async def test_what_cannot_be_loaded_is_one_line(launch, tiny, tmp_path):
             "corral/absent not found": ("--model", "corral/absent"),
             "GPT2LMHeadModel; supported: LlamaForCausalLM": ("--model", MODEL),
             "cannot read checkpoint": ("--model", corrupt),
+            "needs a vision model": ("--model", tiny, "--role", "encode", "--bootstrap-port", 0),
             "cuda:99 is not available": ("--model", tiny, "--device", "cuda:99"),
             "4096 is more than the model's 2048": ("--model", tiny, "--context-length", 4096),
         }

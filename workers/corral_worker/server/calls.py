@@ -31,7 +31,7 @@ def failure_of(error: BaseException) -> CallFailed:
         return CallFailed(grpc.StatusCode.INVALID_ARGUMENT, str(error))
     if isinstance(error, QueueFull):
         return CallFailed(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-    if isinstance(error, asyncio.CancelledError):
+    if isinstance(error, asyncio.CancelledError | grpc.aio.BaseError):  # the latter from a write to a closed call
         return CallFailed(grpc.StatusCode.CANCELLED, "cancelled")
     return CallFailed(grpc.StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
 

@@ -123,9 +123,9 @@ class Services(
                 yield self.worker, files
             finally:
                 files.remove()
+        except grpc.aio.BaseError:  # the client has left, and can be told nothing
+            raise
         except Exception as error:
-            if context.done():  # a write to a client that has left
-                raise
             if not isinstance(error, CallFailed | InvalidRequest | QueueFull):
                 log.exception("a request failed")
             failure = failure_of(error)
