@@ -12,6 +12,7 @@ from tests.support.grpc_engine import GrpcEngine
 from tests.support.http_engine import HttpEngine
 from tests.support.processes import Process
 from tests.support.servers import Postgres, Redis
+from tests.support.tiny_vision_model import write_tiny_vision_model
 
 Process.forks = True
 # Tests run side by side, and PyTorch's threads spin while they wait for each other.
@@ -91,6 +92,11 @@ def tiny_model(tmp_path_factory):
     from tests.support.tiny_model import write_tiny_model  # loads torch, which most tests can do without
 
     return write_tiny_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    return write_tiny_vision_model(tmp_path_factory.mktemp("tiny-vision-model"))
 
 
 @pytest.fixture(scope="session")

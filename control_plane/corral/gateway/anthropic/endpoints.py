@@ -57,7 +57,7 @@ def _translate(
         raise InvalidRequest(
             "The field 'max_tokens' is required", code="missing_required_parameter", param="max_tokens"
         )
-    fields = to_chat(asked)
+    fields = to_chat(asked, keeps_places=not isinstance(engine, HttpEngine))
     if is_count:
         fields["max_tokens"] = 1
     elif asked.stream:
