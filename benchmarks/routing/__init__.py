@@ -1,0 +1,1 @@
+"""The router beside SMG: placement on a real trace, CPU time, large fleets and memory."""

@@ -1,0 +1,85 @@
+"""Routers and engines as real processes, and what the OS says they use."""
+
+import shlex
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import click
+import psutil
+
+from benchmarks.routing.chats import MODEL
+from tests.support.corral import Corral
+from tests.support.processes import Process, run_corral
+from tests.support.smg import Smg
+from tests.support.waiting import wait_for
+
+corral_flags_option = click.option(
+    "--corral-flags",
+    default="",
+    callback=lambda context, option, value: shlex.split(value),
+    help='More flags for `corral serve`, as in "--policy least_load".',
+)
+
+
+class Router:
+    def __init__(self, server: Any) -> None:
+        self.pid: int = server.pid
+        self.port = int(server.url.rpartition(":")[2])
+
+    def cpu_secs(self) -> float:
+        """User and system time so far, of children that have ended too."""
+        times = [process.cpu_times() for process in self._tree()]
+        return float(sum(used.user + used.system + used.children_user + used.children_system for used in times))
+
+    def resident_mb(self) -> float:
+        return float(sum(process.memory_info().rss for process in self._tree()) / 1e6)
+
+    def _tree(self) -> list[Any]:
+        root = psutil.Process(self.pid)
+        return [root, *root.children(recursive=True)]
+
+
+@contextmanager
+def start_router(name: str, urls: Sequence[str], flags: Sequence[object] = ()) -> Iterator[Router]:
+    """`corral` or `smg`, with all these workers ready."""
+    arguments = [*flags, "--worker-urls", *urls]
+    with ExitStack() as stack:
+        if name == "corral":
+            server = Corral(Path(stack.enter_context(tempfile.TemporaryDirectory())), *arguments)
+        else:
+            server = Smg(*arguments)
+        stack.callback(server.kill)
+        wait_for(lambda: _count_ready(server) == len(urls), lambda: f"the workers of {name}:\n{server.output}", 300)
+        if name == "smg" and urls[0].startswith("grpc"):
+            server.wait_models([MODEL])
+        yield Router(server)
+
+
+@contextmanager
+def start_engines(module: str, *arguments: object) -> Iterator[tuple[list[str], Any]]:
+    """The engines' URLs, and their process."""
+    process = Process([sys.executable, "-m", f"benchmarks.routing.engines.{module}", *arguments])
+    try:
+        yield process.expect(r"engines: (.*)\n")[1].split(), process
+    finally:
+        process.kill()
+
+
+def load_polling(name: str, secs: int) -> list[object]:
+    return ["--load-monitor-interval", secs] if name != "corral" or _corral_polls_load() else []
+
+
+@cache
+def _corral_polls_load() -> bool:
+    return "--load-monitor-interval" in run_corral("serve", "--help").stdout
+
+
+def _count_ready(server: Any) -> int:
+    time.sleep(0.25)  # listing a large fleet all the time would slow its registration
+    return sum(worker["status"] == "ready" for worker in server.request("GET", "/workers").json()["workers"])

@@ -1,0 +1,53 @@
+"""What a request costs Corral with a large fleet, against a small one."""
+
+import time
+from contextlib import ExitStack
+
+import click
+
+from benchmarks.routing.cpu import alternate, request_micros
+from benchmarks.routing.processes import Router, corral_flags_option, load_polling, start_engines, start_router
+from benchmarks.routing.report import paired_ratio, spread
+
+_FEW = 10
+_TARGET = 3
+_NEVER_SECS = 86400
+_IDLE_SECS = 3
+
+
+def idle_cores(routers: list[Router]) -> dict[Router, float]:
+    time.sleep(1)  # for the last of the registrations
+    before = {router: router.cpu_secs() for router in routers}
+    time.sleep(_IDLE_SECS)
+    return {router: (router.cpu_secs() - before[router]) / _IDLE_SECS for router in routers}
+
+
+@click.command()
+@click.option("--workers", type=click.IntRange(_FEW + 1), default=1000, help="The large fleet's size.")
+@click.option("--runs", type=click.IntRange(1), default=5)
+@click.option("--requests", type=click.IntRange(500), default=3000, help="Requests in a run.")
+@corral_flags_option
+def scale(workers: int, runs: int, requests: int, corral_flags: list[str]) -> None:
+    """CPU time for a request among 1,000 workers, and among 10."""
+    # Probes and polls cost by the second, not by the request.
+    flags = ["--disable-health-check", "--model-info-interval-secs", _NEVER_SECS, *load_polling("corral", _NEVER_SECS)]
+    with ExitStack() as stack:
+        ports, _ = stack.enter_context(start_engines("paced_http", _FEW, 0.01))
+        urls = [f"{ports[index % _FEW]}/shard{index}" for index in range(workers)]
+        routers = {
+            f"{size} workers": stack.enter_context(start_router("corral", urls[:size], [*flags, *corral_flags]))
+            for size in (_FEW, workers)
+        }
+        idle = idle_cores(list(routers.values()))
+
+        def beyond_idle(router: Router) -> float:
+            started = time.monotonic()
+            micros = request_micros(router, requests)
+            return micros - idle[router] * (time.monotonic() - started) / requests * 1e6
+
+        results = alternate(routers, beyond_idle, runs)
+    click.echo(f"Corral's CPU time for a request, in µs: median (range) of {runs} run(s)")
+    for name, router in routers.items():
+        click.echo(f"{name:<14}{spread(results[name]):<22}without the {idle[router]:.1%} of a core that it uses idle")
+    few, many = results.values()
+    click.echo(f"{'ratio':<14}{paired_ratio(many, few, _TARGET)}")
