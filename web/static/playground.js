@@ -1,5 +1,6 @@
 // A streamed chat. The conversation lives in this page alone.
 
+import { Attachments, thumbnail } from "./attachments.js";
 import { readEvents } from "./events.js";
 import { element } from "./messages.js";
 import { errorMessage } from "./page.js";
@@ -7,12 +8,14 @@ import { errorMessage } from "./page.js";
 const form = document.getElementById("chat");
 const transcript = document.getElementById("transcript");
 const { message, send, stop, clear } = form.elements;
+const attachments = new Attachments(form);
 let conversation = [];
 let answering = null;
 
-form.addEventListener("submit", (event) => {
+form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (message.value.trim() && !answering) chat(message.value);
+  await attachments.reading;
+  if ((message.value.trim() || attachments.images.length) && !answering) chat(message.value, attachments.take());
 });
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -23,6 +26,7 @@ stop.addEventListener("click", () => answering?.abort());
 clear.addEventListener("click", () => {
   answering?.abort();
   conversation = [];
+  attachments.take();
   transcript.replaceChildren();
 });
 
@@ -62,9 +66,9 @@ class Answer {
   }
 }
 
-async function chat(content) {
-  const [history, question, answer] = [conversation, { role: "user", content }, new Answer()];
-  transcript.append(element("div", "turn user", element("p", "text", content)), answer.node);
+async function chat(text, images) {
+  const [history, question, answer] = [conversation, { role: "user", content: contentOf(text, images) }, new Answer()];
+  transcript.append(element("div", "turn user", ...images.map(thumbnail), element("p", "text", text)), answer.node);
   message.value = "";
   setAnswering(new AbortController());
   try {
@@ -73,11 +77,20 @@ async function chat(content) {
   } catch (error) {
     const isStopped = error.name === "AbortError";
     answer.node.append(element("p", isStopped ? "hint" : "error", isStopped ? "Stopped." : `Failed: ${error.message}`));
-    if (!isStopped && !answer.text.textContent) message.value ||= content;
+    if (!isStopped && !answer.text.textContent) {
+      message.value ||= text;
+      attachments.show([...images, ...attachments.images]);
+    }
   }
   if (answer.text.textContent) history.push(question, { role: "assistant", content: answer.text.textContent });
   keepingEndInView(() => answer.showTimings());
   setAnswering(null);
+}
+
+function contentOf(text, images) {
+  if (!images.length) return text;
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return text.trim() ? [...parts, { type: "text", text }] : parts;
 }
 
 async function ask(messages) {
@@ -90,7 +103,12 @@ async function ask(messages) {
     stream: true,
     stream_options: { include_usage: true },
   };
-  const body = new URLSearchParams({ csrf: csrf.value, api_key: key?.value ?? "", request: JSON.stringify(request) });
+  const fields = { csrf: csrf.value, api_key: key?.value ?? "", request: JSON.stringify(request) };
+  if (new Blob([fields.request]).size > form.dataset.maxBytes) {
+    throw new Error("The conversation is too large to send. Remove an image, or clear it.");
+  }
+  const body = new FormData();
+  for (const [name, value] of Object.entries(fields)) body.append(name, value);
   transcript.scrollTop = transcript.scrollHeight;
   const headers = { "X-Requested-With": "fetch" };
   const response = await fetch(form.action, { method: "POST", body, headers, signal: answering.signal });

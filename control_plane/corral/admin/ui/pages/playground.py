@@ -1,5 +1,6 @@
 """Chatting with a model. The request goes to a router over HTTP, with the caller's own key, like any client's."""
 
+import io
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,10 +12,13 @@ from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
 from corral.admin.ui.visit import Page, Visit
 from corral.domain.errors import Unavailable
+from corral.domain.images import ImageSettings
 from corral.domain.specs import check_api_key
 from corral.store import routers
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=3)
+# What a router takes by default. The page keeps under it, and the rest of its form is small.
+_MAX_REQUEST_BYTES = 64 << 20
 
 
 @page("/playground", "change")
@@ -25,12 +29,14 @@ async def show(visit: Visit) -> Page:
     context = {
         "models": models,
         "asks_for_key": visit.caller.role is None and visit.site.access.inference_needs_key,
+        "image_limits": ImageSettings(),
+        "max_request_bytes": _MAX_REQUEST_BYTES,
         "form": Form.of(model=chosen, max_tokens=256),
     }
     return Page("playground.html", context)
 
 
-@action("/playground/chat")
+@action("/playground/chat", request_max_body_size=_MAX_REQUEST_BYTES + (1 << 20))
 async def chat(visit: Visit, form: Form) -> Response[Any]:
     secret = form["api_key"].strip() or visit.secret
     check_api_key(secret, "The key")
@@ -54,7 +60,8 @@ async def _relay(visit: Visit, urls: list[str], body: bytes, headers: dict[str, 
     async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
         for url in urls:
             try:
-                async with session.post(f"{url}/v1/chat/completions", data=body, headers=headers) as response:
+                data = io.BytesIO(body)  # sent in pieces, since images make it large
+                async with session.post(f"{url}/v1/chat/completions", data=data, headers=headers) as response:
                     yield live.event(router=url, worker=_worker(visit, response.headers.get("x-smg-routed-worker-id")))
                     if response.content_type != "text/event-stream":
                         yield live.event(status=response.status, body=await response.text(errors="replace"))
