@@ -1,13 +1,15 @@
 """`corral up`, with real worker processes."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 
-from corral.app.local_workers import LocalPlan
-from tests.support.corral import routed_to
+from corral.app.local_workers import LocalPlan, parse_topology
+from tests.support.corral import NO_PROBES, Stream, content, routed_to
+from tests.support.pictures import about
 from tests.support.ports import HeldPort
 from tests.support.processes import WorkerProcess, run_corral
 from tests.support.reference import SMOLLM, greedy, user
@@ -20,11 +22,10 @@ QUESTIONS = [
     "Summarise this. " + "A corral is a pen in which horses or cattle are kept. " * 12,
     "Reply with just: OK",
 ]
-LONG_QUESTION = "Tell me a long story about a horse."
 
 
-def start_up(start, *arguments):
-    corral = start(*arguments, command="up")
+def start_up(start, *arguments, **options):
+    corral = start(*arguments, command="up", **options)
     corral.expect(r"Ctrl-C stops", timeout=280)
     return corral
 
@@ -48,11 +49,35 @@ def text_of(chunks):
     return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
 
 
-def test_the_whole_story(start_corral, cleanup):
-    expected, *_ = greedy(LONG_QUESTION, 48)
+@contextmanager
+def paused(processes):
+    """So that requests cannot end before the block does."""
+    for process in processes:
+        process.suspend()
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def test_the_whole_story(start_corral, cleanup, tiny_model):
     port = HeldPort()
     cleanup.callback(port.close)
-    corral = start_up(start_corral, "--port", port.port)
+    pool = cleanup.enter_context(ThreadPoolExecutor(4))
+    # With no probes, a paused worker stays ready.
+    arguments = ("--model", tiny_model, "--port", port.port, *NO_PROBES)
+
+    def chat(**fields):
+        return corral.chat(str(tiny_model), max_tokens=16, temperature=0, ignore_eos=True, **fields)
+
+    def streamed():
+        return Stream(chat(stream=True)).finish().text
+
+    def in_flight():
+        return sum(worker["load"] for worker in corral.get("/workers")["workers"])
+
+    corral = start_up(start_corral, *arguments)
     for words in (
         "worker 1: [7/7] activate succeeded",
         "worker 2: [7/7]",
@@ -60,47 +85,66 @@ def test_the_whole_story(start_corral, cleanup):
     ):
         assert words in corral.output
     drained, other = corral.get("/workers")["workers"]
-    client = corral.openai()
-    assert "Paris" in ask(client, QUESTIONS[0], 8).choices[0].message.content
+    expected = content(chat())
+    assert expected
 
-    # Drain one worker in the middle of its streams. It is paused meanwhile, so that they cannot end first.
-    streams = [ask(client, LONG_QUESTION, 48, stream=True) for _ in range(4)]
-    process = psutil.Process(int(corral.expect(rf"process (\d+) at {drained['url']}")[1]))
-    process.suspend()
-    drain = corral.drain(drained["id"])
-    during = corral.worker(drained["id"])
-    process.resume()
-    assert (during["status"], during["load"]) == ("draining", 2)
-    assert routed_to(corral.chat(SMOLLM, max_tokens=1)) == other["url"]
-    assert list(map(text_of, streams)) == [expected] * 4
+    # Drain one worker that has open streams.
+    with paused([psutil.Process(int(corral.expect(rf"process (\d+) at {drained['url']}")[1]))]):
+        with paused([psutil.Process(int(corral.expect(rf"process (\d+) at {other['url']}")[1]))]):
+            streams = [pool.submit(streamed) for _ in range(4)]
+            wait_for(lambda: in_flight() == 4)
+        drain = corral.drain(drained["id"])
+        during = corral.worker(drained["id"])
+        assert (during["status"], during["load"]) == ("draining", 2)
+        assert routed_to(chat()) == other["url"]
+    assert [stream.result() for stream in streams] == [expected] * 4
     corral.finish(drain)
     corral.wait_worker(drained["id"], status="drained", requests_total=during["requests_total"])
 
     # A worker added by REST survives kill -9. The local ones end with their parent, and are replaced.
-    added = WorkerProcess(SMOLLM)
+    added = WorkerProcess(tiny_model)
     cleanup.callback(added.kill)
     added_id = corral.add(added.url)
     children = psutil.Process(corral.pid).children()
     corral.kill()
     wait_until_gone(children)
-    corral = start_up(start_corral, "--port", port.port)
+    corral = start_up(start_corral, *arguments, "--topology", 1)
     workers = corral.get("/workers")["workers"]
-    assert [(w["source"], w["status"]) for w in workers] == [
-        ("api", "ready"),
-        ("up", "ready"),
-        ("up", "ready"),
-    ]
+    assert [(w["source"], w["status"]) for w in workers] == [("api", "ready"), ("up", "ready")]
     assert workers[0]["id"] == added_id
-    assert {routed_to(corral.chat(SMOLLM, max_tokens=1)) for _ in range(3)} == {w["url"] for w in workers}
+    assert {routed_to(chat()) for _ in range(2)} == {w["url"] for w in workers}
 
     # SIGTERM lets a stream on a local worker finish, and leaves only the worker that is not its own.
     corral.finish(corral.drain(added_id))
     children = psutil.Process(corral.pid).children()
-    stream = ask(corral.openai(), LONG_QUESTION, 48, stream=True)
-    assert corral.terminate() == 0
-    assert text_of(stream) == expected
+    with paused(children):
+        stream = pool.submit(streamed)
+        wait_for(in_flight)
+        corral.signal(signal.SIGTERM)
+        corral.expect("Stopping once 1 open request")
+    assert stream.result() == expected
+    assert corral.wait() == 0
     wait_until_gone(children)
     assert [worker["id"] for worker in start_corral().get("/workers")["workers"]] == [added_id]
+
+
+def test_an_image_goes_through_encode_prefill_and_decode(start_corral, tiny_vision_model):
+    # Every worker would take this port, and decode would refuse it.
+    env = {"CORRAL_BOOTSTRAP_PORT": 1}
+    corral = start_up(start_corral, "--model", tiny_vision_model, "--topology", "1e1p1d", env=env)
+    assert content(corral.chat(str(tiny_vision_model), messages=about("red"), max_tokens=8, temperature=0))
+    workers = corral.get("/workers")["workers"]
+    assert sorted(worker["worker_type"] for worker in workers) == ["decode", "encode", "prefill"]
+    for worker in workers:
+        corral.expect(rf"{worker['worker_type']} 1: process \d+ at {worker['url']}")
+        corral.wait_worker(worker["id"], requests_total=1)
+
+
+def test_an_encoder_for_a_text_model_ends_with_the_workers_own_words(tmp_path, tiny_model):
+    result = run_corral("up", "--port", 0, "--data-dir", tmp_path, "--model", tiny_model, "--topology", "1e1p1d")
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "vision tower" in line
 
 
 def test_greedy_text_equals_transformers_alone_and_all_at_once(start_corral):
@@ -139,14 +183,43 @@ def test_a_second_up_on_the_same_folder_is_refused(start_corral, tiny_model):
     assert first.chat(str(tiny_model), max_tokens=2).ok
 
 
-@pytest.mark.parametrize("topology", ["0", "two", "1p1d"])
-def test_a_bad_topology_is_named(tmp_path, topology):
-    assert "--topology" in run_corral("up", "--port", 0, "--data-dir", tmp_path, "--topology", topology).stderr
+def test_a_bad_topology_is_named(tmp_path):
+    result = run_corral("up", "--port", 0, "--data-dir", tmp_path, "--topology", "1e1p")
+    assert "--topology: '1e1p' has no decode worker" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("topology", "complaint"),
+    [
+        *((text, "not from 1 to 64") for text in ("0", "65", "60p5d", "9999999999999p1d")),
+        *((text, "neither a number") for text in ("", "two", "pd", "1p1d2", "1p1p1d", "-1")),
+        ("0p1d", "no prefill worker"),
+        ("2e", "no prefill and no decode worker"),
+    ],
+)
+def test_bad_topologies(topology, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        parse_topology(topology)
+
+
+def test_roles_get_names_and_ports_and_encoders_get_no_cache():
+    plan = LocalPlan("model", parse_topology("1D2e1p"), ("cpu",), 1000)
+
+    def options(index):
+        given = dict(argument.split("=") for argument in plan.arguments(index))
+        return plan.name(index), given["--role"], given.get("--bootstrap-port"), given.get("--cache-mb")
+
+    assert list(map(options, range(plan.count))) == [
+        ("encode 1", "encode", "0", None),
+        ("encode 2", "encode", "0", None),
+        ("prefill 1", "prefill", "0", "500"),
+        ("decode 1", "decode", None, "500"),
+    ]
 
 
 def test_cores_devices_and_cache_are_shared_out(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(7), raising=False)
-    plan = LocalPlan("model", 3, ("cuda:0", "cuda:1"), 1000)
+    plan = LocalPlan("model", parse_topology("3"), ("cuda:0", "cuda:1"), 1000)
     assert [plan.arguments(index)[-3:] for index in range(3)] == [
         ["--device=cuda:0", "--threads=2", "--cache-mb=500"],
         ["--device=cuda:1", "--threads=2", "--cache-mb=1000"],

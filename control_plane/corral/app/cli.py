@@ -14,8 +14,6 @@ from corral.app.settings import ServerCommand, Settings, option, settings_option
 from corral.app.worker_commands import workers
 from corral.domain.errors import CorralError, StartupError
 
-_MOST_LOCAL_WORKERS = 64
-
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
@@ -54,19 +52,20 @@ def serve(**settings: Any) -> None:
 
 @main.command(cls=ServerCommand)
 @option("model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub name or a folder.")
-@option("topology", default="2", help="The number of local workers.")
+@option("topology", default="2", help="The number of local workers, or of each role: 1p1d, 2e1p1d, ...")
 @option("devices", default="auto", help="Devices to deal out to them, such as cuda:0,cuda:1.")
 @option("cache_mb", type=click.IntRange(min=1), help="KV cache for each device, in MiB.  [default: from free memory]")
 @settings_options
 def up(model: str, topology: str, devices: str, cache_mb: int | None, **settings: Any) -> None:
     """Run `serve` together with local workers."""
-    from corral.app.local_workers import LocalPlan
+    from corral.app.local_workers import LocalPlan, parse_topology
     from corral.app.up import up
 
-    if not (topology.isdecimal() and 1 <= int(topology) <= _MOST_LOCAL_WORKERS):
-        message = f"{topology!r} is not a number of workers from 1 to {_MOST_LOCAL_WORKERS}"
-        raise click.BadParameter(message, param_hint="--topology")
-    plan = LocalPlan(model, int(topology), tuple(devices.replace(",", " ").split()) or ("auto",), cache_mb)
+    try:
+        roles = parse_topology(topology)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--topology") from None
+    plan = LocalPlan(model, roles, tuple(devices.replace(",", " ").split()) or ("auto",), cache_mb)
     with _one_line_errors():
         up(Settings(**settings), plan)
 

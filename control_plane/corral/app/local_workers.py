@@ -2,52 +2,89 @@
 
 import asyncio
 import os
+import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from corral.domain.errors import StartupError
+from corral.domain.specs import Role
 
 _LISTENING = "listening on "
 _STOP_SECS = 10
+_MOST_WORKERS = 64
+_ROLES: dict[str, Role] = {"e": "encode", "p": "prefill", "d": "decode"}
+
+
+def parse_topology(text: str) -> tuple[Role, ...]:
+    """Each worker's role, from `2` or `2e1p1d`. Raises `ValueError`."""
+    counts: dict[Role, int]
+    parts = re.findall(r"([0-9]+)([epd])", text.lower())
+    if text.isdecimal():
+        counts = {"regular": int(text)}
+    elif parts and "".join(map("".join, parts)) == text.lower() and len({letter for _, letter in parts}) == len(parts):
+        counts = dict.fromkeys(_ROLES.values(), 0) | {_ROLES[letter]: int(count) for count, letter in parts}
+        if missing := [role for role, count in counts.items() if not count and role != "encode"]:
+            raise ValueError(f"{text!r} has no {' and no '.join(missing)} worker, so it could serve nothing")
+    else:
+        raise ValueError(f"{text!r} is neither a number of workers nor a count for each role, such as 1p1d or 2e1p1d")
+    if not 1 <= sum(counts.values()) <= _MOST_WORKERS:
+        raise ValueError(f"{text!r} is not from 1 to {_MOST_WORKERS} workers")
+    return tuple(role for role, count in counts.items() for _ in range(count))
 
 
 @dataclass(frozen=True)
 class LocalPlan:
     model: str
-    count: int
+    roles: tuple[Role, ...]
     devices: tuple[str, ...]
     cache_mb: int | None
+
+    @property
+    def count(self) -> int:
+        return len(self.roles)
+
+    def name(self, index: int) -> str:
+        role = self.roles[index]
+        return f"{'worker' if role == 'regular' else role} {self.roles[: index + 1].count(role)}"
 
     def arguments(self, index: int) -> list[str]:
         """One worker's share of the cores, the devices, and each device's cache memory."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         assigned = [self.devices[i % len(self.devices)] for i in range(self.count)]
+        role = self.roles[index]
         options = {
             "--model": self.model,
+            "--role": role,
             "--host": "127.0.0.1",
             "--port": 0,
             "--device": assigned[index],
             "--threads": max(cores // self.count, 1),
         }
-        sharing = assigned.count(assigned[index])
-        options |= (
-            {"--cache-mb": max(self.cache_mb // sharing, 1)} if self.cache_mb else {"--memory-share": 1 / sharing}
-        )
+        if role in ("encode", "prefill"):
+            options["--bootstrap-port"] = 0  # the router learns which one it got
+        if role != "encode":  # which has no KV cache
+            caches = [device for device, other in zip(assigned, self.roles, strict=True) if other != "encode"]
+            sharing = caches.count(assigned[index])
+            options |= (
+                {"--cache-mb": max(self.cache_mb // sharing, 1)} if self.cache_mb else {"--memory-share": 1 / sharing}
+            )
         return [f"{flag}={value}" for flag, value in options.items()]
 
 
 class LocalWorker:
-    def __init__(self, name: str, process: asyncio.subprocess.Process, log_path: Path) -> None:
+    def __init__(self, name: str, role: Role, process: asyncio.subprocess.Process, log_path: Path) -> None:
         self.name = name
+        self.role = role
         self.process = process
         self.log_path = log_path
 
     @classmethod
     async def start(cls, plan: LocalPlan, index: int, log_dir: Path) -> "LocalWorker":
         log_dir.mkdir(exist_ok=True)  # noqa: ASYNC240
-        log_path = log_dir / f"worker-{index + 1}.log"
+        name = plan.name(index)
+        log_path = log_dir / f"{name.replace(' ', '-')}.log"
         with log_path.open("w") as log:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "corral_worker", "--exit-with-stdin", *plan.arguments(index)),
@@ -59,7 +96,7 @@ class LocalWorker:
                 # Ctrl-C must not reach the worker before its streams have finished.
                 start_new_session=True,
             )
-        return cls(f"worker {index + 1}", process, log_path)
+        return cls(name, plan.roles[index], process, log_path)
 
     async def url(self) -> str:
         assert self.process.stdout
@@ -87,5 +124,5 @@ class LocalWorker:
 
 
 def _is_withheld(name: str) -> bool:
-    """A local worker needs none of Corral's secrets, and must not register itself anywhere."""
-    return name.startswith("CORRAL_") and name.endswith(("_KEY", "_URL", "_REGISTER"))
+    """A local worker needs none of Corral's secrets, must not register itself, and cannot share a port."""
+    return name.startswith("CORRAL_") and name.endswith(("_KEY", "_URL", "_REGISTER", "_BOOTSTRAP_PORT"))

@@ -86,7 +86,7 @@ async def _register(fleet: Fleet, worker: LocalWorker) -> Job:
     url = await worker.url()
     click.echo(f"{worker.name}: process {worker.process.pid} at {url}")
     try:
-        accepted = await fleet.run(commands.add, WorkerRequest(url), UP_SOURCE, UP_COMMAND)
+        accepted = await fleet.run(commands.add, WorkerRequest(url, worker_type=worker.role), UP_SOURCE, UP_COMMAND)
     except Conflict as error:
         raise StartupError(f"{worker.name} got a port that is taken in the registry; try again. {error}") from None
     registration = asyncio.create_task(_follow(fleet, accepted.job.id, JobProgress(f"{worker.name}: ")))
