@@ -70,6 +70,10 @@ x-worker-environment: &worker-environment
   HF_HOME: /models
   HF_TOKEN:  # passed on if it is set
 
+x-epd-environment: &epd-environment
+  <<: *worker-environment
+  CORRAL_MODEL: ${CORRAL_VISION_MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
+
 services:
   secrets:
     build: {context: ., target: control-plane}
@@ -163,6 +167,33 @@ services:
         reservations:
           devices:
             - {driver: nvidia, count: 1, capabilities: [gpu]}
+
+  # Prefill fetches from encode, and decode from prefill, at the bootstrap port.
+  encode:
+    <<: *worker
+    profiles: [epd]
+    environment:
+      <<: *epd-environment
+      CORRAL_ADVERTISE_URL: grpc://encode:50051
+      CORRAL_ROLE: encode
+      CORRAL_BOOTSTRAP_PORT: "8998"
+
+  prefill:
+    <<: *worker
+    profiles: [epd]
+    environment:
+      <<: *epd-environment
+      CORRAL_ADVERTISE_URL: grpc://prefill:50051
+      CORRAL_ROLE: prefill
+      CORRAL_BOOTSTRAP_PORT: "8998"
+
+  decode:
+    <<: *worker
+    profiles: [epd]
+    environment:
+      <<: *epd-environment
+      CORRAL_ADVERTISE_URL: grpc://decode:50051
+      CORRAL_ROLE: decode
 
 volumes:
   database:

@@ -126,7 +126,10 @@ class LocalStack:
 
     def _env(self, name):
         given = self.services[name].get("environment", {})
-        return {"PATH": self._path} | {k: self._localize(name, v) for k, v in given.items() if v is not None}
+        env = {k: self._localize(name, v) for k, v in given.items() if v is not None}
+        if "CORRAL_BOOTSTRAP_PORT" in env:
+            env["CORRAL_BOOTSTRAP_PORT"] = "0"  # containers can each have the same one, and processes cannot
+        return {"PATH": self._path} | env
 
     def _folders(self, name):
         """By the path in the container. A service reaches only the volumes that it mounts."""

@@ -13,16 +13,19 @@ import requests
 from tests.deploy.compose_file import DOCKERFILE, SCRIPTS, read_services
 from tests.deploy.local_stack import LocalStack
 from tests.support.corral import HELLO, content, routed_to
+from tests.support.pictures import about
 from tests.support.processes import ROOT, environment
+from tests.support.reference import SMOLVLM
 from tests.support.waiting import wait_for
 
 WORKERS = {"worker-1", "worker-2"}
+TEAM = {"encode", "prefill", "decode"}
 CONTROL_PLANE = {"api", "jobs", "router"}
 
 
 @pytest.fixture(scope="module")
 def services():
-    return read_services("--profile", "gpu")
+    return read_services("--profile", "gpu", "--profile", "epd")
 
 
 def seconds(duration):
@@ -31,11 +34,19 @@ def seconds(duration):
 
 def test_the_gpu_profile_adds_one_worker(services):
     assert read_services().keys() == {"secrets", "postgres", "redis"} | CONTROL_PLANE | WORKERS
-    assert services.keys() - read_services().keys() == {"worker-gpu"}
+    assert read_services("--profile", "gpu").keys() - read_services().keys() == {"worker-gpu"}
     gpu = services["worker-gpu"]
     assert gpu["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     own = {"CORRAL_DEVICE": "cuda", "CORRAL_ADVERTISE_URL": "grpc://worker-gpu:50051"}
     assert gpu["environment"] == services["worker-1"]["environment"] | own
+
+
+def test_the_epd_profile_adds_a_vision_worker_of_each_role(services):
+    assert {name for name, service in services.items() if "epd" in service.get("profiles", ())} == TEAM
+    for name in TEAM:
+        own = {"CORRAL_MODEL": SMOLVLM, "CORRAL_ROLE": name, "CORRAL_ADVERTISE_URL": f"grpc://{name}:50051"}
+        own |= {} if name == "decode" else {"CORRAL_BOOTSTRAP_PORT": "8998"}
+        assert services[name]["environment"] == services["worker-1"]["environment"] | own
 
 
 def test_only_the_api_and_the_router_are_published_and_only_on_loopback(services):
@@ -44,7 +55,7 @@ def test_only_the_api_and_the_router_are_published_and_only_on_loopback(services
 
 
 def test_workers_stop_first_and_nothing_is_killed_within_its_grace(services):
-    for name in (*WORKERS, "worker-gpu"):
+    for name in (*WORKERS, *TEAM, "worker-gpu"):
         worker = services[name]
         assert worker["depends_on"].keys() == CONTROL_PLANE
         assert seconds(worker["stop_grace_period"]) > int(worker["environment"]["CORRAL_SHUTDOWN_GRACE_SECS"])
@@ -135,3 +146,22 @@ def test_the_services_answer_a_chat_and_come_back_after_down(tiny_model, tmp_pat
     (killed,) = get("/routers")["routers"]
     stack.kill_and_replace("router")
     wait_for(lambda: killed["id"] not in [found["id"] for found in get("/routers")["routers"]], "its lease to go")
+
+
+def test_the_epd_services_answer_about_an_image_and_stop_cleanly(tiny_vision_model, tmp_path, cleanup):
+    services = read_services("--profile", "epd", env={"CORRAL_VISION_MODEL": tiny_vision_model, "CORRAL_THREADS": 1})
+    stack = LocalStack({name: services[name] for name in services.keys() - WORKERS}, tmp_path, cleanup)
+    api, router = (f"http://127.0.0.1:{stack.ports[name]}" for name in ("api", "router"))
+    stack.up()
+    headers = {"Authorization": f"Bearer {(stack.volume('secrets') / 'admin_key').read_text().strip()}"}
+
+    def all_have_served():
+        """The model is ready before the router has heard of the encoder, so the first answers may do without."""
+        body = {"model": str(tiny_vision_model), "messages": about("red"), "max_tokens": 4, "temperature": 0}
+        assert content(requests.post(f"{router}/v1/chat/completions", json=body, headers=headers, timeout=60))
+        workers = requests.get(f"{api}/workers", headers=headers, timeout=60).json()["workers"]
+        return {worker["worker_type"] for worker in workers if worker["requests_total"]} == TEAM
+
+    wait_for(lambda: requests.get(f"{router}/readiness", timeout=60).ok, "the router to be ready")
+    wait_for(all_have_served)
+    stack.down()
