@@ -1,7 +1,7 @@
 """The rate at which a parcel moves between two processes, against a plain socket copy in the same run.
 
 Each figure is the median of several rounds, from asking for the bytes to holding them in new memory. The socket is
-connected already, and costs one blocking call on each side. A back end's time includes its rendezvous and receipt.
+connected already, and blocks. A back end's time includes its rendezvous and receipt.
 """
 
 import argparse
@@ -63,6 +63,8 @@ async def measure(pipe: Connection, backends: list[str], sizes: list[int], round
     for size in sizes:
         times: dict[str, list[float]] = {way: [] for way in ports}
         for _ in range(rounds + 1):  # the first warms up; taking turns spreads any noise evenly
+            # Or the first way alone pays for pages that a virtual machine has given back to its host.
+            np.ones(size, np.uint8)
             started = time.perf_counter()
             expected = copy_by_socket(connection, size)
             times["socket"].append(time.perf_counter() - started)
