@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ import psutil
 
 from benchmarks.routing.chats import MODEL
 from tests.support.corral import Corral
-from tests.support.processes import Process, run_corral
+from tests.support.processes import Process
 from tests.support.smg import Smg
 from tests.support.waiting import wait_for
 
@@ -71,13 +70,8 @@ def start_engines(module: str, *arguments: object) -> Iterator[tuple[list[str], 
         process.kill()
 
 
-def load_polling(name: str, secs: int) -> list[object]:
-    return ["--load-monitor-interval", secs] if name != "corral" or _corral_polls_load() else []
-
-
-@cache
-def _corral_polls_load() -> bool:
-    return "--load-monitor-interval" in run_corral("serve", "--help").stdout
+def load_polling(secs: int) -> list[object]:
+    return ["--load-monitor-interval", secs]
 
 
 def _count_ready(server: Any) -> int:

@@ -78,7 +78,7 @@ class Result:
 @contextmanager
 def start_fleet(name: str, setting: Setting, corral_flags: list[str]) -> Iterator[Fleet]:
     program, own_flags = _CONTENDERS[name]
-    flags = [*load_polling(program, 1), *own_flags, *(corral_flags if program == "corral" else ())]
+    flags = [*load_polling(1), *own_flags, *(corral_flags if program == "corral" else ())]
     with ExitStack() as stack:
         urls, engines = stack.enter_context(start_engines("simulated", _ENGINES, _SPEEDUP, setting.slowdown))
         yield Fleet([stack.enter_context(start_router(program, urls, flags)) for _ in range(setting.routers)], engines)

@@ -19,16 +19,16 @@ def test_readiness_explains_itself(corral, http_engine):
     corral.post_worker(http_engine(started=False).url)
     wait_for(lambda: readiness(corral) == "no worker has finished registering")
 
-    corral.add(http_engine(models=["a"]).url, worker_type="prefill")
-    corral.add(http_engine(models=["b"]).url, worker_type="decode")
-    assert "a: it has no regular worker" in readiness(corral)
+    corral.add(http_engine("sglang", ["a"]).url, worker_type="prefill")
+    corral.add(http_engine("sglang", ["b"]).url, worker_type="decode")
+    assert "a: on sglang over http, it has no decode worker" in readiness(corral)
     error(corral.chat("a"), 503)
     assert corral.get("/models/a")["topology"].keys() == {"prefill"}
 
     corral.add(http_engine().url)
     assert corral.get("/readiness") == {"status": "ready", "healthy_workers": 3, "total_workers": 4}
     assert readiness(corral, f"?model={MODEL}") is None
-    assert "no regular worker" in readiness(corral, "?model=b")
+    assert "no prefill worker" in readiness(corral, "?model=b")
     assert "no worker serves" in readiness(corral, "?model=c")
 
 
@@ -43,6 +43,8 @@ def test_policy_and_aliases_are_set_live_and_outlive_the_workers(corral, http_en
         "aliases": ["default"],
         "policy": {"regular": "round_robin"},
         "topology": {"regular": {"ready": 1, "total": 1, "worker_ids": [worker_id]}},
+        "max_image_tiles": None,
+        "parameters": None,
     }
     corral.finish(corral.accept("DELETE", f"/workers/{worker_id}"))
     assert corral.get(path)["reason"] == "it has no workers"

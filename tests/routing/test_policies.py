@@ -1,6 +1,6 @@
 from collections import Counter
 
-from corral.domain.specs import POLICY_NAMES
+from corral.domain.policies import POLICY_NAMES
 from corral.routing.policies import POLICIES
 from tests.support.corral import MODEL, NO_PROBES, routed_to
 

@@ -17,7 +17,7 @@ def workers(model, *arguments, **counts):
         worker = WorkerProcess(model, "--role", role, "--cache-mb", 128, *port, *arguments)
         started.append(worker)
         worker.role = role
-        worker.expect(r"serving \S+ on ")
+        worker.expect(r"serving \S+ as ")
 
     started = []
     try:

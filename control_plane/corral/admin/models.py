@@ -1,13 +1,16 @@
 """/models"""
 
+from collections.abc import Mapping
+
 from litestar import Router, get, put
 from litestar.di import NamedDependency
 from litestar.params import FromPath
 from msgspec import Struct
 
 from corral.admin.inputs import AnyRequest, actor, body_as, takes
+from corral.domain.policies import ModelParameters, PolicyName
 from corral.domain.snapshot import Model, Snapshot
-from corral.domain.specs import ROLES, ModelSettings, PolicyName
+from corral.domain.specs import ROLES, ModelSettings, Role
 from corral.fleet import commands
 from corral.fleet.service import Fleet
 
@@ -26,6 +29,7 @@ class ModelInfo(Struct):
     policy: dict[str, PolicyName]
     topology: dict[str, RoleInfo]
     max_image_tiles: int | None
+    parameters: ModelParameters | None
 
 
 class ModelList(Struct):
@@ -37,7 +41,7 @@ class ModelList(Struct):
 async def list_models(fleet: NamedDependency[Fleet]) -> ModelList:
     """Each model's workers by role, readiness, policies and aliases."""
     snapshot = await fleet.feed.current()
-    found = [_model_view(snapshot, model, fleet.default_policy) for model in snapshot.models.values()]
+    found = [_model_view(snapshot, model, fleet.default_policies) for model in snapshot.models.values()]
     return ModelList(found, len(found))
 
 
@@ -45,7 +49,7 @@ async def list_models(fleet: NamedDependency[Fleet]) -> ModelList:
 async def get_model(fleet: NamedDependency[Fleet], model_id: FromPath[str]) -> ModelInfo:
     """One model, by its id or an alias."""
     snapshot = await fleet.feed.current()
-    return _model_view(snapshot, snapshot.require_model(_name(snapshot, model_id)), fleet.default_policy)
+    return _model_view(snapshot, snapshot.require_model(_name(snapshot, model_id)), fleet.default_policies)
 
 
 @put("/{model_id:path}", operation_id="configure_model", operation_class=takes(ModelSettings))
@@ -54,7 +58,7 @@ async def configure_model(fleet: NamedDependency[Fleet], request: AnyRequest, mo
     settings = await body_as(request, ModelSettings)
     known = await fleet.feed.current()
     model = await fleet.run(commands.configure_model, known, _name(known, model_id), settings, actor(request))
-    return _model_view(fleet.feed.snapshot, model, fleet.default_policy)
+    return _model_view(fleet.feed.snapshot, model, fleet.default_policies)
 
 
 def _name(snapshot: Snapshot, path: str) -> str:
@@ -62,14 +66,14 @@ def _name(snapshot: Snapshot, path: str) -> str:
     return path if snapshot.find_model(path) else path.removeprefix("/")
 
 
-def _model_view(snapshot: Snapshot, model: Model, default_policy: PolicyName) -> ModelInfo:
+def _model_view(snapshot: Snapshot, model: Model, default_policies: Mapping[Role, PolicyName]) -> ModelInfo:
     topology, policy = {}, {}
     for role in ROLES:
         members = [worker.id for worker in model.workers if worker.spec.worker_type == role]
         if members:
             topology[str(role)] = RoleInfo(len(model.ready_workers(role)), len(members), members)
         if members or role == "regular":
-            policy[str(role)] = model.settings.policy_in_force(role, default_policy)
+            policy[str(role)] = model.settings.policy_in_force(role, default_policies)
     reason = model.unready_reason
     return ModelInfo(
         model.id,
@@ -79,6 +83,7 @@ def _model_view(snapshot: Snapshot, model: Model, default_policy: PolicyName) ->
         policy,
         topology,
         model.settings.max_image_tiles,
+        model.settings.parameters,
     )
 
 

@@ -47,7 +47,7 @@ def serve(**settings: Any) -> None:
     from corral.app import serving
 
     with _one_line_errors():
-        serving.serve(Settings(**settings))
+        serving.serve(Settings.from_options(**settings))
 
 
 @main.command(cls=ServerCommand)
@@ -67,7 +67,7 @@ def up(model: str, topology: str, devices: str, cache_mb: int | None, **settings
         raise click.BadParameter(str(error), param_hint="--topology") from None
     plan = LocalPlan(model, roles, tuple(devices.replace(",", " ").split()) or ("auto",), cache_mb)
     with _one_line_errors():
-        up(Settings(**settings), plan)
+        up(Settings.from_options(**settings), plan)
 
 
 @contextmanager

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import click
+from msgspec import inspect
 
 from corral.domain.images import ImageSettings
-from corral.domain.specs import POLICY_NAMES, PolicyName
+from corral.domain.policies import POLICY_NAMES, Parameters, PolicyName
+from corral.domain.specs import Role
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -53,6 +55,8 @@ class ServerCommand(click.Command):
 
 _POSITIVE = _Duration(min=0, min_open=True)
 _COUNT = click.IntRange(min=1)
+_NOT_NEGATIVE = _Duration(min=0)
+_POLICY = click.Choice(POLICY_NAMES, case_sensitive=False)
 _IMAGES = ImageSettings()
 
 
@@ -80,9 +84,11 @@ class Settings:
     api_key: str | None = _setting(None, str, "Key that inference requests must carry.")
     allow_anonymous_inference: bool = _setting(False, bool, "Off loopback, serve inference without a key.")
     secret_key: str | None = _setting(None, str, "Encrypts workers' keys.  [default: made in the data folder]")
-    policy: PolicyName = _setting(
-        "least_load", click.Choice(POLICY_NAMES, case_sensitive=False), "Policy for models that have none."
-    )
+    policy: PolicyName = _setting("cache_and_load", _POLICY, "Policy for models that have none.")
+    encode_policy: PolicyName = _setting("consistent_hashing", _POLICY, "The same for encode workers.")
+    prefill_policy: PolicyName | None = _setting(None, _POLICY, "The same for prefill workers.  [default: --policy]")
+    decode_policy: PolicyName | None = _setting(None, _POLICY, "The same for decode workers.  [default: --policy]")
+    load_monitor_interval: float = _setting(10, _POSITIVE, "Seconds between asking a worker for its load.")
 
     fleet: Path | None = _setting(None, click.Path(path_type=Path), "A fleet file to apply at start, without pruning.")
     worker_urls: tuple[str, ...] = _setting((), _Words("URL..."), "Workers to register.")
@@ -107,7 +113,12 @@ class Settings:
     model_info_interval_secs: float = _setting(60, _POSITIVE, "Time between asking a worker for its models.")
     disable_health_check: bool = _setting(False, bool, "Do not probe workers once they are registered.")
 
-    retry_max_retries: int = _setting(5, click.IntRange(min=0), "Other workers tried before the first byte.")
+    retry_max_retries: int = _setting(5, click.IntRange(min=0), "Other workers that a request may be tried on.")
+    retry_initial_backoff_ms: float = _setting(50, _NOT_NEGATIVE, "Pause before a retry, if a worker refused.")
+    retry_max_backoff_ms: float = _setting(30_000, _NOT_NEGATIVE, "The longest such pause.")
+    retry_backoff_multiplier: float = _setting(1.5, _Duration(1, 100), "How each pause grows.")
+    retry_jitter_factor: float = _setting(0.2, _Duration(0, 1), "The share by which a pause varies.")
+    retry_budget_ratio: float = _setting(0.2, _NOT_NEGATIVE, "Such retries for each request, on average.")
     disable_retries: bool = _setting(False, bool, "Never fail over.")
     cb_failure_threshold: int = _setting(5, _COUNT, "Faults in a row that open a worker's circuit.")
     cb_success_threshold: int = _setting(2, _COUNT, "Successful trials that close it.")
@@ -115,6 +126,8 @@ class Settings:
     disable_circuit_breaker: bool = _setting(False, bool, "Never open a circuit.")
 
     request_timeout_secs: float = _setting(1800, _POSITIVE, "Longest life of an inference request.")
+    stream_idle_timeout_secs: float = _setting(300, _POSITIVE, "Longest silence of a worker that has begun to answer.")
+    max_concurrent_requests: int = _setting(-1, click.IntRange(min=-1), "Requests served at once; -1 is no limit.")
     max_payload_size: int = _setting(64 << 20, _COUNT, "Largest inference request, in bytes.")
     queue_size: int = _setting(100, click.IntRange(min=0), "Requests that may wait at a limit; more get 429.")
     queue_timeout_secs: float = _setting(60, _POSITIVE, "How long one may wait there.")
@@ -134,6 +147,18 @@ class Settings:
         "auto uses shared memory toward workers that share it; shm also toward those that do not say.",
     )
 
+    parameters: Parameters = field(default_factory=Parameters)
+
+    @classmethod
+    def from_options(cls, **options: Any) -> "Settings":
+        given = {name: options.pop(name) for name in Parameters.__struct_fields__}
+        return cls(**options, parameters=Parameters(**given))
+
+    @property
+    def default_policies(self) -> dict[Role, PolicyName]:
+        prefill, decode = self.prefill_policy or self.policy, self.decode_policy or self.policy
+        return {"regular": self.policy, "encode": self.encode_policy, "prefill": prefill, "decode": decode}
+
     @property
     def images(self) -> ImageSettings:
         return ImageSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ImageSettings)})
@@ -149,6 +174,8 @@ class Settings:
             value = getattr(self, name)
             if value is not None and (not value or value != value.strip()):
                 raise click.BadParameter("it is empty, or has a space at one end", param_hint=_flag(name))
+        if self.max_concurrent_requests == 0:
+            raise click.BadParameter("0 would serve nothing; -1 is no limit", param_hint="--max-concurrent-requests")
         if not self.health_check_endpoint.startswith("/"):
             raise click.BadParameter("it must start with /", param_hint=_flag("health_check_endpoint"))
 
@@ -159,12 +186,29 @@ def option(name: str, **attributes: Any) -> Callable[[Command], Command]:
 
 
 def settings_options(command: Command) -> Command:
-    for setting in reversed(fields(Settings)):
+    parameters = inspect.type_info(Parameters)
+    assert isinstance(parameters, inspect.StructType)
+    for parameter in reversed(parameters.fields):
+        command = option(parameter.name, default=parameter.default, **_parameter_option(parameter.type))(command)
+    for setting in reversed([setting for setting in fields(Settings) if setting.metadata]):
         kind, default = setting.metadata["type"], setting.default
         shape = {"is_flag": True} if kind is bool else {"type": kind, "multiple": isinstance(kind, _Words)}
         help = setting.metadata["help"]
         command = option(setting.name, default=default, help=help, show_default=not callable(default), **shape)(command)
     return command
+
+
+def _parameter_option(shape: inspect.Type) -> dict[str, Any]:
+    assert isinstance(shape, inspect.Metadata) and shape.extra_json_schema
+    described, kind = {"help": shape.extra_json_schema["description"]}, shape.type
+    match kind:
+        case inspect.LiteralType():
+            return described | {"type": click.Choice(kind.values, case_sensitive=False)}
+        case inspect.IntType():
+            return described | {"type": click.IntRange(kind.ge, kind.le)}
+        case inspect.FloatType():
+            return described | {"type": _Duration(kind.ge, kind.le)}
+    return described | {"is_flag": True}
 
 
 def _flag(name: str) -> str:

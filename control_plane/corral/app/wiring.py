@@ -41,6 +41,8 @@ from corral.jobs.runner import Runner
 from corral.routing.admission import Admission, QueuePolicy
 from corral.routing.breaker import BreakerPolicy
 from corral.routing.execution import Executor
+from corral.routing.monitor import Monitor
+from corral.routing.retries import RetryPolicy
 from corral.routing.router import Router
 from corral.store import jobs, tokenizers
 from corral.store.backends import open_url
@@ -95,7 +97,7 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         _connect_wake_ups(process, feed, _start_jobs(process, feed) if "jobs" in settings.parts else None)
 
         own_traffic = router.traffic if router else lambda worker_id: Traffic()
-        fleet = Fleet(database, feed, process.id, own_traffic, settings.policy, settings.drain_timeout_secs)
+        fleet = Fleet(database, feed, process.id, own_traffic, settings.default_policies, settings.drain_timeout_secs)
         access = await _access(settings, fleet, address)
         admin = create_admin(fleet, access, http, health_only="api" not in settings.parts)
         ui = (
@@ -114,8 +116,19 @@ def _own_url(address: Address) -> str:
 async def _start_router(process: _Process, address: Address) -> Router:
     settings, database = process.settings, process.database
     connect = partial(catalog.connect, pool=process.http, message_mb=settings.grpc_max_message_mb)
-    router = Router(connect, lambda key: database.read(tokenizers.get, key), settings.policy, _breaker_policy(settings))
+    router = Router(
+        connect,
+        lambda key: database.read(tokenizers.get, key),
+        settings.default_policies,
+        settings.parameters,
+        _breaker_policy(settings),
+    )
     process.stack.push_async_callback(router.close)
+    monitor = Monitor(router, settings.load_monitor_interval, settings.stream_idle_timeout_secs)
+    process.stack.push_async_callback(monitor.close)
+    process.run_in_background(
+        repeat(monitor.follow_routes, _PRUNE_SECS, router.route_news), repeat(monitor.cut_stalled, _SWEEP_SECS)
+    )
     name = f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
     reporter = Reporter(database, router, process.id, name)
     # The lease comes before the first snapshot, so that no drain can be proven behind this router's back.
@@ -127,7 +140,14 @@ async def _start_router(process: _Process, address: Address) -> Router:
 
 def _gateway(process: _Process, router: Router) -> Gateway:
     settings = process.settings
-    retries = 0 if settings.disable_retries else settings.retry_max_retries
+    retries = RetryPolicy(
+        max_retries=0 if settings.disable_retries else settings.retry_max_retries,
+        initial_backoff_ms=settings.retry_initial_backoff_ms,
+        max_backoff_ms=settings.retry_max_backoff_ms,
+        backoff_multiplier=settings.retry_backoff_multiplier,
+        jitter_factor=settings.retry_jitter_factor,
+        budget_ratio=settings.retry_budget_ratio,
+    )
     loader = ImageLoader(settings.images)
     process.stack.push_async_callback(loader.close)
     if settings.multimodal_tensor_transport != "inline":
@@ -135,8 +155,13 @@ def _gateway(process: _Process, router: Router) -> Gateway:
     queue = QueuePolicy(settings.queue_size, settings.queue_timeout_secs)
     admission = Admission(settings.max_image_requests, queue, "requests with images")
     desk = ImageDesk(loader, admission, settings.multimodal_tensor_transport)
+    limit = settings.max_concurrent_requests
     return Gateway(
-        Executor(router, retries, settings.request_timeout_secs), desk, settings.max_payload_size, process.http.via
+        Executor(router, retries, settings.request_timeout_secs),
+        Admission(limit, queue, "requests") if limit > 0 else None,
+        desk,
+        settings.max_payload_size,
+        process.http.via,
     )
 
 
@@ -148,7 +173,7 @@ def _start_jobs(process: _Process, feed: SnapshotFeed) -> Dispatcher:
         startup_check_interval_secs=settings.worker_startup_check_interval,
         probe_timeout_secs=settings.health_check_timeout_secs,
         drain_timeout_secs=settings.drain_timeout_secs,
-        default_policy=settings.policy,
+        default_policies=settings.default_policies,
     )
     runner = Runner(database, WORKFLOWS.values(), services, process.id)
     dispatcher = LocalDispatcher(settings.job_queue_concurrency)

@@ -25,6 +25,8 @@ class Input(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     unsupported: ClassVar[frozenset[str]] = frozenset()
     #: Other accepted spellings of a field, each in any letter case.
     synonyms: ClassVar[dict[str, str]] = {}
+    #: Whether an unknown field is answered with all the valid ones, and not the nearest.
+    lists_fields: ClassVar[bool] = False
 
 
 def decode(body: bytes, into: type[T]) -> T:
@@ -108,7 +110,8 @@ def _checked_fields(document: dict[str, Any], shape: inspect.StructType, path: s
             message = f"Corral does not act on the field {place!r}; leave it out"
             raise InvalidRequest(message, code="unsupported_field", param=place)
         if name not in fields:
-            message = f"Unknown field {place!r}. {suggestion(name, fields)}"
+            advice = f"Valid ones: {', '.join(fields)}." if shape.cls.lists_fields else suggestion(name, fields)
+            message = f"Unknown field {place!r}. {advice}"
             raise InvalidRequest(message, code="unknown_field", param=place)
         if name in checked:
             raise InvalidRequest(f"The field {name!r} is given under two names", param=place)

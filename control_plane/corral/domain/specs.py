@@ -1,6 +1,7 @@
 """What operators ask for: workers, changes to them, drains and model settings."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, get_args
 
 import msgspec
@@ -8,16 +9,15 @@ from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
 
 from corral.domain.address import ConnectionMode, parse_address
-from corral.domain.decoding import Input, convert, suggestion
+from corral.domain.decoding import Input, convert
 from corral.domain.errors import InvalidRequest
+from corral.domain.policies import POLICY_NAMES, ModelParameters, PolicyName
 
 Role = Literal["regular", "encode", "prefill", "decode"]
-PolicyName = Literal["round_robin", "least_load", "consistent_hashing"]
 Runtime = Literal["unspecified", "vllm", "sglang", "llamacpp", "tokenspeed", "trtllm", "mlx", "generic", "external"]
 ToolParserName = Literal["qwen", "llama", "mistral", "deepseek", "kimik2", "pythonic", "json", "harmony", "none"]
 ReasoningParserName = Literal["qwen3", "deepseek_r1", "kimi", "mistral", "harmony", "none"]
 ROLES: tuple[Role, ...] = get_args(Role)
-POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
 POLICY_LABEL = "policy"
 DEFAULT_POOL = "default"
 NIXL, MOONCAKE = "NixlConnector", "MooncakeConnector"
@@ -30,7 +30,7 @@ ApiKey = Annotated[str, Meta(max_length=4096, description="Sent to the engine as
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Count = Annotated[int, Meta(ge=1, le=1000)]
 Priority = Annotated[int, Meta(ge=0, le=1_000_000, description="Higher tiers get all the traffic they can.")]
-Cost = Annotated[float, Meta(gt=0, le=1_000_000, description="Multiplies the load that least_load sees.")]
+Cost = Annotated[float, Meta(gt=0, le=1_000_000, description="Divides its share of the traffic.")]
 
 
 def check_api_key(key: object, name: str = "api_key") -> None:
@@ -100,7 +100,7 @@ class WorkerSpec(WorkerFields, frozen=True):
             raise InvalidRequest("models lists an id twice", param="models")
         labels = {name: text.strip().lower() if name == POLICY_LABEL else text for name, text in self.labels.items()}
         if (policy := labels.get(POLICY_LABEL)) is not None and policy not in POLICY_NAMES:
-            message = f"The label 'policy' names an unknown policy {policy!r}. {suggestion(policy, POLICY_NAMES)}"
+            message = f"The label 'policy' is {policy!r}, which is not one of {', '.join(POLICY_NAMES)}"
             raise InvalidRequest(message, param="labels.policy")
         return replace(self, url=address.url, labels=labels)
 
@@ -202,8 +202,10 @@ class ModelSettings(Input, frozen=True):
         None
     )
 
-    def policy_in_force(self, role: Role, default: PolicyName) -> PolicyName:
-        return self.policy_for(role) or ("consistent_hashing" if role == "encode" else default)
+    parameters: ModelParameters | None = None
+
+    def policy_in_force(self, role: Role, defaults: Mapping[Role, PolicyName]) -> PolicyName:
+        return self.policy_for(role) or defaults[role]
 
     def policy_for(self, role: Role) -> PolicyName | None:
         if isinstance(self.policy, RolePolicies):
@@ -218,5 +220,6 @@ class ModelSettings(Input, frozen=True):
         else:
             policy = self.policy
         aliases = f"the aliases {', '.join(self.aliases)}" if self.aliases else "no aliases"
-        tiles = f", max_image_tiles {self.max_image_tiles}" if self.max_image_tiles else ""
-        return f"{f'the policy {policy}' if policy else 'the default policy'}{tiles}, and {aliases}"
+        extra = f", max_image_tiles {self.max_image_tiles}" if self.max_image_tiles else ""
+        extra += f", the parameters {msgspec.json.encode(self.parameters).decode()}" if self.parameters else ""
+        return f"{f'the policy {policy}' if policy else 'the default policy'}{extra}, and {aliases}"

@@ -129,6 +129,7 @@ class Worker:
     facts: Facts | None
     #: Why the prober holds it to be down.
     health_error: str | None
+    flushed_at: float | None = None
 
     @property
     def status(self) -> Status:

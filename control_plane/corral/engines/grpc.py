@@ -14,6 +14,7 @@ from smg_grpc_proto.generated import common_pb2
 
 from corral.domain.workers import Endpoint, EngineModel, Handoff, PixelIntake
 from corral.engines.base import (
+    BadAnswer,
     Engine,
     EngineError,
     EngineInfo,
@@ -25,6 +26,7 @@ from corral.engines.base import (
     Vitals,
     positive_int,
 )
+from corral.engines.cache_events import CacheEvent, read_events
 from corral.engines.channels import DEFAULT_MESSAGE_MB, HTTP_STATUSES, explain_unreachable, open_channel
 from corral.engines.generation import Feature, Finish, Generation, Logprob, PixelForm, Sampling, Tokens
 from corral.engines.media import Packer
@@ -160,6 +162,26 @@ class GrpcEngine(Engine):
         if hashlib.sha256(archive).hexdigest() != checksum.lower():
             raise EngineError("the tokenizer archive does not match its checksum")
         return bytes(archive)
+
+    async def cache_events(self) -> AsyncGenerator[tuple[int, list[CacheEvent]]]:
+        """Batches of events, each with its rank. A gap ends it with an error, since nothing replays the lost ones."""
+        if not hasattr(self._stub, "SubscribeKvEvents"):
+            raise Unsupported(f"{self.title} sends no KV events")
+        call = self._stub.SubscribeKvEvents(common_pb2.SubscribeKvEventsRequest(), metadata=self._metadata)
+        numbers: dict[int, int] = {}
+        try:
+            with self._rpc_errors():
+                async for batch in call:
+                    if batch.load.load_only:
+                        continue
+                    if numbers.get(batch.dp_rank, batch.sequence_number - 1) != batch.sequence_number - 1:
+                        raise BadAnswer("its KV events have a gap")
+                    numbers[batch.dp_rank] = batch.sequence_number
+                    yield batch.dp_rank, list(read_events(batch))
+        except EngineError as error:
+            raise Unsupported(f"{self.title} sends no KV events") if error.status == _UNIMPLEMENTED else error from None
+        finally:
+            call.cancel()
 
     def check_able(self, sampling: Sampling) -> None:
         asked: dict[Feature, tuple[str, str] | None] = {

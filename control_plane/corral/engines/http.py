@@ -1,13 +1,10 @@
 """Any OpenAI-compatible server over HTTP."""
 
-import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, TypeVar
+from urllib.parse import quote
 
-import aiohttp
 import msgspec
 from msgspec import Struct
 
@@ -23,12 +20,13 @@ from corral.engines.base import (
     Vitals,
     positive_int,
 )
+from corral.engines.http_client import Connections, Response
 
 T = TypeVar("T")
 
 MAX_ANSWER_BYTES = 256 << 20
 _MAX_PROBE_BYTES = 4 << 20
-_CONNECT_TIMEOUT_SECS = 5
+_SAFE_IN_PATH = "/%:@!$&'()*+,;="
 _ABSENT = (404, 405)
 
 
@@ -62,21 +60,10 @@ class HttpPool:
         self.health_path = health_path
         #: Marks all that this process sends, so that it knows a request of its own when one comes back.
         self.via = f"1.1 corral-{secrets.token_hex(8)}"
-        # Shorter than the 5 s after which uvicorn, and so most engines, close an idle connection.
-        self.kept = self._session(aiohttp.TCPConnector(limit=0, keepalive_timeout=4))
-        self.fresh = self._session(aiohttp.TCPConnector(limit=0, force_close=True))
+        self.connections = Connections()
 
     async def close(self) -> None:
-        await self.kept.close()
-        await self.fresh.close()
-
-    def _session(self, connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
-        return aiohttp.ClientSession(
-            connector=connector,
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_SECS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            headers={"accept-encoding": "identity", "via": self.via},
-        )
+        self.connections.close()
 
 
 class HttpEngine(Engine):
@@ -94,8 +81,11 @@ class HttpEngine(Engine):
     def __init__(self, endpoint: Endpoint, pool: HttpPool) -> None:
         super().__init__(endpoint)
         self._pool = pool
-        self._base_url = endpoint.address.url
-        self._auth = {"authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
+        address = endpoint.address
+        host = address.url.partition("://")[2].partition("/")[0]
+        key = f"authorization: Bearer {endpoint.api_key}\r\n" if endpoint.api_key else ""
+        self._prefix = quote(address.path, safe=_SAFE_IN_PATH)
+        self._own_headers = f"host: {host}\r\naccept-encoding: identity\r\n{key}"
 
     async def version(self) -> str | None:
         """Asked on a route that only this engine has, so an answer also identifies it."""
@@ -180,18 +170,13 @@ class HttpEngine(Engine):
         except (EngineError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return {}
 
-    async def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> aiohttp.ClientResponse:
-        """The caller reads the response under `transport_errors`, and must close it."""
-        via = ", ".join(filter(None, [headers.get("via"), self._pool.via]))
-        with self.transport_errors():
-            return await self._send("POST", path, body, {**headers, **self._auth, "via": via})
-
-    @contextmanager
-    def transport_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except aiohttp.ClientError as error:
-            raise TransportError(self.quote(_explain(error))) from None
+    async def send(self, method: str, target: str, body: bytes, headers: dict[str, str]) -> Response:
+        """Adds itself to `headers`. The caller must release the response."""
+        headers["via"] = f"{headers['via']}, {self._pool.via}" if "via" in headers else self._pool.via
+        lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+        length = f"content-length: {len(body)}\r\n" if method == "POST" else ""
+        head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{lines}{self._own_headers}{length}\r\n"
+        return await self._pool.connections.request(self.endpoint.address, head.encode(), body)
 
     def _require_token_routes(self) -> TokenRoutes:
         if self.token_routes is None:
@@ -213,61 +198,25 @@ class HttpEngine(Engine):
 
     async def _ask(self, method: str, path: str, request: dict[str, Any] | None) -> bytes | None:
         """None if there is no such route."""
-        sent = None if request is None else msgspec.json.encode(request)
-        headers = self._auth | ({"content-type": "application/json"} if sent else {})
-        with self.transport_errors():
-            async with await self._send(method, path, sent, headers) as response:
-                body = await read_body(response, MAX_ANSWER_BYTES if sent else _MAX_PROBE_BYTES)
-        if response.status in _ABSENT:
-            return None
-        if response.status >= 300:
-            said = self.quote(response.headers.get("location") or body.decode(errors="replace"))
-            message = f"{method} {path} answered {response.status}" + (f": {said}" if said else "")
-            raise EngineError(message, status=response.status)
-        return body
-
-    async def _send(
-        self, method: str, path: str, body: bytes | None, headers: Mapping[str, str]
-    ) -> aiohttp.ClientResponse:
-        url = self._base_url + path
+        sent = b"" if request is None else msgspec.json.encode(request)
+        headers = {"content-type": "application/json"} if sent else {}
+        response = await self.send(method, quote(path, safe=_SAFE_IN_PATH + "?"), sent, headers)
+        status, location = response.status, response.header(b"location")
         try:
-            return await self._pool.kept.request(method, url, data=body, headers=headers, allow_redirects=False)
-        except aiohttp.ClientConnectorError:
-            raise
-        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
-            # The engine may have closed the idle connection just as it was picked.
-            return await self._pool.fresh.request(method, url, data=body, headers=headers, allow_redirects=False)
-
-
-async def read_body(response: aiohttp.ClientResponse, limit: int) -> bytes:
-    body = bytearray()
-    async for chunk in response.content.iter_any():
-        body += chunk
-        if len(body) > limit:
-            raise BadAnswer(f"its answer to {response.url.path} is larger than {limit} bytes")
-    return bytes(body)
+            body = await response.read(MAX_ANSWER_BYTES if sent else _MAX_PROBE_BYTES)
+        except BadAnswer as error:
+            raise BadAnswer(error.message.replace("its answer", f"its answer to {path}")) from None
+        finally:
+            response.release()
+        if status in _ABSENT:
+            return None
+        if status >= 300:
+            said = self.quote((location or body).decode(errors="replace"))
+            raise EngineError(f"{method} {path} answered {status}" + (f": {said}" if said else ""), status=status)
+        return body
 
 
 def _gauge(metrics: bytes, name: str) -> list[float]:
     """Its value under each set of labels, such as one for each rank."""
     line = rb"^%b(?:\{.*\})? +(\d{1,12}(?:\.\d*)?(?:e-\d+)?)(?:\s|$)" % name.encode()
     return [float(value) for value in re.findall(line, metrics, re.MULTILINE)]
-
-
-def _explain(error: aiohttp.ClientError) -> str:
-    match error:
-        case aiohttp.ClientConnectorCertificateError():
-            return f"its TLS certificate was refused: {error.certificate_error}"
-        case aiohttp.ClientSSLError():
-            return f"the TLS handshake failed: {error.os_error}"
-        case aiohttp.ClientConnectorDNSError():
-            return f"the host name {error.host} does not resolve"
-        case aiohttp.ClientConnectorError():
-            return f"cannot connect: {os.strerror(error.errno).lower() if error.errno else error.os_error}"
-        case aiohttp.ServerTimeoutError():
-            return f"cannot connect within {_CONNECT_TIMEOUT_SECS} s"
-        case aiohttp.ClientResponseError():
-            return "it does not answer in HTTP/1.1; is the URL's scheme right?"
-        case aiohttp.ClientPayloadError():
-            return "the connection broke in the middle of its answer"
-    return "it closed the connection without answering"

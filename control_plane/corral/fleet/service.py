@@ -1,14 +1,15 @@
 """The fleet as the API sees it: commands and reads, in step with this process's router."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Concatenate, ParamSpec, TypeVar
 
 from corral.domain.jobs import Event, Job
+from corral.domain.policies import PolicyName
 from corral.domain.snapshot import Snapshot
-from corral.domain.specs import PolicyName
+from corral.domain.specs import Role
 from corral.domain.workers import Traffic
 from corral.fleet import applying
 from corral.fleet.feed import SnapshotFeed
@@ -32,7 +33,7 @@ class Fleet:
     feed: SnapshotFeed
     router_id: str
     own_traffic: Callable[[str], Traffic]
-    default_policy: PolicyName
+    default_policies: Mapping[Role, PolicyName]
     drain_timeout_secs: float
     is_stopping: bool = False
     _followers: set[asyncio.Event] = field(default_factory=set)

@@ -7,14 +7,16 @@ from typing import Any
 from corral.domain.access import Caller
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFound, Unavailable
 from corral.engines.base import EngineError, TransportError
-from corral.gateway.attempt import Attempt
-from corral.gateway.endpoints import ENDPOINTS, PASS_THROUGH, may_pass_through
+from corral.gateway.endpoints import BEGINNINGS, ENDPOINTS, PASS_THROUGH, may_pass_through
 from corral.gateway.exchange import Exchange
 from corral.gateway.generating.images import may_have_images
 from corral.gateway.image_desk import ImageDesk, RequestImages
+from corral.gateway.inference import Attempt, Inference
 from corral.gateway.posting import WorkerResponse
 from corral.gateway.request import InferenceRequest
+from corral.routing.admission import Admission
 from corral.routing.execution import Executor
+from corral.routing.prefixes import PromptBytes
 from corral.routing.request import RouteRequest
 
 log = logging.getLogger(__name__)
@@ -24,8 +26,11 @@ _MODEL_IS_OPTIONAL = ("/generate", "/v1/tokenize", "/v1/detokenize")
 
 
 class Gateway:
-    def __init__(self, executor: Executor, image_desk: ImageDesk, max_body_bytes: int, own_via: str) -> None:
+    def __init__(
+        self, executor: Executor, admission: Admission | None, image_desk: ImageDesk, max_body_bytes: int, own_via: str
+    ) -> None:
         self._own_via = own_via
+        self._admission = admission
         self._image_desk = image_desk
         self._executor = executor
         self._router = executor.router
@@ -89,18 +94,31 @@ class Gateway:
         with self._router.meter.request() as tally:
             path, body = exchange.path, await exchange.read_body(self._max_body_bytes)
             parse = InferenceRequest.parse if path in ENDPOINTS else InferenceRequest.parse_any
-            request, endpoint = parse(path, exchange.query, exchange.headers, body), ENDPOINTS.get(path, PASS_THROUGH)
-            wanted = RouteRequest(self._model_of(request, allowed), exchange.headers, allowed, may_have_images(body))
-            images = RequestImages(self._image_desk)
-            try:
-                async with exchange.interruptible():
-                    await self._executor.execute(
-                        wanted,
-                        lambda plan: endpoint(Attempt(request, exchange, plan, tally, images)),
-                        lambda: exchange.begun,
-                    )
-            finally:
-                images.leave()
+            request = parse(path, exchange.query, exchange.headers, body)
+            inference = Inference(request, exchange, tally, RequestImages(self._image_desk))
+            async with exchange.interruptible():
+                if self._admission:
+                    await self._admission.enter()
+                try:
+                    await self._serve(inference, allowed)
+                finally:
+                    inference.images.leave()
+                    if self._admission:
+                        self._admission.leave()
+
+    async def _serve(self, inference: Inference, allowed: Sequence[str]) -> None:
+        request = inference.request
+        wanted = RouteRequest(self._model_of(request, allowed), request.headers, allowed, streams=request.streams)
+        reading = self._router.find_route(wanted).common_reading
+        if reading and reading.tokenizer and (begin := BEGINNINGS.get(request.path)):
+            inference.answer = await begin(inference, reading)
+            wanted.prompt = inference.answer.prompt_bytes()
+            wanted.may_have_images = bool(inference.answer.task.prompts[0].images)
+        else:
+            wanted.may_have_images = may_have_images(request.body)
+            wanted.prompt = PromptBytes(request.prompt_text(has_images=wanted.may_have_images))
+        endpoint = ENDPOINTS.get(request.path, PASS_THROUGH)
+        await self._executor.execute(wanted, lambda plan: endpoint(Attempt(inference, plan)), inference.can_go_on)
 
     def _model_of(self, request: InferenceRequest, allowed: Sequence[str]) -> str:
         if request.model is not None:

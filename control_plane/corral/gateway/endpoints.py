@@ -9,10 +9,11 @@ from corral.engines.grpc import GrpcEngine
 from corral.engines.http import HttpEngine
 from corral.gateway import tokenizing
 from corral.gateway.anthropic import endpoints as anthropic
-from corral.gateway.attempt import Attempt
 from corral.gateway.generating import chat, completions, native
+from corral.gateway.generating.answer import Begin, begin
 from corral.gateway.generating.embeddings import embed
 from corral.gateway.generating.running import generate
+from corral.gateway.inference import Attempt
 from corral.gateway.relay import relay
 from corral.gateway.request import GENERATING
 
@@ -24,13 +25,19 @@ _PLAIN_PATH = re.compile(r"/v1(?:/[\w-]+)+", re.ASCII)
 _MANAGEMENT = re.compile(r"lora|/models\b|/tokenizers\b")
 
 
-def _relayed_or(over_grpc: Callable[[Attempt, GrpcEngine], Awaitable[None]]) -> Endpoint:
+def _by_protocol(
+    over_grpc: Callable[[Attempt, GrpcEngine], Awaitable[None]],
+    over_http: Callable[[Attempt, HttpEngine], Awaitable[None]] = relay,
+) -> Endpoint:
     def serve(attempt: Attempt) -> Awaitable[None]:
-        engine = attempt.reservation.engine
+        engine = attempt.plan.answering.engine
         if isinstance(engine, GrpcEngine):
             return over_grpc(attempt, engine)
         assert isinstance(engine, HttpEngine)
-        return relay(attempt, engine)
+        if attempt.inference.reply.begun:
+            raise Unsupported("An HTTP worker cannot go on with another's answer")
+        attempt.inference.answer = None
+        return over_http(attempt, engine)
 
     return serve
 
@@ -54,14 +61,19 @@ def may_pass_through(path: str) -> bool:
     return bool(_PLAIN_PATH.fullmatch(path)) and not _MANAGEMENT.search(path)
 
 
-PASS_THROUGH = _unsplit(_relayed_or(_refuse))
+#: The routes that generate, and how each reads its request for gRPC workers.
+BEGINNINGS: dict[str, Begin] = {
+    "/v1/chat/completions": partial(begin, prepare=chat.prepare),
+    "/v1/completions": partial(begin, prepare=completions.prepare),
+    "/v1/messages": anthropic.begin_message,
+    "/generate": partial(begin, prepare=native.prepare),
+}
+PASS_THROUGH = _unsplit(_by_protocol(_refuse))
 ENDPOINTS: dict[str, Endpoint] = {
-    "/v1/chat/completions": _relayed_or(partial(generate, prepare=chat.prepare)),
-    "/v1/completions": _relayed_or(partial(generate, prepare=completions.prepare)),
-    "/v1/embeddings": _unsplit(_relayed_or(embed)),
-    "/v1/messages": anthropic.create_message,
+    **{path: _by_protocol(partial(generate, begin=beginning)) for path, beginning in BEGINNINGS.items()},
+    "/v1/messages": _by_protocol(partial(generate, begin=anthropic.begin_message), anthropic.relay_message),
     "/v1/messages/count_tokens": anthropic.count_tokens,
+    "/v1/embeddings": _unsplit(_by_protocol(embed)),
     "/v1/tokenize": tokenizing.tokenize,
     "/v1/detokenize": tokenizing.detokenize,
-    "/generate": _relayed_or(partial(generate, prepare=native.prepare)),
 }

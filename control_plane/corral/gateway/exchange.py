@@ -36,7 +36,7 @@ class Reply(Protocol):
 
     async def respond(self, status: int, body: bytes, headers: Headers) -> None: ...
 
-    async def begin(self, status: int, headers: Headers) -> None: ...
+    def begin(self, status: int, headers: Headers) -> None: ...
 
     async def write(self, data: bytes) -> None: ...
 
@@ -53,6 +53,8 @@ class Exchange:
         self.begun = False
         self._receive = receive
         self._send = send
+        self._head: dict[str, Any] | None = None
+        self._unsent = b""
         self._scope: asyncio.Timeout | None = None
         self._interruption: Exception | None = None
 
@@ -95,20 +97,29 @@ class Exchange:
             self._interruption = reason
             self._scope.reschedule(0)
 
-    async def begin(self, status: int, headers: Headers) -> None:
+    def begin(self, status: int, headers: Headers) -> None:
+        """The head goes out with the first write."""
         self.begun = True
-        await self._send({"type": "http.response.start", "status": status, "headers": list(headers)})
+        self._head = {"type": "http.response.start", "status": status, "headers": headers}
 
-    async def write(self, data: bytes) -> None:
-        """Waits while the client is not reading."""
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+    async def write(self, data: bytes, more: bool = True) -> None:
+        """Waits while the client is not reading. If that is cancelled, the data goes with the next write."""
+        if self._unsent:
+            data, self._unsent = self._unsent + data, b""
+        try:
+            if self._head:
+                await self._send_head()
+            await self._send({"type": "http.response.body", "body": data, "more_body": more})
+        except asyncio.CancelledError:
+            self._unsent += data
+            raise
 
     async def end(self, data: bytes = b"") -> None:
-        await self._send({"type": "http.response.body", "body": data})
+        await self.write(data, more=False)
 
     async def respond(self, status: int, body: bytes, headers: Headers) -> None:
-        await self.begin(status, [*headers, (b"content-length", b"%d" % len(body))])
-        await self.end(body)
+        self.begin(status, [*headers, (b"content-length", b"%d" % len(body))])
+        await self.write(body, more=False)
 
     async def respond_json(self, status: int, document: Any, headers: Headers = ()) -> None:
         await self.respond(status, msgspec.json.encode(document), [JSON_HEADER, *headers])
@@ -125,3 +136,11 @@ class Exchange:
         if error.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         await self.respond_json(error.status, body, headers)
+
+    async def _send_head(self) -> None:
+        head, self._head = self._head, None
+        try:
+            await self._send(head)
+        except asyncio.CancelledError:
+            self._head = head
+            raise

@@ -1,21 +1,20 @@
 """Sending a client's request to one HTTP worker."""
 
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+import math
+from collections.abc import Mapping
 from typing import Any
 
-import aiohttp
-
 from corral.engines.base import EngineError, KeyRefused
-from corral.engines.http import MAX_ANSWER_BYTES, HttpEngine, read_body
-from corral.gateway.attempt import Attempt
+from corral.engines.http import MAX_ANSWER_BYTES, HttpEngine
+from corral.engines.http_client import Response
 from corral.gateway.exchange import Headers
+from corral.gateway.framing import cached_tokens
+from corral.gateway.inference import Attempt
 from corral.gateway.request import GENERATING
 from corral.routing.target import Reservation
 
 _PER_HOP = {
     "connection",
-    "content-encoding",
     "content-length",
     "keep-alive",
     "proxy-authenticate",
@@ -26,7 +25,7 @@ _PER_HOP = {
     "upgrade",
 }
 _CLIENT_SECRETS = {"api-key", "authorization", "cookie", "x-api-key"}
-_NOT_SENT = _PER_HOP | _CLIENT_SECRETS | {"accept-encoding", "expect", "host", "origin"}
+_NOT_SENT = _PER_HOP | _CLIENT_SECRETS | {"accept-encoding", "content-encoding", "expect", "host", "origin"}
 _NOT_RETURNED = {name.encode() for name in _PER_HOP | {"date", "server", "set-cookie", "x-smg-routed-worker-id"}}
 
 
@@ -39,8 +38,8 @@ class WorkerResponse(EngineError):
         self.headers = headers
 
 
-@asynccontextmanager
-async def posted(attempt: Attempt, leg: Reservation, added: Mapping[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
+async def post(attempt: Attempt, leg: Reservation, added: Mapping[str, Any]) -> Response:
+    """The caller must release the response."""
     request, engine = attempt.request, _engine(leg)
     if engine.rank_field and leg.rank.index is not None and request.path in GENERATING and not request.names_rank:
         added = {engine.rank_field: leg.rank.index, **added}
@@ -50,30 +49,42 @@ async def posted(attempt: Attempt, leg: Reservation, added: Mapping[str, Any]) -
         # The body is known to be JSON, whatever a plain `curl -d` called it.
         headers["content-type"] = "application/json"
     leg.mark_sent()
-    response = await engine.post(request.path + (f"?{request.query}" if request.query else ""), body, headers)
+    return await engine.send(
+        "POST", f"{request.path}?{request.query}" if request.query else request.path, body, headers
+    )
+
+
+async def ask(attempt: Attempt, leg: Reservation, added: Mapping[str, Any]) -> bytes:
+    response = await post(attempt, leg, added)
     try:
-        yield response
+        return await read_whole(attempt, leg, response)
     finally:
-        # Unless the response was read to its end, this closes the connection, and the engine stops its work.
         response.release()
 
 
-async def read_whole(attempt: Attempt, leg: Reservation, response: aiohttp.ClientResponse) -> bytes:
-    engine = _engine(leg)
-    with engine.transport_errors():
-        content = await read_body(response, MAX_ANSWER_BYTES)
+async def read_whole(attempt: Attempt, leg: Reservation, response: Response) -> bytes:
+    content = await response.read(MAX_ANSWER_BYTES)
     if response.status == 401:
         raise KeyRefused
     if response.status >= 400:
-        said = engine.quote(content[:2000].decode(errors="replace"))
+        said = leg.engine.quote(content[:2000].decode(errors="replace"))
         raise WorkerResponse(response.status, said, content, returned_headers(attempt, response))
     leg.mark_answered()
+    leg.waiting_since = math.inf
+    if leg.expected:
+        note_cached(leg, content)
     return content
 
 
-def returned_headers(attempt: Attempt, response: aiohttp.ClientResponse) -> Headers:
-    kept = [(name.lower(), value) for name, value in response.raw_headers if name.lower() not in _NOT_RETURNED]
-    return [*kept, attempt.routed_header]
+def note_cached(leg: Reservation, answered: bytes) -> None:
+    if (tokens := cached_tokens(answered)) is not None:
+        leg.note_cached(tokens)
+
+
+def returned_headers(attempt: Attempt, response: Response) -> Headers:
+    kept = [header for header in response.headers if header[0] not in _NOT_RETURNED]
+    kept.append(attempt.routed_header)
+    return kept
 
 
 def _engine(leg: Reservation) -> HttpEngine:

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +13,9 @@ from msgspec import UNSET
 from corral.domain.errors import InvalidRequest
 from corral.engines.base import BadAnswer, EngineError
 from corral.engines.handoff import TransferParameters, room_fields
-from corral.gateway.attempt import Attempt
-from corral.gateway.posting import posted, read_whole
+from corral.gateway.framing import CACHED_COUNT, cached_tokens
+from corral.gateway.inference import Attempt
+from corral.gateway.posting import ask
 from corral.gateway.request import decode_body
 from corral.routing.legs import open_room
 from corral.routing.target import Reservation
@@ -22,8 +23,7 @@ from corral.routing.target import Reservation
 _MOST_ROOMS = 4096
 # Prefill ends as it hands over, so its answer is at most a moment behind decode's.
 _LAG_SECS = 1.0
-# Quotes inside JSON strings are escaped, so generated text cannot match these.
-_CACHED = re.compile(rb'("cached_tokens"\s*:\s*)(\d+)')
+# Quotes inside JSON strings are escaped, so generated text cannot match.
 _NO_DETAILS = re.compile(rb'"prompt_tokens_details"\s*:\s*null')
 _ERROR_EVENT = re.compile(rb'^data: ?(\{\s*"error".*)', re.MULTILINE)
 # vLLM's prefill must stop at one token, by length, and answer in one piece.
@@ -51,20 +51,13 @@ class Prefilled:
         if self.answer is None or not (b'"cached_tokens"' in answered or b'"prompt_tokens_details"' in answered):
             return answered
         await asyncio.wait([self.answer], timeout=_LAG_SECS)
-        counts = _CACHED.findall(self.answer.result()) if self.answer.done() else []
-        count = counts[-1][1] if counts else b"0"
-        if count != b"0":
+        count = (cached_tokens(self.answer.result()) if self.answer.done() else None) or 0
+        if count:
             answered = _NO_DETAILS.sub(b'"prompt_tokens_details":{"cached_tokens":0}', answered)
-        return _CACHED.sub(lambda found: found[1] + count, answered)
+        return CACHED_COUNT.sub(lambda found: b"%b%d" % (found[1], count), answered)
 
 
-_UNSPLIT = nullcontext(Prefilled())
-
-
-def prefilled(attempt: Attempt) -> AbstractAsyncContextManager[Prefilled]:
-    leg = attempt.plan.prefill
-    if leg is None:
-        return _UNSPLIT
+def prefilled(attempt: Attempt, leg: Reservation) -> AbstractAsyncContextManager[Prefilled]:
     handoff = leg.target.worker.handoff
     return _through_rooms(attempt, leg) if handoff and handoff.style == "rooms" else _with_parameters(attempt, leg)
 
@@ -108,8 +101,7 @@ async def _with_parameters(attempt: Attempt, leg: Reservation) -> AsyncIterator[
 
 async def _ask(attempt: Attempt, leg: Reservation, added: dict[str, Any]) -> bytes:
     with attempt.plan.blaming(leg):
-        async with posted(attempt, leg, added) as response:
-            answer = await read_whole(attempt, leg, response)
+        answer = await ask(attempt, leg, added)
         if failed := _ERROR_EVENT.search(answer):
             raise EngineError(f"The prefill worker failed: {leg.engine.quote(failed[1].decode(errors='replace'))}")
     return answer

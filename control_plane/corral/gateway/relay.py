@@ -1,56 +1,76 @@
 """Pass-through to an HTTP worker: it gets the client's bytes, and the client gets its bytes."""
 
-import aiohttp
+import math
+import time
 
 from corral.engines.base import TransportError
 from corral.engines.http import HttpEngine
-from corral.gateway.attempt import Attempt
+from corral.engines.http_client import Response
 from corral.gateway.framing import EventFramer, reported_tokens
-from corral.gateway.posting import posted, read_whole, returned_headers
+from corral.gateway.inference import Attempt
+from corral.gateway.posting import ask, note_cached, post, read_whole, returned_headers
 from corral.gateway.prefilling import Prefilled, prefilled
 from corral.gateway.request import GENERATING
 
 
 async def relay(attempt: Attempt, engine: HttpEngine) -> None:
-    async with prefilled(attempt) as prefill, posted(attempt, attempt.reservation, prefill.fields) as response:
-        if response.status == 200 and response.content_type == "text/event-stream":
-            await _relay_stream(attempt, engine, response, prefill)
-            return
-        content = await prefill.corrected(await read_whole(attempt, attempt.reservation, response))
-    attempt.tally.add_whole(reported_tokens(content))
-    await attempt.reply.respond(response.status, content, returned_headers(attempt, response))
+    if attempt.plan.prefill is None:
+        await _relay(attempt, None)
+        return
+    async with prefilled(attempt, attempt.plan.prefill) as prefill:
+        await _relay(attempt, prefill)
 
 
 async def fetch(attempt: Attempt) -> bytes:
     """The worker's answer, for Corral's own use."""
-    async with prefilled(attempt) as prefill, posted(attempt, attempt.reservation, prefill.fields) as response:
-        return await read_whole(attempt, attempt.reservation, response)
+    if attempt.plan.prefill is None:
+        return await ask(attempt, attempt.reservation, {})
+    async with prefilled(attempt, attempt.plan.prefill) as prefill:
+        return await ask(attempt, attempt.reservation, prefill.fields)
 
 
-async def _relay_stream(
-    attempt: Attempt, engine: HttpEngine, response: aiohttp.ClientResponse, prefill: Prefilled
-) -> None:
-    request, reply, reservation = attempt.request, attempt.reply, attempt.reservation
+async def _relay(attempt: Attempt, prefill: Prefilled | None) -> None:
+    leg, inference = attempt.plan.answering, attempt.inference
+    response = await post(attempt, leg, prefill.fields if prefill else {})
+    try:
+        if response.status == 200 and response.header(b"content-type").lower().startswith(b"text/event-stream"):
+            await _relay_stream(attempt, response, prefill)
+            return
+        content = await read_whole(attempt, leg, response)
+        status, headers = response.status, returned_headers(attempt, response)
+    finally:
+        response.release()
+    if prefill:
+        content = await prefill.corrected(content)
+    inference.tally.add_whole(reported_tokens(content))
+    await inference.reply.respond(status, content, headers)
+
+
+async def _relay_stream(attempt: Attempt, response: Response, prefill: Prefilled | None) -> None:
+    request, reply, tally, leg = attempt.request, attempt.inference.reply, attempt.inference.tally, attempt.reservation
     framer = EventFramer(max(request.choices, 1) if request.path in GENERATING else 0)
     try:
-        with engine.transport_errors():
-            async for chunk in response.content.iter_any():
-                if events := framer.push(chunk):
-                    if attempt.plan.prefill:
-                        events = await prefill.corrected(events)
-                    reservation.mark_answered()
-                    attempt.tally.reach(framer.tokens)
-                    if framer.saw_done:  # clients may leave now, without waiting for the body's end
-                        reservation.mark_succeeded()
-                    if not reply.begun:
-                        await reply.begin(200, returned_headers(attempt, response))
-                    await reply.write(events)
+        while chunk := await response.read_some():
+            if events := framer.push(chunk):
+                if prefill:
+                    events = await prefill.corrected(events)
+                if not leg.answered:
+                    leg.mark_answered()
+                    reply.begin(200, returned_headers(attempt, response))
+                if leg.expected:
+                    note_cached(leg, events)
+                tally.reach(framer.tokens)
+                if framer.saw_done:  # clients may leave now, without waiting for the body's end
+                    leg.mark_succeeded()
+                leg.waiting_since = math.inf
+                await reply.write(events)
+                leg.waiting_since = leg.target.answered_at = time.monotonic()
     except TransportError:
         if not framer.saw_done:
             raise
-    rest = framer.flush()
+    rest, leg.waiting_since = framer.flush(), math.inf
     if not framer.is_complete:
         raise TransportError("it closed the stream before its end")
     if not reply.begun:
-        await reply.begin(200, returned_headers(attempt, response))
+        reply.begin(200, returned_headers(attempt, response))
     await reply.end(rest)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from zlib import crc32
 
 import msgspec
 
@@ -25,14 +26,32 @@ _MODEL_PART = rb'\r\n%b(?i:content-disposition): *form-data; *name="?model"?\r\n
 )
 
 
-class _Envelope(msgspec.Struct):
+_NOTHING = msgspec.Raw()
+_FILE_START = re.compile(rb';base64,|"data": ?"')
+_IMAGE_TOKENS, _MOST_IMAGES = 256, 256
+
+
+class _Envelope(msgspec.Struct, gc=False):
     model: str | None = None
     n: Any = None
-    prompt: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
-    text: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
-    input_ids: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
+    prompt: msgspec.Raw = _NOTHING
+    text: msgspec.Raw = _NOTHING
+    input_ids: msgspec.Raw = _NOTHING
+    messages: msgspec.Raw = _NOTHING
+    input: msgspec.Raw = _NOTHING
+    system: msgspec.Raw = _NOTHING
+    instructions: msgspec.Raw = _NOTHING
+    tools: msgspec.Raw = _NOTHING
+    stream: Any = None
     sampling_params: Any = None
     data_parallel_rank: Any = None
+
+    def prompt_text(self) -> bytes | memoryview:
+        """In the order that a chat template writes it."""
+        main = self.messages or self.prompt or self.input or self.text or self.input_ids
+        if self.tools or self.system or self.instructions:
+            return b"".join(map(memoryview, (self.tools, self.system, self.instructions, main)))
+        return memoryview(main)
 
     def count_choices(self) -> int:
         prompt = self.prompt or self.input_ids or self.text
@@ -43,7 +62,7 @@ class _Envelope(msgspec.Struct):
         return prompts * (n if isinstance(n, int) else 1)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class InferenceRequest:
     path: str
     query: str
@@ -53,6 +72,9 @@ class InferenceRequest:
     choices: int = 1
     #: Whether the client has picked a data-parallel rank itself.
     names_rank: bool = False
+    streams: bool = False
+    #: The JSON of the fields that make up the prompt.
+    prompt: bytes | memoryview = b""
     #: For a multipart body, where the model's name stands.
     model_span: tuple[int, int] | None = None
 
@@ -67,6 +89,8 @@ class InferenceRequest:
             envelope.model,
             envelope.count_choices(),
             envelope.data_parallel_rank is not None,
+            envelope.stream is True,
+            envelope.prompt_text(),
         )
 
     @classmethod
@@ -80,6 +104,18 @@ class InferenceRequest:
         if len(parts) != 1 or len(_MODEL_NAME.findall(body)) != 1:
             return cls(path, query, headers, body, None)
         return cls(path, query, headers, body, parts[0][1].decode(errors="replace"), model_span=parts[0].span(1))
+
+    def prompt_text(self, *, has_images: bool) -> bytes | memoryview:
+        """An image's file is far longer than its tokens, so something of a likely length stands for it."""
+        if not has_images:
+            return self.prompt
+        parts: list[bytes] = []
+        text, at = bytes(self.prompt), 0
+        while len(parts) < 2 * _MOST_IMAGES and (mark := _FILE_START.search(text, at)):
+            end = text.find(b'"', mark.end())
+            parts += [text[at : mark.end()], crc32(text[mark.end() : end]).to_bytes(4) * _IMAGE_TOKENS]
+            at = end
+        return b"".join([*parts, text[at:]])
 
     def body_for(self, model: str, added: Mapping[str, Any]) -> bytes:
         """The body under another model name, with every other value as the client wrote it. UNSET removes a field."""

@@ -6,9 +6,9 @@ from msgspec import Meta, Struct
 
 from corral.domain.errors import InvalidRequest
 from corral.engines.http import HttpEngine
-from corral.gateway.attempt import Attempt
 from corral.gateway.generating.fields import TokenId
 from corral.gateway.generating.prompts import ALWAYS_TOKENIZED_CHARACTERS, PromptReader, split_prompts
+from corral.gateway.inference import Attempt
 from corral.gateway.request import decode_body
 
 
@@ -23,7 +23,7 @@ class DetokenizeRequest(Struct):
 
 
 async def tokenize(attempt: Attempt) -> None:
-    request = await attempt.compute(decode_body, attempt.request.body, TokenizeRequest)
+    request = await attempt.inference.compute(decode_body, attempt.request.body, TokenizeRequest)
     texts, special = [request.prompt] if isinstance(request.prompt, str) else request.prompt, request.add_special_tokens
     if sum(map(len, texts)) > ALWAYS_TOKENIZED_CHARACTERS:
         raise InvalidRequest(f"Up to {ALWAYS_TOKENIZED_CHARACTERS} characters are tokenized at once", param="prompt")
@@ -31,7 +31,10 @@ async def tokenize(attempt: Attempt) -> None:
         model = attempt.reservation.model.engine_name
         tokens = [await engine.tokenize(model, text, add_special_tokens=special) for text in texts]
     else:
-        tokens = await attempt.compute(lambda: [attempt.tokenizer.encode(t, add_special_tokens=special) for t in texts])
+        tokenizer = (await attempt.prompt_reader()).tokenizer
+        tokens = await attempt.inference.compute(
+            lambda: [tokenizer.encode(t, add_special_tokens=special) for t in texts]
+        )
     answer: dict[str, list[int] | list[list[int]]] = {
         "tokens": tokens,
         "count": list(map(len, tokens)),
@@ -42,15 +45,17 @@ async def tokenize(attempt: Attempt) -> None:
 
 
 async def detokenize(attempt: Attempt) -> None:
-    request = await attempt.compute(decode_body, attempt.request.body, DetokenizeRequest)
+    request = await attempt.inference.compute(decode_body, attempt.request.body, DetokenizeRequest)
     lists = [
-        ids for ids in await attempt.compute(split_prompts, list(request.tokens), "tokens") if isinstance(ids, list)
+        ids
+        for ids in await attempt.inference.compute(split_prompts, list(request.tokens), "tokens")
+        if isinstance(ids, list)
     ]
     if engine := _engine_to_ask(attempt):
         texts = [await engine.detokenize(attempt.reservation.model.engine_name, ids) for ids in lists]
     else:
-        reader = PromptReader(attempt.reservation.model, attempt.tokenizer)
-        texts = await attempt.compute(lambda: [_decode(reader, ids, request) for ids in lists])
+        reader = await attempt.prompt_reader()
+        texts = await attempt.inference.compute(lambda: [_decode(reader, ids, request) for ids in lists])
     is_batch = bool(request.tokens) and isinstance(request.tokens[0], list)
     await attempt.respond_json({"text": texts if is_batch else texts[0]})
 
@@ -62,7 +67,7 @@ def _decode(reader: PromptReader, ids: list[int], request: DetokenizeRequest) ->
 
 def _engine_to_ask(attempt: Attempt) -> HttpEngine | None:
     engine = attempt.reservation.engine
-    if attempt.plan.tokenizer or not isinstance(engine, HttpEngine):
+    if attempt.plan.reading.tokenizer or not isinstance(engine, HttpEngine):
         return None
     attempt.reservation.mark_sent()
     return engine

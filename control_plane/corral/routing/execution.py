@@ -1,42 +1,51 @@
-"""Running one request: plan, call, release, and fail over while the client has seen nothing."""
+"""Running one request: plan, call, release, and fail over while the answer can still be right."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 
 from corral.domain.errors import NotFound, Unavailable
 from corral.engines.base import EngineError, TransportError, Unsupported
 from corral.routing.plan import Plan
 from corral.routing.request import RouteRequest
+from corral.routing.retries import RetryBudget, RetryPolicy
 from corral.routing.router import Router
 
 Call = Callable[[Plan], Awaitable[None]]
 
 
-@dataclass(frozen=True)
 class Executor:
-    router: Router
-    max_retries: int
-    timeout_secs: float
+    def __init__(self, router: Router, retries: RetryPolicy, timeout_secs: float) -> None:
+        self.router = router
+        self.timeout_secs = timeout_secs
+        self._retries = retries
+        self._budget = RetryBudget(retries.budget_ratio)
 
-    async def execute(self, request: RouteRequest, call: Call, has_begun: Callable[[], bool]) -> None:
+    async def execute(self, request: RouteRequest, call: Call, can_go_on: Callable[[], bool]) -> None:
         """A worker that fails is not tried again. When none is left, the last one's error is raised."""
         deadline = asyncio.get_running_loop().time() + self.timeout_secs
-        request.retries_left = self.max_retries
+        request.retries_left = self._retries.max_retries
+        self._budget.note_request()
         failure: EngineError | None = None
+        pauses = 0
         while True:
             try:
                 await self._attempt(request, call, deadline)
                 return
             except Unsupported as error:
-                if has_begun():
+                if not can_go_on():
                     raise
                 failure = failure or error
             except EngineError as error:
                 failure = error
-                out_of_budget = not request.retries_left or error.code == "request_timeout"
-                if has_begun() or out_of_budget or not error.is_retryable:
+                if not (request.retries_left and error.is_retryable and can_go_on()) or error.code == "request_timeout":
                     raise
+                # A worker that has gone says nothing of the others' load, and all its requests must move at once.
+                if not isinstance(error, TransportError) and error.code != "worker_drained":
+                    route = self.router.routes.get(self.router.resolve(request.model))
+                    if not (route and route.can_move(request) and self._budget.spend()):
+                        raise
+                    await asyncio.sleep(self._retries.backoff_secs(pauses))
+                    pauses += 1
                 request.retries_left -= 1
             except (NotFound, Unavailable):
                 # A doubted worker that proves to be down adds nothing to "no worker is ready".

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 from corral.engines.base import EngineError, PeerFailed, TransportError
+from corral.engines.grpc import GrpcEngine
 from corral.engines.handoff import bootstrap_address
-from corral.prompts.tokenizer import Tokenizer
 from corral.routing.request import RouteRequest
-from corral.routing.route import Lane, Route
+from corral.routing.route import Lane, Reading, Route
 from corral.routing.target import Rank, Reservation, Target
 
 T = TypeVar("T")
@@ -34,26 +34,20 @@ class Plan:
         #: On a regular worker, or on decode.
         self.answering = self._reserve(answering)
         self.prefill = self._reserve(prefill) if prefill else None
+        reader = self.prefill or self.answering
+        match = lane.reading.policy.commit(reader.rank, request)
+        is_visible = request.streams or isinstance(reader.engine, GrpcEngine)
+        reader.queue_prompt(request.prompt.tokens, match, is_visible=is_visible)
 
     @property
-    def reading(self) -> Reservation:
-        """The leg that computes the prompt."""
-        return self.prefill or self.answering
-
-    @property
-    def tokenizer(self) -> Tokenizer | None:
-        return self.route.tokenizers.get(self.answering.model.tokenizer_hash or "")
-
-    @property
-    def max_image_tiles(self) -> int | None:
-        facts = self.reading.target.worker.facts
-        # A CPU takes seconds for each tile.
-        return self.route.model.settings.max_image_tiles or (1 if facts and facts.device == "cpu" else None)
+    def reading(self) -> Reading:
+        return self.route.reading_of(self.answering.target, (self.prefill or self.answering).target)
 
     def reserve_encoders(self, content_hashes: list[bytes]) -> list[Reservation]:
-        """One for each image, or none if the leg that reads the prompt is to take the pixels."""
-        ranks = self._lane.choose_encoders(self.request, content_hashes, self.reading.target)
-        return [self._reserve(rank) for rank in ranks]
+        """One for each image, or none if the prefill worker is to take the pixels."""
+        assert self.prefill
+        ranks = (self._lane.choose_encoder(self.request, one, self.prefill.target) for one in content_hashes)
+        return [self._reserve(rank) for rank in ranks if rank]
 
     def cut(self, leg: Reservation | None, cause: Exception) -> None:
         if self.cut_by is None and not self._scope.expired():

@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from corral.routing.prefixes import PromptBytes
 from corral.routing.target import Target
+
+_NO_PROMPT = PromptBytes(b"")
 
 
 @dataclass(slots=True)
@@ -14,12 +17,19 @@ class RouteRequest:
     #: The only models that the caller may use or hear of, if it is limited.
     allowed: Sequence[str] = ()
     may_have_images: bool = False
+    prompt: PromptBytes = _NO_PROMPT
+    #: Whether the client asked for a stream. Only then does an HTTP worker show its first token.
+    streams: bool = False
     #: For an encode leg, its image's hash.
     content_hash: bytes | None = None
     #: The workers that have failed it, and the kinds of worker that cannot do what it asks.
     failed: list[Target] = field(default_factory=list)
     unable: list[object] = field(default_factory=list)
     retries_left: int = 0
+
+    @property
+    def routing_key(self) -> str | None:
+        return self.headers.get("x-smg-routing-key")
 
     def shuns(self, target: Target) -> bool:
         return target in self.failed or bool(self.unable and target.kind in self.unable)

@@ -1,46 +1,29 @@
 """The ways in which one model can be served: by regular workers, or by a team."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
+from typing import NamedTuple
 
 from corral.domain.errors import Unavailable
 from corral.domain.snapshot import Model
 from corral.domain.specs import Role
 from corral.domain.teams import explain_absence, has_tower
-from corral.domain.workers import Worker
+from corral.domain.workers import ServedModel, Worker
 from corral.prompts.tokenizer import Tokenizer
 from corral.routing.policies.base import Policy
+from corral.routing.pool import Pool
 from corral.routing.request import RouteRequest
 from corral.routing.target import Rank, Target
 
 
-class Pool:
-    """The workers that can take one leg, and the policy that chooses among them."""
+class Reading(NamedTuple):
+    """All that decides how a request becomes token ids and pixels."""
 
-    def __init__(self, targets: Sequence[Target], policy: Policy) -> None:
-        self.targets = targets
-        self.policy = policy
-        by_priority: dict[int, list[Target]] = {}
-        for target in targets:
-            if target.worker.status == "ready":
-                by_priority.setdefault(target.worker.spec.priority, []).append(target)
-        self._tiers = [by_priority[priority] for priority in sorted(by_priority, reverse=True)]
-        self.doubted = [target for target in targets if target.worker.status == "not_ready"]
-
-    @property
-    def has_ready(self) -> bool:
-        return bool(self._tiers)
-
-    def candidates(self, request: RouteRequest) -> Sequence[Rank]:
-        # If the prober sees them all down, the fault may be the prober's.
-        for tier in self._tiers or [[target for target in self.doubted if target.answered_lately]]:
-            if usable := [rank for t in tier if not request.shuns(t) and t.admits() for rank in t.ranks]:
-                return usable
-        return []
-
-    def choose(self, request: RouteRequest) -> Rank:
-        return self.policy.choose(self.candidates(request), request)
+    model: ServedModel
+    tokenizer: Tokenizer | None
+    max_image_tiles: int | None
 
 
 @dataclass(frozen=True)
@@ -54,33 +37,39 @@ class Lane:
 
     @property
     def has_ready(self) -> bool:
-        return self.answering.has_ready and (self.prefill is None or self.prefill.has_ready)
+        return bool(self.answering.ready and self.reading.ready)
+
+    @property
+    def reading(self) -> Pool:
+        """The workers that compute the prompt."""
+        return self.prefill or self.answering
 
     def standing(self, request: RouteRequest) -> tuple[bool, bool, int] | None:
         """Higher is better. None if it cannot take the request."""
         ranks = self.answering.candidates(request)
         if not ranks or (self.prefill and not self.prefill.candidates(request)):
             return None
-        return self._prefill_pool(request) is not None, self.has_ready, ranks[0].target.worker.spec.priority
+        return self._prefill_pool(request) is not None, self.has_ready, ranks.ranks[0].target.worker.spec.priority
 
     def choose(self, request: RouteRequest) -> tuple[Rank, Rank | None]:
         prefill = (self._prefill_pool(request) or self.prefill).choose(request) if self.prefill else None
         return self.answering.choose(request), prefill
 
-    def choose_encoders(self, request: RouteRequest, content_hashes: list[bytes], reader: Target) -> list[Rank]:
-        if self.encode is None or not content_hashes:
-            return []
+    def choose_encoder(self, request: RouteRequest, content_hash: bytes, reader: Target) -> Rank | None:
+        """None if the worker that reads the prompt is to take the pixels."""
+        if self.encode is None:
+            return None
         if self.encode.candidates(request):
-            return [self.encode.choose(replace(request, content_hash=one)) for one in content_hashes]
+            return self.encode.choose(replace(request, content_hash=content_hash))
         if has_tower(reader.worker):
-            return []
+            return None
         reason = explain_absence([target.worker for target in self.encode.targets], "encode")
         raise Unavailable(f"The model {request.model} cannot take images now: {reason}", code="no_available_workers")
 
     def _prefill_pool(self, request: RouteRequest) -> Pool | None:
         """The workers that can read this request's prompt, images included."""
         if not (request.may_have_images and self.encode and self.towers) or self.encode.candidates(request):
-            return self.prefill or self.answering
+            return self.reading
         return self.towers if self.towers.candidates(request) else None
 
 
@@ -91,9 +80,10 @@ class Route:
         targets: Mapping[str, Target],
         tokenizers: Mapping[str, Tokenizer | None],
         policy_of: Callable[[Model, Role, str], Policy],
+        troubled: Collection[Target],
     ) -> None:
         def pool(workers: Sequence[Worker], role: Role, family: str) -> Pool:
-            return Pool([targets[worker.id] for worker in workers], policy_of(model, role, family))
+            return Pool([targets[worker.id] for worker in workers], policy_of(model, role, family), troubled)
 
         self.model = model
         self.tokenizers = tokenizers
@@ -110,8 +100,31 @@ class Route:
     def has_ready(self) -> bool:
         return any(lane.has_ready for lane in self._lanes)
 
+    @cached_property
+    def common_reading(self) -> Reading | None:
+        """If every ready worker takes token ids, how one of them reads, so that a choice can go by the tokens."""
+        lanes = [lane for lane in self._lanes if lane.has_ready]
+        if lanes and all(t.worker.endpoint.address.mode == "grpc" for lane in lanes for t in lane.answering.ready):
+            return self.reading_of(lanes[0].answering.ready[0], lanes[0].reading.ready[0])
+        return None
+
+    def reading_of(self, answering: Target, reader: Target) -> Reading:
+        """The answering worker's sampling defaults hold for every leg."""
+        facts = reader.worker.facts
+        assert facts
+        model = next(model for model in answering.worker.models if model.id == self.model.id)
+        # A CPU takes seconds for each tile.
+        tiles = self.model.settings.max_image_tiles or (1 if facts.device == "cpu" else None)
+        return Reading(model, self.tokenizers.get(model.tokenizer_hash or ""), tiles)
+
+    def pools(self) -> Iterator[Pool]:
+        for lane in self._lanes:
+            yield from filter(None, (lane.answering, lane.prefill, lane.encode))
+
     def choose_lane(self, request: RouteRequest) -> Lane:
         """Lanes of one standing share the requests by their numbers of answering workers."""
+        if len(self._lanes) == 1 and (lane := self._lanes[0]).prefill is None and lane.answering.candidates(request):
+            return lane
         lanes = self._best_lanes(request)
         if not lanes:
             reason = self.model.unready_reason or "the circuit of every ready worker is open"

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from corral.domain.errors import CorralError, InvalidRequest, NotFound, Unavailable
+from corral.domain.policies import Parameters, PolicyName
 from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Model, Snapshot
-from corral.domain.specs import PolicyName, Role
+from corral.domain.specs import Role
 from corral.domain.usage import Meter
 from corral.domain.workers import LOST_KEY, Traffic, Worker
 from corral.engines.base import TransportError
@@ -18,7 +19,7 @@ from corral.routing.policies import POLICIES
 from corral.routing.policies.base import Policy
 from corral.routing.request import RouteRequest
 from corral.routing.route import Route
-from corral.routing.target import Connect, Target
+from corral.routing.target import Connect, Shared, Target
 
 log = logging.getLogger(__name__)
 
@@ -30,18 +31,21 @@ class Router:
         self,
         connect: Connect,
         fetch_bundle: Callable[[str], Awaitable[bytes]],
-        default_policy: PolicyName,
+        default_policies: Mapping[Role, PolicyName],
+        default_parameters: Parameters,
         breaker_policy: BreakerPolicy,
     ) -> None:
         self.snapshot = Snapshot()
         self.drain_news = asyncio.Event()
+        #: Set when the routes have changed.
+        self.route_news = asyncio.Event()
         self.meter = Meter()
-        self._connect = connect
+        self.shared = Shared(connect, breaker_policy, self.drain_news.set)
         self._fetch_bundle = fetch_bundle
-        self._default_policy = default_policy
-        self._breaker_policy = breaker_policy
+        self._default_policies = default_policies
+        self._default_parameters = default_parameters
         self._targets: dict[str, Target] = {}
-        self._routes: dict[str, Route] = {}
+        self.routes: dict[str, Route] = {}
         #: They live across snapshots, by model, role, family and name.
         self._policies: dict[tuple[str, Role, str, PolicyName], Policy] = {}
         self._tokenizers: dict[str, Tokenizer | None] = {}
@@ -50,11 +54,12 @@ class Router:
         tokenizers = await self._load_tokenizers(snapshot)
         # No await from here on: requests and reports see the old table or the new one.
         for worker_id in self._targets.keys() - snapshot.workers.keys():
-            self._targets.pop(worker_id).disconnect()
+            self.shared.troubled.discard(gone := self._targets.pop(worker_id))
+            gone.disconnect()
         for worker in snapshot.workers.values():
             target, before = self._targets.get(worker.id), self.snapshot.workers.get(worker.id)
             if target is None:
-                self._targets[worker.id] = Target(worker, self._connect, self._breaker_policy, self.drain_news.set)
+                self._targets[worker.id] = Target(worker, self.shared)
             elif target.worker is not worker:
                 target.update(worker)
             if worker.key_lost and not (before and before.key_lost):
@@ -64,30 +69,40 @@ class Router:
         earlier, self._policies = self._policies, {}
 
         def policy_of(model: Model, role: Role, family: str) -> Policy:
-            key = model.id, role, family, model.settings.policy_in_force(role, self._default_policy)
-            return self._policies.setdefault(key, earlier.get(key) or POLICIES[key[-1]]())
+            settings, defaults = model.settings, self._default_parameters
+            key = model.id, role, family, settings.policy_in_force(role, self._default_policies)
+            if key not in self._policies:
+                computes = role in ("regular", "prefill")
+                self._policies[key] = earlier.get(key) or POLICIES[key[-1]](computes_prompts=computes)
+            self._policies[key].configure(
+                settings.parameters.applied_to(defaults, role) if settings.parameters else defaults
+            )
+            return self._policies[key]
 
         served = [model for model in snapshot.models.values() if model.workers]
-        self._routes = {model.id: Route(model, self._targets, tokenizers, policy_of) for model in served}
+        self.routes = {
+            model.id: Route(model, self._targets, tokenizers, policy_of, self.shared.troubled) for model in served
+        }
         known, self.snapshot, self._tokenizers = self.snapshot.workers, snapshot, tokenizers
+        self.route_news.set()
         for worker in snapshot.workers.values():
             if worker.status == "not_ready":
                 self._rescue(worker, just_failed=worker.id in known and known[worker.id].status == "ready")
 
     def find_route(self, request: RouteRequest) -> Route:
-        route = self._routes.get(self._resolve(request.model))
+        route = self.routes.get(self.resolve(request.model))
         if route is None or not self._is_allowed(request.model, request.allowed):
             raise self.refuse_model(request.model, request.allowed)
         return route
 
     def served_names(self, allowed: Sequence[str]) -> list[str]:
         """The names and aliases of the models that can be served now."""
-        ready = [name for name, route in self._routes.items() if route.has_ready and self._is_allowed(name, allowed)]
+        ready = [name for name, route in self.routes.items() if route.has_ready and self._is_allowed(name, allowed)]
         return ready + sorted(alias for alias, model_id in self.snapshot.aliases.items() if model_id in ready)
 
     def only_model(self, allowed: Sequence[str]) -> str:
         """For a request that names none."""
-        names = [name for name in self._routes if self._is_allowed(name, allowed)]
+        names = [name for name in self.routes if self._is_allowed(name, allowed)]
         if not names:
             raise Unavailable("No worker serves any model", code="no_available_workers")
         if len(names) > 1:
@@ -116,16 +131,16 @@ class Router:
     async def close(self) -> None:
         await asyncio.gather(*(target.close() for target in self._targets.values()))
 
-    def _resolve(self, name: str) -> str:
+    def resolve(self, name: str) -> str:
         return self.snapshot.aliases.get(name, name)
 
     def _is_allowed(self, name: str, allowed: Sequence[str]) -> bool:
-        return not allowed or self._resolve(name) in map(self._resolve, allowed)
+        return not allowed or self.resolve(name) in map(self.resolve, allowed)
 
     def _rescue(self, worker: Worker, *, just_failed: bool) -> None:
         """End what a worker that is down has not begun to answer, if it can move or keeps other legs waiting."""
         for leg in self._targets[worker.id].unanswered():
-            route = self._routes.get(leg.model.id)
+            route = self.routes.get(leg.model.id)
             if (just_failed and leg.plan.prefill) or (route and route.can_move(leg.plan.request)):
                 leg.cut(TransportError(worker.last_error or "it is not ready"))
 

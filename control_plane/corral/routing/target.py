@@ -3,22 +3,27 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING
 
 from corral.domain.workers import Endpoint, ServedModel, Traffic, Worker
 from corral.engines.base import Engine, EngineError, TransportError
 from corral.routing.breaker import Breaker, BreakerPolicy
+from corral.routing.load import Load, Prefill
 
 if TYPE_CHECKING:
     from corral.routing.plan import Plan
+    from corral.routing.prefixes import Match
 
 #: Takes an endpoint and its runtime type.
 Connect = Callable[[Endpoint, str], Engine]
 
 _LATELY_SECS = 30
 _MOST_RANKS = 1024
+_LEAST_TELLING_TOKENS = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -28,7 +33,18 @@ class Rank:
     target: "Target"
     #: None for a worker that has just one.
     index: int | None
-    in_flight: int = 0
+    cost: float = 1.0
+    #: The number of the last leg that it was given.
+    turn: int = 0
+    load: Load = field(default_factory=Load)
+    #: Counts the tokens written to its prefix cache. What it last used at `cache_floor` or before is gone.
+    cache_clock: int = 0
+    cache_floor: float = 0
+    cache_capacity: int | None = None
+
+    @property
+    def weighted_requests(self) -> float:
+        return self.load.requests * self.cost
 
     @property
     def name(self) -> str:
@@ -49,6 +65,23 @@ class Reservation:
     #: Whether the worker has begun to answer.
     answered: bool = field(default=False, init=False)
     succeeded: bool = field(default=False, init=False)
+    #: Since when the router has waited for more of the answer. Infinite while it waits for the client instead.
+    waiting_since: float = field(default=math.inf, init=False)
+    #: What the rank is believed to have of the prompt, if nothing can keep it from using that.
+    expected: "Match | None" = field(default=None, init=False)
+    _prefill: Prefill | None = field(default=None, init=False)
+
+    def queue_prompt(self, tokens: int, match: "Match", *, is_visible: bool) -> None:
+        load = self.rank.load
+        # A prefix that is still being computed may be missed, and proves nothing.
+        self.expected = match if match.tokens >= _LEAST_TELLING_TOKENS and not load.is_prefilling else None
+        self._prefill = load.begin_prefill(tokens - match.tokens, is_visible=is_visible, now=time.monotonic())
+
+    def note_cached(self, tokens: int) -> None:
+        """If the engine has lost a prefix, it has lost all that it used before: it evicted them, or restarted."""
+        expected, self.expected = self.expected, None
+        if expected and tokens < expected.tokens / 4 and expected.used_at < math.inf:
+            self.rank.cache_floor = max(self.rank.cache_floor, expected.used_at)
 
     def mark_sent(self) -> None:
         self.sent = True
@@ -56,7 +89,9 @@ class Reservation:
 
     def mark_answered(self) -> None:
         self.answered = True
-        self.target.answered_at = time.monotonic()
+        self.target.answered_at = self.waiting_since = time.monotonic()
+        if self._prefill:
+            self._end_prefill()
 
     def mark_succeeded(self) -> None:
         if self.sent and not self.succeeded:
@@ -73,28 +108,45 @@ class Reservation:
         self.plan.cut(self, cause)
 
     def release(self) -> None:
+        if self._prefill:
+            self._end_prefill()
         self.target.release(self)
+
+    def _end_prefill(self) -> None:
+        assert self._prefill
+        self.rank.load.end_prefill(self._prefill, is_answered=self.answered, now=time.monotonic())
+        self._prefill = None
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all of a router's targets have in common."""
+
+    connect: Connect
+    breaker_policy: BreakerPolicy
+    on_drain_news: Callable[[], None]
+    #: Those whose circuit may not be closed, so that a choice need not look at the rest.
+    troubled: set["Target"] = field(default_factory=set)
+    busy: set["Target"] = field(default_factory=set)
+    turns: Iterator[int] = field(default_factory=lambda: count(1))
 
 
 class Target:
-    def __init__(
-        self, worker: Worker, connect: Connect, breaker_policy: BreakerPolicy, on_drain_news: Callable[[], None]
-    ) -> None:
+    def __init__(self, worker: Worker, shared: Shared) -> None:
         self.worker = worker
         self.ranks = self._make_ranks()
         self.requests_total = 0
         self.answered_at = -math.inf
-        self._connect = connect
-        self._breaker_policy = breaker_policy
-        self._breaker = Breaker(breaker_policy)
-        self._on_drain_news = on_drain_news
-        self._reservations: set[Reservation] = set()
+        self._shared = shared
+        self._breaker = Breaker(shared.breaker_policy)
+        self.reservations: set[Reservation] = set()
         self._engine: Engine | None = None
+        self._borrowed: Engine | None = None
         self._closing: set[asyncio.Task[None]] = set()
 
     @property
     def in_flight(self) -> int:
-        return len(self._reservations)
+        return len(self.reservations)
 
     @property
     def traffic(self) -> Traffic:
@@ -110,8 +162,26 @@ class Target:
     def answered_lately(self) -> bool:
         return time.monotonic() - self.answered_at < _LATELY_SECS
 
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            assert self.worker.facts
+            self._engine = self._shared.connect(self.worker.endpoint, self.worker.facts.runtime_type)
+        return self._engine
+
+    @contextmanager
+    def borrowed(self) -> Iterator[Engine]:
+        """The connection, kept open for a call that is no request."""
+        engine = self._borrowed = self.engine
+        try:
+            yield engine
+        finally:
+            self._borrowed = None
+            if engine is not self._engine:
+                self._close_if_unused(engine)
+
     def unanswered(self) -> list[Reservation]:
-        return [reservation for reservation in self._reservations if not reservation.answered]
+        return [reservation for reservation in self.reservations if not reservation.answered]
 
     def admits(self) -> bool:
         state = self._breaker.state
@@ -122,44 +192,59 @@ class Target:
         before, self.worker = self.worker, worker
         if len(ranks := self._make_ranks()) != len(self.ranks):
             self.ranks = ranks
+        for rank in self.ranks:
+            rank.cost = worker.spec.cost
         came_back = worker.status == "ready" and before.status != "ready"
         if came_back or (worker.generation, worker.facts) != (before.generation, before.facts):
-            self._breaker = Breaker(self._breaker_policy)
+            self._breaker = Breaker(self._shared.breaker_policy)
+            self._shared.troubled.discard(self)
             self.disconnect()
+        if came_back or (worker.facts, worker.flushed_at) != (before.facts, before.flushed_at):
+            self.forget_cache()
         if worker.lifecycle != "active":
             self.disconnect()
         if worker.cut:
-            for reservation in self._reservations:
+            for reservation in self.reservations:
                 reservation.cut(EngineError("The worker was drained by force", status=503, code="worker_drained"))
 
     def reserve(self, rank: Rank, model_id: str, plan: "Plan") -> Reservation:
-        if self._engine is None:
-            assert self.worker.facts
-            self._engine = self._connect(self.worker.endpoint, self.worker.facts.runtime_type)
         model = next(model for model in self.worker.models if model.id == model_id)
-        reservation = Reservation(self, rank, self._engine, model, plan)
-        rank.in_flight += 1
-        self._reservations.add(reservation)
+        reservation = Reservation(self, rank, self.engine, model, plan)
+        rank.turn = next(self._shared.turns)
+        rank.load.in_flight += 1
+        rank.load.sent_since += 1
+        self.reservations.add(reservation)
+        self._shared.busy.add(self)
         return reservation
 
     def release(self, reservation: Reservation) -> None:
-        if reservation not in self._reservations:
+        if reservation not in self.reservations:
             return
-        self._reservations.remove(reservation)
-        reservation.rank.in_flight -= 1
+        self.reservations.remove(reservation)
+        reservation.rank.load.in_flight -= 1
         if reservation.engine is not self._engine:
             self._close_if_unused(reservation.engine)
-        if not self._reservations and self.worker.lifecycle == "draining":
-            self._on_drain_news()
+        if not self.reservations:
+            self._shared.busy.discard(self)
+            if self.worker.lifecycle == "draining":
+                self._shared.on_drain_news()
 
     def record_success(self) -> None:
         self._breaker.record_success()
+        if self in self._shared.troubled and self._breaker.state == "closed":
+            self._shared.troubled.remove(self)
 
     def record_failure(self, error: EngineError) -> None:
         if isinstance(error, TransportError):
             self.answered_at = -math.inf
+            self.forget_cache()
         if error.is_fault:
             self._breaker.record_fault(error.message)
+            self._shared.troubled.add(self)
+
+    def forget_cache(self) -> None:
+        for rank in self.ranks:
+            rank.cache_floor = rank.cache_clock
 
     def disconnect(self) -> None:
         """Later requests get a new connection. Running ones keep theirs."""
@@ -172,11 +257,11 @@ class Target:
         await asyncio.gather(*self._closing)
 
     def _make_ranks(self) -> list[Rank]:
-        count = min((self.worker.facts and self.worker.facts.dp_size) or 1, _MOST_RANKS)
-        return [Rank(self, index if count > 1 else None) for index in range(count)]
+        size = min((self.worker.facts and self.worker.facts.dp_size) or 1, _MOST_RANKS)
+        return [Rank(self, index if size > 1 else None, self.worker.spec.cost) for index in range(size)]
 
     def _close_if_unused(self, engine: Engine) -> None:
-        if all(reservation.engine is not engine for reservation in self._reservations):
+        if engine is not self._borrowed and all(reservation.engine is not engine for reservation in self.reservations):
             task = asyncio.create_task(engine.close())
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)

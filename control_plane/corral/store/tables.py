@@ -72,6 +72,7 @@ workers = sa.Table(
     # Requests sent by routers that have since left.
     sa.Column("past_requests", sa.BigInteger, nullable=False),
     sa.Column("api_key_env", sa.Text),
+    sa.Column("flushed_at", sa.Double),
 )
 
 models = sa.Table(

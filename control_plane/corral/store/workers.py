@@ -87,6 +87,12 @@ def update(tx: Transaction, worker_id: str, **fields: Unpack[Fields]) -> Worker:
     return from_row(tx, tx.execute(_UPDATE, values).one())
 
 
+def note_flush(tx: Transaction, worker_ids: list[str]) -> None:
+    if worker_ids:
+        flushed = workers.update().where(workers.c.id.in_(worker_ids))
+        tx.execute(flushed.values(flushed_at=tx.now, revision=tx.bump_revision()))
+
+
 def delete(tx: Transaction, worker_id: str) -> None:
     tx.bump_revision()
     tx.execute(workers.delete().where(workers.c.id == worker_id))
@@ -110,6 +116,7 @@ def from_row(tx: Transaction, row: sa.Row[*tuple[Any, ...]]) -> Worker:
         cut=row.cut,
         facts=row.facts,
         health_error=row.health_error,
+        flushed_at=row.flushed_at,
     )
 
 

@@ -4,7 +4,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corral.domain.address import parse_address
-from corral.domain.specs import API_SOURCE, POLICY_LABEL, POLICY_NAMES, ModelSettings
+from corral.domain.policies import POLICY_NAMES
+from corral.domain.specs import API_SOURCE, POLICY_LABEL, ModelSettings
 from corral.domain.workers import LOST_KEY, Endpoint, Facts, ServedModel, serve_models
 from corral.engines import catalog, detection
 from corral.engines.base import BadAnswer, Engine, EngineError, EngineInfo
@@ -115,7 +116,7 @@ def apply_policies(tx: Transaction, context: StepContext) -> Outcome:
         if label and settings.policy is None:
             settings = replace(settings, policy=label)
             models.put(tx, model.id, settings, models.sources(tx).get(model.id, API_SOURCE))
-        in_force[model.id] = settings.policy_in_force(worker.spec.worker_type, context.services.default_policy)
+        in_force[model.id] = settings.policy_in_force(worker.spec.worker_type, context.services.default_policies)
     return Done(in_force)
 
 

@@ -108,8 +108,8 @@ class MessagesReply:
         stop = self._stop(has_calls=any(block["type"] == "tool_use" for block in blocks))
         await self._client.respond(status, msgspec.json.encode(self._message() | {"content": blocks} | stop), headers)
 
-    async def begin(self, status: int, headers: Headers) -> None:
-        await self._client.begin(status, headers)
+    def begin(self, status: int, headers: Headers) -> None:
+        self._client.begin(status, headers)
 
     async def write(self, data: bytes) -> None:
         if events := self._translate(data):

@@ -39,6 +39,8 @@ class Choice:
         self.index = index
         self.prompt = prompt
         self.tokens = 0
+        #: All that engines have generated for it.
+        self.ids: list[int] = []
         self.cached_tokens = 0
         #: Up to the last that added to the reasoning.
         self.reasoning_tokens = 0
@@ -53,11 +55,23 @@ class Choice:
         self._end_tokens = {*task.eos_tokens, *task.sampling.stop_token_ids}
         self._last_token: int | None = None
         self._has_begun = False
+        #: Tokens from earlier workers, which the present one has in its prompt.
+        self._inherited = 0
+
+    def resume(self) -> Finish | None:
+        """Before each worker starts on it. Returns the end, if the last worker had sent all but that."""
+        self._inherited = len(self.ids)
+        if self.finish_reason or not self.ids:
+            return None
+        if self._last_token in self._end_tokens:
+            return Finish("stop", 0)
+        return Finish("length", 0) if self.tokens == self.prompt.max_tokens else None
 
     def read(self, event: Tokens | Finish) -> Delta:
         """If this sets `finish_reason` before the engine's Finish, the engine must be stopped."""
         delta, self._has_begun = Delta(is_first=not self._has_begun), True
-        self.cached_tokens = max(self.cached_tokens, event.cached_tokens)
+        if event.cached_tokens > self.cached_tokens and not self._inherited:
+            self.cached_tokens = event.cached_tokens
         if isinstance(event, Finish):
             self._read_finish(event, delta)
             return delta
@@ -86,6 +100,7 @@ class Choice:
         """Whether it is part of the answer."""
         self.tokens += 1
         self._last_token = token
+        self.ids.append(token)
         if token in self._end_tokens and not self._task.keeps_stop:
             return False
         delta.ids.append(token)
@@ -106,7 +121,7 @@ class Choice:
 
     def _read_finish(self, finish: Finish, delta: Delta) -> None:
         # vLLM gives only its last chunk's count, and an engine that withholds the stop token still counts it.
-        self.tokens = max(self.tokens, finish.completion_tokens)
+        self.tokens = max(self.tokens, self._inherited + finish.completion_tokens)
         if self._last_token in self._end_tokens:
             self._end("stop", self._last_token, delta)
         elif finish.reason == "stop" and finish.matched_stop is None:

@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from corral.engines.base import Unsupported
 from corral.engines.grpc import GrpcEngine
-from corral.gateway.attempt import Attempt
 from corral.gateway.generating.fields import TokenCount, refuse_fields
 from corral.gateway.generating.prompts import PromptField, PromptReader, split_prompts
+from corral.gateway.inference import Attempt
 from corral.gateway.request import decode_body
 from corral.routing.tasks import run_all
 
@@ -27,8 +27,8 @@ class EmbeddingRequest(Struct):
 
 
 async def embed(attempt: Attempt, engine: GrpcEngine) -> None:
-    reader = PromptReader(attempt.reservation.model, attempt.tokenizer)
-    request, inputs = await attempt.compute(_prepare, attempt.request.body, reader)
+    reader = await attempt.prompt_reader()
+    request, inputs = await attempt.inference.compute(_prepare, attempt.request.body, reader)
     slots = asyncio.Semaphore(_CALLS_AT_ONCE)
 
     async def embed_one(index: int, ids: list[int]) -> dict[str, Any]:

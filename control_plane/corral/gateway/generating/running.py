@@ -1,114 +1,93 @@
-"""Running a task's choices on an engine, and writing the answer."""
+"""Running an answer's choices on a plan's workers, and writing what they generate."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import math
+import time
 from contextlib import aclosing
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
-from corral.engines.generation import Generation, Tokens
+import msgspec
+
+from corral.engines.base import Unsupported
+from corral.engines.generation import Finish, Tokens
 from corral.engines.grpc import GrpcEngine
-from corral.gateway.attempt import Attempt
-from corral.gateway.exchange import STREAM_HEADERS
-from corral.gateway.generating.choice import Choice, Delta, joined
-from corral.gateway.generating.prompts import PromptReader
-from corral.gateway.generating.task import Task
+from corral.gateway.exchange import JSON_HEADER, STREAM_HEADERS
+from corral.gateway.generating.answer import Answer, Begin
+from corral.gateway.generating.choice import Choice, joined
+from corral.gateway.inference import Attempt
 from corral.routing.legs import Legs
 from corral.routing.tasks import run_all
 
 
-class Writer(Protocol):
-    """An endpoint's form of an answer."""
-
-    id: str
-
-    def opening(self, choices: Sequence[Choice]) -> bytes: ...
-
-    def chunk(self, choice: Choice, delta: Delta) -> bytes: ...
-
-    def closing(self, choices: Sequence[Choice]) -> bytes: ...
-
-    def whole(self, choices: Sequence[Choice], answers: Sequence[Delta]) -> Any: ...
-
-
-Prepare = Callable[[bytes, PromptReader], tuple[Task, Writer]]
-
-
-async def generate(attempt: Attempt, engine: GrpcEngine, prepare: Prepare) -> None:
-    task, writer = await attempt.compute(prepare, attempt.request.body, await attempt.prompt_reader())
-    engine.check_able(task.sampling)
-    prompts = [prompt for prompt in task.prompts for _ in range(task.n)]
-    choices = [Choice(task, index, prompt) for index, prompt in enumerate(prompts)]
-    run = _Run(attempt, Legs(attempt.plan, len(choices), attempt.images.desk.transport), task, writer, choices)
-    answers = await run_all([run.generate(choice) for choice in choices])
-    if task.stream:
-        await attempt.reply.end(writer.closing(choices))
+async def generate(attempt: Attempt, engine: GrpcEngine, begin: Begin) -> None:
+    answer = await _answer_for(attempt, begin)
+    engine.check_able(answer.task.sampling)
+    answer.tries += 1
+    for choice in answer.choices:
+        if ending := choice.resume():
+            await _pass_on(attempt, answer, choice, ending)
+    if unfinished := [choice for choice in answer.choices if not choice.finish_reason]:
+        legs = Legs(attempt.plan, len(unfinished), attempt.inference.images.desk.transport)
+        try:
+            # Each choice is a request of its own to the engine, so that each can be stopped alone.
+            await run_all([_run(attempt, answer, legs, choice) for choice in unfinished])
+        finally:
+            if answer.tokens and not all(choice.finish_reason for choice in unfinished):
+                attempt.plan.request.prompt = answer.prompt_bytes()
+    answer.is_closing, attempt.reservation.waiting_since = True, math.inf
+    if answer.task.stream:
+        await answer.reply.end(answer.writer.closing(answer.choices))
         return
 
     def whole() -> Any:
-        return writer.whole(choices, [joined(deltas) for deltas in answers])
+        return msgspec.json.encode(answer.writer.whole(answer.choices, list(map(joined, answer.deltas))))
 
-    await attempt.respond_json(whole() if task.sampling.logprobs is None else await asyncio.to_thread(whole))
+    body = whole() if answer.task.sampling.logprobs is None else await asyncio.to_thread(whole)
+    await answer.reply.respond(200, body, [JSON_HEADER, attempt.routed_header])
 
 
-@dataclass
-class _Run:
-    """Each choice is a request of its own to the engine, so that each can be stopped alone."""
+async def _answer_for(attempt: Attempt, begin: Begin) -> Answer:
+    """The one that is under way if this worker can go on with it, and else a new one."""
+    inference, reading = attempt.inference, attempt.plan.reading
+    answer = inference.answer
+    fits = answer and (answer.reading.tokenizer is reading.tokenizer if answer.tokens else answer.reading == reading)
+    if answer and fits and answer.can_go_on:
+        return answer
+    if inference.reply.begun:
+        raise Unsupported("A worker with another tokenizer cannot go on with the answer")
+    inference.answer = await begin(inference, reading)
+    return inference.answer
 
-    attempt: Attempt
-    legs: Legs
-    task: Task
-    writer: Writer
-    choices: Sequence[Choice]
-    _tokens: int = 0
-    _beginning: asyncio.Lock = field(default_factory=asyncio.Lock)
-    _has_begun: bool = False
 
-    async def generate(self, choice: Choice) -> list[Delta]:
-        """The deltas, unless they were streamed."""
-        deltas = []
-        async with aclosing(self.legs.generate(self._generation(choice))) as events:
-            async for event in events:
-                if isinstance(event, Tokens) and not (event.ids or event.prompt_logprobs):
-                    continue
-                self._tokens -= choice.tokens
-                delta = choice.read(event)
-                self._tokens += choice.tokens
-                self.attempt.reservation.mark_answered()
-                self.attempt.images.leave()
-                self.attempt.tally.reach(self._tokens)
-                if self.task.stream:
-                    await self._write(self.writer.chunk(choice, delta))
-                else:
-                    deltas.append(delta)
-                if choice.finish_reason:
-                    break
-        return deltas
+async def _run(attempt: Attempt, answer: Answer, legs: Legs, choice: Choice) -> None:
+    leg = attempt.reservation
+    async with aclosing(legs.generate(answer.generation(choice))) as events:
+        async for event in events:
+            if isinstance(event, Tokens) and not (event.ids or event.prompt_logprobs):
+                continue
+            if not leg.answered:
+                leg.mark_answered()
+                (attempt.plan.prefill or leg).note_cached(event.cached_tokens)
+                attempt.inference.images.leave()
+            leg.waiting_since = math.inf
+            await _pass_on(attempt, answer, choice, event)
+            leg.waiting_since = leg.target.answered_at = time.monotonic()
+            if choice.finish_reason:
+                break
 
-    def _generation(self, choice: Choice) -> Generation:
-        sampling, reservation, limit = self.task.sampling, self.attempt.reservation, choice.prompt.max_tokens
-        if sampling.seed is not None:
-            sampling = replace(sampling, seed=sampling.seed + choice.index % self.task.n)
-        # Of one width, since SGLang aborts every id that starts with the one it is given.
-        request_id = self.writer.id if len(self.choices) == 1 else f"{self.writer.id}-{choice.index:03}"
-        # Not every engine can be asked for no tokens, so one is made and dropped.
-        max_tokens = 1 if limit == 0 else limit
-        return Generation(
-            request_id,
-            choice.prompt.ids,
-            sampling,
-            max_tokens,
-            vocab_size=reservation.model.vocab_size,
-            images=choice.prompt.images,
-            unexpanded_ids=choice.prompt.unexpanded_ids,
-        )
 
-    async def _write(self, data: bytes) -> None:
-        if not self._has_begun:
-            async with self._beginning:
-                if not self._has_begun:
-                    await self.attempt.reply.begin(200, [*STREAM_HEADERS, self.attempt.routed_header])
-                    await self.attempt.reply.write(self.writer.opening(self.choices))
-                    self._has_begun = True
-        if data:
-            await self.attempt.reply.write(data)
+async def _pass_on(attempt: Attempt, answer: Answer, choice: Choice, event: Tokens | Finish) -> None:
+    """Nothing is awaited before the write, which keeps what it could not send. So a cut loses no token."""
+    answer.tokens -= choice.tokens
+    delta = choice.read(event)
+    answer.tokens += choice.tokens
+    attempt.inference.tally.reach(answer.tokens)
+    if not answer.task.stream:
+        answer.deltas[choice.index].append(delta)
+        return
+    data = answer.writer.chunk(choice, delta)
+    if not answer.reply.begun:
+        answer.reply.begin(200, [*STREAM_HEADERS, attempt.routed_header])
+        data = answer.writer.opening(answer.choices) + data
+    if data:
+        await answer.reply.write(data)

@@ -1,15 +1,25 @@
 """The routing policies, by name."""
 
-from collections.abc import Callable
-
-from corral.domain.specs import PolicyName
+from corral.domain.policies import PolicyName
 from corral.routing.policies.base import Policy
-from corral.routing.policies.consistent_hashing import ConsistentHashing
-from corral.routing.policies.least_load import LeastLoad
-from corral.routing.policies.round_robin import RoundRobin
+from corral.routing.policies.bucket import Bucket
+from corral.routing.policies.by_load import LeastLoad, PowerOfTwo
+from corral.routing.policies.cache_and_load import CacheAndLoad
+from corral.routing.policies.cache_aware import CacheAware
+from corral.routing.policies.hashing import ConsistentHashing, PrefixHash
+from corral.routing.policies.manual import Manual
+from corral.routing.policies.simple import Passthrough, Random, RoundRobin
 
-POLICIES: dict[PolicyName, Callable[[], Policy]] = {
-    "round_robin": RoundRobin,
+POLICIES: dict[PolicyName, type[Policy]] = {
+    "cache_and_load": CacheAndLoad,
+    "cache_aware": CacheAware,
     "least_load": LeastLoad,
+    "power_of_two": PowerOfTwo,
+    "round_robin": RoundRobin,
+    "random": Random,
+    "passthrough": Passthrough,
+    "prefix_hash": PrefixHash,
     "consistent_hashing": ConsistentHashing,
+    "manual": Manual,
+    "bucket": Bucket,
 }

@@ -8,8 +8,9 @@ from corral.admin.ui.pages.workers import Row
 from corral.admin.ui.routes import action, page
 from corral.admin.ui.visit import Page, Redirect, Visit, url
 from corral.domain.decoding import decode
+from corral.domain.policies import POLICY_NAMES
 from corral.domain.snapshot import Model
-from corral.domain.specs import POLICY_NAMES, ROLES, ModelSettings, Role
+from corral.domain.specs import ROLES, ModelSettings, Role
 from corral.fleet import commands
 
 
@@ -54,7 +55,7 @@ def _only_edits(form: Form, wanted: ModelSettings, stored: ModelSettings) -> Mod
     unseen = [alias for alias in stored.aliases if alias not in seen.aliases + wanted.aliases]
     kept = [alias for alias in wanted.aliases if alias in stored.aliases or alias not in seen.aliases]
     tiles = (wanted if wanted.max_image_tiles != seen.max_image_tiles else stored).max_image_tiles
-    return ModelSettings(wanted.policy if has_new_policy else stored.policy, (*kept, *unseen), tiles)
+    return ModelSettings(wanted.policy if has_new_policy else stored.policy, (*kept, *unseen), tiles, stored.parameters)
 
 
 async def _page(visit: Visit, form: Form | None) -> Page:

@@ -1,0 +1,94 @@
+"""The routing policies' names and parameters. Each parameter is also a flag, under SMG's name where it has one."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args, get_type_hints
+
+import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
+
+from corral.domain.decoding import Input
+
+PolicyName = Literal[
+    "cache_and_load",
+    "cache_aware",
+    "least_load",
+    "power_of_two",
+    "round_robin",
+    "random",
+    "passthrough",
+    "prefix_hash",
+    "consistent_hashing",
+    "manual",
+    "bucket",
+]
+POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
+
+
+def _from(least: float, description: str, most: float | None = None) -> Meta:
+    return Meta(ge=least, le=most, description=description)
+
+
+class Parameters(Input, frozen=True):
+    """The policies' parameters, with their defaults."""
+
+    uncached_weight: Annotated[float, _from(0, "cache_and_load: queued tokens that an uncached one is worth.")] = 5.0
+    decode_weight: Annotated[float, _from(0, "cache_and_load: queued tokens that a running request is worth.")] = 100.0
+    block_size: Annotated[int, _from(1, "The shortest prefix that is indexed, in tokens.", 4096)] = 16
+    max_tree_size: Annotated[int, _from(1024, "Characters in a prefix index; a token counts as 4.")] = 1 << 26
+    cache_threshold: Annotated[float, _from(0, "cache_aware: the share of a prompt that must be cached.", 1)] = 0.3
+    balance_abs_threshold: Annotated[int, _from(0, "cache_aware, bucket: the excess load that diverts.")] = 64
+    balance_rel_threshold: Annotated[float, _from(1, "cache_aware, bucket: the same, as a factor.")] = 1.5
+    power_of_two_load_metric: Annotated[
+        Literal["expected_wait", "requests", "least_requests"], Meta(description="power_of_two: what it compares.")
+    ] = "expected_wait"
+    least_load_kv_pressure_weight: Annotated[float, _from(0, "least_load: seconds for a half-full cache.")] = 0.15
+    least_load_default_throughput: Annotated[float, _from(1, "least_load: tokens a second, if unreported.")] = 2000.0
+    least_load_mean_prefill_tokens: Annotated[int, _from(1, "least_load: tokens that a request counts as.")] = 1024
+    prefix_token_count: Annotated[int, _from(1, "prefix_hash: the tokens that are hashed.")] = 256
+    prefix_hash_load_factor: Annotated[float, _from(1, "prefix_hash: times the mean load that diverts.")] = 1.25
+    prefix_hash_balance_abs_threshold: Annotated[int, _from(0, "prefix_hash: the excess load that diverts.")] = 10
+    assignment_mode: Annotated[
+        Literal["random", "min_load", "min_group", "delegate"], Meta(description="manual: where a new key goes.")
+    ] = "random"
+    max_idle_secs: Annotated[float, _from(0, "manual: how long an unused key is kept.")] = 14400.0
+    eviction_interval_secs: Annotated[float, _from(0, "manual: the time between looks for unused keys.")] = 60.0
+    routing_key_override: Annotated[bool, Meta(description="Pin routing keys as manual does, under any policy.")] = (
+        False
+    )
+    bucket_adjust_interval_secs: Annotated[float, _from(0, "bucket: how often the ranges are redrawn.")] = 5.0
+
+
+def _optional_fields() -> list[tuple[str, Any, None]]:
+    """For a struct of departures from the parameters."""
+    hints = get_type_hints(Parameters, include_extras=True)
+    return [(name, hints[name] | None, None) for name in Parameters.__struct_fields__]
+
+
+if TYPE_CHECKING:
+
+    class ParameterChanges(Input, frozen=True): ...
+
+else:
+    ParameterChanges = msgspec.defstruct(
+        "ParameterChanges",
+        _optional_fields(),
+        bases=(Input,),
+        frozen=True,
+        omit_defaults=True,
+        module=__name__,
+        namespace={"lists_fields": True},
+    )
+
+
+class ModelParameters(ParameterChanges, frozen=True, omit_defaults=True):
+    """A model's departures from the flags: for all its roles, and under a role's name for that one."""
+
+    regular: ParameterChanges | None = None
+    encode: ParameterChanges | None = None
+    prefill: ParameterChanges | None = None
+    decode: ParameterChanges | None = None
+
+    def applied_to(self, defaults: Parameters, role: str) -> Parameters:
+        given = msgspec.to_builtins(self)
+        changes = given | given.get(role, {})
+        return replace(defaults, **{name: changes[name] for name in Parameters.__struct_fields__ if name in changes})

@@ -1,0 +1,41 @@
+"""What an engine says of its prefix cache, in no engine's own terms."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from smg_grpc_proto.generated import common_pb2 as pb
+
+_ON_DEVICE = (pb.KV_CACHE_TIER_UNSPECIFIED, pb.KV_CACHE_TIER_DEVICE)
+
+
+class Stored(NamedTuple):
+    parent: int | None
+    #: Each block's hash and tokens. Each is the parent of the next.
+    blocks: list[tuple[int, Sequence[int]]]
+
+
+class Removed(NamedTuple):
+    hashes: list[int]
+
+
+class Cleared:
+    pass
+
+
+CacheEvent = Stored | Removed | Cleared
+
+
+def read_events(batch: pb.KvEventBatch) -> Iterator[CacheEvent]:
+    for event in batch.events:
+        if event.HasField("cleared"):
+            yield Cleared()
+        elif event.HasField("removed") and _is_main_cache(event.removed):
+            yield Removed(list(event.removed.block_hashes))
+        # The same tokens under an adapter or a salt are of no use to a request without it.
+        elif (stored := event.stored).blocks and _is_main_cache(stored) and not (stored.lora_name or stored.cache_salt):
+            parent = stored.parent_block_hash if stored.HasField("parent_block_hash") else None
+            yield Stored(parent, [(block.block_hash, block.token_ids) for block in stored.blocks])
+
+
+def _is_main_cache(change: Any) -> bool:
+    return change.tier in _ON_DEVICE and change.locality != pb.KV_CACHE_LOCALITY_REMOTE and not change.group_idx

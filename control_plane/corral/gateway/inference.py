@@ -1,0 +1,84 @@
+"""One client's request, and each try at serving it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+import msgspec
+
+from corral.domain.usage import Tally
+from corral.engines.base import EngineError
+from corral.gateway.exchange import JSON_HEADER, Reply
+from corral.gateway.generating.images import may_have_images
+from corral.gateway.generating.prompts import PromptReader
+from corral.gateway.image_desk import RequestImages
+from corral.gateway.request import InferenceRequest
+from corral.routing.plan import Plan
+from corral.routing.route import Reading
+from corral.routing.target import Reservation
+
+if TYPE_CHECKING:
+    from corral.gateway.generating.answer import Answer
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Below this, preparing a prompt takes less time than handing it to a thread.
+_INLINE_BODY_BYTES = 4096
+# Checking a schema is slow whatever its size.
+_SLOW_FIELDS = (b'schema"', b'"tool_choice"')
+
+
+@dataclass(slots=True)
+class Inference:
+    request: InferenceRequest
+    reply: Reply
+    tally: Tally
+    images: RequestImages
+    #: What gRPC workers have generated so far, which outlives any one of them.
+    answer: "Answer | None" = None
+
+    def can_go_on(self) -> bool:
+        """At another worker."""
+        return not self.reply.begun or (self.answer is not None and self.answer.can_go_on)
+
+    async def prompt_reader(self, reading: Reading) -> PromptReader:
+        """With the images of a chat loaded."""
+        model, tokenizer, max_tiles = reading
+        if tokenizer is None:
+            raise EngineError("The worker's stored tokenizer no longer loads; resume the worker to fetch it again")
+        if self.request.path != "/v1/chat/completions" or not may_have_images(self.request.body):
+            return PromptReader(model, tokenizer)
+        return PromptReader(model, tokenizer, await self.images.load(self.request.body, model, tokenizer, max_tiles))
+
+    async def compute(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Work that grows with the request's size, which must not hold up other requests."""
+        body = self.request.body
+        if len(body) <= _INLINE_BODY_BYTES and not any(field in body for field in _SLOW_FIELDS):
+            return work(*args, **kwargs)
+        return await asyncio.to_thread(work, *args, **kwargs)
+
+
+@dataclass(slots=True)
+class Attempt:
+    inference: Inference
+    plan: Plan
+
+    @property
+    def request(self) -> InferenceRequest:
+        return self.inference.request
+
+    @property
+    def reservation(self) -> Reservation:
+        return self.plan.answering
+
+    @property
+    def routed_header(self) -> tuple[bytes, bytes]:
+        return b"x-smg-routed-worker-id", self.plan.answering.engine.endpoint.address.url.encode()
+
+    async def prompt_reader(self) -> PromptReader:
+        return await self.inference.prompt_reader(self.plan.reading)
+
+    async def respond_json(self, document: Any) -> None:
+        await self.inference.reply.respond(200, msgspec.json.encode(document), [JSON_HEADER, self.routed_header])

@@ -1,0 +1,110 @@
+"""What a router knows of the work on one rank: its own requests, and what the engine last reported."""
+
+from dataclasses import dataclass
+
+from corral.engines.base import RankLoad
+
+# In tokens a second, until first tokens tell better.
+_ASSUMED_RATE = 5000.0
+# The time of a shorter prefill is mostly overhead.
+_LEAST_TIMED_TOKENS = 256
+_KEPT_WEIGHT = 0.9
+
+
+@dataclass(eq=False, slots=True)
+class Prefill:
+    #: Those that the worker is not believed to have cached.
+    tokens: int
+    #: Whether the router will see its first token.
+    is_visible: bool
+    sent_at: float
+
+
+class Load:
+    """Prefills are taken to run one after another, in the order that they were sent."""
+
+    def __init__(self) -> None:
+        self.in_flight = 0
+        self.report: RankLoad | None = None
+        #: Requests sent since the report.
+        self.sent_since = 0
+        self._prefills: dict[Prefill, None] = {}
+        self._tokens = 0
+        #: When the first of the prefills began.
+        self._since = 0.0
+        self._rate = _ASSUMED_RATE
+        self._timed_tokens = self._timed_secs = 0.0
+        self._mean_tokens = 0.0
+        #: What other routers had there at the report.
+        self._foreign_requests = 0
+        self._foreign_tokens = 0.0
+        self._reported_at = 0.0
+
+    @property
+    def requests(self) -> int:
+        """Of all routers."""
+        return self.in_flight + self._foreign_requests
+
+    @property
+    def is_prefilling(self) -> bool:
+        return bool(self._prefills)
+
+    def queued_tokens(self, now: float) -> float:
+        """Uncached prompt tokens that a request sent now would wait for."""
+        queued = self._own_tokens(now) if self._prefills else 0.0
+        if self._foreign_tokens:
+            queued += max(self._foreign_tokens - (now - self._reported_at) * self._rate, 0)
+        return queued
+
+    def begin_prefill(self, tokens: int, *, is_visible: bool, now: float) -> Prefill:
+        if self._prefills:
+            self._own_tokens(now)
+        if not self._prefills:
+            self._since = now
+        prefill = Prefill(tokens, is_visible, now)
+        self._prefills[prefill] = None
+        self._tokens += tokens
+        self._mean_tokens += (tokens - self._mean_tokens) * (1 - _KEPT_WEIGHT if self._mean_tokens else 1)
+        return prefill
+
+    def end_prefill(self, prefill: Prefill, *, is_answered: bool, now: float) -> None:
+        if is_answered and not prefill.is_visible and prefill.tokens > self._rate * (now - prefill.sent_at) > 0:
+            self._rate = prefill.tokens / (now - prefill.sent_at)  # the whole answer took less than was allowed
+        if prefill not in self._prefills:
+            return
+        if is_answered and prefill.is_visible:
+            while not (first := next(iter(self._prefills))).is_visible:
+                self._remove(first)
+                self._since = now
+        if next(iter(self._prefills)) is prefill:
+            if is_answered and prefill.is_visible and prefill.tokens >= _LEAST_TIMED_TOKENS and now > self._since:
+                self._timed_tokens = self._timed_tokens * _KEPT_WEIGHT + prefill.tokens
+                self._timed_secs = self._timed_secs * _KEPT_WEIGHT + now - self._since
+                self._rate = self._timed_tokens / self._timed_secs
+            self._since = now
+        self._remove(prefill)
+
+    def take_report(self, report: RankLoad | None, own_before: int, now: float) -> None:
+        """`own_before` is what was in flight when the engine was asked. None forgets the last report."""
+        self.report, self.sent_since, self._reported_at = report, 0, now
+        self._foreign_requests, self._foreign_tokens = 0, 0.0
+        if report:
+            total = report.num_running_reqs + report.num_waiting_reqs
+            self._foreign_requests = max(total - max(own_before, self.in_flight), 0)
+            waiting = report.num_waiting_reqs
+            foreign = min(max(waiting - max(len(self._prefills) - 1, 0), 0), self._foreign_requests)
+            if foreign:
+                self._foreign_tokens = foreign * (report.num_waiting_uncached_tokens / waiting or self._mean_tokens)
+
+    def _own_tokens(self, now: float) -> float:
+        while self._prefills:
+            first, done = next(iter(self._prefills)), (now - self._since) * self._rate
+            if first.is_visible or done < first.tokens:
+                return self._tokens - min(done, first.tokens)
+            self._since += first.tokens / self._rate
+            self._remove(first)
+        return 0.0
+
+    def _remove(self, prefill: Prefill) -> None:
+        del self._prefills[prefill]
+        self._tokens -= prefill.tokens

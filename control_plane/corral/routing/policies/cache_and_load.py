@@ -1,0 +1,24 @@
+"""Where the request will start soonest, with the work that it would waste there weighed in."""
+
+import time
+
+from corral.routing.candidates import Candidates
+from corral.routing.policies.base import IndexingPolicy
+from corral.routing.request import RouteRequest
+from corral.routing.target import Rank
+
+
+class CacheAndLoad(IndexingPolicy):
+    def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
+        if self.index is None:
+            return candidates.lightest()
+        now, tokens = time.monotonic(), request.prompt.tokens
+        per_uncached, per_request = self.parameters.uncached_weight, self.parameters.decode_weight
+
+        def score(contender: tuple[Rank, int]) -> float:
+            rank, cached = contender
+            # An uncached token delays this request, all that queue behind it, and those whose prefix it evicts.
+            work = rank.load.queued_tokens(now) + per_uncached * (tokens - cached)
+            return (work + per_request * (rank.load.requests + 1)) * rank.cost
+
+        return min(self.contenders(self.index, candidates, request), key=score)[0]

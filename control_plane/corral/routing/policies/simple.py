@@ -1,0 +1,34 @@
+"""Policies that look at neither the request nor the load."""
+
+from bisect import bisect_right
+
+from corral.routing.candidates import Candidates
+from corral.routing.policies.base import Policy
+from corral.routing.request import RouteRequest
+from corral.routing.target import Rank
+
+# Its multiples spread evenly over 0 to 1, however few are taken.
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+class RoundRobin(Policy):
+    _turn = -1
+
+    def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
+        self._turn += 1
+        if candidates.is_uniform:
+            return candidates.ranks[self._turn % len(candidates)]
+        weights = candidates.cumulative_weights
+        return candidates.ranks[
+            bisect_right(weights, self._turn * _GOLDEN_RATIO % 1 * weights[-1], hi=len(weights) - 1)
+        ]
+
+
+class Random(Policy):
+    def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
+        return candidates.draw()
+
+
+class Passthrough(Policy):
+    def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
+        return candidates.ranks[0]

@@ -1,0 +1,49 @@
+"""The workers that can take one leg, and the policy that chooses among them."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from corral.routing.candidates import Candidates
+from corral.routing.policies.base import Policy
+from corral.routing.request import RouteRequest
+from corral.routing.target import Rank, Target
+
+_NOBODY: frozenset[Target] = frozenset()
+_MOST_KEPT = 8
+
+
+class Pool:
+    def __init__(self, targets: Sequence[Target], policy: Policy, troubled: Collection[Target]) -> None:
+        self.targets = targets
+        self.policy = policy
+        self.ready = [target for target in targets if target.worker.status == "ready"]
+        self._troubled = troubled
+        #: By the targets that are left out.
+        self._kept: dict[frozenset[Target], Candidates] = {}
+
+    def candidates(self, request: RouteRequest) -> Candidates:
+        """Those of the highest priority that has any."""
+        if not self.ready:
+            # If the prober sees them all down, the fault may be the prober's.
+            doubted = [t for t in self.targets if t.worker.status == "not_ready" and t.answered_lately]
+            return self._best_of([target for target in doubted if target.admits() and not request.shuns(target)])
+        out = _NOBODY
+        if self._troubled or request.failed or request.unable:
+            suspects = self.ready if request.unable else (*self._troubled, *request.failed)
+            out = frozenset(target for target in suspects if request.shuns(target) or not target.admits())
+        if (found := self._kept.get(out)) is None:
+            if len(self._kept) >= _MOST_KEPT:
+                self._kept.clear()
+            found = self._kept[out] = self._best_of([target for target in self.ready if target not in out])
+        return found
+
+    def choose(self, request: RouteRequest) -> Rank:
+        return self.policy.place(self.candidates(request), request)
+
+    def _best_of(self, usable: list[Target]) -> Candidates:
+        best = max((target.worker.spec.priority for target in usable), default=0)
+        return Candidates([rank for t in usable if t.worker.spec.priority == best for rank in t.ranks], self._everyone)
+
+    @cached_property
+    def _everyone(self) -> list[Rank]:
+        return [rank for target in self.targets for rank in target.ranks]
