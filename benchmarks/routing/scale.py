@@ -30,7 +30,7 @@ def idle_cores(routers: list[Router]) -> dict[Router, float]:
 def scale(workers: int, runs: int, requests: int, corral_flags: list[str]) -> None:
     """CPU time for a request among 1,000 workers, and among 10."""
     # Probes and polls cost by the second, not by the request.
-    flags = ["--disable-health-check", "--model-info-interval-secs", _NEVER_SECS, *load_polling("corral", _NEVER_SECS)]
+    flags = ["--disable-health-check", "--model-info-interval-secs", _NEVER_SECS, *load_polling(_NEVER_SECS)]
     with ExitStack() as stack:
         ports, _ = stack.enter_context(start_engines("paced_http", _FEW, 0.01))
         urls = [f"{ports[index % _FEW]}/shard{index}" for index in range(workers)]

@@ -62,7 +62,8 @@ def test_split_answers_equal_a_single_workers(start_corral, tiny_vision_model, c
         smg.wait_models([MODEL])
         before = len(records(decode.url))
         body = {"model": MODEL, "messages": HELLO, **GREEDY}
-        assert content(requests.post(f"{smg.url}/v1/chat/completions", json=body, timeout=120)) == expected[0][0][0]
+        through_smg = content(requests.post(f"{smg.url}/v1/chat/completions", json=body, timeout=120))
+        assert through_smg == expected[0][0][0].rstrip("\ufffd")  # SMG drops an unfinished last character
         for worker in (encode, prefill, decode):
             wait_idle(worker.url)
         assert len(records(decode.url)) == before + 1

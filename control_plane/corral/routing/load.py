@@ -9,6 +9,9 @@ _ASSUMED_RATE = 5000.0
 # The time of a shorter prefill is mostly overhead.
 _LEAST_TIMED_TOKENS = 256
 _KEPT_WEIGHT = 0.9
+# What other routers have likely sent since the report, to a rank that they have had to themselves. Allowing for it
+# makes routers settle on different ranks, where they would otherwise all pick the same idle one at once.
+_UNSEEN_PROMPTS = 2.5
 
 
 @dataclass(eq=False, slots=True)
@@ -34,10 +37,10 @@ class Load:
         self._since = 0.0
         self._rate = _ASSUMED_RATE
         self._timed_tokens = self._timed_secs = 0.0
-        self._mean_tokens = 0.0
         #: What other routers had there at the report.
         self._foreign_requests = 0
-        self._foreign_tokens = 0.0
+        self._foreign_waiting = 0
+        self._foreign_share = 0.0
         self._reported_at = 0.0
 
     @property
@@ -49,11 +52,13 @@ class Load:
     def is_prefilling(self) -> bool:
         return bool(self._prefills)
 
-    def queued_tokens(self, now: float) -> float:
+    def queued_tokens(self, now: float, usual_tokens: float) -> float:
         """Uncached prompt tokens that a request sent now would wait for."""
         queued = self._own_tokens(now) if self._prefills else 0.0
-        if self._foreign_tokens:
-            queued += max(self._foreign_tokens - (now - self._reported_at) * self._rate, 0)
+        if self._foreign_share and (report := self.report):
+            each = report.num_waiting_uncached_tokens / max(report.num_waiting_reqs, 1) or usual_tokens
+            queued += max(self._foreign_waiting * each - (now - self._reported_at) * self._rate, 0)
+            queued += self._foreign_share * _UNSEEN_PROMPTS * usual_tokens
         return queued
 
     def begin_prefill(self, tokens: int, *, is_visible: bool, now: float) -> Prefill:
@@ -64,7 +69,6 @@ class Load:
         prefill = Prefill(tokens, is_visible, now)
         self._prefills[prefill] = None
         self._tokens += tokens
-        self._mean_tokens += (tokens - self._mean_tokens) * (1 - _KEPT_WEIGHT if self._mean_tokens else 1)
         return prefill
 
     def end_prefill(self, prefill: Prefill, *, is_answered: bool, now: float) -> None:
@@ -87,14 +91,11 @@ class Load:
     def take_report(self, report: RankLoad | None, own_before: int, now: float) -> None:
         """`own_before` is what was in flight when the engine was asked. None forgets the last report."""
         self.report, self.sent_since, self._reported_at = report, 0, now
-        self._foreign_requests, self._foreign_tokens = 0, 0.0
-        if report:
-            total = report.num_running_reqs + report.num_waiting_reqs
-            self._foreign_requests = max(total - max(own_before, self.in_flight), 0)
-            waiting = report.num_waiting_reqs
-            foreign = min(max(waiting - max(len(self._prefills) - 1, 0), 0), self._foreign_requests)
-            if foreign:
-                self._foreign_tokens = foreign * (report.num_waiting_uncached_tokens / waiting or self._mean_tokens)
+        total = report.num_running_reqs + report.num_waiting_reqs if report else 0
+        foreign = self._foreign_requests = max(total - max(own_before, self.in_flight), 0)
+        waiting = report.num_waiting_reqs if report else 0
+        self._foreign_waiting = min(max(waiting - max(len(self._prefills) - 1, 0), 0), foreign)
+        self._foreign_share = (self._foreign_share + foreign / total) / 2 if total else self._foreign_share * _KEPT_WEIGHT
 
     def _own_tokens(self, now: float) -> float:
         while self._prefills:

@@ -9,16 +9,19 @@ from corral.routing.target import Rank
 
 
 class CacheAndLoad(IndexingPolicy):
+    _usual_tokens = 0.0
+
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
         if self.index is None:
             return candidates.lightest()
         now, tokens = time.monotonic(), request.prompt.tokens
+        usual = self._usual_tokens = 0.98 * (self._usual_tokens or tokens) + 0.02 * tokens
         per_uncached, per_request = self.parameters.uncached_weight, self.parameters.decode_weight
 
         def score(contender: tuple[Rank, int]) -> float:
             rank, cached = contender
             # An uncached token delays this request, all that queue behind it, and those whose prefix it evicts.
-            work = rank.load.queued_tokens(now) + per_uncached * (tokens - cached)
+            work = rank.load.queued_tokens(now, usual) + per_uncached * (tokens - cached)
             return (work + per_request * (rank.load.requests + 1)) * rank.cost
 
         return min(self.contenders(self.index, candidates, request), key=score)[0]
