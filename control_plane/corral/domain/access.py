@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -121,6 +122,7 @@ def _refuse_foreign(headers: Mapping[str, str]) -> None:
         raise InvalidRequest(f"Requests from the Origin {origin!r} are refused", code="foreign_origin", status=403)
 
 
+@lru_cache(maxsize=64)
 def _local_port(url: str) -> int | None:
     try:
         parts = urlsplit(url)

@@ -3,8 +3,7 @@
 import bisect
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Self
 
 from msgspec import Struct, field
 
@@ -49,49 +48,53 @@ class Meter:
 
     def __init__(self) -> None:
         self._slots: dict[int, Usage] = defaultdict(Usage)
+        #: Their tokens are added up once in a while, and not one by one.
+        self.open: set[Tally] = set()
 
     @property
     def now(self) -> Usage:
         return self._slots[int(time.time() // SLOT_SECS)]
 
     def take(self) -> dict[int, Usage]:
+        for tally in self.open:
+            tally.count()
         taken, self._slots = self._slots, defaultdict(Usage)
         return taken
 
-    @contextmanager
-    def request(self) -> Iterator["Tally"]:
-        self.now.requests += 1
-        try:
-            yield Tally(self)
-        except ClientLeft:
-            raise
-        except Exception as error:
-            if isinstance(error, CorralError) and error.status < 500 and error.status != 429:
-                self.now.refused += 1
-            else:
-                self.now.failed += 1
-            raise
-
 
 class Tally:
-    """One request's tokens."""
+    """One request, as a context manager, and its tokens."""
+
+    __slots__ = ("_counted", "_meter", "_started", "tokens")
 
     def __init__(self, meter: Meter) -> None:
+        #: In the answer so far.
+        self.tokens = 0
+        self._counted = 0
         self._meter = meter
-        self._started = time.monotonic()
-        self._tokens = 0
+        self._started: float | None = time.monotonic()
 
-    def reach(self, tokens: int) -> None:
-        """The answer has this many tokens so far."""
-        if tokens <= self._tokens:
-            return
-        usage = self._meter.now
-        if not self._tokens:
+    def __enter__(self) -> Self:
+        self._meter.now.requests += 1
+        self._meter.open.add(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._meter.open.remove(self)
+        self.count()
+        if isinstance(error, CorralError) and error.status < 500 and error.status != 429:
+            self._meter.now.refused += 1
+        elif isinstance(error, Exception) and not isinstance(error, ClientLeft):
+            self._meter.now.failed += 1
+
+    def note_first_token(self) -> None:
+        """Not for an answer that comes in one piece, whose first token is not seen."""
+        if self._started is not None:
             index = bisect.bisect_left(_WAIT_BOUNDS, time.monotonic() - self._started, hi=len(_WAIT_BOUNDS) - 1)
-            usage.waits[index] = usage.waits.get(index, 0) + 1
-        usage.tokens += tokens - self._tokens
-        self._tokens = tokens
+            waits, self._started = self._meter.now.waits, None
+            waits[index] = waits.get(index, 0) + 1
 
-    def add_whole(self, tokens: int) -> None:
-        """The answer came in one piece, so its first token was not seen."""
-        self._meter.now.tokens += tokens
+    def count(self) -> None:
+        if self.tokens > self._counted:
+            self._meter.now.tokens += self.tokens - self._counted
+            self._counted = self.tokens

@@ -4,12 +4,13 @@ import asyncio
 import hashlib
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain, repeat
 from typing import Any, ClassVar
 
 import grpc
 import msgspec
+from google.protobuf.message import DecodeError
 from smg_grpc_proto.generated import common_pb2
 
 from corral.domain.workers import Endpoint, EngineModel, Handoff, PixelIntake
@@ -29,6 +30,7 @@ from corral.engines.base import (
 from corral.engines.cache_events import CacheEvent, read_events
 from corral.engines.channels import DEFAULT_MESSAGE_MB, HTTP_STATUSES, explain_unreachable, open_channel
 from corral.engines.generation import Feature, Finish, Generation, Logprob, PixelForm, Sampling, Tokens
+from corral.engines.grpc_streaming import RpcFailed, StreamingMethod
 from corral.engines.media import Packer
 
 _MAX_ARCHIVE_BYTES = 128 << 20
@@ -52,6 +54,8 @@ class GrpcEngine(Engine):
         self._metadata = (("authorization", f"Bearer {endpoint.api_key}"),) if endpoint.api_key else ()
         self._channel = open_channel(endpoint.address, message_mb)
         self._stub = self.stub_class(self._channel)
+        (service,) = self.messages.DESCRIPTOR.services_by_name.values()
+        self._generate = StreamingMethod(endpoint, f"/{service.full_name}/Generate", message_mb << 20)
         self._aborts: set[asyncio.Task[None]] = set()
 
     @abstractmethod
@@ -88,7 +92,7 @@ class GrpcEngine(Engine):
         """For the chunks of one generation."""
 
         def read(chunk: Any) -> Tokens:
-            tokens = Tokens(list(chunk.token_ids), chunk.cached_tokens)
+            tokens = Tokens(chunk.token_ids[:], chunk.cached_tokens)
             if sampling.logprobs is not None:
                 tokens.logprobs = _logprobs(tokens.ids, chunk.output_logprobs.token_logprobs, chunk.output_logprobs)
             if sampling.prompt_logprobs:
@@ -201,17 +205,22 @@ class GrpcEngine(Engine):
             if generation.images:
                 packer = stack.enter_context(Packer(*generation.pixels or PixelForm("float32", shared=False)))
                 await asyncio.to_thread(self.add_images, request, generation, packer)
-            call = self._stub.Generate(request, metadata=self._metadata)
+            parse = self.messages.GenerateResponse.FromString
             try:
-                with self._rpc_errors(for_client=True):
-                    async for response in call:
-                        # Complete has all the ids, the last chunk's or none, by engine. So tokens come from chunks.
-                        if response.HasField("complete"):
-                            finish = self._read_finish(response.complete)
-                        else:
-                            yield read_chunk(response.chunk)
+                call = stack.enter_context(closing(self._generate.call(request.SerializeToString())))
+                del request
+                while (message := await call.read()) is not None:
+                    response = parse(message)
+                    # Complete has all the ids, the last chunk's or none, by engine. So tokens come from chunks.
+                    if response.HasField("complete"):
+                        finish = self._read_finish(response.complete)
+                    else:
+                        yield read_chunk(response.chunk)
+            except RpcFailed as error:
+                raise self._explained(error.code, error.details, for_client=True) from None
+            except DecodeError:
+                raise BadAnswer("It sent a message that is not a GenerateResponse") from None
             finally:
-                call.cancel()
                 if finish is None:
                     self.abort_in_background(generation.request_id)
         if finish is None:
@@ -245,6 +254,7 @@ class GrpcEngine(Engine):
 
     async def close(self) -> None:
         await asyncio.gather(*self._aborts)
+        await self._generate.close()
         await self._channel.close()
 
     def _read_finish(self, complete: Any) -> Finish:
@@ -268,19 +278,22 @@ class GrpcEngine(Engine):
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            details = self.quote(error.details() or error.code().name)
             connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
             if error.code() is grpc.StatusCode.UNAVAILABLE and not connected:
-                raise TransportError(explain_unreachable(details)) from None
-            if for_client and error.code() is grpc.StatusCode.UNAUTHENTICATED:
-                raise KeyRefused from None
-            if error.code() is grpc.StatusCode.ABORTED:
-                raise PeerFailed(details) from None
-            if for_client and error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-                advice = "send fewer or smaller images, or raise --grpc-max-message-mb on the router and the worker"
-                raise EngineError(f"{details}: {advice}", status=400, code="request_too_large") from None
-            status = HTTP_STATUSES.get(error.code(), 502)
-            raise EngineError(details, status=status, code="bad_request" if status == 400 else None) from None
+                raise TransportError(explain_unreachable(self.quote(error.details() or ""))) from None
+            raise self._explained(error.code(), error.details() or "", for_client=for_client) from None
+
+    def _explained(self, code: grpc.StatusCode, details: str, *, for_client: bool) -> EngineError:
+        details = self.quote(details or code.name)
+        if for_client and code is grpc.StatusCode.UNAUTHENTICATED:
+            return KeyRefused()
+        if code is grpc.StatusCode.ABORTED:
+            return PeerFailed(details)
+        if for_client and code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+            advice = "send fewer or smaller images, or raise --grpc-max-message-mb on the router and the worker"
+            return EngineError(f"{details}: {advice}", status=400, code="request_too_large")
+        status = HTTP_STATUSES.get(code, 502)
+        return EngineError(details, status=status, code="bad_request" if status == 400 else None)
 
 
 def common_fields(sampling: Sampling) -> dict[str, Any]:

@@ -1,20 +1,16 @@
 """A small HTTP/1.1 client for engines. A general one costs the router more for each request than all else it does."""
 
 import asyncio
-import os
-import socket
-import ssl
 import time
 from collections import deque
-from functools import cache
 from typing import cast
 
 import httptools
 
 from corral.domain.address import Address
 from corral.engines.base import BadAnswer, TransportError
+from corral.engines.sockets import connect
 
-_CONNECT_TIMEOUT_SECS = 5
 # Shorter than the 5 s after which uvicorn, and so most engines, close an idle connection.
 _KEEP_ALIVE_SECS = 4
 _MOST_UNREAD_BYTES = 64 << 10
@@ -197,14 +193,9 @@ class Connections:
                 idle.pop().close()
 
     async def _connect(self, address: Address, idle: deque[Response]) -> Response:
-        loop, tls = asyncio.get_running_loop(), _tls_context() if address.scheme == "https" else None
         if self._sweep is None:
-            self._sweep = loop.call_later(_KEEP_ALIVE_SECS, self._close_stale)
-        try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT_SECS):
-                return (await loop.create_connection(lambda: Response(idle), address.host, address.port, ssl=tls))[1]
-        except OSError as error:
-            raise TransportError(_explain(error, address)) from None
+            self._close_stale()
+        return await connect(lambda: Response(idle), address)
 
     def _close_stale(self) -> None:
         oldest = time.monotonic() - _KEEP_ALIVE_SECS
@@ -212,23 +203,3 @@ class Connections:
             while idle and idle[0].idle_since < oldest:
                 idle.popleft().close()
         self._sweep = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECS, self._close_stale)
-
-
-@cache
-def _tls_context() -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    context.set_alpn_protocols(["http/1.1"])
-    return context
-
-
-def _explain(error: OSError, address: Address) -> str:
-    match error:
-        case ssl.SSLCertVerificationError():
-            return f"its TLS certificate was refused: {error}"
-        case ssl.SSLError():
-            return f"the TLS handshake failed: {error}"
-        case socket.gaierror():
-            return f"the host name {address.host} does not resolve"
-        case TimeoutError():
-            return f"cannot connect within {_CONNECT_TIMEOUT_SECS} s"
-    return f"cannot connect: {os.strerror(error.errno).lower() if error.errno else error}"

@@ -6,6 +6,7 @@ from typing import Any
 
 from corral.domain.access import Caller
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFound, Unavailable
+from corral.domain.usage import Tally
 from corral.engines.base import EngineError, TransportError
 from corral.gateway.endpoints import BEGINNINGS, ENDPOINTS, PASS_THROUGH, may_pass_through
 from corral.gateway.exchange import Exchange
@@ -91,7 +92,7 @@ class Gateway:
             raise _no_such_route(path)
 
     async def _infer(self, exchange: Exchange, allowed: Sequence[str]) -> None:
-        with self._router.meter.request() as tally:
+        with Tally(self._router.meter) as tally:
             path, body = exchange.path, await exchange.read_body(self._max_body_bytes)
             parse = InferenceRequest.parse if path in ENDPOINTS else InferenceRequest.parse_any
             request = parse(path, exchange.query, exchange.headers, body)

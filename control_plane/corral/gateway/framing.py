@@ -32,6 +32,7 @@ class EventFramer:
         self.saw_done = False
         #: One for each piece of text, until the engine gives its own count.
         self.tokens = 0
+        self.has_usage = False
         self._unfinished = choices
         self._partial = bytearray()
 
@@ -42,6 +43,10 @@ class EventFramer:
 
     def push(self, chunk: bytes) -> bytes:
         if not self._partial and chunk.endswith(b"\n\n"):
+            # Most chunks are one token, and searching them for all that the last ones may hold would double their cost.
+            if self.tokens and chunk.find(b"\n") == len(chunk) - 2 and _is_unfinished(chunk):
+                self.tokens += 1
+                return chunk
             return self._noted(chunk)
         searched = max(len(self._partial) - 2, 0)
         self._partial += chunk
@@ -64,7 +69,19 @@ class EventFramer:
 
     def _noted(self, events: bytes) -> bytes:
         self._unfinished -= len(_FINISH.findall(events))
-        self.tokens = reported_tokens(events) or self.tokens + len(_TEXT.findall(events))
+        reported = reported_tokens(events)
+        self.tokens, self.has_usage = reported or self.tokens + len(_TEXT.findall(events)), reported > 0
         if b"[DONE]" in events and _DONE.search(events):
             self.saw_done = True
         return events
+
+
+def _is_unfinished(event: bytes) -> bool:
+    """Whether it has one choice, which goes on, and no usage."""
+    at = event.find(b'"finish_reason":')
+    return (
+        at > 0
+        and event.startswith((b"null", b" null"), at + 16)
+        and event.rfind(b'"finish_r') == at
+        and b'_tokens"' not in event
+    )

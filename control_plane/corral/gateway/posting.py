@@ -1,6 +1,5 @@
 """Sending a client's request to one HTTP worker."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -70,7 +69,6 @@ async def read_whole(attempt: Attempt, leg: Reservation, response: Response) -> 
         said = leg.engine.quote(content[:2000].decode(errors="replace"))
         raise WorkerResponse(response.status, said, content, returned_headers(attempt, response))
     leg.mark_answered()
-    leg.waiting_since = math.inf
     if leg.expected:
         note_cached(leg, content)
     return content

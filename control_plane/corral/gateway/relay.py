@@ -1,8 +1,5 @@
 """Pass-through to an HTTP worker: it gets the client's bytes, and the client gets its bytes."""
 
-import math
-import time
-
 from corral.engines.base import TransportError
 from corral.engines.http import HttpEngine
 from corral.engines.http_client import Response
@@ -11,6 +8,7 @@ from corral.gateway.inference import Attempt
 from corral.gateway.posting import ask, note_cached, post, read_whole, returned_headers
 from corral.gateway.prefilling import Prefilled, prefilled
 from corral.gateway.request import GENERATING
+from corral.routing.target import JUST_NOW, NOT_WAITING
 
 
 async def relay(attempt: Attempt, engine: HttpEngine) -> None:
@@ -42,7 +40,7 @@ async def _relay(attempt: Attempt, prefill: Prefilled | None) -> None:
         response.release()
     if prefill:
         content = await prefill.corrected(content)
-    inference.tally.add_whole(reported_tokens(content))
+    inference.tally.tokens = reported_tokens(content)
     await inference.reply.respond(status, content, headers)
 
 
@@ -54,23 +52,30 @@ async def _relay_stream(attempt: Attempt, response: Response, prefill: Prefilled
             if events := framer.push(chunk):
                 if prefill:
                     events = await prefill.corrected(events)
-                if not leg.answered:
-                    leg.mark_answered()
-                    reply.begin(200, returned_headers(attempt, response))
-                if leg.expected:
+                if not (leg.answered and tally.tokens):
+                    _note_start(attempt, response, has_token=framer.tokens > 0)
+                tally.tokens = framer.tokens
+                if leg.expected and framer.has_usage:
                     note_cached(leg, events)
-                tally.reach(framer.tokens)
                 if framer.saw_done:  # clients may leave now, without waiting for the body's end
                     leg.mark_succeeded()
-                leg.waiting_since = math.inf
+                leg.waiting_since = NOT_WAITING
                 await reply.write(events)
-                leg.waiting_since = leg.target.answered_at = time.monotonic()
+                leg.waiting_since = JUST_NOW
     except TransportError:
         if not framer.saw_done:
             raise
-    rest, leg.waiting_since = framer.flush(), math.inf
+    rest, leg.waiting_since = framer.flush(), NOT_WAITING
     if not framer.is_complete:
         raise TransportError("it closed the stream before its end")
     if not reply.begun:
         reply.begin(200, returned_headers(attempt, response))
     await reply.end(rest)
+
+
+def _note_start(attempt: Attempt, response: Response, *, has_token: bool) -> None:
+    if not attempt.reservation.answered:
+        attempt.reservation.mark_answered()
+        attempt.inference.reply.begin(200, returned_headers(attempt, response))
+    if has_token:
+        attempt.inference.tally.note_first_token()

@@ -95,7 +95,9 @@ class Load:
         foreign = self._foreign_requests = max(total - max(own_before, self.in_flight), 0)
         waiting = report.num_waiting_reqs if report else 0
         self._foreign_waiting = min(max(waiting - max(len(self._prefills) - 1, 0), 0), foreign)
-        self._foreign_share = (self._foreign_share + foreign / total) / 2 if total else self._foreign_share * _KEPT_WEIGHT
+        self._foreign_share = (
+            (self._foreign_share + foreign / total) / 2 if total else self._foreign_share * _KEPT_WEIGHT
+        )
 
     def _own_tokens(self, now: float) -> float:
         while self._prefills:

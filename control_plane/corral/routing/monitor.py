@@ -12,7 +12,7 @@ from typing import Any
 from corral.engines.base import EngineError, TransportError
 from corral.routing.cache_events import follow_cache
 from corral.routing.router import Router
-from corral.routing.target import Target
+from corral.routing.target import JUST_NOW, Target
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,9 @@ class Monitor:
             is_down = target.worker.health_error is not None
             limit = min(self._idle_timeout_secs, _SILENT_AND_DOWN_SECS) if is_down else self._idle_timeout_secs
             for leg in target.reservations:
-                if now - leg.waiting_since > limit:
+                if leg.waiting_since == JUST_NOW:
+                    leg.waiting_since = target.answered_at = now
+                elif now - leg.waiting_since > limit:
                     leg.cut(TransportError(f"it sent nothing more for {limit:g} s", code="stream_stalled"))
 
     async def close(self) -> None:

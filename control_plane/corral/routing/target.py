@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 #: Takes an endpoint and its runtime type.
 Connect = Callable[[Endpoint, str], Engine]
 
+#: Reading the clock for each token would cost more than it is worth.
+NOT_WAITING, JUST_NOW = math.inf, 0.0
+
 _LATELY_SECS = 30
 _MOST_RANKS = 1024
 _LEAST_TELLING_TOKENS = 256
@@ -65,8 +68,8 @@ class Reservation:
     #: Whether the worker has begun to answer.
     answered: bool = field(default=False, init=False)
     succeeded: bool = field(default=False, init=False)
-    #: Since when the router has waited for more of the answer. Infinite while it waits for the client instead.
-    waiting_since: float = field(default=math.inf, init=False)
+    #: Since when the router has waited for more of the answer: NOT_WAITING, JUST_NOW, or a time that the monitor set.
+    waiting_since: float = field(default=NOT_WAITING, init=False)
     #: What the rank is believed to have of the prompt, if nothing can keep it from using that.
     expected: "Match | None" = field(default=None, init=False)
     _prefill: Prefill | None = field(default=None, init=False)
@@ -89,7 +92,7 @@ class Reservation:
 
     def mark_answered(self) -> None:
         self.answered = True
-        self.target.answered_at = self.waiting_since = time.monotonic()
+        self.target.answered_at = time.monotonic()
         if self._prefill:
             self._end_prefill()
 

@@ -4,11 +4,13 @@ import hashlib
 import io
 import itertools
 import json
+import queue
 import threading
 import time
 import zipfile
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -89,6 +91,8 @@ class ScriptedEngine:
         self.gate, self.gate_after = threading.Event(), 1
         self.gate.set()
         self.flush_fails = False
+        #: A queue of the fields of KV event batches.
+        self.kv_events, self.subscriptions = None, 0
         self.role = "regular"
         self.supports_vision = False
         #: Added to what GetServerInfo tells.
@@ -176,6 +180,14 @@ class ScriptedEngine:
         message = "requests are in flight" if self.flush_fails else "flushed"
         return common_pb2.FlushCacheResponse(success=not self.flush_fails, message=message)
 
+    def SubscribeKvEvents(self, request, context):
+        if self.kv_events is None:
+            context.abort(grpc.StatusCode.UNIMPLEMENTED, "KV events are off")
+        self.subscriptions += 1
+        while context.is_active():
+            with suppress(queue.Empty):
+                yield common_pb2.KvEventBatch(**self.kv_events.get(timeout=0.02))
+
     def Embed(self, request, context):
         self._authorize(context)
         self.embedded.append(request)
@@ -239,7 +251,7 @@ class ScriptedEngine:
         """Each step of each choice, interleaved."""
         rules = {"eos": self.eos, "limit": self._limit(call.reading), "length_wins": self.length_wins}
         choices = {
-            index: play(index, answer, call.reading, find_stop=self._find_stop, **rules)
+            index: play(index, _rest(answer, call.reading.input_ids), call.reading, find_stop=self._find_stop, **rules)
             for index, answer in enumerate(self._deal(call.reading.n))
         }
         sent = 0
@@ -330,3 +342,8 @@ class ScriptedEngine:
         values = [{}, *({"value": logprob(token)} for token in ids[1:])]
         rows = [{}, *(self._top_row(token, count) for token in ids[1:])]
         return {"token_ids": ids, "token_logprobs": values, "top_logprobs": rows if count else []}
+
+
+def _rest(answer, prompt):
+    """As a real model does, it goes on from a prompt that ends with the start of its answer."""
+    return next((answer[n:] for n in range(len(answer), 1, -1) if prompt[-n:] == answer[:n]), answer)

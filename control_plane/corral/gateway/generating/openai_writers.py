@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
+
 from corral.engines.generation import Logprob
 from corral.gateway.exchange import END_OF_STREAM, sse
 from corral.gateway.generating.choice import Choice, Delta
@@ -69,12 +71,18 @@ class ChatWriter(_OpenAiWriter):
     def __init__(self, task: Task, options: StreamOptions | None, call_id: Callable[[ToolCall, int], str]) -> None:
         super().__init__(task, options, "chatcmpl", ("chat.completion", "chat.completion.chunk"))
         self._call_id = call_id
+        self._is_plain = task.sampling.logprobs is None and not self._options.continuous_usage_stats
+        #: By choice, an event of plain text: what stands before the text, and what after.
+        self._frames: dict[int, list[bytes]] = {}
 
     def opening(self, choices: Sequence[Choice]) -> bytes:
         # All at once, since OpenAI's client needs each choice to appear after those before it.
         return b"".join(self._event(choice, {"delta": {"role": "assistant", "content": ""}}) for choice in choices)
 
     def chunk(self, choice: Choice, delta: Delta) -> bytes:
+        if self._is_plain and delta.text and not (delta.reasoning or delta.calls or choice.finish_reason):
+            before, after = self._frames.get(choice.index) or self._frame(choice)
+            return before + msgspec.json.encode(delta.text) + after
         new: dict[str, Any] = {}
         if delta.reasoning:
             new["reasoning_content"] = delta.reasoning
@@ -87,6 +95,10 @@ class ChatWriter(_OpenAiWriter):
             self._event(choice, {"delta": new, "logprobs": self._logprobs(delta)}) if new or delta.logprobs else b""
         )
         return events + self._event(choice, {"delta": {}, **_ending(choice)}) if choice.finish_reason else events
+
+    def _frame(self, choice: Choice) -> list[bytes]:
+        self._frames[choice.index] = self._event(choice, {"delta": {"content": "\0"}}).rsplit(b'"\\u0000"', 1)
+        return self._frames[choice.index]
 
     def _content(self, choice: Choice, delta: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": delta.text or (None if delta.calls else "")}

@@ -1,8 +1,6 @@
 """Running an answer's choices on a plan's workers, and writing what they generate."""
 
 import asyncio
-import math
-import time
 from contextlib import aclosing
 from typing import Any
 
@@ -16,6 +14,7 @@ from corral.gateway.generating.answer import Answer, Begin
 from corral.gateway.generating.choice import Choice, joined
 from corral.gateway.inference import Attempt
 from corral.routing.legs import Legs
+from corral.routing.target import JUST_NOW, NOT_WAITING
 from corral.routing.tasks import run_all
 
 
@@ -24,8 +23,8 @@ async def generate(attempt: Attempt, engine: GrpcEngine, begin: Begin) -> None:
     engine.check_able(answer.task.sampling)
     answer.tries += 1
     for choice in answer.choices:
-        if ending := choice.resume():
-            await _pass_on(attempt, answer, choice, ending)
+        if (ending := choice.resume()) and (data := _read(attempt, answer, choice, ending)):
+            await answer.reply.write(data)
     if unfinished := [choice for choice in answer.choices if not choice.finish_reason]:
         legs = Legs(attempt.plan, len(unfinished), attempt.inference.images.desk.transport)
         try:
@@ -34,7 +33,7 @@ async def generate(attempt: Attempt, engine: GrpcEngine, begin: Begin) -> None:
         finally:
             if answer.tokens and not all(choice.finish_reason for choice in unfinished):
                 attempt.plan.request.prompt = answer.prompt_bytes()
-    answer.is_closing, attempt.reservation.waiting_since = True, math.inf
+    answer.is_closing, attempt.reservation.waiting_since = True, NOT_WAITING
     if answer.task.stream:
         await answer.reply.end(answer.writer.closing(answer.choices))
         return
@@ -69,25 +68,24 @@ async def _run(attempt: Attempt, answer: Answer, legs: Legs, choice: Choice) -> 
                 leg.mark_answered()
                 (attempt.plan.prefill or leg).note_cached(event.cached_tokens)
                 attempt.inference.images.leave()
-            leg.waiting_since = math.inf
-            await _pass_on(attempt, answer, choice, event)
-            leg.waiting_since = leg.target.answered_at = time.monotonic()
+                attempt.inference.tally.note_first_token()
+            if data := _read(attempt, answer, choice, event):
+                leg.waiting_since = NOT_WAITING
+                await answer.reply.write(data)
+            leg.waiting_since = JUST_NOW
             if choice.finish_reason:
                 break
 
 
-async def _pass_on(attempt: Attempt, answer: Answer, choice: Choice, event: Tokens | Finish) -> None:
-    """Nothing is awaited before the write, which keeps what it could not send. So a cut loses no token."""
-    answer.tokens -= choice.tokens
+def _read(attempt: Attempt, answer: Answer, choice: Choice, event: Tokens | Finish) -> bytes:
+    """What to write, at once: a write that is cut keeps its data, so no token that was read here is lost."""
+    before = choice.tokens
     delta = choice.read(event)
-    answer.tokens += choice.tokens
-    attempt.inference.tally.reach(answer.tokens)
+    attempt.inference.tally.tokens = answer.tokens = answer.tokens + choice.tokens - before
     if not answer.task.stream:
         answer.deltas[choice.index].append(delta)
-        return
-    data = answer.writer.chunk(choice, delta)
-    if not answer.reply.begun:
-        answer.reply.begin(200, [*STREAM_HEADERS, attempt.routed_header])
-        data = answer.writer.opening(answer.choices) + data
-    if data:
-        await answer.reply.write(data)
+        return b""
+    if answer.reply.begun:
+        return answer.writer.chunk(choice, delta)
+    answer.reply.begin(200, [*STREAM_HEADERS, attempt.routed_header])
+    return answer.writer.opening(answer.choices) + answer.writer.chunk(choice, delta)
