@@ -113,6 +113,6 @@ async def test_an_unread_answer_holds_the_server_back_and_leaving_it_closes_the_
 async def test_a_tls_handshake_that_never_ends_times_out(monkeypatch):
     monkeypatch.setattr(sockets, "CONNECT_TIMEOUT_SECS", 0.1)
     connections = Connections()
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(TransportError, match="within 0.1 s"):
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(TransportError, match="cannot connect within"):
         await connections.request(parse_address(f"https://127.0.0.1:{silent.getsockname()[1]}"), GET, b"")
     connections.close()

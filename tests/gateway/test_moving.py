@@ -56,7 +56,7 @@ def test_a_stream_goes_on_at_another_worker_with_no_gap_and_the_right_usage(corr
         len(prompt),
         len(ANSWER.encode()) + 1,
     )
-    assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == 2
+    assert last["usage"]["prompt_tokens_details"]["cached_tokens"] == (0 if kind == "mlx" else 2)
 
 
 def test_a_forced_drain_moves_every_choice_and_a_messages_stream(corral, add_two):

@@ -50,7 +50,7 @@ def test_cache_and_load_follows_a_conversation_until_the_wait_costs_more_than_th
 
 def test_cache_and_load_weighs_queued_tokens_above_running_requests():
     placer = Placer("cache_and_load")
-    placer.queue(0, 5000)
+    placer.queue(0, 9000)
     placer.ranks[1].load.in_flight, placer.ranks[2].load.in_flight = 9, 8
     assert placer.place(STORY) == 2
 

@@ -89,6 +89,18 @@ def test_a_failing_encoder_is_passed_over_and_its_circuit_opens(corral, add):
     wait_for(lambda: not prefill.running and not decode.running)
 
 
+def test_a_request_with_several_images_is_one_trial_of_an_encoder(start_corral, add):
+    corral = start_corral("--cb-failure-threshold", 1, "--cb-timeout-duration-secs", 0.01, folder="touchy")
+    encoder = add("encode", to=corral, refusal=grpc.StatusCode.INTERNAL)
+    add("prefill", to=corral, launch={"language_only": True})
+    add("decode", to=corral)
+    assert not corral.chat(messages=about("red")).ok
+    encoder.refusal = None
+    corral.wait_worker(encoder.id, circuit="half_open")
+    assert content(corral.chat(messages=about("red", "blue"), n=2)) == ANSWER
+    assert corral.worker(encoder.id)["circuit"] == "closed"
+
+
 def test_an_encoder_is_in_use_until_prefill_has_its_embedding(corral, add, in_background):
     encoder, prefill, _ = add("encode"), add("prefill", gate_after=0), add("decode")
     prefill.gate.clear()
@@ -138,6 +150,9 @@ def test_a_message_past_the_grpc_limit_says_which_setting_to_raise(start_corral,
     add("regular", to=corral, context_length=9000)
     refused = error(corral.chat(messages=about(*COLOURS, size=(200, 200))), 400)
     assert "--grpc-max-message-mb" in refused["message"]
+    assert error(corral.chat(messages=about("red", size=(200, 200)), n=8), 400)["param"] == "n"
+    unread = [{"role": "user", "content": "Look", "images": ["AAAA"]}]
+    assert error(corral.chat(messages=unread), 400)["param"] == "messages[0].images"
 
 
 @pytest.mark.parametrize(("device", "cap", "tiles"), [("cuda", None, 17), ("cpu", None, 1), ("cpu", 5, 5)])

@@ -88,7 +88,7 @@ def test_policies_and_parameters_are_set_live_and_bad_ones_are_refused(corral, h
         assert len({routed_to(corral.chat(headers=keyed)) for _ in range(4)}) == workers
     assert "routing_key_override" in corral.cli("export").stdout
     for settings, said in [
-        ({"policy": "fastest"}, ", ".join(POLICY_NAMES)),
+        ({"policy": "fastest"}, ", ".join(sorted(POLICY_NAMES))),
         ({"parameters": {"cache_treshold": 1}}, "Valid ones: uncached_weight, "),
         ({"parameters": {"prefill": {"cache_threshold": 2}}}, "<= 1"),
         ({"parameters": {"assignment_mode": "any"}}, "random, min_load"),
@@ -98,15 +98,16 @@ def test_policies_and_parameters_are_set_live_and_bad_ones_are_refused(corral, h
 
 
 def test_a_conversation_stays_on_its_worker_until_any_router_flushes_the_cache(start_corral, any_engine):
-    corral, other = start_corral(), start_corral()
-    for _ in range(3):
-        corral.add(any_engine().url)
+    corral, other = start_corral(), start_corral("--only", "api")
+    for engine in [any_engine() for _ in range(3)]:
+        engine.dp_size, engine.routes = 1, {"/flush_cache": answering(200)}
+        corral.add(engine.url)
     homes = {name: routed_to(corral.chat(messages=story(name))) for name in ("ann", "bob", "cy")}
     assert len(set(homes.values())) == 3
     for turns in (2, 3):
         assert {name: routed_to(corral.chat(messages=story(name, turns))) for name in ("cy", "ann", "bob")} == homes
     other.ok("POST", "/flush_cache")
-    wait_for(lambda: routed_to(corral.chat(messages=story("bob"))) != homes["bob"])
+    wait_for(lambda: corral.get("/workers") and routed_to(corral.chat(messages=story("bob"))) != homes["bob"])
 
 
 def test_a_miss_shows_that_the_engine_has_lost_all_that_is_older(corral, http_engine):

@@ -118,6 +118,20 @@ def test_a_failed_transfer_counts_against_the_peer_that_it_names(corral, add_pai
     assert "cannot reach" in corral.worker(pair.prefill.id)["last_error"]
 
 
+def test_a_decode_that_cannot_fetch_is_passed_over_and_prefill_is_not_blamed(corral, add_pair, add_leg):
+    pair, spare = add_pair(), add_leg("decode", spec={"priority": 1})
+    pair.decode._meet = lambda call, room: call.context.abort(grpc.StatusCode.ABORTED, "127.0.0.1:7001 is odd")
+    pair.prefill._meet = spare._meet = lambda call, room: None
+    assert {routed_to(corral.chat()) for _ in range(6)} == {spare.url}
+    assert [corral.worker(engine.id)["circuit"] for engine in vars(pair).values()] == ["closed", "open"]
+
+
+def test_a_regular_worker_that_aborts_is_at_fault_itself(corral, add_leg):
+    broken, spare = add_leg("regular", refusal=grpc.StatusCode.ABORTED), add_leg("regular", spec={"priority": 1})
+    assert {routed_to(corral.chat()) for _ in range(6)} == {spare.url}
+    assert len(broken.requests) == 5
+
+
 def test_a_hung_leg_ends_the_request_once_its_worker_is_seen_to_be_down(start_corral, add_pair, in_background):
     corral = start_corral(*FAST_PROBES, folder="probed")
     pair = add_pair(to=corral)

@@ -65,7 +65,9 @@ def up(model: str, topology: str, devices: str, cache_mb: int | None, **settings
         roles = parse_topology(topology)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--topology") from None
-    plan = LocalPlan(model, roles, tuple(devices.replace(",", " ").split()) or ("auto",), cache_mb)
+    plan = LocalPlan(
+        model, roles, tuple(devices.replace(",", " ").split()) or ("auto",), cache_mb, settings["grpc_max_message_mb"]
+    )
     with _one_line_errors():
         up(Settings.from_options(**settings), plan)
 

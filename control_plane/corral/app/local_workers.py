@@ -40,6 +40,7 @@ class LocalPlan:
     roles: tuple[Role, ...]
     devices: tuple[str, ...]
     cache_mb: int | None
+    message_mb: int
 
     @property
     def count(self) -> int:
@@ -59,6 +60,7 @@ class LocalPlan:
             "--role": role,
             "--host": "127.0.0.1",
             "--port": 0,
+            "--grpc-max-message-mb": self.message_mb,
             "--device": assigned[index],
             "--threads": max(cores // self.count, 1),
         }

@@ -154,7 +154,7 @@ def _gateway(process: _Process, router: Router) -> Gateway:
         remove_orphans()
     queue = QueuePolicy(settings.queue_size, settings.queue_timeout_secs)
     admission = Admission(settings.max_image_requests, queue, "requests with images")
-    desk = ImageDesk(loader, admission, settings.multimodal_tensor_transport)
+    desk = ImageDesk(loader, admission, settings.multimodal_tensor_transport, settings.grpc_max_message_mb)
     limit = settings.max_concurrent_requests
     return Gateway(
         Executor(router, retries, settings.request_timeout_secs),

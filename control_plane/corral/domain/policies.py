@@ -32,7 +32,7 @@ class Parameters(Input, frozen=True):
     """The policies' parameters, with their defaults."""
 
     uncached_weight: Annotated[float, _from(0, "cache_and_load: queued tokens that an uncached one is worth.")] = 5.0
-    decode_weight: Annotated[float, _from(0, "cache_and_load: queued tokens that a running request is worth.")] = 100.0
+    decode_weight: Annotated[float, _from(0, "cache_and_load: queued tokens that a running request is worth.")] = 400.0
     block_size: Annotated[int, _from(1, "The shortest prefix that is indexed, in tokens.", 4096)] = 16
     max_tree_size: Annotated[int, _from(1024, "Characters in a prefix index; a token counts as 4.")] = 1 << 26
     cache_threshold: Annotated[float, _from(0, "cache_aware: the share of a prompt that must be cached.", 1)] = 0.3

@@ -22,6 +22,14 @@ class Executor:
 
     async def execute(self, request: RouteRequest, call: Call, can_go_on: Callable[[], bool]) -> None:
         """A worker that fails is not tried again. When none is left, the last one's error is raised."""
+        try:
+            await self._try_in_turn(request, call, can_go_on)
+        finally:
+            # No other pair has worked, so nothing speaks for these sources.
+            for source, error in {source: error for source, _, error in request.failed_transfers}.items():
+                source.record_failure(error)
+
+    async def _try_in_turn(self, request: RouteRequest, call: Call, can_go_on: Callable[[], bool]) -> None:
         deadline = asyncio.get_running_loop().time() + self.timeout_secs
         request.retries_left = self._retries.max_retries
         self._budget.note_request()
@@ -68,14 +76,10 @@ class Executor:
             request.unable.append(plan.answering.target.kind)
             raise
         except EngineError as error:
-            if culprit := plan.find_culprit(error):
-                request.failed.append(culprit)
-                # Once the answer has begun, the slow one may be the client.
-                if not (error.code == "request_timeout" and plan.answering.answered):
-                    culprit.record_failure(error)
+            plan.note_failure(error)
             raise
         else:
-            plan.answering.mark_succeeded()
+            plan.note_success()
         finally:
             plan.release()
 

@@ -4,11 +4,14 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 from corral.engines.base import EngineError, PeerFailed, TransportError
 from corral.engines.grpc import GrpcEngine
 from corral.engines.handoff import bootstrap_address
+from corral.routing.candidates import Candidates
 from corral.routing.request import RouteRequest
 from corral.routing.route import Lane, Reading, Route
 from corral.routing.target import Rank, Reservation, Target
@@ -30,6 +33,8 @@ class Plan:
         self._scope = scope
         self._legs: list[Reservation] = []
         self._culprit: Reservation | None = None
+        #: The earlier leg that has said that a transfer failed.
+        self._reporter: Reservation | None = None
         answering, prefill = lane.choose(request)
         #: On a regular worker, or on decode.
         self.answering = self._reserve(answering)
@@ -45,9 +50,11 @@ class Plan:
 
     def reserve_encoders(self, content_hashes: list[bytes]) -> list[Reservation]:
         """One for each image, or none if the prefill worker is to take the pixels."""
-        assert self.prefill
-        ranks = (self._lane.choose_encoder(self.request, one, self.prefill.target) for one in content_hashes)
-        return [self._reserve(rank) for rank in ranks if rank]
+        if not content_hashes or (candidates := self._encoders) is None:
+            return []
+        assert self._lane.encode
+        place = self._lane.encode.policy.place
+        return [self._reserve(place(candidates, replace(self.request, content_hash=one))) for one in content_hashes]
 
     def cut(self, leg: Reservation | None, cause: Exception) -> None:
         if self.cut_by is None and not self._scope.expired():
@@ -60,7 +67,9 @@ class Plan:
         try:
             yield
         except EngineError as error:
-            if not isinstance(error, PeerFailed):
+            if isinstance(error, PeerFailed):
+                self._reporter = leg
+            else:
                 self._culprit = self._culprit or leg
             raise
 
@@ -84,22 +93,50 @@ class Plan:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
-    def find_culprit(self, error: EngineError) -> Target | None:
-        """None if a transfer failed and nobody says whose fault it was."""
-        if isinstance(error, PeerFailed):
-            # The earliest leg, since those after it repeat its failure.
-            named = (leg.target for leg in reversed(self._legs[1:]) if _names(error.message, leg.target))
-            return next(named, None)
-        leg = self._culprit or self.answering
-        if error.code == "request_timeout" and self.prefill and not self.prefill.answered:
+    def note_failure(self, error: EngineError) -> None:
+        """Count it against the worker that caused it, and keep the request's next try away from that worker."""
+        if isinstance(error, PeerFailed) and self.prefill:
+            self._note_failed_transfer(self.prefill, error)
+            return
+        leg, is_timeout = self._culprit or self.answering, error.code == "request_timeout"
+        if is_timeout and self.prefill and not self.prefill.answered:
             leg = self.prefill
         if isinstance(error, TransportError) and self.prefill:
             error.who = f"{leg.target.worker.spec.worker_type} worker"
-        return leg.target
+        self.request.failed.append(leg.target)
+        # Once the answer has begun, the slow one may be the client.
+        if not (is_timeout and leg.answered):
+            leg.target.record_failure(error)
+
+    def note_success(self) -> None:
+        self.answering.mark_succeeded()
+        for source, receiver, error in self.request.failed_transfers:
+            for target in {source, receiver}.difference(leg.target for leg in self._legs):
+                target.record_failure(error)
+        self.request.failed_transfers.clear()
 
     def release(self) -> None:
         for leg in self._legs:
             leg.release()
+
+    @cached_property
+    def _encoders(self) -> Candidates | None:
+        """Found once, since the first leg on an encoder whose circuit is half open would shut the others out."""
+        assert self.prefill
+        return self._lane.find_encoders(self.request, self.prefill.target)
+
+    def _note_failed_transfer(self, prefill: Reservation, error: EngineError) -> None:
+        """Either side may be at fault, so each is replaced in turn, and judged by what works in the end."""
+        # The earliest leg that is named, since those after it repeat its failure.
+        source = next((leg for leg in reversed(self._legs[1:]) if _names(error.message, leg.target)), None)
+        if source is None:
+            self.request.failed.append((self._reporter or self.answering).target)
+            return
+        receiver = self.answering if source is prefill else prefill
+        self.request.failed_transfers.append((source.target, receiver.target, error))
+        self.request.failed.append(source.target)
+        if not self._lane.can_read(self.request):
+            self.request.failed[-1] = receiver.target
 
     def _reserve(self, rank: Rank) -> Reservation:
         self._legs.append(rank.target.reserve(rank, self.route.model.id, self))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from corral.engines.base import EngineError
 from corral.routing.prefixes import PromptBytes
 from corral.routing.target import Target
 
@@ -25,6 +26,8 @@ class RouteRequest:
     #: The workers that have failed it, and the kinds of worker that cannot do what it asks.
     failed: list[Target] = field(default_factory=list)
     unable: list[object] = field(default_factory=list)
+    #: Each with its source and its receiver.
+    failed_transfers: list[tuple[Target, Target, EngineError]] = field(default_factory=list)
     retries_left: int = 0
 
     @property

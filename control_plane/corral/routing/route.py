@@ -1,7 +1,7 @@
 """The ways in which one model can be served: by regular workers, or by a team."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from corral.domain.specs import Role
 from corral.domain.teams import explain_absence, has_tower
 from corral.domain.workers import ServedModel, Worker
 from corral.prompts.tokenizer import Tokenizer
+from corral.routing.candidates import Candidates
 from corral.routing.policies.base import Policy
 from corral.routing.pool import Pool
 from corral.routing.request import RouteRequest
@@ -51,16 +52,18 @@ class Lane:
             return None
         return self._prefill_pool(request) is not None, self.has_ready, ranks.ranks[0].target.worker.spec.priority
 
+    def can_read(self, request: RouteRequest) -> bool:
+        return (pool := self._prefill_pool(request)) is not None and bool(pool.candidates(request))
+
     def choose(self, request: RouteRequest) -> tuple[Rank, Rank | None]:
         prefill = (self._prefill_pool(request) or self.prefill).choose(request) if self.prefill else None
         return self.answering.choose(request), prefill
 
-    def choose_encoder(self, request: RouteRequest, content_hash: bytes, reader: Target) -> Rank | None:
+    def find_encoders(self, request: RouteRequest, reader: Target) -> Candidates | None:
         """None if the worker that reads the prompt is to take the pixels."""
-        if self.encode is None:
-            return None
-        if self.encode.candidates(request):
-            return self.encode.choose(replace(request, content_hash=content_hash))
+        assert self.encode
+        if candidates := self.encode.candidates(request):
+            return candidates
         if has_tower(reader.worker):
             return None
         reason = explain_absence([target.worker for target in self.encode.targets], "encode")

@@ -11,6 +11,8 @@ from corral_worker.raw import RawTensor
 from corral_worker.server.model import Tower
 
 MOST_QUEUED_BYTES = 1 << 30
+# Health checks do not notice a tower that hangs, and other workers would wait for it without end.
+HUNG_SECS = 120.0
 
 _Key = tuple[bytes, int]  # the content hash, and the number of tiles
 
@@ -62,14 +64,18 @@ class Embeddings:
         return job
 
     async def _compute(self, pixels: RawTensor) -> RawTensor:
-        loop, tiles, step = asyncio.get_running_loop(), pixels.shape[0], self._tower.tiles_at_once
+        tiles, step = pixels.shape[0], self._tower.tiles_at_once
         async with self._turn:
-            parts = [
-                await loop.run_in_executor(self._thread, self._tower.run, pixels.rows(start, start + step))
-                for start in range(0, tiles, step)
-            ]
+            parts = [await self._run(pixels.rows(start, start + step)) for start in range(0, tiles, step)]
         data = bytearray().join(part.data for part in parts)
         return RawTensor(parts[0].dtype, (tiles, *parts[0].shape[1:]), memoryview(data))
+
+    async def _run(self, tiles: RawTensor) -> RawTensor:
+        try:
+            async with asyncio.timeout(HUNG_SECS):
+                return await asyncio.get_running_loop().run_in_executor(self._thread, self._tower.run, tiles)
+        except TimeoutError:
+            raise RuntimeError(f"the vision tower gave nothing for {HUNG_SECS:g} s") from None
 
     def _leave(self, key: _Key, job: _Job, waiter: asyncio.Future[RawTensor]) -> None:
         del job.waiters[waiter]

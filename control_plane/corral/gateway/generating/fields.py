@@ -34,6 +34,7 @@ OPENAI_REFUSALS: Refusals = {
     "function_call": ("none", "auto"),
     "functions": ([],),
     "guided_choice": (),
+    "image_data": ([],),
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),

@@ -38,6 +38,10 @@ def plain_message(message: Message, place: str) -> Message:
     role, content = message.get("role"), message.get("content")
     if role not in ("system", "developer", "user", "assistant", "tool"):
         raise InvalidRequest(f"{place}.role must be system, developer, user, assistant or tool", param=f"{place}.role")
+    if message.get("images"):
+        raise InvalidRequest(
+            f"{place}.images is not read: send image_url parts in the content", param=f"{place}.images"
+        )
     if isinstance(content, list):
         content = joined((_plain_part(part, f"{place}.content[{index}]") for index, part in enumerate(content)), "\n")
     elif content is None and role == "assistant":

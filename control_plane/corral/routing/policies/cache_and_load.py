@@ -7,6 +7,9 @@ from corral.routing.policies.base import IndexingPolicy
 from corral.routing.request import RouteRequest
 from corral.routing.target import Rank
 
+# Less, such as a template's opening, is no reason to leave other workers idle.
+_LEAST_WORTH_TOKENS = 64
+
 
 class CacheAndLoad(IndexingPolicy):
     _usual_tokens = 0.0
@@ -20,6 +23,7 @@ class CacheAndLoad(IndexingPolicy):
 
         def score(contender: tuple[Rank, int]) -> float:
             rank, cached = contender
+            cached = cached if cached >= _LEAST_WORTH_TOKENS else 0
             # An uncached token delays this request, all that queue behind it, and those whose prefix it evicts.
             work = rank.load.queued_tokens(now, usual) + per_uncached * (tokens - cached)
             return (work + per_request * (rank.load.requests + 1)) * rank.cost
