@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup run test lint protos bench bench-cluster bench-transfer bench-worker gpu
+.PHONY: setup run test lint protos bench bench-cluster bench-split bench-transfer bench-worker gpu
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Corral needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[worker,mooncake,dev]'
+	$(BIN)/pip install $(PIP_FLAGS) --constraint constraints.txt --editable '.[worker,mooncake,dev]'
 	@$(BIN)/python -m compileall -q control_plane protos workers
 	@touch $@
 
@@ -30,6 +30,7 @@ protos: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.control_plane $(ARGS)
+	for part in replay cpu scale memory; do $(BIN)/python -m benchmarks.routing $$part || exit; done
 
 bench-cluster: setup
 	$(BIN)/python -m benchmarks.cluster scale
@@ -38,6 +39,9 @@ bench-cluster: setup
 
 bench-transfer: setup
 	$(BIN)/python -m benchmarks.transfer $(ARGS)
+
+bench-split: setup
+	$(BIN)/python -m benchmarks.disaggregation $(ARGS)
 
 bench-worker: setup
 	$(BIN)/python -m benchmarks.worker speed

@@ -17,6 +17,7 @@ from tests.support.tiny_vision_model import write_tiny_vision_model
 Process.forks = True
 # Tests run side by side, and PyTorch's threads spin while they wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["PYTHONUNBUFFERED"] = "1"
 
 
 @pytest.fixture

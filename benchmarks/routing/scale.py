@@ -8,6 +8,8 @@ import click
 from benchmarks.routing.cpu import alternate, request_micros
 from benchmarks.routing.processes import Router, corral_flags_option, load_polling, start_engines, start_router
 from benchmarks.routing.report import paired_ratio, spread
+from corral.domain.policies import POLICY_NAMES
+from tests.routing.ranks import Placer, words
 
 _FEW = 10
 _TARGET = 3
@@ -20,6 +22,18 @@ def idle_cores(routers: list[Router]) -> dict[Router, float]:
     before = {router: router.cpu_secs() for router in routers}
     time.sleep(_IDLE_SECS)
     return {router: (router.cpu_secs() - before[router]) / _IDLE_SECS for router in routers}
+
+
+def choice_micros(policy: str, size: int, conversations: int = 2000) -> float:
+    """In this process, for conversations' second turns, after a system prompt that every worker holds."""
+    placer = Placer(policy, [1] * size)
+    prompts = [words("Be brief. ", 300) + words(f"{number} ", 700) for number in range(conversations)]
+    for number, prompt in enumerate(prompts):
+        placer.choose(prompt, {"x-smg-routing-key": str(number)}).load.in_flight += 1
+    started = time.process_time()
+    for number, prompt in enumerate(prompts):
+        placer.choose(prompt + b"Go on.", {"x-smg-routing-key": str(number)})
+    return (time.process_time() - started) / conversations * 1e6
 
 
 @click.command()
@@ -51,3 +65,7 @@ def scale(workers: int, runs: int, requests: int, corral_flags: list[str]) -> No
         click.echo(f"{name:<14}{spread(results[name]):<22}without the {idle[router]:.1%} of a core that it uses idle")
     few, many = results.values()
     click.echo(f"{'ratio':<14}{paired_ratio(many, few, _TARGET)}")
+    click.echo("The choice alone, in µs:")
+    for policy in POLICY_NAMES:
+        few, many = zip(*([choice_micros(policy, size) for size in (_FEW, workers)] for _ in range(runs)), strict=True)
+        click.echo(f"{policy:<20}{spread(few):<18}{spread(many):<18}ratio {paired_ratio(many, few, _TARGET)}")

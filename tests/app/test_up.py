@@ -203,7 +203,7 @@ def test_bad_topologies(topology, complaint):
 
 
 def test_roles_get_names_and_ports_and_encoders_get_no_cache():
-    plan = LocalPlan("model", parse_topology("1D2e1p"), ("cpu",), 1000)
+    plan = LocalPlan("model", parse_topology("1D2e1p"), ("cpu",), 1000, 256)
 
     def options(index):
         given = dict(argument.split("=") for argument in plan.arguments(index))
@@ -219,7 +219,7 @@ def test_roles_get_names_and_ports_and_encoders_get_no_cache():
 
 def test_cores_devices_and_cache_are_shared_out(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(7), raising=False)
-    plan = LocalPlan("model", parse_topology("3"), ("cuda:0", "cuda:1"), 1000)
+    plan = LocalPlan("model", parse_topology("3"), ("cuda:0", "cuda:1"), 1000, 256)
     assert [plan.arguments(index)[-3:] for index in range(3)] == [
         ["--device=cuda:0", "--threads=2", "--cache-mb=500"],
         ["--device=cuda:1", "--threads=2", "--cache-mb=1000"],

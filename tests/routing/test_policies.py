@@ -91,7 +91,7 @@ def test_policies_and_parameters_are_set_live_and_bad_ones_are_refused(corral, h
         ({"policy": "fastest"}, ", ".join(sorted(POLICY_NAMES))),
         ({"parameters": {"cache_treshold": 1}}, "Valid ones: uncached_weight, "),
         ({"parameters": {"prefill": {"cache_threshold": 2}}}, "<= 1"),
-        ({"parameters": {"assignment_mode": "any"}}, "random, min_load"),
+        ({"parameters": {"assignment_mode": "any"}}, "min_load, random"),
     ]:
         assert said in error(corral.request("PUT", path, settings), 400)["message"]
     assert "min_load" in run_corral("serve", "--assignment-mode", "any").stderr

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.forking import Fork
+from tests.support import forking
 from tests.support.waiting import wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -39,12 +39,11 @@ class Process:
     def __init__(self, command, env=None, *, cwd=ROOT, user=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         command = list(map(str, command))
-        # Libraries read some variables as they load, which a fork is too late for.
-        if self.forks and command[:2] == [*CORRAL, "serve"] and all(name.startswith("CORRAL_") for name in env or ()):
-            self.popen = Fork(command, environment(env), cwd, self._log.name)
+        options = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": self._log, "cwd": cwd}
+        if self.forks and user is None:
+            self.popen = forking.start(command, environment(env), **options)
         else:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": self._log, "stderr": subprocess.STDOUT}
-            self.popen = subprocess.Popen(command, **streams, env=environment(env), cwd=cwd, user=user)
+            self.popen = subprocess.Popen(command, env=environment(env), user=user, **options)
         self.pid = self.popen.pid
 
     @property

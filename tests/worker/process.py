@@ -16,6 +16,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerStub
 
+from tests.support import forking
+
 PATIENCE_SECS = 90  # only bounds a test that is failing
 PROMPT = (10, 20, 30, 40, 50)
 
@@ -26,7 +28,7 @@ class WorkerProcess:
         entry = ("-c", f"{prelude}\nimport corral_worker.__main__") if prelude else ("-m", "corral_worker")
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("CORRAL_")}
         self._stderr = tempfile.TemporaryFile("a+")  # noqa: SIM115
-        self.popen = subprocess.Popen(
+        self.popen = forking.start(
             [sys.executable, *entry, "--port", "0", "--threads", "1", "--exit-with-stdin", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
