@@ -51,7 +51,7 @@ def test_policy_and_aliases_are_set_live_and_outlive_the_workers(corral, http_en
     corral.add(engine.url)
     assert corral.chat("default").json()["model"] == name
 
-    assert corral.ok("PUT", "/models/default", {})["policy"] == {"regular": "least_load"}
+    assert corral.ok("PUT", "/models/default", {})["policy"] == {"regular": "cache_and_load"}
     error(corral.chat("default"), 404)
 
 

@@ -70,7 +70,7 @@ def test_bad_input_names_its_cause_and_changes_nothing(corral, http_engine):
         ("POST", "/workers", {"url": url}, 409, "already registered"),
         ("POST", "/workers", {"url": "x" * 2_000_000}, 413, "Large"),
         ("PATCH", path, {"url": url}, 400, "Unknown field 'url'"),
-        ("PATCH", path, {"priority": 1, "labels": {"policy": "best"}}, 400, "unknown policy"),
+        ("PATCH", path, {"priority": 1, "labels": {"policy": "best"}}, 400, "not one of cache_and_load"),
         ("POST", f"{path}/drain", {"timeout": 5}, 400, "Did you mean 'timeout_secs'"),
         ("POST", f"{path}/drain", {"timeout_secs": -1}, 400, "timeout_secs"),
         ("DELETE", f"{path}?force=maybe", None, 400, "force"),

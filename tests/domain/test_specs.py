@@ -20,7 +20,7 @@ URL = "http://gpu1:8000"
         ({"priority": "high"}, "priority", "Expected `int`"),
         ({"cost": 0}, "cost", "> 0"),
         ({"labels": {"zone": 1}}, "labels[...]", "Expected `str`"),
-        ({"labels": {"policy": "roundrobin"}}, "labels.policy", "Did you mean 'round_robin'"),
+        ({"labels": {"policy": "roundrobin"}}, "labels.policy", "round_robin, random"),
         ({"models": [{}]}, "models[0].id", "required"),
         ({"models": [{"id": "a"}, {"id": "a"}]}, "models", "twice"),
         ({"connection_mode": "grpc"}, "connection_mode", "scheme is 'http'"),

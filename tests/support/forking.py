@@ -33,12 +33,12 @@ class Fork:
         with ExitStack() as childs:
             if stdin == subprocess.PIPE:
                 read, write = os.pipe()
-                stdin, self.stdin = childs.enter_context(open(read)), open(write, "w")  # noqa: SIM115
+                stdin, self.stdin = childs.enter_context(os.fdopen(read)), os.fdopen(write, "w")
             else:
                 stdin = childs.enter_context(Path(os.devnull).open())
             if stdout == subprocess.PIPE:
                 read, write = os.pipe()
-                self.stdout, stdout = open(read), childs.enter_context(open(write, "w"))  # noqa: SIM115
+                self.stdout, stdout = os.fdopen(read), childs.enter_context(os.fdopen(write, "w"))
             # A Connection is what can carry a descriptor to the child.
             streams = [childs.enter_context(Connection(os.dup(one.fileno()))) for one in (stdin, stdout, stderr)]
             self._process = _CONTEXT.Process(target=_run, args=(arguments, env, cwd, streams))

@@ -251,7 +251,7 @@ class ScriptedEngine:
         """Each step of each choice, interleaved."""
         rules = {"eos": self.eos, "limit": self._limit(call.reading), "length_wins": self.length_wins}
         choices = {
-            index: play(index, _rest(answer, call.reading.input_ids), call.reading, find_stop=self._find_stop, **rules)
+            index: play(index, _rest(answer, call.reading), call.reading, find_stop=self._find_stop, **rules)
             for index, answer in enumerate(self._deal(call.reading.n))
         }
         sent = 0
@@ -344,6 +344,7 @@ class ScriptedEngine:
         return {"token_ids": ids, "token_logprobs": values, "top_logprobs": rows if count else []}
 
 
-def _rest(answer, prompt):
+def _rest(answer, reading):
     """As a real model does, it goes on from a prompt that ends with the start of its answer."""
-    return next((answer[n:] for n in range(len(answer), 1, -1) if prompt[-n:] == answer[:n]), answer)
+    longest = len(answer) if reading.request_id.startswith("try") else 0
+    return next((answer[n:] for n in range(longest, 0, -1) if reading.input_ids[-n:] == answer[:n]), answer)
