@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -9,13 +10,16 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from corral.domain.errors import Conflict, NotFound, Unavailable
+from corral.domain.policies import Parameters
 from corral.domain.snapshot import Snapshot
-from corral.domain.specs import DrainOptions, WorkerPatch, WorkerRequest
+from corral.domain.specs import ROLES, DrainOptions, WorkerPatch, WorkerRequest
+from corral.engines import catalog
 from corral.engines.http import HttpPool
 from corral.fleet import commands, job_control, processes
 from corral.jobs.runner import Runner
 from corral.routing.breaker import BreakerPolicy
-from corral.routing.policies.base import RouteRequest
+from corral.routing.plan import Plan
+from corral.routing.request import RouteRequest
 from corral.routing.router import Router
 from corral.store import jobs, routers, snapshots, tables, workers
 from corral.store.backends import open_url
@@ -31,9 +35,10 @@ MOVES += ["run_job", "sync", "report", "request"] * 2
 class World:
     def __init__(self, database, http, urls):
         self.database, self.urls = database, urls
-        services = Services(http, 600, 2, 60, 600, "round_robin")
+        policies, connect = dict.fromkeys(ROLES, "round_robin"), partial(catalog.connect, pool=http)
+        services = Services(http, 600, 2, 60, 600, policies)
         self.runner = Runner(database, job_control.WORKFLOWS.values(), services, "runner")
-        self.routers = [Router(http, None, "round_robin", BreakerPolicy(1, 1, 1)) for _ in range(2)]
+        self.routers = [Router(connect, None, policies, Parameters(), BreakerPolicy(1, 1, 1)) for _ in range(2)]
         self.requests, self.accepted = [], []
 
     async def begin(self):
@@ -85,12 +90,13 @@ class World:
         await self.database.write(routers.report, str(n % 2), self.routers[n % 2].report())
 
     async def request(self, n):
-        self.requests.append(self.routers[n % 2].reserve(RouteRequest(MODEL, {}), (), asyncio.timeout(None)))
+        route = self.routers[n % 2].find_route(request := RouteRequest(MODEL, {}))
+        self.requests.append(Plan(route, route.choose_lane(request), request, asyncio.timeout(None)).answering)
 
     async def end_request(self, n):
         if self.requests:
             reservation = self.requests.pop(n % len(self.requests))
-            reservation.target.release(reservation)
+            reservation.release()
 
     async def snapshot(self):
         return await self.database.read(snapshots.load, Snapshot())
