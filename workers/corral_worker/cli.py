@@ -118,8 +118,25 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
     help="Where the control plane and its routers reach this worker.",
 )
 @_option("--admin-key", callback=_checked_key, help="The control plane's admin key, if it has one.")
+@_option(
+    "--metrics-port",
+    type=click.IntRange(0, 65535),
+    help="Serve Prometheus metrics on this port of --host. 0 picks a free one.",
+)
+@_option(
+    "--log-format",
+    type=click.Choice(("text", "json"), case_sensitive=False),
+    default="text",
+    help="The form of log lines.",
+)
+@_option(
+    "--log-level",
+    type=click.Choice(("debug", "info", "warning", "error"), case_sensitive=False),
+    default="info",
+    help="info has a line for each request.",
+)
 @_option("--exit-with-stdin", is_flag=True, hidden=True)
-def main(exit_with_stdin: bool, **options: Any) -> None:
+def main(exit_with_stdin: bool, log_format: str, log_level: str, **options: Any) -> None:
     """Serve one model over gRPC."""
     if options["advertise_url"] and not options["register"]:
         raise click.UsageError("--advertise-url needs --register")
@@ -135,6 +152,7 @@ def main(exit_with_stdin: bool, **options: Any) -> None:
 
     from corral_worker import process
     from corral_worker.errors import StartupError, describe
+    from corral_worker.logs import set_up_logging
     from corral_worker.settings import Settings
 
     if exit_with_stdin:
@@ -143,7 +161,7 @@ def main(exit_with_stdin: bool, **options: Any) -> None:
     options["threads"] = options["threads"] or process.available_cores()
     settings = Settings(**options)
     process.limit_threads(settings.threads)
-    process.set_up_logging()
+    set_up_logging(log_format, log_level)
 
     import asyncio
 

@@ -1,10 +1,8 @@
 """What must be set up in the process before torch and gRPC are imported, and how it ends."""
 
 import contextlib
-import logging
 import math
 import os
-import sys
 import threading
 from pathlib import Path
 from typing import NoReturn
@@ -29,14 +27,6 @@ def limit_threads(threads: int) -> None:
     # oneDNN keeps compiled code for each batch size that it meets, by default hundreds of MB of it.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
-
-
-def set_up_logging() -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors also reach us as exceptions
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("corral_worker").setLevel(logging.INFO)
 
 
 def watch_stdin() -> None:

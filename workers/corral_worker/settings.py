@@ -27,6 +27,7 @@ class Settings:
     max_running_requests: int
     max_waiting_requests: int
     shutdown_grace_secs: float
+    metrics_port: int | None
     register: str | None
     advertise_url: str | None
     admin_key: str | None = field(repr=False)

@@ -1,5 +1,6 @@
-"""The ASGI entry point: checks access, then hands over to the gateway, the REST API or the UI."""
+"""The ASGI entry point: checks access, then hands over to the gateway, the metrics, the REST API or the UI."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -7,10 +8,12 @@ from litestar import Litestar
 
 from corral.admin import health
 from corral.admin.ui.app import serves as ui_serves
-from corral.domain.access import Access, Need, bearer
-from corral.domain.errors import CorralError, NotFound
+from corral.domain.access import Access, Caller, Need, bearer
+from corral.domain.errors import CorralError, InvalidRequest, NotFound
 from corral.gateway.app import Gateway
 from corral.gateway.exchange import Exchange, Receive, Scope, Send
+from corral.telemetry.observer import Observer
+from corral.telemetry.scraping import CONTENT_TYPE, Source, scrape
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Front:
     gateway: Gateway | None
     admin: Litestar
     ui: Litestar | None
+    observer: Observer
+    metrics: Sequence[Source]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.ui and ui_serves(scope["path"]):
@@ -26,24 +31,43 @@ class Front:
             await self.ui(cast(Any, scope), receive, send)
             return
         exchange = Exchange(scope, receive, send)
-        need = _need(exchange)
+        if Gateway.serves(exchange.path):
+            await self._infer(exchange)
+        elif caller := await self._admit(_need(exchange), exchange):
+            if exchange.path == "/metrics":
+                await self._serve_metrics(exchange)
+            else:
+                scope["state"] = {"caller": caller}
+                await self.admin(cast(Any, scope), receive, send)
+
+    async def _admit(self, need: Need, exchange: Exchange) -> Caller | None:
+        """None once the client has been refused."""
         try:
-            caller = self.access.admit(need, bearer(exchange.headers), exchange.headers)
+            return self.access.admit(need, bearer(exchange.headers), exchange.headers)
         except CorralError as refusal:
             await exchange.fail(refusal)
-            return
-        if need == "infer" and self.gateway:
-            await self.gateway.handle(exchange, caller)
-        elif need == "infer":
-            await exchange.fail(NotFound("This process runs no router; see its --only", code="unknown_url"))
+            return None
+
+    async def _infer(self, exchange: Exchange) -> None:
+        route = Gateway.route_of(exchange.path)
+        self.observer.begin(exchange.trail, route, exchange.headers)
+        try:
+            caller = await self._admit("infer", exchange)
+            if caller and self.gateway:
+                await self.gateway.handle(exchange, caller)
+            elif caller:
+                await exchange.fail(NotFound("This process runs no router; see its --only", code="unknown_url"))
+        finally:
+            self.observer.end(exchange.trail, route)
+
+    async def _serve_metrics(self, exchange: Exchange) -> None:
+        if exchange.method in ("GET", "HEAD"):
+            await exchange.respond(200, await scrape(self.metrics), [(b"content-type", CONTENT_TYPE)])
         else:
-            scope["state"] = {"caller": caller}
-            await self.admin(cast(Any, scope), receive, send)
+            await exchange.fail(InvalidRequest("/metrics takes GET", code="method_not_allowed", status=405))
 
 
 def _need(exchange: Exchange) -> Need:
-    if Gateway.serves(exchange.path):
-        return "infer"
     if exchange.path in health.PATHS:
         return "nothing"
     return "view" if exchange.method in ("GET", "HEAD") else "change"

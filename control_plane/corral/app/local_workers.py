@@ -127,4 +127,6 @@ class LocalWorker:
 
 def _is_withheld(name: str) -> bool:
     """A local worker needs none of Corral's secrets, must not register itself, and cannot share a port."""
-    return name.startswith("CORRAL_") and name.endswith(("_KEY", "_URL", "_REGISTER", "_BOOTSTRAP_PORT"))
+    return name.startswith("CORRAL_") and name.endswith(
+        ("_KEY", "_URL", "_REGISTER", "_BOOTSTRAP_PORT", "_METRICS_PORT")
+    )

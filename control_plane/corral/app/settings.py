@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -57,6 +58,8 @@ _POSITIVE = _Duration(min=0, min_open=True)
 _COUNT = click.IntRange(min=1)
 _NOT_NEGATIVE = _Duration(min=0)
 _POLICY = click.Choice(POLICY_NAMES, case_sensitive=False)
+_LOG_LEVEL = click.Choice(("debug", "info", "warning", "error"), case_sensitive=False)
+_COLLECTOR = re.compile(r"(https?://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}/?", re.ASCII)
 _IMAGES = ImageSettings()
 
 
@@ -97,6 +100,16 @@ class Settings:
     decode: tuple[str, ...] = _setting((), _Words("URL"), "A decode worker.")
     pd_disaggregation: bool = _setting(False, bool, "Refuse to start without prefill and decode workers.")
     epd_disaggregation: bool = _setting(False, bool, "The same, and encode workers too.")
+
+    service_discovery: bool = _setting(False, bool, "Register the Kubernetes pods that the selectors match.")
+    discovery_provider: str | None = _setting(None, click.Choice(["kubernetes"]), "The same as --service-discovery.")
+    selector: tuple[str, ...] = _setting((), _Words("KEY=VALUE..."), "Labels of regular workers' pods.")
+    encode_selector: tuple[str, ...] = _setting((), _Words("KEY=VALUE..."), "Labels of encode workers' pods.")
+    prefill_selector: tuple[str, ...] = _setting((), _Words("KEY=VALUE..."), "Labels of prefill workers' pods.")
+    decode_selector: tuple[str, ...] = _setting((), _Words("KEY=VALUE..."), "Labels of decode workers' pods.")
+    service_discovery_namespace: str | None = _setting(None, str, "The namespace to watch.  [default: all]")
+    service_discovery_port: int = _setting(80, click.IntRange(1, 65535), "The port of a pod that names none.")
+    model_id_from: str | None = _setting(None, str, "Name a pod's model by: namespace, label:KEY or annotation:KEY.")
 
     worker_startup_timeout_secs: float = _setting(1800, _POSITIVE, "How long registration waits for an engine.")
     worker_startup_check_interval: float = _setting(2, _POSITIVE, "Longest pause in that wait, in seconds.")
@@ -147,6 +160,11 @@ class Settings:
         "auto uses shared memory toward workers that share it; shm also toward those that do not say.",
     )
 
+    log_format: str = _setting("text", click.Choice(("text", "json"), case_sensitive=False), "The form of log lines.")
+    log_level: str = _setting("warning", _LOG_LEVEL, "info adds a line for each request and each failed try.")
+    enable_trace: bool = _setting(False, bool, "Send OpenTelemetry traces. It needs the otel extra.")
+    otlp_traces_endpoint: str = _setting("localhost:4317", str, "The collector, over gRPC; https://HOST:PORT for TLS.")
+
     parameters: Parameters = field(default_factory=Parameters)
 
     @classmethod
@@ -178,6 +196,9 @@ class Settings:
             raise click.BadParameter("0 would serve nothing; -1 is no limit", param_hint="--max-concurrent-requests")
         if not self.health_check_endpoint.startswith("/"):
             raise click.BadParameter("it must start with /", param_hint=_flag("health_check_endpoint"))
+        if not _COLLECTOR.fullmatch(self.otlp_traces_endpoint):
+            message = "it takes the HOST:PORT of a collector's OTLP gRPC receiver, with no path"
+            raise click.BadParameter(message, param_hint=_flag("otlp_traces_endpoint"))
 
 
 def option(name: str, **attributes: Any) -> Callable[[Command], Command]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import click
 import msgspec
 
+from corral.app.discovery import read_selection
 from corral.app.fleet_commands import summarize_diff
 from corral.app.settings import Settings
 from corral.domain.errors import StartupError
@@ -13,6 +14,7 @@ from corral.domain.keys import SERVE_COMMAND
 from corral.domain.specs import FILE_SOURCE, FLAGS_SOURCE, Role
 from corral.fleet import applying
 from corral.fleet.applying import Application
+from corral.fleet.discovery.selection import SELECTOR_FLAGS
 from corral.fleet.service import Fleet
 from corral.fleetfile import reading, tree
 from corral.fleetfile.problems import InvalidFleet
@@ -40,6 +42,7 @@ async def apply_at_start(settings: Settings, fleet: Fleet) -> None:
             click.echo(f"From {name}: {summarize_diff(msgspec.to_builtins(diff))}")
     except InvalidFleet as error:
         raise StartupError(f"In {name}: {error}") from None
+    fleet.started.set()
 
 
 def _from_flags(settings: Settings) -> Application | None:
@@ -65,12 +68,17 @@ def _from_file(settings: Settings) -> Application:
     return Application(reading.read_file(data), FILE_SOURCE, os.environ, prune=False)
 
 
-def _check_topology(settings: Settings, roles: set[Role]) -> None:
+def _check_topology(settings: Settings, listed: set[Role]) -> None:
     if settings.pd_disaggregation and settings.epd_disaggregation:
         raise StartupError("--pd-disaggregation and --epd-disaggregation contradict each other; give one")
-    for is_set, flag, needed in (
+    selection = read_selection(settings)
+    selected = selection.selectors if selection else {}
+    demands: list[tuple[bool, str, tuple[Role, ...]]] = [
         (settings.pd_disaggregation, "--pd-disaggregation", ("prefill", "decode")),
         (settings.epd_disaggregation, "--epd-disaggregation", ("encode", "prefill", "decode")),
-    ):
-        if is_set and (missing := [f"--{role}" for role in needed if role not in roles]):
-            raise StartupError(f"{flag} needs {' and '.join(missing)} workers too")
+        *((role != "regular", SELECTOR_FLAGS[role], ("prefill", "decode")) for role in selected),
+    ]
+    for is_set, flag, needed in demands:
+        if is_set and (missing := [role for role in needed if role not in listed and role not in selected]):
+            flags = [SELECTOR_FLAGS[role] if selected else f"--{role}" for role in missing]
+            raise StartupError(f"{flag} needs {' and '.join(flags)} workers too")

@@ -2,12 +2,13 @@
 
 import asyncio
 import socket
+import time
 import uuid
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -15,12 +16,15 @@ from corral.admin.app import create_admin
 from corral.admin.ui.app import create_ui
 from corral.admin.ui.visit import Site
 from corral.app.data_dir import DataDir
+from corral.app.discovery import discovery_loops
 from corral.app.front import Front
 from corral.app.presence import Presence
 from corral.app.settings import Settings
 from corral.domain.access import Access, Caller
 from corral.domain.address import Address, is_loopback
+from corral.domain.errors import StartupError
 from corral.domain.keys import ADMIN_SETTING, INFERENCE_SETTING, hash_secret
+from corral.domain.snapshot import Snapshot
 from corral.domain.workers import Traffic
 from corral.engines import catalog
 from corral.engines.http import HttpPool
@@ -41,6 +45,7 @@ from corral.jobs.runner import Runner
 from corral.routing.admission import Admission, QueuePolicy
 from corral.routing.breaker import BreakerPolicy
 from corral.routing.execution import Executor
+from corral.routing.metrics import target_metrics
 from corral.routing.monitor import Monitor
 from corral.routing.retries import RetryPolicy
 from corral.routing.router import Router
@@ -49,7 +54,15 @@ from corral.store.backends import open_url
 from corral.store.database import Changes, Database
 from corral.store.sealing import Sealer
 from corral.store.sqlite import Sqlite
+from corral.telemetry.fleet import fleet_metrics
+from corral.telemetry.metrics import Metric
+from corral.telemetry.observer import Observer
+from corral.telemetry.requests import RequestCounts
+from corral.telemetry.scraping import Source
 from corral.workflows.services import Services
+
+if TYPE_CHECKING:
+    from corral.telemetry.traces import Tracer
 
 _SWEEP_SECS = 1.0
 _USAGE_SECS = 1.0
@@ -72,14 +85,29 @@ class _Process:
     database: Database
     http: HttpPool
     stack: AsyncExitStack
+    #: Each part adds its own.
+    metrics: list[Source] = field(default_factory=list)
 
     def run_in_background(self, *loops: Coroutine[Any, Any, Any]) -> None:
         self.stack.push_async_callback(stop, [asyncio.create_task(loop) for loop in loops])
 
 
+class _TimedFeed(SnapshotFeed):
+    _confirmed_at = 0.0
+
+    async def current(self) -> Snapshot:
+        snapshot = await super().current()
+        self._confirmed_at = time.monotonic()
+        return snapshot
+
+    def metrics(self) -> Iterator[Metric]:
+        return fleet_metrics(self.snapshot, time.monotonic() - self._confirmed_at)
+
+
 @asynccontextmanager
 async def control_plane(settings: Settings, data_dir: DataDir, address: Address) -> AsyncIterator[ControlPlane]:
     async with AsyncExitStack() as stack:
+        tracer = _start_tracer(settings, stack) if settings.enable_trace else None
         backend = open_url(settings.database_url) if settings.database_url else Sqlite(data_dir.database)
         database = Database(backend, Sealer(settings.secret_key or data_dir.secret_key()))
         stack.callback(database.close)
@@ -91,13 +119,15 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         process.run_in_background(repeat(presence.retire_the_dead, _SWEEP_SECS))
 
         router = await _start_router(process, address) if "router" in settings.parts else None
-        feed = SnapshotFeed(database, router.apply if router else None)
+        feed = _TimedFeed(database, router.apply if router else None)
+        process.metrics.append(feed.metrics)
         await feed.current()
         process.run_in_background(feed.run())
         _connect_wake_ups(process, feed, _start_jobs(process, feed) if "jobs" in settings.parts else None)
 
         own_traffic = router.traffic if router else lambda worker_id: Traffic()
         fleet = Fleet(database, feed, process.id, own_traffic, settings.default_policies, settings.drain_timeout_secs)
+        process.run_in_background(*await discovery_loops(settings, fleet, process.id))
         access = await _access(settings, fleet, address)
         admin = create_admin(fleet, access, http, health_only="api" not in settings.parts)
         ui = (
@@ -105,8 +135,19 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
             if "api" in settings.parts
             else None
         )
-        front = Front(access, _gateway(process, router) if router else None, admin, ui)
+        observer = Observer(router.counts if router else RequestCounts(), tracer)
+        front = Front(access, _gateway(process, router) if router else None, admin, ui, observer, process.metrics)
         yield ControlPlane(front, fleet, address.url)
+
+
+def _start_tracer(settings: Settings, stack: AsyncExitStack) -> "Tracer":
+    try:
+        from corral.telemetry.traces import Tracer
+    except ModuleNotFoundError:
+        raise StartupError("--enable-trace needs Corral's `otel` extra: pip install '.[otel]'") from None
+    tracer = Tracer(settings.otlp_traces_endpoint)
+    stack.push_async_callback(asyncio.to_thread, tracer.close)
+    return tracer
 
 
 def _own_url(address: Address) -> str:
@@ -124,6 +165,7 @@ async def _start_router(process: _Process, address: Address) -> Router:
         _breaker_policy(settings),
     )
     process.stack.push_async_callback(router.close)
+    process.metrics.extend([router.counts.metrics, lambda: target_metrics(router.targets)])
     monitor = Monitor(router, settings.load_monitor_interval, settings.stream_idle_timeout_secs)
     process.stack.push_async_callback(monitor.close)
     process.run_in_background(
@@ -156,13 +198,15 @@ def _gateway(process: _Process, router: Router) -> Gateway:
     admission = Admission(settings.max_image_requests, queue, "requests with images")
     desk = ImageDesk(loader, admission, settings.multimodal_tensor_transport, settings.grpc_max_message_mb)
     limit = settings.max_concurrent_requests
-    return Gateway(
+    gateway = Gateway(
         Executor(router, retries, settings.request_timeout_secs),
         Admission(limit, queue, "requests") if limit > 0 else None,
         desk,
         settings.max_payload_size,
         process.http.via,
     )
+    process.metrics.append(gateway.metrics)
+    return gateway
 
 
 def _start_jobs(process: _Process, feed: SnapshotFeed) -> Dispatcher:
@@ -176,6 +220,7 @@ def _start_jobs(process: _Process, feed: SnapshotFeed) -> Dispatcher:
         default_policies=settings.default_policies,
     )
     runner = Runner(database, WORKFLOWS.values(), services, process.id)
+    process.metrics.append(runner.metrics)
     dispatcher = LocalDispatcher(settings.job_queue_concurrency)
     process.run_in_background(
         dispatcher.serve(runner.run),

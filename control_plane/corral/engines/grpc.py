@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain, repeat
 from typing import Any, ClassVar
@@ -197,7 +197,7 @@ class GrpcEngine(Engine):
         for param, what in filter(None, map(asked.get, self.lacks)):
             raise Unsupported(f"This model runs on {self.title}, which cannot {what}: leave {param} out", param=param)
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Tokens | Finish]:
+    async def generate(self, generation: Generation, context: Mapping[str, str]) -> AsyncGenerator[Tokens | Finish]:
         """Tokens, then one Finish. Closing the generator early stops the engine's work."""
         read_chunk, finish = self.chunk_reader(generation.sampling), None
         request = self.generate_request(generation)
@@ -207,7 +207,7 @@ class GrpcEngine(Engine):
                 await asyncio.to_thread(self.add_images, request, generation, packer)
             parse = self.messages.GenerateResponse.FromString
             try:
-                call = stack.enter_context(closing(self._generate.call(request.SerializeToString())))
+                call = stack.enter_context(closing(self._generate.call(request.SerializeToString(), context)))
                 del request
                 while (message := await call.read()) is not None:
                     response = parse(message)
@@ -227,11 +227,12 @@ class GrpcEngine(Engine):
             raise TransportError("it closed the stream before its end")
         yield finish
 
-    async def embed(self, request_id: str, ids: list[int]) -> list[float]:
+    async def embed(self, request_id: str, ids: list[int], context: Mapping[str, str]) -> list[float]:
         if not hasattr(self._stub, "Embed"):
             raise Unsupported(f"{self.title} cannot give embeddings", param="model")
         request = self.messages.EmbedRequest(request_id=request_id, tokenized=self.tokenized(ids))
-        return list((await self.ask("Embed", request, optional="give embeddings", for_client=True)).embedding)
+        reply = await self.ask("Embed", request, optional="give embeddings", for_client=True, context=context)
+        return list(reply.embedding)
 
     def tokenized(self, ids: list[int]) -> Any:
         return self.messages.TokenizedInput(input_ids=ids)
@@ -241,12 +242,21 @@ class GrpcEngine(Engine):
             return await self.ask("GetServerInfo", optional="describe itself")
         return self.messages.GetServerInfoResponse()
 
-    async def ask(self, method: str, request: Any = None, *, optional: str = "", for_client: bool = False) -> Any:
+    async def ask(
+        self,
+        method: str,
+        request: Any = None,
+        *,
+        optional: str = "",
+        for_client: bool = False,
+        context: Mapping[str, str] | None = None,
+    ) -> Any:
         """`optional` says what the engine cannot do, if it lacks the method."""
+        metadata = (*self._metadata, *(context or {}).items())
         try:
             if call := getattr(self._stub, method, None):
                 with self._rpc_errors(for_client=for_client):
-                    return await call(request or getattr(self.messages, f"{method}Request")(), metadata=self._metadata)
+                    return await call(request or getattr(self.messages, f"{method}Request")(), metadata=metadata)
         except EngineError as error:
             if not (optional and error.status == _UNIMPLEMENTED):
                 raise

@@ -1,12 +1,14 @@
 """The one gRPC call that tokens come by. grpcio costs more for each message than all else that the router does."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from urllib.parse import unquote
 
 import hpack
 from grpc import StatusCode
+from hpack.hpack import encode_integer
 
 from corral.domain.workers import Endpoint
 from corral.engines.base import BadAnswer, TransportError
@@ -15,6 +17,7 @@ from corral.engines.sockets import CONNECT_TIMEOUT_SECS, connect
 
 #: A byte that says whether it is compressed, and four for its length.
 _PREFIX_BYTES = 5
+_NEVER_INDEXED = b"\x10"
 _CODES = {str(code.value[0]): code for code in StatusCode}
 
 
@@ -50,12 +53,15 @@ class StreamingMethod:
         # Kept out of the header table, so that the same bytes serve every call on any connection.
         return hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*pair) for pair in headers.items()])
 
-    def call(self, request: bytes) -> "Call":
+    def call(self, request: bytes, metadata: Mapping[str, str] | None = None) -> "Call":
         if len(request) > self.limit:
             raise RpcFailed(StatusCode.RESOURCE_EXHAUSTED, f"Message larger than max ({len(request)} vs. {self.limit})")
-        return Call(self, b"\0" + len(request).to_bytes(4) + request)
+        head = self._head
+        for name, value in metadata.items() if metadata else ():
+            head += _NEVER_INDEXED + _literal(name) + _literal(value)
+        return Call(self, head, b"\0" + len(request).to_bytes(4) + request)
 
-    async def begin(self, body: bytes) -> Stream:
+    async def begin(self, head: bytes, body: bytes) -> Stream:
         while not (connection := next((one for one in self._connections if one.has_room), None)):
             if self._connecting is None or self._connecting.done():
                 self._connecting = asyncio.create_task(self._connect())
@@ -63,7 +69,7 @@ class StreamingMethod:
                 raise TransportError(failure.message)
         stream = connection.open_stream()
         try:
-            await stream.send(self._head, body)
+            await stream.send(head, body)
         except BaseException:
             stream.close()
             raise
@@ -91,8 +97,9 @@ class StreamingMethod:
 
 
 class Call:
-    def __init__(self, method: StreamingMethod, body: bytes) -> None:
+    def __init__(self, method: StreamingMethod, head: bytes, body: bytes) -> None:
         self._method = method
+        self._head = head
         #: Kept until the server has shown that it has it, and no longer, since images make it large.
         self._body: bytes | None = body
         self._stream: Stream | None = None
@@ -134,8 +141,14 @@ class Call:
     async def _begin(self) -> Stream:
         assert self._body
         self.close()
-        self._stream = await self._method.begin(self._body)
+        self._stream = await self._method.begin(self._head, self._body)
         return self._stream
+
+
+def _literal(text: str) -> bytes:
+    """An HPACK string. For each call, hpack's own encoder is too slow."""
+    data = text.encode()
+    return (len(data).to_bytes() if len(data) < 127 else bytes(encode_integer(len(data), 7))) + data
 
 
 def _check_status(stream: Stream) -> None:

@@ -1,7 +1,7 @@
 """The TokenSpeed scheduler protocol, which Corral's own worker also speaks."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -60,16 +60,18 @@ class TokenSpeedGrpc(GrpcEngine):
         for index, room in enumerate(generation.image_rooms):
             request.encode_bootstrap_info.items.add(item_index=index, **room_fields(room))
 
-    async def encode(self, request_id: str, image: Image, room: Room, packer: Packer) -> None:
+    async def encode(
+        self, request_id: str, image: Image, room: Room, packer: Packer, context: Mapping[str, str]
+    ) -> None:
         """Returns once the work is queued. The packer must last until the embedding has been fetched."""
 
         def pack() -> EncodeRequest:
             inputs, items = tokenspeed_inputs([image], packer, pixels=True), [{"bootstrap_room": room.number}]
             return EncodeRequest(request_id=request_id, mm_inputs=inputs, items=items)
 
-        request = await asyncio.to_thread(pack)
+        request, metadata = await asyncio.to_thread(pack), (*self._metadata, *context.items())
         with self._rpc_errors(for_client=True):
-            reply = await TokenSpeedEncoderStub(self._channel).Encode(request, metadata=self._metadata)
+            reply = await TokenSpeedEncoderStub(self._channel).Encode(request, metadata=metadata)
         if not reply.accepted:
             raise EngineError("The encode worker did not accept an image", status=503)
 

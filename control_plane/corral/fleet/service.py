@@ -36,6 +36,8 @@ class Fleet:
     default_policies: Mapping[Role, PolicyName]
     drain_timeout_secs: float
     is_stopping: bool = False
+    #: Set once the workers from the flags and the fleet file have been accepted.
+    started: asyncio.Event = field(default_factory=asyncio.Event)
     _followers: set[asyncio.Event] = field(default_factory=set)
 
     def __post_init__(self) -> None:

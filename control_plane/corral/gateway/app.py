@@ -1,7 +1,7 @@
 """The inference routes."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from corral.domain.access import Caller
@@ -19,6 +19,9 @@ from corral.routing.admission import Admission
 from corral.routing.execution import Executor
 from corral.routing.prefixes import PromptBytes
 from corral.routing.request import RouteRequest
+from corral.telemetry.logs import fields
+from corral.telemetry.metrics import Metric, single
+from corral.telemetry.trail import Trail
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +45,16 @@ class Gateway:
     def serves(path: str) -> bool:
         return path.startswith("/v1/") or path in ENDPOINTS
 
+    @staticmethod
+    def route_of(path: str) -> str:
+        """A name for metrics, logs and traces, which no client can add to."""
+        return path if path in ENDPOINTS or path == _MODELS else "other"
+
+    def metrics(self) -> Iterator[Metric]:
+        queued = sum(admission.waiting for admission in (self._admission, self._image_desk.admission) if admission)
+        yield single("corral_requests_open", "Inference requests that have not ended.", self.open_requests)
+        yield single("corral_requests_queued", "Those that wait at one of the router's limits.", queued)
+
     @property
     def open_requests(self) -> int:
         return len(self._open)
@@ -57,6 +70,7 @@ class Gateway:
         except ClientLeft:
             pass
         except WorkerResponse as response:
+            exchange.trail.note_error(response)
             await exchange.respond(response.status, response.content, response.headers)
         except TransportError as error:
             await exchange.fail(EngineError(f"The {error.who} failed: {error.message}", code=error.code))
@@ -65,7 +79,7 @@ class Gateway:
         except RecursionError:
             await exchange.fail(InvalidRequest("The body is nested too deeply", code="invalid_json"))
         except Exception:
-            log.exception("%s %s failed", exchange.method, exchange.path)
+            log.exception("%s %s failed", exchange.method, exchange.path, extra=fields(request_id=exchange.trail.id))
             await exchange.fail(CorralError("Internal error; the server's log has the details"))
         finally:
             self._open.remove(exchange)
@@ -97,19 +111,24 @@ class Gateway:
             parse = InferenceRequest.parse if path in ENDPOINTS else InferenceRequest.parse_any
             request = parse(path, exchange.query, exchange.headers, body)
             inference = Inference(request, exchange, tally, RequestImages(self._image_desk))
+            trail = exchange.trail
+            trail.counts, trail.has_one_choice = self._router.counts_of(request.model), request.choices <= 1
             async with exchange.interruptible():
                 if self._admission:
                     await self._admission.enter()
                 try:
-                    await self._serve(inference, allowed)
+                    await self._serve(inference, allowed, trail)
                 finally:
+                    trail.output_tokens = tally.tokens
                     inference.images.leave()
                     if self._admission:
                         self._admission.leave()
 
-    async def _serve(self, inference: Inference, allowed: Sequence[str]) -> None:
+    async def _serve(self, inference: Inference, allowed: Sequence[str], trail: Trail) -> None:
         request = inference.request
-        wanted = RouteRequest(self._model_of(request, allowed), request.headers, allowed, streams=request.streams)
+        model = self._model_of(request, allowed)
+        wanted = RouteRequest(model, request.headers, allowed, streams=request.streams, trail=trail)
+        trail.counts = trail.counts or self._router.counts_of(model)
         reading = self._router.find_route(wanted).common_reading
         if reading and reading.tokenizer and (begin := BEGINNINGS.get(request.path)):
             inference.answer = await begin(inference, reading)

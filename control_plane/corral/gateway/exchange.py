@@ -9,6 +9,7 @@ import msgspec
 
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest
 from corral.gateway.anthropic import errors as anthropic
+from corral.telemetry.trail import ID_HEADER, Trail
 
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Any]]
@@ -49,6 +50,7 @@ class Exchange:
         self.path: str = scope["path"]
         self.query: str = scope["query_string"].decode("latin-1")
         self.headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
+        self.trail = Trail(self.headers.get(ID_HEADER))
         #: Once true, the status is sent and nothing can be taken back.
         self.begun = False
         self._receive = receive
@@ -100,6 +102,7 @@ class Exchange:
     def begin(self, status: int, headers: Headers) -> None:
         """The head goes out with the first write."""
         self.begun = True
+        self.trail.status, headers = status, [*headers, (b"x-request-id", self.trail.id.encode())]
         self._head = {"type": "http.response.start", "status": status, "headers": headers}
 
     async def write(self, data: bytes, more: bool = True) -> None:
@@ -113,6 +116,8 @@ class Exchange:
         except asyncio.CancelledError:
             self._unsent += data
             raise
+        if not more:
+            self.trail.is_whole = True
 
     async def end(self, data: bytes = b"") -> None:
         await self.write(data, more=False)
@@ -125,6 +130,7 @@ class Exchange:
         await self.respond(status, msgspec.json.encode(document), [JSON_HEADER, *headers])
 
     async def fail(self, error: CorralError) -> None:
+        self.trail.note_error(error)
         is_anthropic = self.path.startswith("/v1/messages")
         body = anthropic.error_body(error) if is_anthropic else error.body()
         if self.begun:

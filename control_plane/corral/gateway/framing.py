@@ -10,12 +10,18 @@ _BOUNDARIES = (b"\n\n", b"\n\r\n")
 _FINISH = re.compile(rb'"finish_reason"\s*:\s*(?:"[^"]|\{)|"type"\s*:\s*"response\.(?:completed|incomplete|failed)"')
 _TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments)": ?"[^"]')
 _TOKEN_COUNT = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
+_PROMPT_COUNT = re.compile(rb'"prompt_tokens"\s*:\s*(\d{1,9})')
 CACHED_COUNT = re.compile(rb'("cached_tokens"\s*:\s*)(\d{1,9})')
 _DONE = re.compile(rb"^data: ?\[DONE\]\r?$", re.MULTILINE)
 
 
 def reported_tokens(answer: bytes) -> int:
     found = _TOKEN_COUNT.match(answer, max(answer.rfind(b'"completion_tokens"'), 0))
+    return int(found[1]) if found else 0
+
+
+def prompt_tokens(answer: bytes) -> int:
+    found = _PROMPT_COUNT.match(answer, max(answer.rfind(b'"prompt_tokens"'), 0))
     return int(found[1]) if found else 0
 
 

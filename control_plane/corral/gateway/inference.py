@@ -17,6 +17,7 @@ from corral.gateway.request import InferenceRequest
 from corral.routing.plan import Plan
 from corral.routing.route import Reading
 from corral.routing.target import Reservation
+from corral.telemetry.trail import Trail
 
 if TYPE_CHECKING:
     from corral.gateway.generating.answer import Answer
@@ -72,6 +73,10 @@ class Attempt:
     @property
     def reservation(self) -> Reservation:
         return self.plan.answering
+
+    @property
+    def trail(self) -> Trail:
+        return self.plan.request.trail
 
     @property
     def routed_header(self) -> tuple[bytes, bytes]:

@@ -25,7 +25,8 @@ _PER_HOP = {
 }
 _CLIENT_SECRETS = {"api-key", "authorization", "cookie", "x-api-key"}
 _NOT_SENT = _PER_HOP | _CLIENT_SECRETS | {"accept-encoding", "content-encoding", "expect", "host", "origin"}
-_NOT_RETURNED = {name.encode() for name in _PER_HOP | {"date", "server", "set-cookie", "x-smg-routed-worker-id"}}
+_OUR_OWN = {"date", "server", "x-request-id", "x-smg-routed-worker-id"}
+_NOT_RETURNED = {name.encode() for name in _PER_HOP | _OUR_OWN | {"set-cookie"}}
 
 
 class WorkerResponse(EngineError):
@@ -48,6 +49,7 @@ async def post(attempt: Attempt, leg: Reservation, added: Mapping[str, Any]) -> 
         # The body is known to be JSON, whatever a plain `curl -d` called it.
         headers["content-type"] = "application/json"
     leg.mark_sent()
+    headers |= leg.context
     return await engine.send(
         "POST", f"{request.path}?{request.query}" if request.query else request.path, body, headers
     )

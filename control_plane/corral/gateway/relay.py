@@ -3,7 +3,7 @@
 from corral.engines.base import TransportError
 from corral.engines.http import HttpEngine
 from corral.engines.http_client import Response
-from corral.gateway.framing import EventFramer, reported_tokens
+from corral.gateway.framing import EventFramer, cached_tokens, prompt_tokens, reported_tokens
 from corral.gateway.inference import Attempt
 from corral.gateway.posting import ask, note_cached, post, read_whole, returned_headers
 from corral.gateway.prefilling import Prefilled, prefilled
@@ -41,12 +41,14 @@ async def _relay(attempt: Attempt, prefill: Prefilled | None) -> None:
     if prefill:
         content = await prefill.corrected(content)
     inference.tally.tokens = reported_tokens(content)
+    _note_usage(attempt, content)
     await inference.reply.respond(status, content, headers)
 
 
 async def _relay_stream(attempt: Attempt, response: Response, prefill: Prefilled | None) -> None:
     request, reply, tally, leg = attempt.request, attempt.inference.reply, attempt.inference.tally, attempt.reservation
     framer = EventFramer(max(request.choices, 1) if request.path in GENERATING else 0)
+    trail, usage = attempt.trail, b""
     try:
         while chunk := await response.read_some():
             if events := framer.push(chunk):
@@ -54,17 +56,24 @@ async def _relay_stream(attempt: Attempt, response: Response, prefill: Prefilled
                     events = await prefill.corrected(events)
                 if not (leg.answered and tally.tokens):
                     _note_start(attempt, response, has_token=framer.tokens > 0)
+                if framer.tokens > tally.tokens:
+                    trail.note_tokens()
                 tally.tokens = framer.tokens
-                if leg.expected and framer.has_usage:
-                    note_cached(leg, events)
+                if framer.has_usage:
+                    usage = events
+                    if leg.expected:
+                        note_cached(leg, events)
                 if framer.saw_done:  # clients may leave now, without waiting for the body's end
                     leg.mark_succeeded()
+                    trail.is_whole = True
                 leg.waiting_since = NOT_WAITING
                 await reply.write(events)
                 leg.waiting_since = JUST_NOW
     except TransportError:
         if not framer.saw_done:
             raise
+    finally:
+        _note_usage(attempt, usage)
     rest, leg.waiting_since = framer.flush(), NOT_WAITING
     if not framer.is_complete:
         raise TransportError("it closed the stream before its end")
@@ -79,3 +88,9 @@ def _note_start(attempt: Attempt, response: Response, *, has_token: bool) -> Non
         attempt.inference.reply.begin(200, returned_headers(attempt, response))
     if has_token:
         attempt.inference.tally.note_first_token()
+
+
+def _note_usage(attempt: Attempt, answered: bytes) -> None:
+    if count := prompt_tokens(answered):
+        trail = attempt.trail
+        trail.prompt_tokens, trail.cached_tokens = count, cached_tokens(answered) or 0

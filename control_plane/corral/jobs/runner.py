@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
 from typing import Generic
 
 from corral.domain.errors import CorralError
@@ -10,6 +11,8 @@ from corral.jobs import transitions
 from corral.jobs.workflow import Context, Effect, Outcome, Services, Step, Workflow
 from corral.store import events, jobs, workers
 from corral.store.database import Database, StoreUnavailable, Transaction
+from corral.telemetry.jobs import JobCounts
+from corral.telemetry.metrics import Metric, single
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,7 @@ class Runner(Generic[Services]):
         self._services = services
         self._holder = holder
         self._running: dict[asyncio.Timeout, str] = {}
+        self._counts = JobCounts(self._workflows)
 
     async def run(self, job_id: str) -> None:
         """Run the job until it ends or has to wait. Harmless if it is not due, or is taken."""
@@ -46,6 +50,10 @@ class Runner(Generic[Services]):
                 del self._running[scope]
                 scope.reschedule(0)
 
+    def metrics(self) -> Iterator[Metric]:
+        yield single("corral_jobs_running", "Jobs that this runner is running a step of.", len(self._running))
+        yield from self._counts.metrics()
+
     def _claim(self, tx: Transaction, job_id: str) -> tuple[Context[Services], Step[Services] | None] | None:
         job = jobs.claim(tx, job_id, self._holder)
         if job is None:
@@ -62,7 +70,10 @@ class Runner(Generic[Services]):
             self._running[scope] = context.job.id
             try:
                 while step is not None:
+                    name, started = step.name, time.monotonic()
                     step = await self._run_step(context, step)
+                    self._counts.note_step(context.job, name, time.monotonic() - started)
+                self._counts.note_job(context.job)
             finally:
                 self._running.pop(scope, None)
 

@@ -24,6 +24,10 @@ class Admission:
         self._busy = f"The router is at its limit of {limit} {what} at once"
         self._waiting = 0
 
+    @property
+    def waiting(self) -> int:
+        return self._waiting
+
     async def enter(self) -> None:
         """First come, first served."""
         if self._slots.locked() and self._waiting >= self._queue.size:

@@ -64,6 +64,7 @@ class Executor:
     async def _attempt(self, request: RouteRequest, call: Call, deadline: float) -> None:
         scope, route = asyncio.timeout_at(deadline), self.router.find_route(request)
         plan = Plan(route, route.choose_lane(request), request, scope)
+        request.trail.note_try()
         try:
             try:
                 async with scope:
@@ -72,11 +73,15 @@ class Executor:
                 if plan.cut_by or isinstance(error, TimeoutError):
                     raise plan.cut_by or self._timeout() from None
                 raise
-        except Unsupported:
+        except Unsupported as error:
             request.unable.append(plan.answering.target.kind)
+            request.trail.note_failed_try(plan.answering.target.worker, error)
             raise
         except EngineError as error:
             plan.note_failure(error)
+            # Only a transport failure is told in our own words.
+            reason = error.message if isinstance(error, TransportError) else None
+            request.trail.note_failed_try(request.failed[-1].worker, error, reason)
             raise
         else:
             plan.note_success()

@@ -118,7 +118,7 @@ class Legs:
         leg.mark_sent()
         with self._plan.blaming(leg):
             image, room = generation.images[index], generation.image_rooms[index]
-            await engine.encode(_encode_id(generation, index), image, room, packer)
+            await engine.encode(_encode_id(generation, index), image, room, packer, leg.context)
 
     async def _prefill(self, leg: Reservation, generation: Generation) -> tuple[Finish, Sequence[Logprob]]:
         """Its tokens are dropped. Only it has the prompt's logprobs, and the true count of cached tokens."""
@@ -137,7 +137,7 @@ class Legs:
     def _call(self, leg: Reservation, generation: Generation, *, pixels: bool) -> Events:
         if generation.images or leg.rank.index is not None:
             generation = replace(generation, rank=leg.rank.index, pixels=self._pixel_form(leg) if pixels else None)
-        return _engine(leg).generate(generation)
+        return _engine(leg).generate(generation, leg.context)
 
     def _pixel_form(self, leg: Reservation) -> PixelForm:
         assert leg.target.worker.facts

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from corral.engines.base import EngineError
 from corral.routing.prefixes import PromptBytes
 from corral.routing.target import Target
+from corral.telemetry.trail import Trail
 
 _NO_PROMPT = PromptBytes(b"")
 
@@ -29,6 +30,7 @@ class RouteRequest:
     #: Each with its source and its receiver.
     failed_transfers: list[tuple[Target, Target, EngineError]] = field(default_factory=list)
     retries_left: int = 0
+    trail: Trail = field(default_factory=Trail)
 
     @property
     def routing_key(self) -> str | None:

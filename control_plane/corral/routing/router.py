@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from corral.domain.errors import CorralError, InvalidRequest, NotFound, Unavailable
 from corral.domain.policies import Parameters, PolicyName
@@ -20,6 +20,7 @@ from corral.routing.policies.base import Policy
 from corral.routing.request import RouteRequest
 from corral.routing.route import Route
 from corral.routing.target import Connect, Shared, Target
+from corral.telemetry.requests import ModelCounts, RequestCounts
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Router:
         #: Set when the routes have changed.
         self.route_news = asyncio.Event()
         self.meter = Meter()
+        self.counts = RequestCounts()
         self.shared = Shared(connect, breaker_policy, self.drain_news.set)
         self._fetch_bundle = fetch_bundle
         self._default_policies = default_policies
@@ -84,6 +86,7 @@ class Router:
             model.id: Route(model, self._targets, tokenizers, policy_of, self.shared.troubled) for model in served
         }
         known, self.snapshot, self._tokenizers = self.snapshot.workers, snapshot, tokenizers
+        self.counts.keep(self.routes)
         self.route_news.set()
         for worker in snapshot.workers.values():
             if worker.status == "not_ready":
@@ -127,6 +130,13 @@ class Router:
     def traffic(self, worker_id: str) -> Traffic:
         target = self._targets.get(worker_id)
         return target.traffic if target else Traffic()
+
+    @property
+    def targets(self) -> Collection[Target]:
+        return self._targets.values()
+
+    def counts_of(self, name: str | None) -> ModelCounts | None:
+        return self.counts.by_model.get(self.resolve(name)) if name else None
 
     async def close(self) -> None:
         await asyncio.gather(*(target.close() for target in self._targets.values()))

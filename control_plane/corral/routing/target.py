@@ -17,6 +17,7 @@ from corral.routing.load import Load, Prefill
 if TYPE_CHECKING:
     from corral.routing.plan import Plan
     from corral.routing.prefixes import Match
+    from corral.telemetry.traces import LegSpan
 
 #: Takes an endpoint and its runtime type.
 Connect = Callable[[Endpoint, str], Engine]
@@ -73,6 +74,12 @@ class Reservation:
     #: What the rank is believed to have of the prompt, if nothing can keep it from using that.
     expected: "Match | None" = field(default=None, init=False)
     _prefill: Prefill | None = field(default=None, init=False)
+    _span: "LegSpan | None" = field(default=None, init=False)
+
+    @property
+    def context(self) -> dict[str, str]:
+        """Headers or metadata for the worker, once the leg is marked as sent."""
+        return self.plan.request.trail.context(self._span)
 
     def queue_prompt(self, tokens: int, match: "Match", *, is_visible: bool) -> None:
         load = self.rank.load
@@ -87,6 +94,8 @@ class Reservation:
             self.rank.cache_floor = max(self.rank.cache_floor, expected.used_at)
 
     def mark_sent(self) -> None:
+        if not self.sent:
+            self._span = self.plan.request.trail.begin_leg(self.target.worker)
         self.sent = True
         self.target.requests_total += 1
 
@@ -113,6 +122,8 @@ class Reservation:
     def release(self) -> None:
         if self._prefill:
             self._end_prefill()
+        if self._span:
+            self._span.end("succeeded" if self.succeeded else "cancelled")
         self.target.release(self)
 
     def _end_prefill(self) -> None:
@@ -138,7 +149,7 @@ class Target:
     def __init__(self, worker: Worker, shared: Shared) -> None:
         self.worker = worker
         self.ranks = self._make_ranks()
-        self.requests_total = 0
+        self.requests_total = self.faults_total = 0
         self.answered_at = -math.inf
         self._shared = shared
         self._breaker = Breaker(shared.breaker_policy)
@@ -242,6 +253,7 @@ class Target:
             self.answered_at = -math.inf
             self.forget_cache()
         if error.is_fault:
+            self.faults_total += 1
             self._breaker.record_fault(error.message)
             self._shared.troubled.add(self)
 

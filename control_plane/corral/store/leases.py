@@ -14,6 +14,12 @@ def acquire(tx: Transaction, name: str, holder: str, secs: float) -> bool:
     return True
 
 
+def renew(tx: Transaction, name: str, holder: str, secs: float) -> bool:
+    """Extend the lease, only if nobody else has had it since the holder took it."""
+    own = leases.update().where(leases.c.name == name, leases.c.holder == holder)
+    return tx.execute(own.values(lease_until=tx.now + secs)).rowcount > 0
+
+
 def release_all(tx: Transaction, holder: str) -> None:
     tx.execute(leases.delete().where(leases.c.holder == holder))
 

@@ -203,3 +203,19 @@ usage = sa.Table(
     sa.Column("slot", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("counts", Document(Usage), nullable=False),
 )
+
+pod_workers = sa.Table(
+    "pod_workers",
+    metadata,
+    sa.Column("worker_id", sa.ForeignKey(workers.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("pod_uid", sa.Text, nullable=False),
+    sa.Column("spec", Document(WorkerSpec), nullable=False),
+)
+
+discovery_problems = sa.Table(
+    "discovery_problems",
+    metadata,
+    sa.Column("title", sa.Text, primary_key=True),
+    sa.Column("scope", sa.Text, nullable=False),
+    sa.Column("detail", sa.Text, nullable=False),
+)

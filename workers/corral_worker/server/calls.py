@@ -10,6 +10,7 @@ import grpc
 
 from corral_protos.worker_admin_pb2 import Record
 from corral_worker.errors import InvalidRequest, QueueFull
+from corral_worker.server.trail import Trail
 
 T = TypeVar("T")
 
@@ -39,8 +40,9 @@ def failure_of(error: BaseException) -> CallFailed:
 class Call:
     """It holds its id, and a place in the queue for each unfinished choice, until it ends."""
 
-    def __init__(self, record: Record, places: int, on_end: Callable[[], object]) -> None:
+    def __init__(self, record: Record, trail: Trail, places: int, on_end: Callable[[], object]) -> None:
         self.record = record
+        self.trail = trail
         self.places = places
         self._on_end = on_end
         self._failure: CallFailed | None = None
@@ -109,7 +111,7 @@ class Calls:
         return [record for record in self._records if record.request_id.startswith(id_prefix)]
 
     @contextlib.contextmanager
-    def open(self, call_id: str, places: int) -> Iterator[Call]:
+    def open(self, call_id: str, places: int, trail: Trail) -> Iterator[Call]:
         """The call ends with the block, if not before."""
         record = Record(request_id=call_id[:_LONGEST_RECORDED_ID], role=self._role, outcome="running")
         self._records.append(record)
@@ -117,8 +119,9 @@ class Calls:
             self._check(call_id, places)
         except Exception as error:
             record.outcome = failure_of(error).code.name.lower()
+            trail.end(record)
             raise
-        call = self._live[call_id] = Call(record, places, lambda: self._live.pop(call_id))
+        call = self._live[call_id] = Call(record, trail, places, lambda: self._live.pop(call_id))
         self._open += 1
         self._all_closed.clear()
         try:
@@ -131,6 +134,7 @@ class Calls:
             self._open -= 1
             if not self._open:
                 self._all_closed.set()
+            trail.end(record)
 
     def abort(self, call_id: str) -> bool:
         if call := self._live.get(call_id):

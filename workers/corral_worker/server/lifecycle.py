@@ -47,6 +47,10 @@ async def serve(settings: Settings) -> None:
     services.add_to(server)
     add_HealthServicer_to_server(health.standard_service, server)
     address = listener.bind(server, settings.host, settings.port)
+    if settings.metrics_port is not None:
+        from corral_worker.server.metrics import serve_metrics
+
+        services.metrics = serve_metrics(settings, settings.metrics_port, health, lambda: services.worker)
     await server.start()
     links = await _open_links(settings)
     if links.source:

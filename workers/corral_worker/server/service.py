@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import grpc
 from smg_grpc_proto.generated import common_pb2, tokenspeed_encoder_pb2_grpc, tokenspeed_scheduler_pb2_grpc
@@ -14,6 +14,7 @@ from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 from corral_protos import worker_admin_pb2 as admin_pb
 from corral_protos import worker_admin_pb2_grpc
 from corral_worker.errors import InvalidRequest, QueueFull
+from corral_worker.logs import fields
 from corral_worker.server import reports
 from corral_worker.server.calls import CallFailed, failure_of
 from corral_worker.server.health import Health
@@ -21,7 +22,11 @@ from corral_worker.server.roles.base import Exchange
 from corral_worker.server.roles.encode import Encode
 from corral_worker.server.shared_memory import SharedFiles
 from corral_worker.server.tokenizer import split_archive
+from corral_worker.server.trail import Trail
 from corral_worker.server.worker import Worker
+
+if TYPE_CHECKING:
+    from corral_worker.server.metrics import CallMetrics
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +40,7 @@ class Services(
 ):
     def __init__(self, health: Health) -> None:
         self.worker: Worker | None = None
+        self.metrics: CallMetrics | None = None
         self._health = health
         self._started = datetime.now(UTC)
 
@@ -45,18 +51,18 @@ class Services(
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         # Not a generator, because gRPC would leave a cancelled one suspended, with its request running.
-        async with self._serving(request.mm_inputs, context) as (worker, files):
+        async with self._serving(request.mm_inputs, context) as (worker, files, trail):
             if isinstance(worker.role, Encode):
                 raise CallFailed(grpc.StatusCode.UNIMPLEMENTED, "an encode worker does not generate")
             choices = 1 if worker.settings.role == "prefill" else request.sampling_params.n or 1
-            with worker.calls.open(request.request_id, choices) as call:
+            with worker.calls.open(request.request_id, choices, trail) as call:
                 await worker.role.generate(Exchange(call, request, files, context.write))
 
     async def Encode(self, request: encoder_pb.EncodeRequest, context: Context) -> encoder_pb.EncodeResponse:
-        async with self._serving(request.mm_inputs, context) as (worker, _):
+        async with self._serving(request.mm_inputs, context) as (worker, _, trail):
             if not isinstance(worker.role, Encode):
                 raise CallFailed(grpc.StatusCode.UNIMPLEMENTED, f"a {worker.settings.role} worker takes no Encode")
-            await worker.role.accept(request)
+            await worker.role.accept(request, trail)
         return encoder_pb.EncodeResponse(accepted=True)
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
@@ -113,21 +119,21 @@ class Services(
     @contextlib.asynccontextmanager
     async def _serving(
         self, inputs: pb.MultimodalInputs, context: Context
-    ) -> AsyncIterator[tuple[Worker, SharedFiles]]:
+    ) -> AsyncIterator[tuple[Worker, SharedFiles, Trail]]:
         """Turns the block's error into a status. The request's shared files are gone before the caller hears."""
-        files = SharedFiles(inputs)
+        files, trail = SharedFiles(inputs), Trail(context.invocation_metadata() or (), self.metrics)
         try:
             try:
                 if self.worker is None or not self._health.serving:
                     raise CallFailed(grpc.StatusCode.UNAVAILABLE, self._health.message)
-                yield self.worker, files
+                yield self.worker, files, trail
             finally:
                 files.remove()
         except grpc.aio.BaseError:  # the client has left, and can be told nothing
             raise
         except Exception as error:
             if not isinstance(error, CallFailed | InvalidRequest | QueueFull):
-                log.exception("a request failed")
+                log.exception("a request failed", extra=fields(request_id=trail.request_id))
             failure = failure_of(error)
             await context.abort(failure.code, str(failure))
 

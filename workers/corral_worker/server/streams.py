@@ -27,6 +27,7 @@ class Streams:
         def push(update: Update) -> None:
             assert isinstance(update.outcome, Sampled)
             stream.push(update.request.index, update.outcome, update.finish)
+            call.trail.note_token(update.request.index)
             on_token()
             if update.finish:
                 call.places -= 1

@@ -8,11 +8,12 @@ from typing import Literal
 from corral.admin.ui.templating import duration, plural
 from corral.admin.ui.visit import url
 from corral.domain.snapshot import Snapshot
+from corral.domain.specs import KUBERNETES_SOURCE
 from corral.domain.workers import Traffic, Worker
 from corral.fleet import prober
 from corral.fleet.applying import APPLY
 from corral.fleet.maintenance import MAINTAIN
-from corral.store import jobs, leases, routers
+from corral.store import discovery, jobs, leases, routers
 from corral.store.database import Transaction
 
 Severity = Literal["bad", "warn", "info"]
@@ -54,7 +55,7 @@ _TROUBLES = {
 
 
 def find(tx: Transaction, snapshot: Snapshot, traffic: Callable[[str], Traffic], *, with_keys: bool) -> list[Concern]:
-    found = [*_processes(tx), *_models(snapshot), *_workers(snapshot, traffic), *_jobs(tx)]
+    found = [*_processes(tx), *_discovery(tx, snapshot), *_models(snapshot), *_workers(snapshot, traffic), *_jobs(tx)]
     found += _keys(snapshot, tx.now) if with_keys else ()
     return sorted(found, key=lambda concern: _SEVERITIES.index(concern.severity))
 
@@ -70,6 +71,22 @@ def _processes(tx: Transaction) -> Iterator[Concern]:
     if not leases.is_held(tx, prober.LEASE):
         detail = "Jobs wait, and health is not probed. Start one with corral serve --only jobs."
         yield Concern("bad", "No job runner is running", detail, "/ui/jobs?state=queued")
+
+
+def _discovery(tx: Transaction, snapshot: Snapshot) -> Iterator[Concern]:
+    if not leases.is_held(tx, discovery.LEASE):
+        if any(worker.source == KUBERNETES_SOURCE for worker in snapshot.workers.values()):
+            detail = "Their pods are not followed. Give a job runner --service-discovery, or remove them."
+            yield Concern("warn", "Workers came from Kubernetes, and no process is discovering", detail, "/ui/workers")
+        return
+    link, problems = url("/ui/events", kind="discovery.problem"), discovery.problems(tx)
+    of_pods = [problem for problem in problems if problem.scope == "pod"]
+    if len(of_pods) > _NAMED_SINGLY:
+        problems = [problem for problem in problems if problem.scope != "pod"]
+        example = f"{of_pods[0].title}. {of_pods[0].detail}"
+        yield Concern("warn", f"{plural(len(of_pods), 'pod')} are passed over", example, link)
+    for problem in problems:
+        yield Concern("bad" if problem.scope == "cluster" else "warn", problem.title, problem.detail, link)
 
 
 def _models(snapshot: Snapshot) -> Iterator[Concern]:

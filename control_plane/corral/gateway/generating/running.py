@@ -31,6 +31,8 @@ async def generate(attempt: Attempt, engine: GrpcEngine, begin: Begin) -> None:
             # Each choice is a request of its own to the engine, so that each can be stopped alone.
             await run_all([_run(attempt, answer, legs, choice) for choice in unfinished])
         finally:
+            if answer.tokens:
+                _note_prompts(attempt, answer)
             if answer.tokens and not all(choice.finish_reason for choice in unfinished):
                 attempt.plan.request.prompt = answer.prompt_bytes()
     answer.is_closing, attempt.reservation.waiting_since = True, NOT_WAITING
@@ -59,11 +61,13 @@ async def _answer_for(attempt: Attempt, begin: Begin) -> Answer:
 
 
 async def _run(attempt: Attempt, answer: Answer, legs: Legs, choice: Choice) -> None:
-    leg = attempt.reservation
+    leg, trail = attempt.reservation, attempt.trail
     async with aclosing(legs.generate(answer.generation(choice))) as events:
         async for event in events:
-            if isinstance(event, Tokens) and not (event.ids or event.prompt_logprobs):
-                continue
+            if isinstance(event, Tokens):
+                if not (event.ids or event.prompt_logprobs):
+                    continue
+                trail.note_tokens()
             if not leg.answered:
                 leg.mark_answered()
                 (attempt.plan.prefill or leg).note_cached(event.cached_tokens)
@@ -89,3 +93,10 @@ def _read(attempt: Attempt, answer: Answer, choice: Choice, event: Tokens | Fini
         return answer.writer.chunk(choice, delta)
     answer.reply.begin(200, [*STREAM_HEADERS, attempt.routed_header])
     return answer.writer.opening(answer.choices) + answer.writer.chunk(choice, delta)
+
+
+def _note_prompts(attempt: Attempt, answer: Answer) -> None:
+    """Each prompt counts once, however many choices it has."""
+    firsts, trail = answer.choices[:: answer.task.n], attempt.trail
+    trail.prompt_tokens = sum(len(choice.prompt.ids) for choice in firsts)
+    trail.cached_tokens = sum(choice.cached_tokens for choice in firsts)

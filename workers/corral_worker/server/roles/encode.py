@@ -7,6 +7,7 @@ import logging
 from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import EncodeRequest
 
 from corral_worker.errors import InvalidRequest
+from corral_worker.logs import fields
 from corral_worker.raw import RawTensor
 from corral_worker.scheduler.request import Image
 from corral_worker.server.calls import Call, CallFailed, Calls
@@ -16,6 +17,7 @@ from corral_worker.server.model import LoadedModel
 from corral_worker.server.roles.base import embedding
 from corral_worker.server.roles.parcels import pack_embedding
 from corral_worker.server.roles.rooms import hand_over, open_room
+from corral_worker.server.trail import Trail
 from corral_worker.transfer.base import Parcel, Room, Source
 
 log = logging.getLogger(__name__)
@@ -29,10 +31,10 @@ class Encode:
         self._source = source
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def accept(self, message: EncodeRequest) -> None:
+    async def accept(self, message: EncodeRequest, trail: Trail) -> None:
         """Return once it is queued. Its call stays open until its room has ended."""
         with contextlib.ExitStack() as held:
-            call = held.enter_context(self._calls.open(message.request_id, 1))
+            call = held.enter_context(self._calls.open(message.request_id, 1, trail))
             if len(message.mm_inputs.items) != 1 or len(message.items) != 1:
                 raise InvalidRequest("an Encode needs exactly one item in mm_inputs, and its bootstrap_room in items")
             ((image, pixels),) = await call.wait(asyncio.to_thread(self._parse, message))
@@ -58,4 +60,4 @@ class Encode:
         except CallFailed:
             pass  # the room has told the prefill worker, and the router's call is long answered
         except Exception:
-            log.exception("cannot encode an image")
+            log.exception("cannot encode an image", extra=fields(request_id=call.trail.request_id))

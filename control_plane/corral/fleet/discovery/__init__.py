@@ -1,0 +1,1 @@
+"""Kubernetes discovery: pods as a source of workers."""

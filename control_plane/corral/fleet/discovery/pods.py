@@ -1,0 +1,115 @@
+"""What a pod asks for: its workers, by its labels and SMG's annotations."""
+
+import re
+from dataclasses import dataclass
+
+from corral.domain.address import Address
+from corral.domain.decoding import convert
+from corral.domain.errors import InvalidRequest
+from corral.domain.specs import Role, WorkerSpec
+from corral.fleet.discovery.documents import Metadata, PodDocument
+from corral.fleet.discovery.selection import SELECTOR_FLAGS, Selection
+
+_WORKER_PORTS = "smg.ai/worker-ports"
+_BOOTSTRAP_PORT = "sglang.ai/bootstrap-port"
+_KV_CONNECTOR = "smg.ai/kv-connector"
+_KV_ENGINE_ID = "smg.ai/kv-engine-id"
+_MOST_PORTS = 64
+_SHOWN_CHARACTERS = 80
+
+
+@dataclass(frozen=True)
+class Pod:
+    uid: str
+    #: With its namespace.
+    name: str
+    created: str
+    is_ready: bool
+    is_terminating: bool
+    #: There are none until it has an address, or if it has a flaw.
+    specs: tuple[WorkerSpec, ...]
+    flaw: str | None
+
+
+def read(document: PodDocument, selection: Selection) -> Pod | None:
+    """None for a pod that no selector matches, or that has ended for good."""
+    metadata, status = document.metadata, document.status
+    roles = selection.roles_of(metadata.labels)
+    if not roles or status.phase in ("Succeeded", "Failed"):
+        return None
+    try:
+        specs, flaw = _specs(document, _only(roles), selection) if status.ip else (), None
+    except InvalidRequest as error:
+        specs, flaw = (), error.message
+    return Pod(
+        uid=metadata.uid,
+        name=f"{metadata.namespace}/{metadata.name}",
+        created=metadata.creation_timestamp or "",
+        is_ready=status.phase == "Running" and any((c.type, c.status) == ("Ready", "True") for c in status.conditions),
+        is_terminating=metadata.deletion_timestamp is not None,
+        specs=specs,
+        flaw=flaw,
+    )
+
+
+def _only(roles: list[Role]) -> Role:
+    if len(roles) > 1:
+        flags = " and ".join(SELECTOR_FLAGS[role] for role in roles)
+        raise InvalidRequest(f"It matches {flags}; change its labels so that it matches one")
+    return roles[0]
+
+
+def _specs(document: PodDocument, role: Role, selection: Selection) -> tuple[WorkerSpec, ...]:
+    metadata = document.metadata
+    ports = _ports(metadata, _WORKER_PORTS) or [selection.default_port]
+    if len(set(ports)) < len(ports) or len(ports) > _MOST_PORTS:
+        raise _bad_annotation(metadata, _WORKER_PORTS, f"list each port once, and at most {_MOST_PORTS}")
+    # Pods of all roles often share a template, so a decode pod's bootstrap port is no mistake.
+    bootstrap_ports = _ports(metadata, _BOOTSTRAP_PORT) if role in ("encode", "prefill") else []
+    engine_ids = _items(metadata, _KV_ENGINE_ID)
+    for annotation, values in ((_BOOTSTRAP_PORT, bootstrap_ports), (_KV_ENGINE_ID, engine_ids)):
+        if len(values) not in (0, 1, len(ports)):
+            raise _bad_annotation(metadata, annotation, f"give one value, or one for each port in {_WORKER_PORTS}")
+    model_id = _model_id(metadata, selection.model_id_from)
+    specs = []
+    for index, port in enumerate(ports):
+        fields = {
+            "url": Address(None, document.status.ip, port).url,
+            "worker_type": role,
+            "labels": {"smg.ai/pod-name": metadata.name, "smg.ai/pod-uid": metadata.uid},
+            "models": [{"id": model_id}] if model_id else [],
+            "bootstrap_port": bootstrap_ports[index % len(bootstrap_ports)] if bootstrap_ports else None,
+            "kv_connector": metadata.annotations.get(_KV_CONNECTOR, "").strip() or None,
+            "kv_engine_id": engine_ids[index % len(engine_ids)] if engine_ids else None,
+        }
+        try:
+            specs.append(convert(fields, WorkerSpec).normalized())
+        except InvalidRequest as error:
+            origins = {"kv_connector": _KV_CONNECTOR, "kv_engine_id": _KV_ENGINE_ID}
+            origin = origins.get(error.param or "") or "what --model-id-from names"
+            raise InvalidRequest(f"{error.message}; change {origin}") from None
+    return tuple(specs)
+
+
+def _model_id(metadata: Metadata, source: str | None) -> str:
+    kind, _, key = (source or "").partition(":")
+    if kind == "namespace":
+        return metadata.namespace
+    return {"label": metadata.labels, "annotation": metadata.annotations}.get(kind, {}).get(key, "").strip()
+
+
+def _items(metadata: Metadata, annotation: str) -> list[str]:
+    text = metadata.annotations.get(annotation)
+    return [] if text is None else [item.strip() for item in text.split(",")]
+
+
+def _ports(metadata: Metadata, annotation: str) -> list[int]:
+    items = _items(metadata, annotation)
+    if not all(re.fullmatch(r"[0-9]{1,5}", item) and 1 <= int(item) <= 65535 for item in items):
+        raise _bad_annotation(metadata, annotation, "give ports from 1 to 65535, with commas between")
+    return [int(item) for item in items]
+
+
+def _bad_annotation(metadata: Metadata, annotation: str, advice: str) -> InvalidRequest:
+    shown = metadata.annotations[annotation][:_SHOWN_CHARACTERS]
+    return InvalidRequest(f"Its annotation {annotation} is {shown!r}; {advice}")

@@ -1,0 +1,118 @@
+"""Making discovery's own workers match the pods, by the same commands that an operator has."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import islice
+
+from msgspec import UNSET
+
+from corral.domain.address import parse_address
+from corral.domain.errors import InvalidRequest
+from corral.domain.keys import SYSTEM
+from corral.domain.snapshot import Snapshot
+from corral.domain.specs import KUBERNETES_SOURCE, DrainOptions, WorkerSpec
+from corral.domain.workers import Worker
+from corral.fleet import commands
+from corral.fleet.discovery.pods import Pod
+from corral.store import discovery, jobs, snapshots
+from corral.store.database import Transaction
+from corral.store.discovery import Origin, Problem
+from corral.workflows.definitions import REMOVE
+
+# Small enough that other writers never wait long. The changes make a new snapshot, which brings the next round.
+_BATCH = 250
+_LEFT = "its pod is terminating or gone"
+_REPLACED = "a new pod has its address"
+
+_Change = Callable[[], object]
+
+
+def reconcile(tx: Transaction, known: Snapshot, pods: Mapping[str, Pod], drain_secs: float) -> list[Problem]:
+    """Gives what keeps pods from being followed."""
+    round_ = _Round(tx, snapshots.load(tx, known), pods, drain_secs)
+    for change in islice(round_.changes(), _BATCH):
+        change()
+    return round_.problems
+
+
+class _Round:
+    def __init__(self, tx: Transaction, snapshot: Snapshot, pods: Mapping[str, Pod], drain_secs: float) -> None:
+        self.problems: list[Problem] = []
+        self._tx = tx
+        self._pods = pods
+        self._drain_secs = drain_secs
+        # A pod's URL has no scheme, so it is its own identity.
+        self._registered = {parse_address(worker.spec.url).identity: worker for worker in snapshot.workers.values()}
+        self._origins = discovery.origins(tx)
+        self._being_removed = jobs.busy_workers(tx, REMOVE.name)
+
+    def changes(self) -> Iterator[_Change]:
+        claims = self._claims()
+        for address, worker in self._registered.items():
+            if origin := self._origins.get(worker.id):
+                pod, claim = self._pods.get(origin.pod_uid), claims.get(address)
+                if claim and claim[0] is pod:
+                    yield from self._keep(worker, origin, *claim)
+                # A bad edit of a pod leaves its workers as they were.
+                elif claim or not (pod and pod.flaw) or pod.is_terminating:
+                    yield from self._let_go(worker, is_replaced=claim is not None and pod is None)
+        # A new pod at an old address gets its turn once the old worker is gone.
+        for address, (pod, spec) in claims.items():
+            if address not in self._registered:
+                yield partial(self._add, pod, spec)
+
+    def _claims(self) -> dict[str, tuple[Pod, WorkerSpec]]:
+        """By address. The newest pod wins one, since a lost node's pods stay listed for a while."""
+        claims: dict[str, tuple[Pod, WorkerSpec]] = {}
+        for pod in sorted(self._pods.values(), key=lambda pod: (pod.created, pod.uid), reverse=True):
+            if pod.is_terminating:
+                continue
+            if pod.flaw:
+                self._complain(pod, pod.flaw)
+            for spec in pod.specs:
+                worker = self._registered.get(spec.url)
+                origin = self._origins.get(worker.id) if worker else None
+                # Once registered, its health is the prober's to judge, so a drain outlasts a restart of its container.
+                if not (pod.is_ready or (origin and origin.pod_uid == pod.uid)):
+                    continue
+                if worker and not origin:
+                    advice = "remove that worker to let discovery have it"
+                    self._complain(pod, f"{spec.url} is already registered, with the source {worker.source}; {advice}")
+                elif spec.url in claims:
+                    self._complain(pod, f"The newer pod {claims[spec.url][0].name} has {spec.url} too; delete one")
+                else:
+                    claims[spec.url] = pod, spec
+        return claims
+
+    def _keep(self, worker: Worker, origin: Origin, pod: Pod, spec: WorkerSpec) -> Iterator[_Change]:
+        if spec != origin.spec:
+            yield partial(self._update, worker, origin, pod, spec)
+        # Only discovery's own drain is called off.
+        if worker.drain_reason == _LEFT:
+            yield partial(commands.resume, self._tx, worker.id, SYSTEM)
+
+    def _let_go(self, worker: Worker, *, is_replaced: bool) -> Iterator[_Change]:
+        if is_replaced and worker.drain_reason != _REPLACED:
+            # Requests to the old pod will never be answered, and would keep the new one waiting.
+            options = DrainOptions(force=True, reason=_REPLACED)
+        elif worker.lifecycle == "draining" or worker.id in self._being_removed:
+            # Whoever began the drain, and even if its job has given up, the proof brings the next round.
+            return
+        else:
+            options = DrainOptions(reason=None if worker.lifecycle == "drained" else _LEFT)
+        yield partial(commands.remove, self._tx, worker.id, options, self._drain_secs, SYSTEM)
+
+    def _add(self, pod: Pod, spec: WorkerSpec) -> None:
+        accepted = commands.upsert(self._tx, spec, None, None, KUBERNETES_SOURCE, SYSTEM)
+        discovery.set_origin(self._tx, accepted.worker.id, Origin(pod.uid, spec))
+
+    def _update(self, worker: Worker, origin: Origin, pod: Pod, spec: WorkerSpec) -> None:
+        try:
+            commands.edit(self._tx, worker.id, origin.spec, spec, UNSET, SYSTEM)
+        except InvalidRequest as error:
+            self._complain(pod, f"Its change conflicts with an edit of the worker {spec.url}: {error.message}")
+        else:
+            discovery.set_origin(self._tx, worker.id, Origin(pod.uid, spec))
+
+    def _complain(self, pod: Pod, detail: str) -> None:
+        self.problems.append(Problem("pod", f"The pod {pod.name} is passed over", detail))

@@ -1,0 +1,39 @@
+"""Prometheus's text format. This is imported at the first scrape, to keep start-up quick and small."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import prometheus_client
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from corral.telemetry.metrics import Histogram, Metric
+
+
+class _Collector(Collector):
+    def __init__(self, metrics: Sequence[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Iterator[prometheus_client.Metric]:
+        yield from prometheus_client.PROCESS_COLLECTOR.collect()
+        yield from map(_family, self._metrics)
+
+
+def render(metrics: Sequence[Metric]) -> bytes:
+    return prometheus_client.generate_latest(_Collector(metrics))
+
+
+def _family(metric: Metric) -> prometheus_client.Metric:
+    if metric.kind == "histogram":
+        histograms = HistogramMetricFamily(metric.name, metric.help, labels=metric.labels)
+        for values, one in metric.series.items():
+            assert isinstance(one, Histogram)
+            bounds = [*map(str, one.bounds), "+Inf"]
+            histograms.add_metric(values, list(zip(bounds, accumulate(one.counts), strict=True)), one.sum)
+        return histograms
+    kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+    numbers = kind(metric.name, metric.help, labels=metric.labels)
+    for values, number in metric.series.items():
+        assert not isinstance(number, Histogram)
+        numbers.add_metric(values, number)
+    return numbers

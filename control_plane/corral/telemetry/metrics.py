@@ -1,0 +1,58 @@
+"""Metrics as plain data, so that counting needs no library and no lock."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+#: In seconds: for a token, and for whatever takes longer.
+SHORT_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0)
+LONG_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0, 180.0, 600.0, 1800.0)
+
+
+class Histogram:
+    __slots__ = ("bounds", "counts", "sum")
+
+    def __init__(self, bounds: Sequence[float] = LONG_BOUNDS) -> None:
+        self.bounds = bounds
+        #: Up to each bound from the one before, and then beyond the last.
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+    def copy(self) -> "Histogram":
+        copied = Histogram(self.bounds)
+        copied.counts, copied.sum = self.counts.copy(), self.sum
+        return copied
+
+
+Series = Mapping[tuple[str, ...], float | Histogram]
+
+
+class Metric(NamedTuple):
+    """As it stood at one moment. It shares nothing with what goes on counting, so a thread may read it."""
+
+    kind: Literal["counter", "gauge", "histogram"]
+    name: str
+    help: str
+    labels: Sequence[str]
+    #: By the labels' values.
+    series: Series
+
+
+def counter(name: str, help: str, labels: Sequence[str], series: Mapping[tuple[str, ...], float]) -> Metric:
+    return Metric("counter", name, help, labels, dict(series))
+
+
+def gauge(name: str, help: str, labels: Sequence[str], series: Mapping[tuple[str, ...], float]) -> Metric:
+    return Metric("gauge", name, help, labels, dict(series))
+
+
+def single(name: str, help: str, value: float) -> Metric:
+    return gauge(name, help, (), {(): value})
+
+
+def histogram(name: str, help: str, labels: Sequence[str], series: Mapping[tuple[str, ...], Histogram]) -> Metric:
+    return Metric("histogram", name, help, labels, {values: one.copy() for values, one in series.items()})

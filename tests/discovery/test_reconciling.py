@@ -1,0 +1,87 @@
+"""Rounds of discovery on a database with no job runner, so that every job stays open until the test ends it."""
+
+import pytest
+
+from corral.domain.snapshot import Snapshot
+from corral.domain.specs import DrainOptions, WorkerPatch, WorkerRequest
+from corral.fleet import commands
+from corral.fleet.discovery.reconciling import reconcile
+from corral.jobs import transitions
+from corral.store import discovery, jobs, leases, routers, snapshots, workers
+from corral.workflows.definitions import REMOVE
+from tests.discovery.documents import pod
+
+
+class Registry:
+    def __init__(self, database):
+        self.write = database.write
+
+    async def follow(self, *pods):
+        """Gives the workflows of the jobs that the round began, which a second round must not add to."""
+        _, before = await self.write(jobs.page, limit=1)
+        for _ in range(2):
+            self.problems = await self.write(reconcile, Snapshot(), {pod.uid: pod for pod in pods}, 60)
+        found, after = await self.write(jobs.page, limit=None)
+        self.last_job = found[0] if found else None
+        (self.worker,) = (await self.write(snapshots.load, Snapshot())).workers.values()
+        return [job.workflow for job in found[: after - before]]
+
+
+@pytest.fixture
+def registry(database):
+    return Registry(database)
+
+
+async def test_a_pods_changes_keep_an_operators_edits_and_drain(registry):
+    assert await registry.follow(pod("a")) == ["register"]
+    worker_id = registry.worker.id
+    await registry.write(commands.patch, worker_id, WorkerPatch(priority=7, labels={"smg.ai/pod-uid": None}), "op")
+    await registry.write(commands.drain, worker_id, DrainOptions(reason="mine"), 60, "op")
+    assert await registry.follow(pod("a", ready=False)) == []
+    assert await registry.follow(pod("a", labels={"role": "prefill"})) == ["update"]
+    assert await registry.follow() == [] and await registry.follow(pod("a", labels={"role": "prefill"})) == []
+    worker = registry.worker
+    assert (worker.id, worker.spec.worker_type, worker.spec.priority) == (worker_id, "prefill", 7)
+    assert (worker.status, worker.drain_reason) == ("draining", "mine")
+
+    await registry.write(routers.settle_drains)
+    assert await registry.follow() == ["remove"]
+    assert await registry.follow(pod("a", labels={"role": "prefill"})) == []
+
+
+async def test_a_removal_is_called_off_by_its_pods_return_and_tried_again_once_proven(registry):
+    await registry.follow(pod("a"))
+    assert await registry.follow(pod("a", {"smg.ai/worker-ports": "x"})) == [], "a bad edit removes nothing"
+    assert await registry.follow() == ["remove"]
+    assert await registry.follow(pod("a")) == ["resume"]
+    assert await registry.follow(pod("a", deletionTimestamp="now")) == ["remove"]
+    await registry.write(transitions.cancel, REMOVE, registry.last_job, "as at its deadline", "op")
+    assert await registry.follow() == []
+    await registry.write(routers.settle_drains)
+    assert await registry.follow() == ["remove"]
+
+
+async def test_a_new_pod_at_an_old_address_cuts_requests_only_once_the_old_pod_is_gone(registry):
+    old, new = pod("old", creationTimestamp="1"), pod("new", creationTimestamp="2")
+    await registry.follow(old)
+    assert await registry.follow(old, new) == ["remove"] and not registry.last_job.params["force"]
+    assert "The newer pod team/new has" in registry.problems[0].detail
+    assert await registry.follow(new) == ["remove"] and registry.last_job.params["force"]
+    await registry.write(workers.delete, registry.worker.id)
+    assert await registry.follow(new) == ["register"]
+
+
+async def test_a_worker_that_another_source_takes_over_is_left_alone(registry):
+    await registry.follow(pod("a"))
+    await registry.follow()
+    await registry.write(commands.add, WorkerRequest("http://127.0.0.1:8000"), "api", "op")
+    assert await registry.follow() == [] and await registry.follow(pod("b")) == []
+    assert await registry.write(discovery.set_problems, registry.problems) == registry.problems != []
+    assert await registry.write(discovery.set_problems, registry.problems) == [], "it is news only once"
+
+
+async def test_a_lease_that_another_has_had_cannot_be_renewed(database):
+    await database.write(leases.acquire, "lease", "first", -1)
+    assert await database.write(leases.renew, "lease", "first", -1)
+    assert await database.write(leases.acquire, "lease", "second", -1)
+    assert not await database.write(leases.renew, "lease", "first", 10)
