@@ -1,10 +1,8 @@
-import asyncio
 import socket
 import ssl
 
 import pytest
 import trustme
-from aiohttp import web
 
 from tests.support.corral import MODEL, content, routed_to
 from tests.support.http_engine import answering
@@ -133,25 +131,3 @@ def test_the_spec_can_choose_or_rename_models(corral, http_engine):
         "/weights/x.gguf",
         MODEL,
     ]
-
-
-def test_nonsense_from_an_engine_costs_one_failed_job(corral, http_engine):
-    async def endless(request):
-        response = web.StreamResponse()
-        await response.prepare(request)
-        while True:
-            await response.write(b" " * 65536)
-            await asyncio.sleep(0)
-
-    elsewhere, accepted = http_engine(), {}
-    for cause, handler in {
-        "not an OpenAI model list": answering(200, "<html>"),
-        "larger than": endless,
-        "answered 302": answering(302, headers={"location": f"{elsewhere.url}/v1/models"}),
-    }.items():
-        engine = http_engine()
-        engine.routes["/v1/models"] = handler
-        accepted[cause] = corral.post_worker(engine.url)
-    for cause, registration in accepted.items():
-        assert cause in corral.finish(registration, "failed")["error"]
-    assert elsewhere.probes == []

@@ -2,12 +2,15 @@ import json
 import re
 
 import jsonschema
+import msgspec
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from corral.domain.decoding import convert
 from corral.domain.snapshot import Snapshot
+from corral.domain.specs import WorkerSpec
 from corral.fleetfile.diff import Registry, plan
 from corral.fleetfile.format import json_schema
 from corral.fleetfile.problems import InvalidFleet
@@ -206,3 +209,35 @@ def test_every_fault_inside_a_nested_value_is_named():
 
 def test_a_set_of_long_urls_is_refused_before_it_is_made():
     assert "a URL is longer than 2000" in problems(f"pools: {{a: {{workers: ['a:{{1..20000}}/{'a' * 90_000}']}}}}")
+
+
+_SLIPS = st.binary(max_size=2) | st.sampled_from(
+    [
+        *(bytes([mark]) for mark in b"{}[]:,-?&*!|>'\"%#\\\t\n "),
+        b"&a ",
+        b"*a",
+        b"<<: ",
+        b"---\n",
+        b'"\\ud800"',
+        b'"\\0"',
+    ]
+)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.lists(st.tuples(st.integers(0, len(MANUAL)), st.integers(0, 8), _SLIPS), min_size=1, max_size=3))
+def test_a_file_with_slips_is_refused_or_gives_sound_specs(slips):
+    data = bytearray(MANUAL.encode())
+    for at, length, typed in slips:
+        data[at : at + length] = typed
+    try:
+        specs = [upsert.spec for upsert in planned(bytes(data), GPU5_KEY="key").upserts]
+    except InvalidFleet as refusal:
+        assert refusal.message.encode()
+    else:
+        assert all(spec == convert(msgspec.to_builtins(spec), WorkerSpec).normalized() for spec in specs)
+
+
+def test_50_problems_are_shown_and_reading_stops_at_1000():
+    lines = problems("".join(f"key{number}: 1\n" for number in range(1500))).splitlines()
+    assert (lines[0], len(lines[1:-1]), lines[-1].strip()) == ("1000 problems:", 50, "and 950 more")

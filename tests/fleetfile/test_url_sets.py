@@ -53,3 +53,32 @@ def test_any_pattern_is_refused_or_gives_urls_without_braces(pattern):
         return
     assert 1 <= len(urls) <= 100
     assert not any(brace in url for url in urls for brace in "{}")
+
+
+def _range(first, count, width):
+    numbers = [f"{number:0{width}}" for number in range(first, first + count)]
+    return f"{{{numbers[0]}..{numbers[-1]}}}", numbers
+
+
+_WORD = st.text("ab1-", min_size=1, max_size=3)
+_PIECES = st.one_of(
+    st.text("a1:/.,%", max_size=3).map(lambda text: (text, [text])),
+    st.lists(_WORD, min_size=2, max_size=3).map(lambda words: (f"{{{', '.join(words)}}}", words)),
+    st.builds(_range, st.integers(0, 101), st.integers(1, 4), st.integers(1, 4)),
+)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(_PIECES, max_size=4))
+def test_a_set_is_every_combination_in_order_and_is_counted_exactly(pieces):
+    pattern, urls = "".join(written for written, _ in pieces), [""]
+    for _, choices in pieces:
+        urls = [url + choice for url in urls for choice in choices]
+    assert expand(pattern, len(urls)) == urls
+    with pytest.raises(TooManyUrls):
+        expand(pattern, len(urls) - 1)
+
+
+def test_a_set_may_be_written_in_100_000_characters():
+    with pytest.raises(InvalidRequest, match="set is longer than 100000"):
+        expand("{" + "a," * 50_000 + "a}", 100_000)
