@@ -6,12 +6,13 @@ from typing import Any
 
 import click
 
-from corral.app.fleet_commands import apply, export
-from corral.app.job_commands import jobs
-from corral.app.key_commands import keys
-from corral.app.router_commands import routers
-from corral.app.settings import ServerCommand, Settings, option, settings_options
-from corral.app.worker_commands import workers
+from corral.app.commands.fleet import apply, export
+from corral.app.commands.jobs import jobs
+from corral.app.commands.keys import keys
+from corral.app.commands.routers import routers
+from corral.app.commands.workers import workers
+from corral.app.options import ServerCommand, option
+from corral.app.settings import Settings, settings_options
 from corral.domain.errors import CorralError, StartupError
 
 

@@ -1,62 +1,26 @@
 """The settings of `corral serve`. Each field is a flag, and an environment variable CORRAL_<NAME>."""
 
-import math
 import os
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import click
 from msgspec import inspect
 
+from corral.app.options import Command, FiniteFloat, Words, flag_of, option, option_of_type
 from corral.domain.images import ImageSettings
 from corral.domain.policies import POLICY_NAMES, Parameters, PolicyName
 from corral.domain.specs import Role
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 DEFAULT_PORT = 30000
 PARTS = ("api", "jobs", "router")
 
 
-class _Duration(click.FloatRange):
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value} is not a finite number.", param, ctx)
-        return number
-
-
-class _Words(click.types.StringParamType):
-    """The type of a flag that may be repeated, and takes all the words up to the next flag."""
-
-    def __init__(self, metavar: str) -> None:
-        self._metavar = metavar
-
-    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
-        return self._metavar
-
-
-class ServerCommand(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        # click gives a flag a fixed number of values, so `--flag a b` is rewritten as `--flag a --flag b`.
-        greedy = {flag for param in self.params if isinstance(param.type, _Words) for flag in param.opts}
-        rewritten: list[str] = []
-        flag = None
-        for word in args:
-            if word.startswith("-"):
-                flag = word.partition("=")[0]
-            elif flag in greedy and rewritten[-1] != flag:
-                rewritten.append(flag)
-            rewritten.append(word)
-        return super().parse_args(ctx, rewritten)
-
-
-_POSITIVE = _Duration(min=0, min_open=True)
+_POSITIVE = FiniteFloat(min=0, min_open=True)
 _COUNT = click.IntRange(min=1)
-_NOT_NEGATIVE = _Duration(min=0)
+_NOT_NEGATIVE = FiniteFloat(min=0)
 _POLICY = click.Choice(POLICY_NAMES, case_sensitive=False)
 _LOG_LEVEL = click.Choice(("debug", "info", "warning", "error"), case_sensitive=False)
 _COLLECTOR = re.compile(r"(https?://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}/?", re.ASCII)
@@ -94,19 +58,19 @@ class Settings:
     load_monitor_interval: float = _setting(10, _POSITIVE, "Seconds between asking a worker for its load.")
 
     fleet: Path | None = _setting(None, click.Path(path_type=Path), "A fleet file to apply at start, without pruning.")
-    worker_urls: tuple[str, ...] = _setting((), _Words("URL..."), "Workers to register.")
-    encode: tuple[str, ...] = _setting((), _Words("URL [PORT|none]"), "An encode worker, and its bootstrap port.")
-    prefill: tuple[str, ...] = _setting((), _Words("URL [PORT|none]"), "A prefill worker, and its bootstrap port.")
-    decode: tuple[str, ...] = _setting((), _Words("URL"), "A decode worker.")
+    worker_urls: tuple[str, ...] = _setting((), Words("URL..."), "Workers to register.")
+    encode: tuple[str, ...] = _setting((), Words("URL [PORT|none]"), "An encode worker, and its bootstrap port.")
+    prefill: tuple[str, ...] = _setting((), Words("URL [PORT|none]"), "A prefill worker, and its bootstrap port.")
+    decode: tuple[str, ...] = _setting((), Words("URL"), "A decode worker.")
     pd_disaggregation: bool = _setting(False, bool, "Refuse to start without prefill and decode workers.")
     epd_disaggregation: bool = _setting(False, bool, "The same, and encode workers too.")
 
     service_discovery: bool = _setting(False, bool, "Register the Kubernetes pods that the selectors match.")
     discovery_provider: str | None = _setting(None, click.Choice(["kubernetes"]), "The same as --service-discovery.")
-    selector: tuple[str, ...] = _setting((), _Words("KEY=VALUE..."), "Labels of regular workers' pods.")
-    encode_selector: tuple[str, ...] = _setting((), _Words("KEY=VALUE..."), "Labels of encode workers' pods.")
-    prefill_selector: tuple[str, ...] = _setting((), _Words("KEY=VALUE..."), "Labels of prefill workers' pods.")
-    decode_selector: tuple[str, ...] = _setting((), _Words("KEY=VALUE..."), "Labels of decode workers' pods.")
+    selector: tuple[str, ...] = _setting((), Words("KEY=VALUE..."), "Labels of regular workers' pods.")
+    encode_selector: tuple[str, ...] = _setting((), Words("KEY=VALUE..."), "Labels of encode workers' pods.")
+    prefill_selector: tuple[str, ...] = _setting((), Words("KEY=VALUE..."), "Labels of prefill workers' pods.")
+    decode_selector: tuple[str, ...] = _setting((), Words("KEY=VALUE..."), "Labels of decode workers' pods.")
     service_discovery_namespace: str | None = _setting(None, str, "The namespace to watch.  [default: all]")
     service_discovery_port: int = _setting(80, click.IntRange(1, 65535), "The port of a pod that names none.")
     model_id_from: str | None = _setting(None, str, "Name a pod's model by: namespace, label:KEY or annotation:KEY.")
@@ -129,8 +93,8 @@ class Settings:
     retry_max_retries: int = _setting(5, click.IntRange(min=0), "Other workers that a request may be tried on.")
     retry_initial_backoff_ms: float = _setting(50, _NOT_NEGATIVE, "Pause before a retry, if a worker refused.")
     retry_max_backoff_ms: float = _setting(30_000, _NOT_NEGATIVE, "The longest such pause.")
-    retry_backoff_multiplier: float = _setting(1.5, _Duration(1, 100), "How each pause grows.")
-    retry_jitter_factor: float = _setting(0.2, _Duration(0, 1), "The share by which a pause varies.")
+    retry_backoff_multiplier: float = _setting(1.5, FiniteFloat(1, 100), "How each pause grows.")
+    retry_jitter_factor: float = _setting(0.2, FiniteFloat(0, 1), "The share by which a pause varies.")
     retry_budget_ratio: float = _setting(0.2, _NOT_NEGATIVE, "Such retries for each request, on average.")
     disable_retries: bool = _setting(False, bool, "Never fail over.")
     cb_failure_threshold: int = _setting(5, _COUNT, "Faults in a row that open a worker's circuit.")
@@ -191,46 +155,24 @@ class Settings:
         for name in ("host", "admin_key", "api_key", "secret_key"):
             value = getattr(self, name)
             if value is not None and (not value or value != value.strip()):
-                raise click.BadParameter("it is empty, or has a space at one end", param_hint=_flag(name))
+                raise click.BadParameter("it is empty, or has a space at one end", param_hint=flag_of(name))
         if self.max_concurrent_requests == 0:
             raise click.BadParameter("0 would serve nothing; -1 is no limit", param_hint="--max-concurrent-requests")
         if not self.health_check_endpoint.startswith("/"):
-            raise click.BadParameter("it must start with /", param_hint=_flag("health_check_endpoint"))
+            raise click.BadParameter("it must start with /", param_hint=flag_of("health_check_endpoint"))
         if not _COLLECTOR.fullmatch(self.otlp_traces_endpoint):
             message = "it takes the HOST:PORT of a collector's OTLP gRPC receiver, with no path"
-            raise click.BadParameter(message, param_hint=_flag("otlp_traces_endpoint"))
-
-
-def option(name: str, **attributes: Any) -> Callable[[Command], Command]:
-    attributes.setdefault("show_default", True)
-    return click.option(_flag(name), envvar=f"CORRAL_{name.upper()}", **attributes)
+            raise click.BadParameter(message, param_hint=flag_of("otlp_traces_endpoint"))
 
 
 def settings_options(command: Command) -> Command:
     parameters = inspect.type_info(Parameters)
     assert isinstance(parameters, inspect.StructType)
     for parameter in reversed(parameters.fields):
-        command = option(parameter.name, default=parameter.default, **_parameter_option(parameter.type))(command)
+        command = option(parameter.name, default=parameter.default, **option_of_type(parameter.type))(command)
     for setting in reversed([setting for setting in fields(Settings) if setting.metadata]):
         kind, default = setting.metadata["type"], setting.default
-        shape = {"is_flag": True} if kind is bool else {"type": kind, "multiple": isinstance(kind, _Words)}
+        shape = {"is_flag": True} if kind is bool else {"type": kind, "multiple": isinstance(kind, Words)}
         help = setting.metadata["help"]
         command = option(setting.name, default=default, help=help, show_default=not callable(default), **shape)(command)
     return command
-
-
-def _parameter_option(shape: inspect.Type) -> dict[str, Any]:
-    assert isinstance(shape, inspect.Metadata) and shape.extra_json_schema
-    described, kind = {"help": shape.extra_json_schema["description"]}, shape.type
-    match kind:
-        case inspect.LiteralType():
-            return described | {"type": click.Choice(kind.values, case_sensitive=False)}
-        case inspect.IntType():
-            return described | {"type": click.IntRange(kind.ge, kind.le)}
-        case inspect.FloatType():
-            return described | {"type": _Duration(kind.ge, kind.le)}
-    return described | {"is_flag": True}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

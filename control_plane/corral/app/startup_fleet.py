@@ -6,8 +6,8 @@ from dataclasses import replace
 import click
 import msgspec
 
+from corral.app.commands.fleet import summarize_diff
 from corral.app.discovery import read_selection
-from corral.app.fleet_commands import summarize_diff
 from corral.app.settings import Settings
 from corral.domain.errors import StartupError
 from corral.domain.keys import SERVE_COMMAND

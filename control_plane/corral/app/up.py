@@ -14,9 +14,9 @@ import click
 import msgspec
 
 from corral.admin.jobs import job_view
+from corral.app.commands.progress import JobProgress
 from corral.app.data_dir import DataDir
 from corral.app.local_workers import LocalPlan, LocalWorker
-from corral.app.progress import JobProgress
 from corral.app.serving import serve
 from corral.app.settings import DEFAULT_PORT, PARTS, Settings
 from corral.app.wiring import ControlPlane

@@ -5,9 +5,18 @@ from typing import Any
 
 import click
 
-from corral.app.client import Client, ListingGroup, local_time, only_match, short, table, wait_option, with_client
-from corral.app.progress import describe_step
-from corral.app.worker_commands import find_worker
+from corral.app.commands.client import (
+    Client,
+    ListingGroup,
+    local_time,
+    only_match,
+    short,
+    table,
+    wait_option,
+    with_client,
+)
+from corral.app.commands.progress import describe_step
+from corral.app.commands.workers import find_worker
 
 _FULL_ID_LENGTH = 36
 _PAGE = 1000

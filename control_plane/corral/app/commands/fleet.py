@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import click
 import msgspec
 
-from corral.app.client import Client, follow_hint, wait_option, with_client
+from corral.app.commands.client import Client, follow_hint, wait_option, with_client
 from corral.fleetfile import export as exporting
 from corral.fleetfile import reading, tree
 from corral.fleetfile.format import ENVELOPE_TYPE, Envelope

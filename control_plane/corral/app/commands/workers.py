@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from corral.app.client import (
+from corral.app.commands.client import (
     Client,
     ListingGroup,
     follow_hint,
@@ -36,7 +36,7 @@ def workers() -> None:
 def _spec_options(command: Command) -> Command:
     for add_option in (
         click.option("--api-key-env", metavar="NAME", help="Environment variable that holds the engine's key."),
-        click.option("--cost", type=float, help="Multiplies the load that least_load sees."),
+        click.option("--cost", type=float, help="Divides its share of the traffic."),
         click.option("--priority", type=int, help="Higher tiers get all the traffic that they can."),
         click.option("--label", "labels", multiple=True, metavar="NAME=VALUE", help="May be repeated."),
     ):

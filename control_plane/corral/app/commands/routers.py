@@ -2,7 +2,7 @@
 
 import click
 
-from corral.app.client import Client, ListingGroup, only_match, short, table, with_client
+from corral.app.commands.client import Client, ListingGroup, only_match, short, table, with_client
 
 
 @click.group(cls=ListingGroup)

@@ -14,8 +14,9 @@ from urllib.parse import urlencode, urlsplit
 
 import click
 
-from corral.app.progress import JobProgress
-from corral.app.settings import DEFAULT_PORT, option
+from corral.app.commands.progress import JobProgress
+from corral.app.options import option
+from corral.app.settings import DEFAULT_PORT
 from corral.domain.address import is_loopback
 from corral.domain.jobs import OPEN_STATES
 

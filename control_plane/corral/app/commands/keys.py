@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from corral.app.client import Client, ListingGroup, local_time, only_match, short, table, with_client
+from corral.app.commands.client import Client, ListingGroup, local_time, only_match, short, table, with_client
 from corral.domain.keys import KEY_ROLES
 
 _UNIT_SECS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}

@@ -1,0 +1,1 @@
+"""The commands that call the REST API."""
