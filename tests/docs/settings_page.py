@@ -8,8 +8,8 @@ from tests.support.processes import ROOT
 PATH = ROOT / "docs/settings.md"
 _HEAD = """# Settings
 
-The flags of `corral serve` and `corral up`. Each is also an environment variable: `--data-dir` is `CORRAL_DATA_DIR`. None
-is stored, so give all of a fleet's processes the same. The worker's are [on its page](own-worker.md#flags).
+The flags of `corral serve` and `corral up`. Each is also an environment variable: `--data-dir` is `CORRAL_DATA_DIR`.
+None is stored, so give all of a fleet's processes the same. The worker's are [on its page](own-worker.md#flags).
 
 | Flag | Default | Meaning |
 |---|---|---|
