@@ -65,7 +65,7 @@ async def test_many_rooms_at_once_that_share_memory(sides, receiver):
     for n, parcel in enumerate(parcels):
         source.open(n).fill(parcel)
     assert await asyncio.gather(*claims) == parcels
-    await source.until_empty()
+    await until(lambda: not source.rooms)
 
 
 async def test_a_claim_outwaits_every_limit_while_the_source_works(sides):
@@ -101,13 +101,11 @@ async def test_a_claim_for_a_room_that_never_opens_expires(sides):
 
 
 async def test_claims_hear_why_a_room_ended_whether_they_come_before_or_after(source, claim):
-    claims = [claim(1), claim(2)]
+    early = claim(1)
     await until_claimed(source, 1)
-    await until_claimed(source, 2)
-    for failed, never_opened in ((1, 2), (3, 4)):
-        source.open(failed).fail(f"reason {failed}")
-        source.drop(never_opened, f"reason {never_opened}")
-    for number, claiming in enumerate([*claims, claim(3), claim(4)], 1):
+    for number in (1, 2):
+        source.open(number).fail(f"reason {number}")
+    for number, claiming in enumerate([early, claim(2)], 1):
         with pytest.raises(TransferError, match=f"reason {number}$"):
             await claiming
     assert source.rooms == 0
@@ -156,16 +154,6 @@ async def test_a_source_learns_that_the_receiver_left_before_it_fills_or_even_op
     assert (source.rooms, source.bytes_held) == (0, 0)
 
 
-async def test_until_empty_waits_for_the_last_room(source, claim):
-    source.open(1).fill(HELLO)
-    source.open(2)
-    emptying = asyncio.create_task(source.until_empty())
-    await claim(1)
-    assert not emptying.done()
-    source.drop(2)
-    await emptying
-
-
 async def test_cancelling_in_mid_transfer_frees_the_room_and_its_memory(source, receiver, claim):
     parcel = big_parcel()
     memory = weakref.ref(parcel.buffers[0].obj)
@@ -180,9 +168,10 @@ async def test_cancelling_in_mid_transfer_frees_the_room_and_its_memory(source, 
     assert source.rooms == 0
 
 
-async def test_a_room_that_is_dropped_in_mid_transfer_is_not_delivered_and_harms_no_other(source, receiver, claim):
-    source.open(1).fill(big_parcel())
-    in_mid_transfer(receiver, lambda: source.drop(1, "aborted"))
+async def test_a_room_that_fails_in_mid_transfer_is_not_delivered_and_harms_no_other(source, receiver, claim):
+    room = source.open(1)
+    room.fill(big_parcel())
+    in_mid_transfer(receiver, lambda: room.fail("aborted"))
     others = range(2, 10)
     for number in others:
         source.open(number).fill(Parcel({}, [np.ones(8 * 2**20, np.uint8).data]))

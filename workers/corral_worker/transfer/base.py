@@ -42,7 +42,7 @@ class Limits:
 
 
 class Room(Protocol):
-    """An open room. It ends when it is delivered, fails, is dropped or expires, or when its receiver leaves."""
+    """An open room. It ends when it is delivered, fails or expires, or when its receiver leaves."""
 
     def fill(self, parcel: Parcel) -> None:
         """Does nothing if the room has ended."""
@@ -75,11 +75,6 @@ class Source(Protocol):
         An open room waits without limit to be filled or failed. If its receiver has come and gone already, the room
         that is returned has ended.
         """
-
-    def drop(self, room: int, reason: str = "the request was dropped") -> None:
-        """Like `Room.fail`, but also for a room that was never opened, so that its claim fails at once."""
-
-    async def until_empty(self) -> None: ...
 
     async def close(self) -> None:
         """Fail all rooms and stop listening."""

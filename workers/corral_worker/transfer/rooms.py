@@ -81,8 +81,6 @@ class RoomTable:
         self._claimed_early: dict[int, Room] = {}
         # For the side that comes late. Oldest first.
         self._endings: OrderedDict[int, Ending] = OrderedDict()
-        self._empty = asyncio.Event()
-        self._empty.set()
 
     def __len__(self) -> int:
         return len(self._open)
@@ -99,7 +97,6 @@ class RoomTable:
         room.opened = True
         room.keep()
         self._open[number] = room
-        self._empty.clear()
         if ending:
             room.end(ending.error)
         return room
@@ -120,17 +117,9 @@ class RoomTable:
         room.claimed = True
         return room
 
-    def drop(self, number: int, reason: str) -> None:
-        if not self._ending(number):
-            (self._find(number) or Room(number, self)).fail(reason)
-
-    def drop_all(self, reason: str) -> None:
-        for number in [*self._open, *self._claimed_early]:
-            self.drop(number, reason)
-
-    async def until_empty(self) -> None:
-        while self._open:
-            await self._empty.wait()
+    def fail_all(self, reason: str) -> None:
+        for room in [*self._open.values(), *self._claimed_early.values()]:
+            room.fail(reason)
 
     def remove(self, room: Room) -> None:
         """Only for a room that has just ended."""
@@ -140,8 +129,6 @@ class RoomTable:
         self._endings.move_to_end(room.number)
         if len(self._endings) > MAX_ENDINGS:
             self._endings.popitem(last=False)
-        if not self._open:
-            self._empty.set()
 
     def _find(self, number: int) -> Room | None:
         return self._open.get(number) or self._claimed_early.get(number)

@@ -44,14 +44,8 @@ class GrpcSource:
     def open(self, room: int) -> Room:
         return self._table.open(room)
 
-    def drop(self, room: int, reason: str = "the request was dropped") -> None:
-        self._table.drop(room, reason)
-
-    async def until_empty(self) -> None:
-        await self._table.until_empty()
-
     async def close(self) -> None:
-        self._table.drop_all("the source is shutting down")
+        self._table.fail_all("the source is shutting down")
         await self._server.stop(FLUSH_SECS)
         self._serving.cancel()
         await asyncio.wait([self._serving])
