@@ -2,9 +2,8 @@
 
 import asyncio
 import socket
-import time
 import uuid
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,12 +23,12 @@ from corral.domain.access import Access, Caller
 from corral.domain.address import Address, is_loopback
 from corral.domain.errors import StartupError
 from corral.domain.keys import ADMIN_SETTING, INFERENCE_SETTING, hash_secret
-from corral.domain.snapshot import Snapshot
 from corral.domain.workers import Traffic
 from corral.engines import catalog
 from corral.engines.http import HttpPool
 from corral.engines.media import remove_orphans
 from corral.fleet import key_commands
+from corral.fleet.discovery.metrics import ProblemCounts
 from corral.fleet.feed import SnapshotFeed
 from corral.fleet.job_control import WORKFLOWS
 from corral.fleet.prober import HealthPolicy, Prober
@@ -54,8 +53,6 @@ from corral.store.backends import open_url
 from corral.store.database import Changes, Database
 from corral.store.sealing import Sealer
 from corral.store.sqlite import Sqlite
-from corral.telemetry.fleet import fleet_metrics
-from corral.telemetry.metrics import Metric
 from corral.telemetry.observer import Observer
 from corral.telemetry.requests import RequestCounts
 from corral.telemetry.scraping import Source
@@ -92,18 +89,6 @@ class _Process:
         self.stack.push_async_callback(stop, [asyncio.create_task(loop) for loop in loops])
 
 
-class _TimedFeed(SnapshotFeed):
-    _confirmed_at = 0.0
-
-    async def current(self) -> Snapshot:
-        snapshot = await super().current()
-        self._confirmed_at = time.monotonic()
-        return snapshot
-
-    def metrics(self) -> Iterator[Metric]:
-        return fleet_metrics(self.snapshot, time.monotonic() - self._confirmed_at)
-
-
 @asynccontextmanager
 async def control_plane(settings: Settings, data_dir: DataDir, address: Address) -> AsyncIterator[ControlPlane]:
     async with AsyncExitStack() as stack:
@@ -119,7 +104,7 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         process.run_in_background(repeat(presence.retire_the_dead, _SWEEP_SECS))
 
         router = await _start_router(process, address) if "router" in settings.parts else None
-        feed = _TimedFeed(database, router.apply if router else None)
+        feed = SnapshotFeed(database, router.apply if router else None)
         process.metrics.append(feed.metrics)
         await feed.current()
         process.run_in_background(feed.run())
@@ -127,7 +112,7 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
 
         own_traffic = router.traffic if router else lambda worker_id: Traffic()
         fleet = Fleet(database, feed, process.id, own_traffic, settings.default_policies, settings.drain_timeout_secs)
-        process.run_in_background(*await discovery_loops(settings, fleet, process.id))
+        await _start_discovery(process, fleet)
         access = await _access(settings, fleet, address)
         admin = create_admin(fleet, access, http, health_only="api" not in settings.parts)
         ui = (
@@ -230,6 +215,13 @@ def _start_jobs(process: _Process, feed: SnapshotFeed) -> Dispatcher:
         Prober(database, feed, process.http, _health_policy(settings), process.id).run(),
     )
     return dispatcher
+
+
+async def _start_discovery(process: _Process, fleet: Fleet) -> None:
+    if loops := await discovery_loops(process.settings, fleet, process.id):
+        problems = ProblemCounts(process.database)
+        process.metrics.append(problems.metrics)
+        process.run_in_background(*loops, repeat(problems.refresh, _SWEEP_SECS))
 
 
 def _connect_wake_ups(process: _Process, feed: SnapshotFeed, own_runner: Dispatcher | None) -> None:

@@ -1,13 +1,16 @@
 """Keeps this process's snapshot current."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Iterator
 from typing import NoReturn
 
 from corral.domain.snapshot import Snapshot
 from corral.jobs.periodic import repeat
 from corral.store import snapshots
 from corral.store.database import Changes, Database
+from corral.telemetry.fleet import fleet_metrics
+from corral.telemetry.metrics import Metric
 
 _POLL_SECS = 0.5
 _PAUSE_PER_CHANGE_SECS = 0.02
@@ -16,6 +19,7 @@ _PAUSE_PER_CHANGE_SECS = 0.02
 class SnapshotFeed:
     def __init__(self, database: Database, deliver: Callable[[Snapshot], Awaitable[None]] | None) -> None:
         self.snapshot = Snapshot()
+        self._confirmed_at = time.monotonic()
         self._database = database
         self._deliver = deliver
         self._lock = asyncio.Lock()
@@ -30,7 +34,11 @@ class SnapshotFeed:
                 if self._deliver:
                     await self._deliver(snapshot)
                 self.snapshot = snapshot
+            self._confirmed_at = time.monotonic()
             return snapshot
+
+    def metrics(self) -> Iterator[Metric]:
+        return fleet_metrics(self.snapshot, time.monotonic() - self._confirmed_at)
 
     def nudge(self) -> None:
         self._nudge.set()

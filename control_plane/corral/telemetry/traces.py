@@ -1,5 +1,6 @@
 """OpenTelemetry spans. This is imported only with --enable-trace, and needs the `otel` extra."""
 
+import logging
 import os
 from collections.abc import Mapping
 
@@ -22,6 +23,8 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 
 class Tracer:
     def __init__(self, endpoint: str) -> None:
+        # It warns of each bad `tracestate` and quotes it, so any client could write to the log.
+        logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
         resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME") or "corral"})
         exporter = OTLPSpanExporter(
             endpoint, insecure=not endpoint.startswith("https://"), timeout=_EXPORT_TIMEOUT_SECS
