@@ -1,0 +1,78 @@
+# Prometheus alert rules. See docs/observability.md. Set the thresholds of time and queues to suit your models.
+groups:
+  - name: corral
+    rules:
+      - alert: CorralTargetDown
+        expr: up{job=~"corral.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped: it is down, or refuses Prometheus's key"
+      - alert: CorralModelNotReady
+        expr: max by (model) (corral_model_ready) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} cannot be served. /readiness?model= says why"
+      # A model's series end with its last worker, so the rule above cannot see this.
+      - alert: CorralModelGone
+        expr: max by (model) (max_over_time(corral_model_ready[30m])) == 1 unless on (model) corral_model_ready
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} was served within 30 minutes, and now has no workers"
+      - alert: CorralRequestsFailing
+        expr: >-
+          sum by (model) (rate(corral_requests_total{status=~"5..|429"}[5m]))
+          / sum by (model) (rate(corral_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail or are turned away"
+      - alert: CorralFirstTokenSlow
+        expr: histogram_quantile(0.95, sum by (model, le) (rate(corral_time_to_first_token_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One request in 20 for {{ $labels.model }} waits {{ $value | humanizeDuration }} for a token"
+      - alert: CorralRequestsQueued
+        expr: corral_requests_queued > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests keep waiting at a limit of the router {{ $labels.instance }}"
+      - alert: CorralWorkersDown
+        expr: max by (role, status) (corral_workers{status=~"not_ready|failed"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} {{ $labels.role }} worker(s) have the status {{ $labels.status }}"
+      - alert: CorralCircuitOpen
+        expr: max by (worker) (corral_circuit_state) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The circuit of {{ $labels.worker }} has not closed since its requests began to fail"
+      - alert: CorralJobsFailing
+        expr: sum by (workflow) (increase(corral_jobs_total{state="failed"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.workflow }} job has failed. `corral jobs --state failed` lists it"
+      - alert: CorralSnapshotStale
+        expr: corral_snapshot_age_seconds > 30
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read the database, and acts on the fleet as it last saw it"
+      - alert: CorralDiscoveryProblem
+        expr: max by (scope) (corral_discovery_problems) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Kubernetes discovery has a {{ $labels.scope }} problem. The UI's overview says what to change"
+      - alert: CorralWorkerQueueLong
+        expr: corral_worker_waiting_requests > 32
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} requests wait at the worker {{ $labels.instance }}"

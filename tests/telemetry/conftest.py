@@ -1,0 +1,11 @@
+from contextlib import closing
+
+import pytest
+
+from tests.telemetry.signals import Collector
+
+
+@pytest.fixture
+def collector():
+    with closing(Collector()) as receiver:
+        yield receiver
