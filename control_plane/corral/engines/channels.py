@@ -1,11 +1,14 @@
 """gRPC channels, and what their failures mean."""
 
+import logging
+
 import grpc
 from grpc import StatusCode
 
 from corral.domain.address import Address
 
 DEFAULT_MESSAGE_MB = 256
+UNIMPLEMENTED = 501
 _OPTIONS = [
     # Otherwise a new channel inherits the reconnect back-off of an old one to the same address.
     ("grpc.use_local_subchannel_pool", 1),
@@ -24,10 +27,13 @@ HTTP_STATUSES = {
     StatusCode.PERMISSION_DENIED: 403,
     StatusCode.RESOURCE_EXHAUSTED: 429,
     StatusCode.INTERNAL: 500,
-    StatusCode.UNIMPLEMENTED: 501,
+    StatusCode.UNIMPLEMENTED: UNIMPLEMENTED,
     StatusCode.UNAVAILABLE: 503,
     StatusCode.DEADLINE_EXCEEDED: 504,
 }
+
+# It logs a traceback for each answer that it cannot decode, which the caller reports already.
+logging.getLogger("grpc._common").setLevel(logging.CRITICAL)
 
 
 def open_channel(address: Address, message_mb: int) -> grpc.aio.Channel:

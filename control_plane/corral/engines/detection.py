@@ -8,10 +8,10 @@ from corral.domain.address import DEFAULT_PORTS, Address, ConnectionMode
 from corral.domain.workers import Endpoint
 from corral.engines.base import EngineError, TransportError
 from corral.engines.catalog import GRPC_ENGINES, HTTP_ENGINES
+from corral.engines.channels import UNIMPLEMENTED
 from corral.engines.http import HttpEngine, HttpPool
 
 DESCRIBE_TIMEOUT_SECS = 10.0
-_UNIMPLEMENTED = 501
 
 
 @asynccontextmanager
@@ -80,6 +80,6 @@ async def _healthy_grpc_engine(endpoint: Endpoint) -> str | None:
                 await engine.check_health()
             return runtime_type
         except EngineError as error:
-            if error.status != _UNIMPLEMENTED:
+            if error.status != UNIMPLEMENTED:
                 raise
     return None

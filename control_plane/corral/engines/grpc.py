@@ -28,15 +28,15 @@ from corral.engines.base import (
     positive_int,
 )
 from corral.engines.cache_events import CacheEvent, read_events
-from corral.engines.channels import DEFAULT_MESSAGE_MB, HTTP_STATUSES, explain_unreachable, open_channel
+from corral.engines.channels import DEFAULT_MESSAGE_MB, HTTP_STATUSES, UNIMPLEMENTED, explain_unreachable, open_channel
 from corral.engines.generation import Feature, Finish, Generation, Logprob, PixelForm, Sampling, Tokens
+from corral.engines.grpc_fields import launch_arguments
 from corral.engines.grpc_streaming import RpcFailed, StreamingMethod
 from corral.engines.media import Packer
 
 _MAX_ARCHIVE_BYTES = 128 << 20
 _ABORT_TIMEOUT_SECS = 2
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_UNIMPLEMENTED = 501
 
 
 class GrpcEngine(Engine):
@@ -157,6 +157,7 @@ class GrpcEngine(Engine):
         try:
             with self._rpc_errors():
                 async for chunk in call:
+                    _check_decoded(chunk, "GetTokenizer")
                     archive += chunk.data
                     checksum = chunk.sha256 or checksum
                     if len(archive) > _MAX_ARCHIVE_BYTES:
@@ -176,6 +177,7 @@ class GrpcEngine(Engine):
         try:
             with self._rpc_errors():
                 async for batch in call:
+                    _check_decoded(batch, "SubscribeKvEvents")
                     if batch.load.load_only:
                         continue
                     if numbers.get(batch.dp_rank, batch.sequence_number - 1) != batch.sequence_number - 1:
@@ -183,7 +185,7 @@ class GrpcEngine(Engine):
                     numbers[batch.dp_rank] = batch.sequence_number
                     yield batch.dp_rank, list(read_events(batch))
         except EngineError as error:
-            raise Unsupported(f"{self.title} sends no KV events") if error.status == _UNIMPLEMENTED else error from None
+            raise Unsupported(f"{self.title} sends no KV events") if error.status == UNIMPLEMENTED else error from None
         finally:
             call.cancel()
 
@@ -256,9 +258,11 @@ class GrpcEngine(Engine):
         try:
             if call := getattr(self._stub, method, None):
                 with self._rpc_errors(for_client=for_client):
-                    return await call(request or getattr(self.messages, f"{method}Request")(), metadata=metadata)
+                    reply = await call(request or getattr(self.messages, f"{method}Request")(), metadata=metadata)
+                _check_decoded(reply, method)
+                return reply
         except EngineError as error:
-            if not (optional and error.status == _UNIMPLEMENTED):
+            if not (optional and error.status == UNIMPLEMENTED):
                 raise
         raise Unsupported(f"{self.title} cannot {optional}")
 
@@ -306,27 +310,9 @@ class GrpcEngine(Engine):
         return EngineError(details, status=status, code="bad_request" if status == 400 else None)
 
 
-def common_fields(sampling: Sampling) -> dict[str, Any]:
-    """Those that have one name and one meaning in every protocol."""
-    names = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
-    return {name: getattr(sampling, name) for name in names}
-
-
-def constraint_field(sampling: Sampling, ebnf_name: str) -> dict[str, Any]:
-    given = sampling.constraint
-    return {ebnf_name if given.kind == "ebnf" else given.kind: given.text} if given else {}
-
-
-def seed_in(bits: int, sampling: Sampling) -> int | None:
-    return None if sampling.seed is None else sampling.seed % (1 << bits)
-
-
-def pixel_dtype(reported: str, default: str) -> str:
-    return reported if reported in ("float32", "bfloat16", "float16") else default
-
-
-def launch_arguments(server_info: Any) -> dict[str, Any]:
-    return dict(getattr(server_info, "server_args", {}))
+def _check_decoded(reply: object, method: str) -> None:
+    if reply is None:  # which is what grpcio gives for bytes that it cannot decode
+        raise BadAnswer(f"its answer to {method} is not that method's message")
 
 
 def _logprobs(ids: Any, values: Any, given: Any) -> list[Logprob]:

@@ -4,7 +4,8 @@ from smg_grpc_proto.generated import mlx_engine_pb2 as pb
 from smg_grpc_proto.generated.mlx_engine_pb2_grpc import MlxEngineStub
 
 from corral.engines.generation import Generation
-from corral.engines.grpc import GrpcEngine, common_fields, seed_in
+from corral.engines.grpc import GrpcEngine
+from corral.engines.grpc_fields import common_fields, seed_in
 
 
 class MlxGrpc(GrpcEngine):

@@ -9,7 +9,8 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 from corral.domain.workers import Handoff
 from corral.engines.base import EngineInfo, Vitals, positive_int
 from corral.engines.generation import Generation
-from corral.engines.grpc import GrpcEngine, common_fields, constraint_field, launch_arguments
+from corral.engines.grpc import GrpcEngine
+from corral.engines.grpc_fields import common_fields, constraint_field, launch_arguments
 from corral.engines.handoff import read_room_handoff, room_fields
 from corral.engines.http import HttpEngine, TokenRoutes
 from corral.engines.media import Packer, sglang_inputs

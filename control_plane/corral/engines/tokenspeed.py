@@ -14,7 +14,8 @@ from corral.domain.images import Image
 from corral.domain.workers import Handoff, PixelIntake
 from corral.engines.base import EngineError
 from corral.engines.generation import Generation, Sampling, Tokens
-from corral.engines.grpc import GrpcEngine, common_fields, constraint_field, launch_arguments, pixel_dtype, seed_in
+from corral.engines.grpc import GrpcEngine
+from corral.engines.grpc_fields import common_fields, constraint_field, launch_arguments, pixel_dtype, seed_in
 from corral.engines.handoff import Room, read_room_handoff, room_fields
 from corral.engines.media import Packer, tokenspeed_inputs
 
@@ -72,7 +73,7 @@ class TokenSpeedGrpc(GrpcEngine):
         request, metadata = await asyncio.to_thread(pack), (*self._metadata, *context.items())
         with self._rpc_errors(for_client=True):
             reply = await TokenSpeedEncoderStub(self._channel).Encode(request, metadata=metadata)
-        if not reply.accepted:
+        if not (reply and reply.accepted):
             raise EngineError("The encode worker did not accept an image", status=503)
 
     def abort_request(self, request_id: str) -> pb.AbortRequest:

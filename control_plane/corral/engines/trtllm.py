@@ -9,7 +9,8 @@ from smg_grpc_proto.generated.trtllm_service_pb2_grpc import TrtllmServiceStub
 from corral.domain.workers import EngineModel
 from corral.engines.base import EngineError, Unsupported, positive_int
 from corral.engines.generation import Generation, Logprob, Sampling, Tokens
-from corral.engines.grpc import GrpcEngine, common_fields, seed_in
+from corral.engines.grpc import GrpcEngine
+from corral.engines.grpc_fields import common_fields, seed_in
 from corral.engines.media import Packer
 
 # It needs a limit, and may not have told its context length.

@@ -8,7 +8,8 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 from corral.domain.workers import Handoff, PixelIntake
 from corral.engines.base import EngineInfo, positive_int
 from corral.engines.generation import Generation
-from corral.engines.grpc import GrpcEngine, common_fields, constraint_field, pixel_dtype, seed_in
+from corral.engines.grpc import GrpcEngine
+from corral.engines.grpc_fields import common_fields, constraint_field, pixel_dtype, seed_in
 from corral.engines.http import HttpEngine, TokenRoutes
 from corral.engines.media import Packer, vllm_inputs
 
