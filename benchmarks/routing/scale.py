@@ -63,8 +63,8 @@ def scale(workers: int, runs: int, requests: int, corral_flags: list[str]) -> No
     click.echo(f"Corral's CPU time for a request, in µs: median (range) of {runs} run(s)")
     for name, router in routers.items():
         click.echo(f"{name:<14}{spread(results[name]):<22}without the {idle[router]:.1%} of a core that it uses idle")
-    few, many = results.values()
-    click.echo(f"{'ratio':<14}{paired_ratio(many, few, _TARGET)}")
+    small, large = results.values()
+    click.echo(f"{'ratio':<14}{paired_ratio(large, small, _TARGET)}")
     click.echo("The choice alone, in µs:")
     for policy in POLICY_NAMES:
         few, many = zip(*([choice_micros(policy, size) for size in (_FEW, workers)] for _ in range(runs)), strict=True)

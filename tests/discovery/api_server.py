@@ -39,6 +39,7 @@ class ApiServer:
         self.port = ports[0].port
         self.url, (store, peer) = f"https://{ports[0].authority}", (f"http://{port.authority}" for port in ports[1:])
 
+        self._store = store
         authority, admin_token = trustme.CA(), secrets.token_hex()
         self._folder, self._ca = folder, str(folder / "ca.pem")
         authority.cert_pem.write_to_path(self._ca)
@@ -56,11 +57,11 @@ class ApiServer:
             "listen-peer-urls": peer,
             "initial-advertise-peer-urls": peer,
             "initial-cluster": f"default={peer}",
-            "socket-reuse-port": "true",
             "unsafe-no-fsync": "true",
         }
         api_flags = {
             "etcd-servers": store,
+            "watch-cache-sizes": "pods#0",  # or it would keep the history that `forget_history` takes from etcd
             "bind-address": "127.0.0.1",
             "advertise-address": "127.0.0.1",
             "secure-port": self.port,
@@ -137,6 +138,11 @@ class ApiServer:
 
     def delete_pod(self, name, *, at_once=True):
         self.call("DELETE", f"{PODS}/{name}", gracePeriodSeconds=0 if at_once else None)
+
+    def forget_history(self):
+        revision = self.call("GET", PODS)["metadata"]["resourceVersion"]
+        compaction = {"json": {"revision": revision, "physical": True}, "headers": {"Authorization": None}}
+        self._session.post(f"{self._store}/v3/kv/compaction", timeout=60, **compaction).raise_for_status()
 
     def _is_ready(self):
         assert self._process.is_running, self._process.output

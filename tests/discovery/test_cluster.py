@@ -42,6 +42,7 @@ def test_discovery_follows_a_real_cluster(tmp_path, cleanup, monkeypatch, start_
     a_terminating_pod_is_drained_while_its_hook_waits(api, corral, http_engine(), tmp_path, cleanup)
     only_sound_ready_pods_are_registered(api, corral, http_engine)
     an_outage_and_a_change_of_process_remove_nothing(api, link, corral, start, http_engine)
+    api.forget_history()
     asyncio.run(an_expired_watch_is_listed_afresh(monkeypatch))
 
 

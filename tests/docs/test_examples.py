@@ -68,6 +68,7 @@ def test_the_examples_for_a_running_corral(corral, http_engine, grpc_engine, tmp
     assert len(chat.requests) == len(blocks("python")) > 1
     pool = {"workers": [{"url": f"{spare.url}/shard1", "labels": {"zone": "b"}}]}
     (tmp_path / "fleet.yaml").write_text(json.dumps({"pools": {"chat": pool}}))
+    (tmp_path / "docs").mkdir()
     scripts = [block for block in blocks("sh") if not STARTS_SOMETHING.search(block)]
     assert len(scripts) > 4
     # Keys last, since one that is made closes inference to the other examples.
