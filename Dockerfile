@@ -45,7 +45,7 @@ CMD ["with-secrets", "corral", "worker"]
 
 FROM base AS control-plane
 RUN --mount=from=wheel,source=/wheel,target=/wheel \
-    pip install --constraint /constraints.txt /wheel/*.whl
+    pip install --constraint /constraints.txt "$(echo /wheel/*.whl)[kubernetes,otel]"
 ENV CORRAL_DATA_DIR=/data CORRAL_HOST=0.0.0.0
 USER 10001:10001
 EXPOSE 30000
