@@ -3,11 +3,16 @@
 import asyncio
 import threading
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import grpc
 from aiohttp import web
 from smg_grpc_proto.generated import common_pb2
 
+from corral.admin import engines
+from corral.domain.address import parse_address
+from corral.domain.workers import Endpoint
+from corral.engines.http import HttpPool
 from tests.support.corral import NO_PROBES
 from tests.support.http_engine import answering
 
@@ -99,8 +104,8 @@ def test_nonsense_fails_one_step_without_waiting_for_the_engine(corral, http_eng
 
 
 def test_what_may_pass_fails_one_step_when_the_wait_is_over(start_corral, http_engine, grpc_engine):
-    corral, cases = start_corral("--worker-startup-timeout-secs", 0.1, *NO_PROBES), []
-    brief = {"health": {"timeout_secs": 0.2}}
+    corral = start_corral("--worker-startup-timeout-secs", 0.1, "--health-check-timeout-secs", 0.2, *NO_PROBES)
+    cases, brief = [], {"health": {}}
     for path, handler, spec, step, cause in [
         ("/health", silent, brief, "detect_connection", "no answer within 0.2 s"),
         ("/health", silent_after_the_head, brief, "detect_connection", "no answer within 0.2 s"),
@@ -128,6 +133,18 @@ def test_what_may_pass_fails_one_step_when_the_wait_is_over(start_corral, http_e
     for accepted, step, cause in cases:
         name, error = failed_step(corral, accepted)
         assert name == step and cause in error, (name, error)
+
+
+async def test_a_flush_that_is_not_answered_is_listed_as_failed(http_engine, monkeypatch):
+    monkeypatch.setattr(engines, "_FLUSH_SECS", 0.05)
+    engine, fleet, pool = http_engine("sglang"), AsyncMock(), HttpPool("/health")
+    engine.routes["/flush_cache"] = silent
+    worker = Mock(status="ready", endpoint=Endpoint(parse_address(engine.url), None), facts=Mock(runtime_type="sglang"))
+    fleet.feed.current.return_value = Mock(workers={"id": worker})
+    response = await engines.flush_cache.fn(fleet, pool, Mock())
+    await pool.close()
+    assert response.status_code == 206
+    assert [failure.error for failure in response.content.failed] == ["no answer within 0.05 s"]
 
 
 def until_cancelled(request, context):

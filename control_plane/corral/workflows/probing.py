@@ -46,6 +46,9 @@ async def detect_connection(context: StepContext) -> Outcome | Effect:
     try:
         address = await detection.reach(endpoint, worker.spec.connection_mode, services.http, timeout)
     except EngineError as error:
+        # An engine that is starting may refuse in many ways, but it does not redirect or talk nonsense.
+        if isinstance(error, BadAnswer) or 300 <= error.status < 400:
+            return Fail(error.message)
         return _key_refused(context, error) or _wait_for_engine(context, error.message)
     return Done(Connection(address.url))
 
