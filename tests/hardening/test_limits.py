@@ -1,7 +1,8 @@
 """The limits in docs/limits.md that no test of their own feature goes past."""
 
-import json
+import asyncio
 import mmap
+import random
 import sqlite3
 import time
 from contextlib import closing
@@ -11,9 +12,14 @@ import pytest
 from aiohttp import web
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2 import GenerateRequest
 
+from corral.domain.errors import InvalidRequest as Refusal
 from corral.engines.cache_events import Stored
+from corral.gateway.generating.prompts import PromptReader
+from corral.jobs.dispatch import LocalDispatcher
 from corral.routing.cache_events import CacheMirror
 from corral.routing.prefixes import PrefixIndex, PromptBytes
+from corral.routing.target import Target
+from corral.telemetry.trail import Trail
 from corral_protos.worker_admin_pb2 import Record
 from corral_worker.errors import InvalidRequest, QueueFull
 from corral_worker.raw import RawTensor
@@ -23,7 +29,6 @@ from corral_worker.server.requests import parse_request
 from tests.routing.ranks import Placer, make_rank
 from tests.support.corral import ADMIN_KEY, MODEL, NO_PROBES, error
 from tests.support.grpc_engine import GrpcEngine
-from tests.support.http_engine import answering
 from tests.support.pictures import about
 from tests.support.visitor import Visitor
 
@@ -37,12 +42,15 @@ def test_admin_requests(start_corral):
         ("POST", "/workers", lambda n: {"url": "http://127.0.0.1:2/".ljust(n, "a")}, 2000, "url"),
         ("POST", "/workers", lambda n: {"url": "127.0.0.1:3", "pool": "a" * n}, 512, "pool"),
         ("PATCH", worker, lambda n: {"labels": {"note": "a" * n}}, 4096, "labels[...]"),
+        ("PATCH", worker, lambda n: {"labels": {"a" * n: "b"}}, 512, "labels"),
+        ("POST", "/workers", lambda n: {"url": "127.0.0.1:4", "models": [{"id": "a" * n}]}, 512, "models[0].id"),
         ("PATCH", worker, lambda n: {"api_key": "a" * n}, 4096, "api_key"),
         ("PATCH", worker, lambda n: {"priority": n}, 1_000_000, "priority"),
         ("PATCH", worker, lambda n: {"cost": n}, 1_000_000, "cost"),
         ("PATCH", worker, lambda n: {"health": {"timeout_secs": n}}, 86_400, "health.timeout_secs"),
         ("PATCH", worker, lambda n: {"health": {"failure_threshold": n}}, 1000, "health.failure_threshold"),
         ("POST", f"{worker}/drain", lambda n: {"timeout_secs": n}, 7 * 86_400, "timeout_secs"),
+        ("POST", f"{worker}/drain", lambda n: {"reason": "a" * n}, 4096, "reason"),
         ("POST", "/keys", lambda n: {"name": "a" * n, "role": "inference"}, 64, "name"),
         (
             "POST",
@@ -54,20 +62,72 @@ def test_admin_requests(start_corral):
     ]:
         assert error(corral.request(method, path, body(most + 1)), 400)["param"] == param
         assert corral.request(method, path, body(most)).ok, param
-    assert [corral.request("GET", f"/jobs?limit={n}").status_code for n in (1000, 1001)] == [200, 400]
+    for path in ("/jobs", "/events"):
+        assert [corral.request("GET", f"{path}?limit={n}").status_code for n in (1000, 1001)] == [200, 400]
+    assert corral.job(corral.accept("POST", f"{worker}/drain"))["params"]["timeout_secs"] == 30 * 60
     for path, most in [("/ui/keys", 2 << 20), ("/ui/fleet", 15_000_000), ("/ui/playground/chat", 65 << 20)]:
         form = {"content-type": "application/x-www-form-urlencoded"}
         assert corral.request("POST", path, headers=form, data=b"a" * (most + 1)).status_code == 413, path
 
 
+def test_a_url_is_measured_in_bytes_so_that_postgresql_can_index_it(start_corral, postgres):
+    corral = start_corral("--only", "api", "--database-url", postgres.new_database())
+    # Random, since an index entry is compressed.
+    path = "".join(map(chr, random.Random(0).choices(range(0x4E00, 0x9F00), k=1500)))
+    refusal = error(corral.request("POST", "/workers", {"url": f"127.0.0.1:1/{path}"}), 400)
+    assert "2000 bytes" in refusal["message"]
+    corral.post_worker(f"127.0.0.1:1/{path[:662]}")
+
+
+def test_a_policys_parameters(corral, http_engine):
+    for _ in range(2):
+        corral.add(http_engine().url)
+
+    def configure(most):
+        parameters = {"regular": {"prefix_hash_balance_abs_threshold": most}}
+        return corral.request("PUT", f"/models/{MODEL}", {"policy": "prefix_hash", "parameters": parameters})
+
+    assert configure(10**15).ok
+    assert corral.chat().ok
+    for too_much in (10**15 + 1, 10**400):
+        response = configure(too_much)
+        assert corral.chat().ok
+        assert error(response, 400)["param"] == "parameters.regular.prefix_hash_balance_abs_threshold"
+    endless = corral.request("PUT", "/fleet", data="models: {m: {parameters: {decode_weight: inf}}}")
+    assert "decode_weight" in error(endless, 400)["message"]
+
+
+async def test_jobs_that_run_at_once():
+    dispatcher, started, gate, running = LocalDispatcher(slots=2), asyncio.Queue(), asyncio.Event(), set()
+
+    async def run(job_id):
+        running.add(job_id)
+        started.put_nowait(len(running))
+        await gate.wait()
+        running.remove(job_id)
+
+    for job_id in "abc":
+        dispatcher.dispatch(job_id, 0)
+    serving = asyncio.create_task(dispatcher.serve(run))
+    assert [await started.get(), await started.get()] == [1, 2]
+    gate.set()
+    assert await started.get() <= 2
+    serving.cancel()
+
+
+def test_a_requests_id():
+    assert Trail("a" * 128).id == "a" * 128
+    assert len(Trail("a" * 129).id) == 32
+
+
 def test_a_session_lasts_12_hours(guarded):
     before, visitor = time.time(), Visitor(guarded).sign_in(ADMIN_KEY)
-    assert visitor.get("/ui/workers").url.endswith("/ui/workers")
+    assert visitor.get("/ui/workers").status_code == 200
     with closing(sqlite3.connect(guarded.data_dir / "corral.db", timeout=30, isolation_level=None)) as database:
         ((expiry,),) = database.execute("SELECT expires_at FROM sessions")
         assert before - 1 <= expiry - 12 * 3600 <= time.time() + 1
         database.execute("UPDATE sessions SET expires_at = ?", [before - 1])
-    assert "/ui/sign-in" in visitor.get("/ui/workers").url
+    assert visitor.get("/ui/workers").status_code == 401
 
 
 def test_requests_to_a_grpc_worker(corral, grpc_engine):
@@ -82,12 +142,20 @@ def test_requests_to_a_grpc_worker(corral, grpc_engine):
         assert corral.chat(**fields(most)).ok, param
     for path, fields, words in [
         ("/v1/completions", {"prompt": ["a"] * 2049}, "up to 2048"),
+        ("/v1/completions", {"prompt": ["a"] * 3, "n": 86}, "256 choices"),
         ("/v1/completions", {"prompt": "a" * 4_000_001}, "has 4000001 characters"),
         ("/v1/completions", {"prompt": "a", "user": "[" * 500_000}, "500000 brackets"),
         ("/v1/tokenize", {"prompt": ["a"] * 2049}, "2048"),
         ("/v1/tokenize", {"prompt": ["a" * 2_000_001] * 2}, "4000000 characters"),
     ]:
         assert words in error(corral.request("POST", path, {"model": MODEL, **fields}), 400)["message"]
+
+
+def test_the_text_of_a_prompt_for_a_long_context():
+    reader = PromptReader(Mock(context_length=200_000), Mock(**{"encode.return_value": [1]}))
+    assert reader.encode("a" * 6_400_000, "prompt", add_special_tokens=False) == [1]
+    with pytest.raises(Refusal, match="6400001 characters"):
+        reader.encode("a" * 6_400_001, "prompt", add_special_tokens=False)
 
 
 def test_copies_of_images(corral, tiny_vision_model):
@@ -120,12 +188,9 @@ def test_an_unstreamed_answer(start_corral, http_engine):
     assert f"larger than {256 << 20}" in error(corral.chat(), 502)["message"]
 
 
-def test_ranks_of_a_worker(start_corral, http_engine):
-    corral, engine = start_corral("--policy", "round_robin"), http_engine("sglang")
-    engine.routes["/server_info"] = answering(200, json.dumps({"version": "0.5", "dp_size": 2**30}))
-    corral.add(engine.url)
-    assert corral.chat().ok
-    assert json.loads(engine.requests[0].body)["routed_dp_rank"] < 1024
+def test_ranks_of_a_worker():
+    worker = Mock(**{"facts.dp_size": 1025, "spec.cost": 1.0, "spec.url": "http://worker"})
+    assert len(Target(worker, Mock()).ranks) == 1024
 
 
 def test_pinned_keys():

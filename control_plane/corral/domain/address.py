@@ -85,6 +85,9 @@ def _parse(url: str) -> Address:
     address = Address(scheme, host, port, re.sub(r"(/|/v1)+$", "", parts.path))
     if address.mode == "grpc" and address.path:
         raise ValueError("a gRPC URL has no path")
+    # This spelling is stored, and PostgreSQL cannot index much more.
+    if len(address.url.encode()) > MAX_URL_LENGTH:
+        raise ValueError(f"written out, it is longer than {MAX_URL_LENGTH} bytes")
     return address
 
 

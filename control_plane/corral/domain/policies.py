@@ -7,6 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from corral.domain.decoding import Input
+from corral.domain.errors import InvalidRequest
 
 PolicyName = Literal[
     "cache_and_load",
@@ -22,6 +23,8 @@ PolicyName = Literal[
     "bucket",
 ]
 POLICY_NAMES: tuple[PolicyName, ...] = get_args(PolicyName)
+# Policies multiply their parameters as floats, and JSON cannot store an infinity.
+_LARGEST = 10**15
 
 
 def _from(least: float, description: str, most: float | None = None) -> Meta:
@@ -87,6 +90,14 @@ class ModelParameters(ParameterChanges, frozen=True, omit_defaults=True):
     encode: ParameterChanges | None = None
     prefill: ParameterChanges | None = None
     decode: ParameterChanges | None = None
+
+    def __post_init__(self) -> None:
+        given = msgspec.to_builtins(self)
+        for name, value in given.items():
+            by_path = {f"{name}.{n}": v for n, v in value.items()} if isinstance(value, dict) else {name: value}
+            for path, number in by_path.items():
+                if isinstance(number, int | float) and number > _LARGEST:
+                    raise InvalidRequest(f"{path} may be at most {_LARGEST:.0e}", param=f"parameters.{path}")
 
     def applied_to(self, defaults: Parameters, role: str) -> Parameters:
         given = msgspec.to_builtins(self)
