@@ -87,6 +87,20 @@ class Fuzzer:
                     send()
         return statuses
 
+    def sweep(self, odd):
+        """Puts one value in every query parameter and top-level field in turn, which a short run would not."""
+        with requests.Session() as session:
+            for path, operations in self.corral.get("/schema")["paths"].items():
+                for method, operation in operations.items():
+                    request = {"method": method.upper(), "url": self.corral.url + path.format(**self._ids)}
+                    for parameter in operation.get("parameters", ()):
+                        if parameter["in"] == "query":
+                            self._send(session, request | {"params": {parameter["name"]: odd}})
+                    if body := operation.get("requestBody"):
+                        for field in body["content"]["application/json"]["schema"]["properties"]:
+                            sound = self._with_real_names({}, f"{method.upper()} {path}")
+                            self._send(session, request | {"json": sound | {field: odd}})
+
     def _request(self, case, draw):
         is_real, is_odd = draw(st.integers(0, 5)) < 5, draw(st.booleans())
         if is_real:
@@ -113,9 +127,9 @@ class Fuzzer:
             case "PUT /workers/{worker_id}", _:
                 return body | {"url": self._ready.url}
             case "POST /maintenance", _:
-                return body | {"pool": "default", "labels": {}, "worker_ids": [self._ids["worker_id"]]}
+                return {"action": "drain"} | body | {"pool": None, "labels": {}, "worker_ids": [self._ids["worker_id"]]}
             case "POST /keys", _:
-                return body | {"name": f"key {next(self._numbers)}"}
+                return {"role": "inference"} | body | {"name": f"key {next(self._numbers)}"}
             case "PUT /fleet", {"pools": dict(pools)}:
                 return body | {"pools": {name: {"workers": [f"{url}/{n}"]} for n, name in enumerate(pools)}}
         return body
@@ -140,6 +154,8 @@ class Fuzzer:
 def test_no_request_is_answered_with_a_server_error(start_corral, http_engine, in_background, postgres):
     # PostgreSQL refuses more than SQLite does.
     fuzzer = Fuzzer(start_corral, http_engine, in_background, postgres.new_database())
-    statuses = fuzzer.run(random_seed=0, examples=8)
+    statuses = fuzzer.run(random_seed=0, examples=6)
     assert [label for label, seen in statuses.items() if seen <= {400, 404}] == []
+    for odd in ("a\0b", 2**64):
+        fuzzer.sweep(odd)
     assert fuzzer.unregistered.probes == fuzzer.unregistered.requests == []
