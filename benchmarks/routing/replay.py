@@ -2,10 +2,11 @@
 
 import asyncio
 import gc
+import json
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,20 +37,21 @@ _COLUMNS = ("mean", "p50", "p99", "inside", "mean", "hits", "failed", "client", 
 class Setting:
     first_row: int = 6000
     routers: int = 1
-    slowdown: float = 0
+    label: str = ""
+    #: Departures from the usual EngineModel.
+    engine: dict[str, float] = field(default_factory=dict)
 
     def title(self, rows: int) -> str:
-        title = f"Rows {self.first_row:,} to {self.first_row + rows - 1:,}"
-        return (
-            title + (f", {self.routers} routers" if self.routers > 1 else "") + ", slowing decode" * (self.slowdown > 0)
-        )
+        return ", ".join(filter(None, [f"Rows {self.first_row:,} to {self.first_row + rows - 1:,}", self.label]))
 
 
 SETTINGS = {
     "base": Setting(),
     "other-rows": Setting(first_row=2000),
-    "two-routers": Setting(routers=2),
-    "slow-decode": Setting(slowdown=0.1),
+    "two-routers": Setting(routers=2, label="2 routers"),
+    "slow-decode": Setting(label="slowing decode", engine={"slowdown": 0.1}),
+    "small-caches": Setting(label="small caches", engine={"cache_blocks": 400}),
+    "fast-engines": Setting(label="fast engines", engine={"cache_blocks": 8000, "prefill_tokens_per_sec": 12_000}),
 }
 #: Each one's program and flags.
 _CONTENDERS = {"corral": ("corral", []), "smg": ("smg", []), "round-robin": ("smg", ["--policy", "round_robin"])}
@@ -80,7 +82,7 @@ def start_fleet(name: str, setting: Setting, corral_flags: list[str]) -> Iterato
     program, own_flags = _CONTENDERS[name]
     flags = [*load_polling(1), *own_flags, *(corral_flags if program == "corral" else ())]
     with ExitStack() as stack:
-        urls, engines = stack.enter_context(start_engines("simulated", _ENGINES, _SPEEDUP, setting.slowdown))
+        urls, engines = stack.enter_context(start_engines("simulated", _ENGINES, _SPEEDUP, json.dumps(setting.engine)))
         yield Fleet([stack.enter_context(start_router(program, urls, flags)) for _ in range(setting.routers)], engines)
 
 
@@ -147,7 +149,9 @@ def show(results: dict[str, Result]) -> None:
         click.echo(f"{name:<12}{''.join(f'{cell:>9}' for cell in cells)}{warning}")
         if result.failures:
             click.echo(f"  the first failure: {result.failures[0]}")
-    if "corral" in results and "smg" in results:
+    if any(result.failures for result in results.values()):
+        click.echo("No verdict: the times leave out the requests that failed.")
+    elif "corral" in results and "smg" in results:
         ours, theirs = results["corral"].first_token_secs, results["smg"].first_token_secs
         mean, p99 = np.mean(ours) / np.mean(theirs), np.percentile(ours, 99) / np.percentile(theirs, 99)
         click.echo(
@@ -160,6 +164,7 @@ def show(results: dict[str, Result]) -> None:
 @click.option(
     "--trace",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    required=True,
     envvar="TRACE",
     show_envvar=True,
     help="Mooncake's conversation trace, from FAST25-release/traces/ in github.com/kvcache-ai/Mooncake.",
@@ -172,7 +177,7 @@ def show(results: dict[str, Result]) -> None:
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="An SVG file to write.")
 @corral_flags_option
 def replay(
-    trace: Path | None,
+    trace: Path,
     settings: list[str],
     names: list[str],
     first_row: int | None,
@@ -186,9 +191,6 @@ def replay(
     Times are in the trace's seconds. "inside" is the mean as the engines saw it, without the router's own delay.
     "late" is by how many real milliseconds the client sent requests, and the engines first tokens, behind time.
     """
-    if trace is None:
-        click.echo("Replay skipped: give Mooncake's conversation trace with --trace or TRACE (see replay --help).")
-        return
     panels = {}
     for key in settings:
         setting = SETTINGS[key] if first_row is None else replace(SETTINGS[key], first_row=first_row)

@@ -19,7 +19,7 @@ def add_two(corral, grpc_engine):
     def add(kind="tokenspeed", to=corral, made=MADE):
         first, second = grpc_engine(kind=kind), grpc_engine(kind=kind)
         first.id, first.gate_after = to.add(first.url), made
-        to.add(second.url, priority=1)
+        second.id = to.add(second.url, priority=1)
         first.gate.clear()
         return first, second
 
@@ -76,6 +76,42 @@ def test_a_forced_drain_moves_every_choice_and_a_messages_stream(corral, add_two
     assert [event["type"] for event in told].count("message_start") == 1
     assert len(second.seen) == 3
     wait_for(lambda: not first.running)
+
+
+def test_a_stream_follows_a_rolling_drain_back_to_its_first_worker(corral, add_two):
+    first, second = add_two(made=7)  # up to the e, and the second gets as far as the a
+    second.gate_after = 2
+    second.gate.clear()
+    lines = read_until(corral.chat(stream=True), b'"e"')
+    corral.finish(corral.drain(first.id, force=True))
+    while b'"a"' not in lines[0][-1]:
+        lines[0].append(next(lines[1]))
+    first.gate.set()
+    corral.finish(corral.accept("POST", f"/workers/{first.id}/resume"))
+    corral.finish(corral.drain(second.id, force=True))
+    assert "".join(event["choices"][0]["delta"].get("content", "") for event in events(*lines)) == ANSWER
+    assert len(first.seen) == 2
+
+
+def test_a_stream_passes_over_a_worker_with_another_tokenizer(corral, add_two, grpc_engine):
+    first, second = add_two()
+    corral.add(grpc_engine().url, priority=20, models=[{"id": MODEL, "chat_template": "{{ messages }}"}])
+    stream = corral.open_stream()
+    first.stop()
+    assert (stream.finish().text, len(second.seen)) == (ANSWER, 1)
+
+
+def test_a_tool_call_and_logprobs_are_whole_after_a_move(corral, add_two):
+    first, second = add_two(made=50)
+    first.answer = second.answer = 'Ok <tool_call>\n{"name": "f", "arguments": {"city": "Paris"}}\n</tool_call>'
+    response = corral.chat(stream=True, logprobs=True, tools=[{"type": "function", "function": {"name": "f"}}])
+    lines = read_until(response, b'"token":"{"')
+    first.stop()
+    choices = [event["choices"][0] for event in events(*lines)]
+    [call] = [call["function"] for choice in choices for call in choice["delta"].get("tool_calls", ())]
+    assert (call["name"], json.loads(call["arguments"]), len(second.seen)) == ("f", {"city": "Paris"}, 1)
+    scored = [entry["token"] for choice in choices if choice["logprobs"] for entry in choice["logprobs"]["content"]]
+    assert "".join(scored) == first.answer
 
 
 def test_a_worker_that_dies_after_its_last_token_needs_no_other(corral, grpc_engine):

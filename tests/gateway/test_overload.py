@@ -54,6 +54,18 @@ def test_retries_after_a_refusal_back_off(start_corral, http_engine):
     assert first > 0.09 and second > 0.19
 
 
+def test_a_fleet_that_refuses_everything_is_not_asked_over_and_over(start_corral, http_engine):
+    corral = start_corral("--retry-initial-backoff-ms", 0, "--retry-budget-ratio", 0)
+    engines = [http_engine() for _ in range(6)]
+    for engine in engines:
+        engine.on_chat(answering(429))
+        corral.add(engine.url)
+    started = time.monotonic()
+    assert {corral.chat().status_code for _ in range(60)} == {429}
+    retries = sum(len(engine.requests) for engine in engines) - 60
+    assert 100 <= retries <= 100 + 10 * (time.monotonic() - started)
+
+
 def test_the_retry_budget_runs_out_and_requests_refill_it(monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: 0)
     budget = RetryBudget(0.25)
@@ -96,9 +108,9 @@ def test_other_requests_are_served_while_a_huge_prompt_is_tokenized(corral, grpc
     engine.context_length, engine.answer = 2_000_000, "a"
     corral.add(engine.url)
     content(corral.chat())
-    huge = in_background(corral.chat, messages=[{"role": "user", "content": "word " * 300_000}], max_tokens=1)
+    huge = in_background(corral.chat, messages=[{"role": "user", "content": "word " * 380_000}], max_tokens=1)
     meanwhile = 0
     while not any(len(seen["input_ids"]) > 1000 for seen in engine.seen):
         meanwhile += bool(content(corral.chat()))
     assert huge.result().ok
-    assert meanwhile > 5
+    assert meanwhile > 10

@@ -145,3 +145,9 @@ def test_bucket_gives_each_worker_a_range_of_lengths_unless_one_is_far_ahead():
     assert [placer.place(words("a", tokens)) for tokens in (100, 5000, 100, 5000)] == [0, 1, 0, 1]
     uneven = Placer("bucket", [1, 1], bucket_adjust_interval_secs=1000)
     assert {uneven.place(words("a", 100)) for _ in range(4)} == {0, 1}
+
+
+@pytest.mark.parametrize(("costs", "share"), [((100, 100), 1 / 2), ((0.01, 0.05), 1 / 6), ((1, 19), 1 / 20)])
+def test_the_ring_goes_by_relative_cost(costs, share):
+    placer = Placer("consistent_hashing", costs)
+    assert sum(placer.place(key=f"user-{n}") for n in range(4000)) / 4000 == pytest.approx(share, rel=0.25)

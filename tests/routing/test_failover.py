@@ -74,7 +74,8 @@ def test_a_400_is_relayed_not_retried_and_the_worker_stays_in(corral, http_engin
     assert [(w["status"], w["circuit"], w["load"]) for w in map(corral.worker, ids)] == [("ready", "closed", 0)] * 2
 
 
-def test_back_pressure_moves_the_request_and_opens_no_circuit(corral, http_engine, grpc_engine):
+def test_back_pressure_moves_the_request_and_opens_no_circuit(start_corral, http_engine, grpc_engine):
+    corral = start_corral("--cb-failure-threshold", 1)
     full = [http_engine(), http_engine(), grpc_engine(), grpc_engine()]
     full[0].on_chat(answering(429))
     full[1].on_chat(answering(503))
@@ -82,8 +83,8 @@ def test_back_pressure_moves_the_request_and_opens_no_circuit(corral, http_engin
     ids = [corral.add(engine.url, priority=60) for engine in full]
     spare = http_engine()
     corral.add(spare.url)
-    assert {routed_to(corral.chat()) for _ in range(8)} == {spare.url}
-    assert [(w["circuit"], w["requests_total"]) for w in map(corral.worker, ids)] == [("closed", 8)] * 4
+    assert routed_to(corral.chat()) == spare.url
+    assert [(w["circuit"], w["requests_total"]) for w in map(corral.worker, ids)] == [("closed", 1)] * 4
 
 
 def test_faults_open_the_circuit_and_the_worker_is_left_alone(start_corral, any_engine):

@@ -38,3 +38,32 @@ def test_a_report_counts_only_what_is_not_this_routers_own():
     assert queued(load, 0) - queued(load, 100) == 8000
     load.take_report(None, 0, now=0)
     assert (load.requests, queued(load, 0)) == (3, 0)
+
+
+def test_one_quick_unstreamed_answer_moves_the_rate_a_little_and_not_for_long():
+    load = Load()
+
+    def done_in_a_second():
+        prefill = load.begin_prefill(1_000_000, is_visible=False, now=0)
+        done = 1_000_000 - queued(load, 1)
+        load.end_prefill(prefill, is_answered=False, now=1)
+        return done
+
+    def answer(secs):
+        load.end_prefill(load.begin_prefill(50_000, is_visible=False, now=0), is_answered=True, now=secs)
+
+    usual = done_in_a_second()
+    answer(0.1)
+    assert done_in_a_second() == 2 * usual
+    for _ in range(10):
+        answer(60)
+    assert done_in_a_second() == usual
+
+
+def test_another_routers_use_is_forgotten():
+    load = Load()
+    load.take_report(RankLoad(num_running_reqs=1), 0, now=0)
+    assert queued(load, 0) > 0
+    for _ in range(40):
+        load.take_report(RankLoad(), 0, now=0)
+    assert load.queued_tokens(0, 1000) == 0

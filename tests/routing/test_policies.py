@@ -1,5 +1,7 @@
+import json
 import queue
 from collections import Counter
+from contextlib import ExitStack
 from itertools import count
 
 import pytest
@@ -168,3 +170,50 @@ def test_a_new_router_learns_what_real_workers_have_cached(start_corral, tiny_mo
         # Ties take turns, so only the events can send two new prompts running to one worker.
         own = [first for first, url in homes.items() if url == worker.url]
         wait_for(lambda own=own, url=worker.url: all(holder_of(corral, [own.pop()] * 70) == url for _ in range(3)))
+
+
+def test_the_default_counts_the_prompt_tokens_that_have_had_no_first_token(corral, grpc_engine):
+    engines = [grpc_engine() for _ in range(2)]
+    for engine in engines:
+        engine.dp_size, engine.context_length, engine.gate_after = 1, 1_000_000, 0
+        engine.gate.clear()
+        corral.add(engine.url)
+    with ExitStack() as clients:
+        for sent, size in enumerate([400_000, 10, 10, 10, 10], 1):
+            clients.enter_context(corral.unanswered_chat(messages=[{"role": "user", "content": str(sent) * size}]))
+            wait_for(lambda sent=sent: sum(engine.running for engine in engines) == sent)
+        assert sorted(engine.running for engine in engines) == [1, 4]
+
+
+def test_a_worker_that_refuses_rests_and_is_not_taken_to_have_the_prompt(corral, http_engine):
+    refusing, other = http_engine(), http_engine()
+    for engine in (refusing, other):
+        corral.add(engine.url)
+    refusing.on_chat(answering(503))
+    # More than the retry budget allows, if each tried the idle worker first.
+    assert {routed_to(corral.chat(messages=story(f"u{number}"))) for number in range(150)} == {other.url}
+    assert len(refusing.requests) < 75
+    refusing.routes.clear()
+    wait_for(lambda: routed_to(corral.chat()) == refusing.url)
+    assert {routed_to(corral.chat(messages=story("u0", turns))) for turns in (2, 3)} == {other.url}
+
+
+def test_each_rank_of_an_http_worker_has_its_own_reported_load(start_corral, http_engine):
+    corral, engine = start_corral("--load-monitor-interval", 0.05), http_engine("sglang")
+    gauges = 'sglang:num_running_reqs{dp_rank="0"} 0\nsglang:num_running_reqs{dp_rank="1",tp_rank="0"} 5\n'
+    engine.routes["/metrics"] = answering(200, gauges)
+    corral.add(engine.url)
+    wait_for(lambda: sum(probe.path == "/metrics" for probe in engine.probes) > 1)
+    assert all(corral.chat().ok for _ in range(4))
+    assert {json.loads(request.body)["data_parallel_rank"] for request in engine.requests} == {0}
+    assert [load["num_running_reqs"] for load in corral.get("/get_loads")["loads"]] == [0, 5]
+
+
+def test_a_long_prompt_passes_over_workers_that_it_does_not_fit(corral, grpc_engine):
+    small, large = grpc_engine(), grpc_engine()
+    large.context_length = 8192
+    corral.add(small.url)
+    corral.add(large.url, priority=1)
+    short, long, too_long = (corral.chat(messages=[{"role": "user", "content": "x" * n}]) for n in (1, 1000, 9000))
+    assert (routed_to(short), routed_to(long)) == (small.url, large.url)
+    assert "is 8192 tokens" in error(too_long, 400)["message"]

@@ -1,6 +1,7 @@
 import pytest
+from smg_grpc_proto.generated.common_pb2 import KvEventBatch
 
-from corral.engines.cache_events import Cleared, Removed, Stored
+from corral.engines.cache_events import Cleared, Removed, Stored, read_events
 from corral.routing.cache_events import CacheMirror
 from corral.routing.prefixes import PrefixIndex, PromptBytes, token_bytes
 from tests.routing.ranks import make_rank
@@ -58,3 +59,11 @@ def test_events_make_it_exact_whatever_the_engines_block_size(index, size):
     assert cached(index, IDS, rank) == 512
     mirror.apply(Cleared())
     assert (cached(index, IDS, rank), index.mirrored_blocks) == (0, 0)
+
+
+def test_a_long_event_is_read_in_parts_that_join_up(index):
+    rank, stored = make_rank(0), {"blocks": [{"block_hash": token + 1, "token_ids": [token]} for token in IDS]}
+    mirror, parts = CacheMirror(rank, index), list(read_events(KvEventBatch(events=[{"stored": stored}])))
+    for part in parts:
+        mirror.apply(part)
+    assert (len(parts), cached(index, IDS, rank)) == (4, 1792)

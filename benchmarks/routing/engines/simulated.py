@@ -1,4 +1,4 @@
-"""Serves engine models over HTTP in compressed time. Arguments: engines, speed-up, decode slowdown.
+"""Serves engine models over HTTP in compressed time. Arguments: engines, speed-up, and the model as JSON.
 
 On SIGTERM it prints a Tally, which routers therefore never see.
 """
@@ -9,6 +9,7 @@ import math
 import signal
 import sys
 import time
+from typing import Any
 
 import msgspec
 import uvloop
@@ -73,14 +74,14 @@ def _block_ids(prompt: str) -> list[int]:
     return list(itertools.accumulate(blocks, lambda prefix, block: hash((prefix, block))))
 
 
-async def main(count: int, speedup: float, slowdown: float) -> None:
+async def main(count: int, speedup: float, model: dict[str, Any]) -> None:
     tally, ended = Tally(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, ended.set)
-    engines = [SimulatedEngine(EngineModel(slowdown=slowdown), speedup, tally) for _ in range(count)]
+    engines = [SimulatedEngine(EngineModel(**model), speedup, tally) for _ in range(count)]
     print("engines:", *[await engine.listen() for engine in engines])
     await ended.wait()
     print("tally:", msgspec.json.encode(tally).decode())
 
 
 if __name__ == "__main__":
-    uvloop.run(main(int(sys.argv[1]), float(sys.argv[2]), float(sys.argv[3])))
+    uvloop.run(main(int(sys.argv[1]), float(sys.argv[2]), msgspec.json.decode(sys.argv[3])))

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from smg_grpc_proto.generated import common_pb2 as pb
 
 _ON_DEVICE = (pb.KV_CACHE_TIER_UNSPECIFIED, pb.KV_CACHE_TIER_DEVICE)
+# A long prompt's blocks come as several events, so that their reader can pause between them.
+_MOST_BLOCKS = 500
 
 
 class Stored(NamedTuple):
@@ -30,11 +32,17 @@ def read_events(batch: pb.KvEventBatch) -> Iterator[CacheEvent]:
         if event.HasField("cleared"):
             yield Cleared()
         elif event.HasField("removed") and _is_main_cache(event.removed):
-            yield Removed(list(event.removed.block_hashes))
+            yield from map(Removed, _slices(event.removed.block_hashes))
         # The same tokens under an adapter or a salt are of no use to a request without it.
         elif (stored := event.stored).blocks and _is_main_cache(stored) and not (stored.lora_name or stored.cache_salt):
             parent = stored.parent_block_hash if stored.HasField("parent_block_hash") else None
-            yield Stored(parent, [(block.block_hash, block.token_ids) for block in stored.blocks])
+            for blocks in _slices(stored.blocks):
+                yield Stored(parent, [(block.block_hash, block.token_ids) for block in blocks])
+                parent = blocks[-1].block_hash
+
+
+def _slices(items: Any) -> Iterator[list[Any]]:
+    return (items[start : start + _MOST_BLOCKS] for start in range(0, len(items), _MOST_BLOCKS))
 
 
 def _is_main_cache(change: Any) -> bool:

@@ -168,7 +168,7 @@ class GrpcEngine(Engine):
             raise EngineError("the tokenizer archive does not match its checksum")
         return bytes(archive)
 
-    async def cache_events(self) -> AsyncGenerator[tuple[int, list[CacheEvent]]]:
+    async def cache_events(self) -> AsyncGenerator[tuple[int, Iterator[CacheEvent]]]:
         """Batches of events, each with its rank. A gap ends it with an error, since nothing replays the lost ones."""
         if not hasattr(self._stub, "SubscribeKvEvents"):
             raise Unsupported(f"{self.title} sends no KV events")
@@ -183,7 +183,7 @@ class GrpcEngine(Engine):
                     if numbers.get(batch.dp_rank, batch.sequence_number - 1) != batch.sequence_number - 1:
                         raise BadAnswer("its KV events have a gap")
                     numbers[batch.dp_rank] = batch.sequence_number
-                    yield batch.dp_rank, list(read_events(batch))
+                    yield batch.dp_rank, read_events(batch)
         except EngineError as error:
             raise Unsupported(f"{self.title} sends no KV events") if error.status == UNIMPLEMENTED else error from None
         finally:

@@ -2,6 +2,8 @@
 
 import re
 import secrets
+from itertools import chain
+from statistics import fmean
 from typing import Any, ClassVar, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -105,31 +107,36 @@ class HttpEngine(Engine):
     async def count_ranks(self) -> int | None:
         return None
 
+    async def count_cache_tokens(self) -> int | None:
+        """The size of one rank's KV cache, if the engine says."""
+        return None
+
     async def read_vitals(self) -> Vitals:
-        if self.gauges is None:
-            return Vitals()
-        metrics = await self._get("/metrics") or b""
-        usage, running, waiting = (_gauge(metrics, name) for name in self.gauges)
+        usage, running, waiting = ([*chain(*gauge.values())] for gauge in await self._read_gauges())
         return Vitals(
-            kv_usage=sum(usage) / len(usage) if usage else None,
+            kv_usage=fmean(usage) if usage else None,
+            kv_tokens=await self.count_cache_tokens(),
             running=round(sum(running)) if running else None,
             waiting=round(sum(waiting)) if waiting else None,
         )
 
     async def read_loads(self) -> list[RankLoad]:
-        vitals = await self.read_vitals()
-        if vitals.running is None:
-            return []
-        usage, capacity = vitals.kv_usage or 0.0, vitals.kv_tokens or 0
-        load = RankLoad(
-            num_running_reqs=vitals.running,
-            num_waiting_reqs=vitals.waiting or 0,
-            num_total_reqs=vitals.running + (vitals.waiting or 0),
-            num_used_tokens=round(usage * capacity),
-            max_total_num_tokens=capacity,
-            token_usage=usage,
-        )
-        return [load]
+        gauges, loads = await self._read_gauges(), []
+        capacity = await self.count_cache_tokens() or 0
+        for rank in gauges[1]:
+            shares, running, waiting = (gauge.get(rank, []) for gauge in gauges)
+            usage = fmean(shares or [0])
+            load = RankLoad(
+                dp_rank=rank,
+                num_running_reqs=round(sum(running)),
+                num_waiting_reqs=round(sum(waiting)),
+                num_total_reqs=round(sum(running + waiting)),
+                num_used_tokens=round(usage * capacity),
+                max_total_num_tokens=capacity,
+                token_usage=usage,
+            )
+            loads.append(load)
+        return loads
 
     async def flush_cache(self) -> None:
         if await self._ask("POST", self.flush_path, {}) is None:
@@ -178,6 +185,12 @@ class HttpEngine(Engine):
         head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{lines}{self._own_headers}{length}\r\n"
         return await self._pool.connections.request(self.endpoint.address, head.encode(), body)
 
+    async def _read_gauges(self) -> list[dict[int, list[float]]]:
+        if self.gauges is None:
+            return [{}, {}, {}]
+        metrics = await self._get("/metrics") or b""
+        return [_gauge(metrics, name) for name in self.gauges]
+
     def _require_token_routes(self) -> TokenRoutes:
         if self.token_routes is None:
             message = "Corral has no tokenizer for this model: set tokenizer_path in its worker's `models`"
@@ -216,7 +229,11 @@ class HttpEngine(Engine):
         return body
 
 
-def _gauge(metrics: bytes, name: str) -> list[float]:
-    """Its value under each set of labels, such as one for each rank."""
-    line = rb"^%b(?:\{.*\})? +(\d{1,12}(?:\.\d*)?(?:e-\d+)?)(?:\s|$)" % name.encode()
-    return [float(value) for value in re.findall(line, metrics, re.MULTILINE)]
+def _gauge(metrics: bytes, name: str) -> dict[int, list[float]]:
+    """Its value under each set of labels, by rank. Without a `dp_rank` label, that is 0."""
+    line = rb"^%b(\{.*\})? +(\d{1,12}(?:\.\d*)?(?:e-\d+)?)(?:\s|$)" % name.encode()
+    values: dict[int, list[float]] = {}
+    for labels, value in re.findall(line, metrics, re.MULTILINE):
+        rank = re.search(rb'\bdp_rank="(\d{1,4})"', labels)
+        values.setdefault(int(rank[1]) if rank else 0, []).append(float(value))
+    return values

@@ -1,13 +1,12 @@
 """SGLang: its HTTP server, and its gRPC scheduler."""
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from corral.domain.workers import Handoff
-from corral.engines.base import EngineInfo, Vitals, positive_int
+from corral.engines.base import EngineInfo, positive_int
 from corral.engines.generation import Generation
 from corral.engines.grpc import GrpcEngine
 from corral.engines.grpc_fields import common_fields, constraint_field, launch_arguments
@@ -34,9 +33,8 @@ class SglangHttp(HttpEngine):
         device = self.quote(str(info.get("device") or "")) or None
         return EngineInfo(models, self._version_in(info), device, handoff=read_room_handoff(info))
 
-    async def read_vitals(self) -> Vitals:
-        capacity = positive_int((await self._server_info()).get("max_total_num_tokens"))
-        return replace(await super().read_vitals(), kv_tokens=capacity)
+    async def count_cache_tokens(self) -> int | None:
+        return positive_int((await self._server_info()).get("max_total_num_tokens"))
 
     def _version_in(self, info: dict[str, Any]) -> str | None:
         return self.quote(str(info.get("version", "unknown"))) if "model_path" in info else None

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, MutableMapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Protocol
 
 import msgspec
@@ -19,6 +19,8 @@ Headers = Iterable[tuple[bytes, bytes]]
 END_OF_STREAM = b"data: [DONE]\n\n"
 JSON_HEADER = (b"content-type", b"application/json")
 STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))
+# How long a client that is not reading gets to take an error.
+_LAST_EVENT_SECS = 30
 
 
 def sse(document: Any) -> bytes:
@@ -134,7 +136,9 @@ class Exchange:
         is_anthropic = self.path.startswith("/v1/messages")
         body = anthropic.error_body(error) if is_anthropic else error.body()
         if self.begun:
-            await self.end(named_event(body) if is_anthropic else sse(body) + END_OF_STREAM)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_EVENT_SECS):
+                    await self.end(named_event(body) if is_anthropic else sse(body) + END_OF_STREAM)
             return
         headers = [(b"x-smg-error-code", error.code.encode())]
         if error.status in (429, 503):

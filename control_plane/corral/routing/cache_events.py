@@ -44,7 +44,9 @@ class CacheMirror:
             self.clear()
 
     def clear(self) -> None:
-        self._remove(list(self._blocks))
+        blocks, self._blocks = self._blocks, {}
+        self._index.mirrored_blocks -= len(blocks)
+        self._index.deny((key for block in blocks.values() if block.indexed for key in block.indexed), self._rank)
         self._rank.cache_floor = self._rank.cache_clock
 
     def _store(self, event: Stored) -> None:
@@ -87,6 +89,7 @@ async def follow_cache(target: Target, index: PrefixIndex, connect: Connect) -> 
                             mirror = mirrors.setdefault(number, CacheMirror(target.ranks[number], index))
                             for event in events:
                                 mirror.apply(event)
+                                await asyncio.sleep(0)
                         pause = _FIRST_RETRY_SECS
             except Unsupported:
                 return

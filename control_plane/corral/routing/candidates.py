@@ -50,6 +50,10 @@ class Candidates:
         return list(accumulate(1 / rank.cost for rank in self.ranks))
 
     @cached_property
+    def least_cost(self) -> float:
+        return min(rank.cost for rank in self.ranks)
+
+    @cached_property
     def is_uniform(self) -> bool:
         return len({rank.cost for rank in self.ranks}) == 1
 

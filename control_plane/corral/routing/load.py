@@ -12,6 +12,7 @@ _KEPT_WEIGHT = 0.9
 # What other routers have likely sent since the report, to a rank that they have had to themselves. Allowing for it
 # makes routers settle on different ranks, where they would otherwise all pick the same idle one at once.
 _UNSEEN_PROMPTS = 2.5
+_LEAST_SHARE = 0.02
 
 
 @dataclass(eq=False, slots=True)
@@ -72,8 +73,8 @@ class Load:
         return prefill
 
     def end_prefill(self, prefill: Prefill, *, is_answered: bool, now: float) -> None:
-        if is_answered and not prefill.is_visible and prefill.tokens > self._rate * (now - prefill.sent_at) > 0:
-            self._rate = prefill.tokens / (now - prefill.sent_at)  # the whole answer took less than was allowed
+        if is_answered and not prefill.is_visible and now > prefill.sent_at:
+            self._bound_rate(prefill.tokens / (now - prefill.sent_at))
         if prefill not in self._prefills:
             return
         if is_answered and prefill.is_visible:
@@ -95,9 +96,13 @@ class Load:
         foreign = self._foreign_requests = max(total - max(own_before, self.in_flight), 0)
         waiting = report.num_waiting_reqs if report else 0
         self._foreign_waiting = min(max(waiting - max(len(self._prefills) - 1, 0), 0), foreign)
-        self._foreign_share = (
-            (self._foreign_share + foreign / total) / 2 if total else self._foreign_share * _KEPT_WEIGHT
-        )
+        share = (self._foreign_share + foreign / total) / 2 if total else self._foreign_share * _KEPT_WEIGHT
+        self._foreign_share = share if foreign or share > _LEAST_SHARE else 0.0
+
+    def _bound_rate(self, least: float) -> None:
+        """A whole answer's time gives only a lower bound, and a cache hit that was not foreseen inflates it."""
+        usual = self._timed_tokens / self._timed_secs if self._timed_secs else _ASSUMED_RATE
+        self._rate = max(min(least, 2 * self._rate), self._rate * _KEPT_WEIGHT, usual)
 
     def _own_tokens(self, now: float) -> float:
         while self._prefills:

@@ -77,6 +77,8 @@ class Monitor:
                     async with asyncio.timeout(_POLL_TIMEOUT_SECS):
                         with target.borrowed() as engine:
                             loads = {load.dp_rank: load for load in await engine.read_loads()}
+                if len(loads) == 1 < len(target.ranks):
+                    loads = {}  # it may be the sum of them all
                 for rank, before in zip(target.ranks, own, strict=False):
                     report = loads.get(rank.index or 0)
                     rank.load.take_report(report, before, time.monotonic())

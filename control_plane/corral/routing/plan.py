@@ -40,9 +40,9 @@ class Plan:
         self.answering = self._reserve(answering)
         self.prefill = self._reserve(prefill) if prefill else None
         reader = self.prefill or self.answering
-        match = lane.reading.policy.commit(reader.rank, request)
+        self._match = lane.reading.policy.commit(reader.rank, request)
         is_visible = request.streams or isinstance(reader.engine, GrpcEngine)
-        reader.queue_prompt(request.prompt.tokens, match, is_visible=is_visible)
+        reader.queue_prompt(request.prompt.tokens, self._match, is_visible=is_visible)
 
     @property
     def reading(self) -> Reading:
@@ -95,6 +95,10 @@ class Plan:
 
     def note_failure(self, error: EngineError) -> None:
         """Count it against the worker that caused it, and keep the request's next try away from that worker."""
+        if not (reader := self.prefill or self.answering).answered:
+            self._lane.reading.policy.retract(reader.rank, self.request, self._match)
+        if self.answering.answered:
+            self.request.failed.clear()  # time has passed, and those workers may be back
         if isinstance(error, PeerFailed) and self.prefill:
             self._note_failed_transfer(self.prefill, error)
             return

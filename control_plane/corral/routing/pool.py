@@ -27,18 +27,21 @@ class Pool:
             # If the prober sees them all down, the fault may be the prober's.
             doubted = [t for t in self.targets if t.worker.status == "not_ready" and t.answered_lately]
             return self._best_of([target for target in doubted if target.admits() and not request.shuns(target)])
-        out = _NOBODY
-        if self._troubled or request.failed or request.unable:
-            suspects = self.ready if request.unable else (*self._troubled, *request.failed)
-            out = frozenset(target for target in suspects if request.shuns(target) or not target.admits())
+        if not (self._troubled or request.failed or request.unable):
+            return self._all_but(_NOBODY)
+        suspects = self.ready if request.unable else (*self._troubled, *request.failed)
+        out = frozenset(target for target in suspects if request.shuns(target) or not target.admits())
+        return self._all_but(out.union(target for target in self._troubled if target.is_resting)) or self._all_but(out)
+
+    def choose(self, request: RouteRequest) -> Rank:
+        return self.policy.place(self.candidates(request), request)
+
+    def _all_but(self, out: frozenset[Target]) -> Candidates:
         if (found := self._kept.get(out)) is None:
             if len(self._kept) >= _MOST_KEPT:
                 self._kept.clear()
             found = self._kept[out] = self._best_of([target for target in self.ready if target not in out])
         return found
-
-    def choose(self, request: RouteRequest) -> Rank:
-        return self.policy.place(self.candidates(request), request)
 
     def _best_of(self, usable: list[Target]) -> Candidates:
         best = max((target.worker.spec.priority for target in usable), default=0)

@@ -1,5 +1,6 @@
 """The ways in which one model can be served: by regular workers, or by a team."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -108,7 +109,9 @@ class Route:
         """If every ready worker takes token ids, how one of them reads, so that a choice can go by the tokens."""
         lanes = [lane for lane in self._lanes if lane.has_ready]
         if lanes and all(t.worker.endpoint.address.mode == "grpc" for lane in lanes for t in lane.answering.ready):
-            return self.reading_of(lanes[0].answering.ready[0], lanes[0].reading.ready[0])
+            readings = (self.reading_of(t, lane.reading.ready[0]) for lane in lanes for t in lane.answering.ready)
+            # The longest context, so that nothing is refused that some worker could take.
+            return max(readings, key=lambda reading: reading.model.context_length or math.inf)
         return None
 
     def reading_of(self, answering: Target, reader: Target) -> Reading:

@@ -26,6 +26,8 @@ Connect = Callable[[Endpoint, str], Engine]
 NOT_WAITING, JUST_NOW = math.inf, 0.0
 
 _LATELY_SECS = 30
+# A worker that refuses at once has no load, and would otherwise get every first try.
+_REST_SECS = 1.0
 _MOST_RANKS = 1024
 _LEAST_TELLING_TOKENS = 256
 
@@ -139,7 +141,7 @@ class Shared:
     connect: Connect
     breaker_policy: BreakerPolicy
     on_drain_news: Callable[[], None]
-    #: Those whose circuit may not be closed, so that a choice need not look at the rest.
+    #: Those that may be resting or have a circuit that is not closed, so that a choice need not look at the rest.
     troubled: set["Target"] = field(default_factory=set)
     busy: set["Target"] = field(default_factory=set)
     turns: Iterator[int] = field(default_factory=lambda: count(1))
@@ -150,7 +152,7 @@ class Target:
         self.worker = worker
         self.ranks = self._make_ranks()
         self.requests_total = self.faults_total = 0
-        self.answered_at = -math.inf
+        self.answered_at = self._refused_at = -math.inf
         self._shared = shared
         self._breaker = Breaker(shared.breaker_policy)
         self.reservations: set[Reservation] = set()
@@ -167,10 +169,16 @@ class Target:
         return Traffic(self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause)
 
     @property
-    def kind(self) -> tuple[str, str | None, str]:
+    def kind(self) -> object:
         """Workers of one kind can do the same things."""
-        assert self.worker.facts
-        return self.worker.facts.runtime_type, self.worker.endpoint.address.mode, self.worker.spec.worker_type
+        worker = self.worker
+        assert worker.facts
+        readings = {(model.context_length, model.tokenizer_hash) for model in worker.models}
+        return worker.facts.runtime_type, worker.endpoint.address.mode, worker.spec.worker_type, readings
+
+    @property
+    def is_resting(self) -> bool:
+        return time.monotonic() - self._refused_at < _REST_SECS
 
     @property
     def answered_lately(self) -> bool:
@@ -255,6 +263,9 @@ class Target:
         if error.is_fault:
             self.faults_total += 1
             self._breaker.record_fault(error.message)
+            self._shared.troubled.add(self)
+        elif error.is_retryable:
+            self._refused_at = time.monotonic()
             self._shared.troubled.add(self)
 
     def forget_cache(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from corral.domain.errors import InvalidRequest
 from corral.engines.base import Unsupported
 from corral.engines.generation import Finish, Tokens
 from corral.engines.grpc import GrpcEngine
@@ -56,7 +57,12 @@ async def _answer_for(attempt: Attempt, begin: Begin) -> Answer:
         return answer
     if inference.reply.begun:
         raise Unsupported("A worker with another tokenizer cannot go on with the answer")
-    inference.answer = await begin(inference, reading)
+    try:
+        inference.answer = await begin(inference, reading)
+    except InvalidRequest as error:
+        if error.code == "context_length_exceeded":  # another worker's may be longer
+            raise Unsupported(error.message, code=error.code, param=error.param) from None
+        raise
     return inference.answer
 
 

@@ -1,6 +1,7 @@
 """The interface of a routing policy."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from typing import ClassVar
 
 from msgspec.structs import replace
@@ -42,6 +43,12 @@ class Policy(ABC):
     def commit(self, rank: Rank, request: RouteRequest) -> Match:
         """The request goes to this rank. Returns what the rank is believed to have of it."""
         return NO_MATCH
+
+    def retract(self, rank: Rank, request: RouteRequest, match: Match) -> None:
+        """The rank has not computed the prompt after all. `match` is what `commit` returned."""
+        if self.index is not None:
+            keys = request.prompt.keys(self.index.ends)
+            self.index.deny(keys[bisect_right(self.index.ends, match.tokens) :], rank)
 
 
 class IndexingPolicy(Policy):

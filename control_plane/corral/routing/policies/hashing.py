@@ -14,7 +14,7 @@ from corral.routing.target import Rank
 
 _KEY_HEADERS = ("x-smg-routing-key", "authorization", "x-forwarded-for", "cookie")
 _TARGET_HEADER = "x-smg-target-worker"
-_POINTS, _MOST_POINTS = 150, 3000
+_POINTS = 150
 # How far along the ring a busy prefix may spread.
 _MOST_STEPS = 32
 
@@ -24,29 +24,32 @@ class Ring:
 
     def __init__(self) -> None:
         self._everyone: Sequence[Rank] = ()
-        self._ranks: dict[tuple[str, float], Rank] = {}
-        self._owners: dict[int, tuple[str, float]] = {}
+        self._ranks: dict[str, Rank] = {}
+        self._owners: dict[int, str] = {}
         self._points: list[int] = []
 
     def walk(self, key: bytes | memoryview, candidates: Candidates) -> Iterator[Rank]:
-        """The candidates' points, from the key's place on."""
+        """The candidates' points, from the key's place on. A dear worker's points each take only some of the keys."""
         if candidates.everyone is not self._everyone:
             self._update(candidates.everyone)
-        start = bisect_left(self._points, _points(key, 1)[0])
+        place, dice = _points(key, 2)
+        start = bisect_left(self._points, place)
         for at in range(start - len(self._points), start):
-            if (rank := self._ranks[self._owners[self._points[at]]]) in candidates:
+            point = self._points[at]
+            rank = self._ranks[self._owners[point]]
+            if rank in candidates and (dice * point >> 32) % 2**32 / 2**32 < candidates.least_cost / rank.cost:
                 yield rank
 
     def _update(self, everyone: Sequence[Rank]) -> None:
         before, self._everyone = self._ranks, everyone
-        self._ranks = {(rank.name, rank.cost): rank for rank in everyone}
+        self._ranks = {rank.name: rank for rank in everyone}
         if before.keys() - self._ranks.keys():
             self._owners = {point: owner for point, owner in self._owners.items() if owner in self._ranks}
             self._points = [point for point in self._points if point in self._owners]
         if joined := self._ranks.keys() - before.keys():
-            for name, cost in joined:
-                points = _points(name.encode(), min(max(round(_POINTS / cost), 1), _MOST_POINTS))
-                self._owners |= dict.fromkeys(points, (name, cost))
+            for name in joined:
+                points = _points(name.encode(), _POINTS)
+                self._owners |= dict.fromkeys(points, name)
                 self._points += points
             self._points.sort()
 
