@@ -14,6 +14,7 @@ WORKDIR /home/corral
 
 FROM base AS wheel
 COPY pyproject.toml README.md /source/
+COPY common /source/common
 COPY control_plane /source/control_plane
 COPY migrations /source/migrations
 COPY protos /source/protos

@@ -9,7 +9,7 @@ setup: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Corral needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install $(PIP_FLAGS) --constraint constraints.txt --editable '.[worker,mooncake,kubernetes,otel,dev]'
-	@$(BIN)/python -m compileall -q control_plane protos workers
+	@$(BIN)/python -m compileall -q common control_plane protos workers
 	@touch $@
 
 run: setup
@@ -51,5 +51,5 @@ bench-worker: setup
 # With whatever $(PYTHON) has installed, which need be only torch, triton, numpy and pytest.
 gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no GPU" or 0)'
-	PYTHONPATH=workers $(PYTHON) -m pytest --confcutdir tests/kernels tests/kernels
+	PYTHONPATH=workers $(PYTHON) -m pytest --confcutdir tests/worker/kernels tests/worker/kernels
 	PYTHONPATH=workers $(PYTHON) -m benchmarks.gpu

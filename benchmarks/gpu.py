@@ -16,7 +16,7 @@ from corral_worker.kernels.triton_ops import TritonKernels
 from corral_worker.runner.graphs import cuda_capture
 from corral_worker.scheduler.request import Request
 from corral_worker.scheduler.sampling import Sampling
-from tests.kernels.synthetic import make_config, make_runner, run_to_end, scattered
+from tests.worker.kernels.synthetic import make_config, make_runner, run_to_end, scattered
 
 GPU, DTYPE = torch.device("cuda"), torch.bfloat16
 HEADS, KV_HEADS = 32, 8

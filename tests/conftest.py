@@ -10,6 +10,7 @@ from corral.store.sealing import Sealer
 from tests.support.corral import ADMIN_KEY, FAST_PROBES, Corral, bearer
 from tests.support.grpc_engine import GrpcEngine
 from tests.support.http_engine import HttpEngine
+from tests.support.ports import HeldPort
 from tests.support.processes import Process
 from tests.support.servers import Postgres, Redis
 from tests.support.tiny_vision_model import write_tiny_vision_model
@@ -104,6 +105,18 @@ def tiny_vision_model(tmp_path_factory):
 def postgres():
     with closing(Postgres()) as server:
         yield server
+
+
+@pytest.fixture
+def dead_cluster(tmp_path, monkeypatch, cleanup):
+    port = HeldPort()
+    cleanup.callback(port.close)
+    (tmp_path / "kubeconfig").write_text(f"""
+        clusters: [{{name: c, cluster: {{server: "https://{port.authority}"}}}}]
+        contexts: [{{name: c, context: {{cluster: c}}}}]
+        current-context: c
+    """)
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
 
 
 @pytest.fixture

@@ -19,7 +19,6 @@ from corral.engines.media import (
     remove_orphans,
     sglang_inputs,
     shared,
-    shm_namespace_id,
     tokenspeed_inputs,
     vllm_inputs,
 )
@@ -214,6 +213,6 @@ def test_only_a_dead_writers_files_are_orphans(folder):
 
 def test_the_namespace_is_the_boot_and_the_device(monkeypatch, tmp_path):
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    assert shm_namespace_id() == f"{boot}:{Path('/dev/shm').stat().st_dev}"
-    monkeypatch.setattr(shared, "FOLDER", tmp_path / "missing")
-    assert shm_namespace_id() is None
+    assert shm.shm_namespace_id() == f"{boot}:{Path('/dev/shm').stat().st_dev}"
+    monkeypatch.setattr(shm, "FOLDER", tmp_path / "missing")
+    assert shm.shm_namespace_id() is None

@@ -17,7 +17,7 @@ from corral.engines import catalog
 from corral.engines.http import HttpPool
 from corral.fleet import commands, job_control, processes
 from corral.jobs.runner import Runner
-from corral.routing.breaker import BreakerPolicy
+from corral.routing.breaker import BreakerSettings
 from corral.routing.plan import Plan
 from corral.routing.request import RouteRequest
 from corral.routing.router import Router
@@ -38,7 +38,7 @@ class World:
         policies, connect = dict.fromkeys(ROLES, "round_robin"), partial(catalog.connect, pool=http)
         services = Services(http, 600, 2, 60, 600, policies)
         self.runner = Runner(database, job_control.WORKFLOWS.values(), services, "runner")
-        self.routers = [Router(connect, None, policies, Parameters(), BreakerPolicy(1, 1, 1)) for _ in range(2)]
+        self.routers = [Router(connect, None, policies, Parameters(), BreakerSettings(1, 1, 1)) for _ in range(2)]
         self.requests, self.accepted = [], []
 
     async def begin(self):
@@ -95,16 +95,16 @@ class World:
 
     async def end_request(self, n):
         if self.requests:
-            reservation = self.requests.pop(n % len(self.requests))
-            reservation.release()
+            leg = self.requests.pop(n % len(self.requests))
+            leg.release()
 
     async def snapshot(self):
         return await self.database.read(snapshots.load, Snapshot())
 
     async def check(self):
         fleet = (await self.snapshot()).workers
-        for reservation in self.requests:
-            worker = fleet.get(reservation.target.worker.id)
+        for leg in self.requests:
+            worker = fleet.get(leg.target.worker.id)
             assert worker and worker.status != "drained", "a request is on a worker that was called safe to stop"
         for worker in fleet.values():
             has_job = await self.database.read(jobs.open_for_worker, worker.id)

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import psutil
 
-from corral.routing.retries import RetryBudget, RetryPolicy
+from corral.routing.retries import RetryBudget, RetrySettings
 from tests.support.corral import MODEL, NO_PROBES, content, error
 from tests.support.http_engine import ANSWER, answering
 from tests.support.waiting import wait_for
@@ -73,7 +73,7 @@ def test_the_retry_budget_runs_out_and_requests_refill_it(monkeypatch):
     for _ in range(8):
         budget.note_request()
     assert sum(budget.spend() for _ in range(500)) == 2
-    assert RetryPolicy(5, 50, 80, 1.5, 0, 0).backoff_secs(900) == 0.08
+    assert RetrySettings(5, 50, 80, 1.5, 0, 0).backoff_secs(900) == 0.08
 
 
 def test_a_stalled_client_holds_its_grpc_worker_back_and_no_other_stream(start_corral, grpc_engine):

@@ -1,9 +1,9 @@
-from corral.routing.breaker import Breaker, BreakerPolicy
+from corral.routing.breaker import Breaker, BreakerSettings
 
 
 def test_it_opens_on_consecutive_faults_and_closes_on_trials():
     now = [0]
-    breaker = Breaker(BreakerPolicy(failure_threshold=2, success_threshold=2, open_secs=10), lambda: now[0])
+    breaker = Breaker(BreakerSettings(failure_threshold=2, success_threshold=2, open_secs=10), lambda: now[0])
 
     def after(*happenings):
         for happening in happenings:
@@ -25,6 +25,6 @@ def test_it_opens_on_consecutive_faults_and_closes_on_trials():
 
 
 def test_it_can_be_switched_off():
-    breaker = Breaker(BreakerPolicy(1, 1, 10, enabled=False))
+    breaker = Breaker(BreakerSettings(1, 1, 10, enabled=False))
     breaker.record_fault("boom")
     assert breaker.state == "closed"

@@ -7,7 +7,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from corral.engines.media import shm_namespace_id
+from corral_common.shm import shm_namespace_id
 from tests.support.corral import MODEL, NO_PROBES, content, error
 from tests.support.grpc_engine import ANSWER, GrpcEngine
 from tests.support.pictures import about

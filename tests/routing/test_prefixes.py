@@ -2,7 +2,7 @@ import pytest
 from smg_grpc_proto.generated.common_pb2 import KvEventBatch
 
 from corral.engines.cache_events import Cleared, Removed, Stored, read_events
-from corral.routing.cache_events import CacheMirror
+from corral.routing.cache_mirror import CacheMirror
 from corral.routing.prefixes import PrefixIndex, PromptBytes, token_bytes
 from tests.routing.ranks import make_rank
 

@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 from tests.support.corral import MODEL
-from tests.support.ports import HeldPort
 from tests.support.processes import ROOT, WorkerProcess
 from tests.support.waiting import wait_for
 from tests.telemetry.signals import JSON_LOG, ended, scrape, scrape_worker
@@ -66,18 +65,6 @@ def exposed(families):
         for family in families
         if not family.name.startswith("process_")
     }
-
-
-@pytest.fixture
-def dead_cluster(tmp_path, monkeypatch, cleanup):
-    port = HeldPort()
-    cleanup.callback(port.close)
-    (tmp_path / "kubeconfig").write_text(f"""
-        clusters: [{{name: c, cluster: {{server: "https://{port.authority}"}}}}]
-        contexts: [{{name: c, context: {{cluster: c}}}}]
-        current-context: c
-    """)
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
 
 
 def test_a_worker_counts_its_calls_and_all_that_is_named_is_exposed(

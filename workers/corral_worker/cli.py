@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from corral_common import logs
 from corral_worker.registration.addresses import control_plane_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -125,13 +126,13 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
 )
 @_option(
     "--log-format",
-    type=click.Choice(("text", "json"), case_sensitive=False),
+    type=click.Choice(logs.FORMATS, case_sensitive=False),
     default="text",
     help="The form of log lines.",
 )
 @_option(
     "--log-level",
-    type=click.Choice(("debug", "info", "warning", "error"), case_sensitive=False),
+    type=click.Choice(logs.LEVELS, case_sensitive=False),
     default="info",
     help="info has a line for each request.",
 )
@@ -152,7 +153,6 @@ def main(exit_with_stdin: bool, log_format: str, log_level: str, **options: Any)
 
     from corral_worker import process
     from corral_worker.errors import StartupError, describe
-    from corral_worker.logs import set_up_logging
     from corral_worker.settings import Settings
 
     if exit_with_stdin:
@@ -161,7 +161,8 @@ def main(exit_with_stdin: bool, log_format: str, log_level: str, **options: Any)
     options["threads"] = options["threads"] or process.available_cores()
     settings = Settings(**options)
     process.limit_threads(settings.threads)
-    set_up_logging(log_format, log_level)
+    process.quiet_libraries(log_format)
+    logs.set_up_logging("corral_worker", log_format, log_level)
 
     import asyncio
 

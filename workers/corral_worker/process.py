@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 import threading
 from pathlib import Path
 from typing import NoReturn
@@ -27,6 +28,12 @@ def limit_threads(threads: int) -> None:
     # oneDNN keeps compiled code for each batch size that it meets, by default hundreds of MB of it.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
+
+
+def quiet_libraries(log_format: str) -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors also reach us as exceptions
+    if log_format == "json" or not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 
 def watch_stdin() -> None:

@@ -1,1 +1,1 @@
-"""The REST API."""
+"""The REST API and the UI."""

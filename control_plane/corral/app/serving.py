@@ -20,7 +20,7 @@ from corral.app.startup_fleet import apply_at_start
 from corral.app.wiring import ControlPlane, control_plane
 from corral.domain.address import Address
 from corral.domain.errors import StartupError
-from corral.telemetry.logs import set_up_logging
+from corral_common.logs import set_up_logging
 
 #: Runs beside the server: entered before it serves, and left once the last request has ended.
 #: It is given a function that stops the server.
@@ -49,7 +49,7 @@ async def _announce(plane: ControlPlane, stop: Callable[[], None]) -> AsyncItera
 
 
 def serve(settings: Settings, companion: Companion = _announce) -> None:
-    set_up_logging(settings.log_format, settings.log_level)
+    set_up_logging("corral", settings.log_format, settings.log_level)
     _raise_open_file_limit()
     with _listen(settings.host, settings.port) as listener:
         uvloop.run(_serve(settings, DataDir(settings.data_dir), listener, companion))

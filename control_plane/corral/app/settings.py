@@ -13,6 +13,7 @@ from corral.app.options import Command, FiniteFloat, Words, flag_of, option, opt
 from corral.domain.images import ImageSettings
 from corral.domain.policies import POLICY_NAMES, Parameters, PolicyName
 from corral.domain.specs import Role
+from corral_common import logs
 
 DEFAULT_PORT = 30000
 PARTS = ("api", "jobs", "router")
@@ -22,7 +23,7 @@ _POSITIVE = FiniteFloat(min=0, min_open=True)
 _COUNT = click.IntRange(min=1)
 _NOT_NEGATIVE = FiniteFloat(min=0)
 _POLICY = click.Choice(POLICY_NAMES, case_sensitive=False)
-_LOG_LEVEL = click.Choice(("debug", "info", "warning", "error"), case_sensitive=False)
+_LOG_LEVEL = click.Choice(logs.LEVELS, case_sensitive=False)
 _COLLECTOR = re.compile(r"(https?://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}/?", re.ASCII)
 _IMAGES = ImageSettings()
 
@@ -124,7 +125,7 @@ class Settings:
         "auto uses shared memory toward workers that share it; shm also toward those that do not say.",
     )
 
-    log_format: str = _setting("text", click.Choice(("text", "json"), case_sensitive=False), "The form of log lines.")
+    log_format: str = _setting("text", click.Choice(logs.FORMATS, case_sensitive=False), "The form of log lines.")
     log_level: str = _setting("warning", _LOG_LEVEL, "info adds a line for each request and each failed try.")
     enable_trace: bool = _setting(False, bool, "Send OpenTelemetry traces. It needs the otel extra.")
     otlp_traces_endpoint: str = _setting("localhost:4317", str, "The collector, over gRPC; https://HOST:PORT for TLS.")

@@ -30,7 +30,7 @@ ApiKey = Annotated[str, Meta(max_length=4096, description="Sent to the engine as
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Count = Annotated[int, Meta(ge=1, le=1000)]
 Priority = Annotated[int, Meta(ge=0, le=1_000_000, description="Higher tiers get all the traffic they can.")]
-Cost = Annotated[float, Meta(gt=0, le=1_000_000, description="Divides its share of the traffic.")]
+Cost = Annotated[float, Meta(ge=1e-6, le=1_000_000, description="Divides its share of the traffic.")]
 
 
 def check_api_key(key: object, name: str = "api_key") -> None:

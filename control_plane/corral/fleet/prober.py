@@ -32,7 +32,7 @@ _RECHECK_SECS = 1.0
 _FIRST_PROBE_SECS = 5.0
 
 
-class HealthPolicy(msgspec.Struct, frozen=True):
+class HealthSettings(msgspec.Struct, frozen=True):
     """The settings, under the names by which a worker's `health` overrides them."""
 
     timeout_secs: float
@@ -43,7 +43,7 @@ class HealthPolicy(msgspec.Struct, frozen=True):
     info_interval_secs: float
     probes_per_sec: float
 
-    def for_worker(self, worker: Worker) -> "HealthPolicy":
+    def for_worker(self, worker: Worker) -> "HealthSettings":
         return msgspec.structs.replace(self, **msgspec.to_builtins(worker.spec.health))
 
 
@@ -57,12 +57,12 @@ class _Streak:
 
 class Prober:
     def __init__(
-        self, database: Database, feed: SnapshotFeed, http: HttpPool, policy: HealthPolicy, holder: str
+        self, database: Database, feed: SnapshotFeed, http: HttpPool, settings: HealthSettings, holder: str
     ) -> None:
         self._database = database
         self._feed = feed
         self._http = http
-        self._policy = policy
+        self._settings = settings
         self._holder = holder
         self._leading = False
         self._renewed_at = -_LEASE_SECS
@@ -95,14 +95,14 @@ class Prober:
                 self._watches[worker_id] = worker, asyncio.create_task(self._watch(worker, streak))
 
     async def _watch(self, watched: Worker, streak: _Streak) -> None:
-        policy = self._policy.for_worker(watched)
+        settings = self._settings.for_worker(watched)
         # Spread out, so that a restart does not probe the whole fleet at once.
-        first = max(min(policy.check_interval_secs, _FIRST_PROBE_SECS), self._round_secs(watched))
+        first = max(min(settings.check_interval_secs, _FIRST_PROBE_SECS), self._round_secs(watched))
         await asyncio.sleep(first * random.uniform(0.5, 1.0))
         while (worker := self._feed.snapshot.workers.get(watched.id)) and worker.lifecycle == "active":
             started = time.monotonic()
             try:
-                await self._probe(worker, policy, streak)
+                await self._probe(worker, settings, streak)
             except Exception as error:
                 log.error(
                     "Probing %s failed: %s",
@@ -111,21 +111,21 @@ class Prober:
                     exc_info=not isinstance(error, CorralError),
                 )
             # A result that disagrees with the stored health is confirmed or refuted quickly.
-            in_doubt = 0 < streak.misses < policy.failure_threshold or 0 < streak.hits < policy.success_threshold
-            pause = max(policy.check_interval_secs, self._round_secs(worker)) * random.uniform(0.8, 1.0)
+            in_doubt = 0 < streak.misses < settings.failure_threshold or 0 < streak.hits < settings.success_threshold
+            pause = max(settings.check_interval_secs, self._round_secs(worker)) * random.uniform(0.8, 1.0)
             await asyncio.sleep(min(pause, _RECHECK_SECS if in_doubt else pause) - (time.monotonic() - started))
 
     def _round_secs(self, worker: Worker) -> float:
         """How long the whole fleet takes to probe, at a rate that leaves this process time for its other work."""
         is_exempt = worker.spec.health.check_interval_secs is not None
-        return 0 if is_exempt else len(self._feed.snapshot.workers) / self._policy.probes_per_sec
+        return 0 if is_exempt else len(self._feed.snapshot.workers) / self._settings.probes_per_sec
 
-    async def _probe(self, worker: Worker, policy: HealthPolicy, streak: _Streak) -> None:
+    async def _probe(self, worker: Worker, settings: HealthSettings, streak: _Streak) -> None:
         try:
-            info = None if policy.disable_health_check else await self._ask(worker, policy, streak)
+            info = None if settings.disable_health_check else await self._ask(worker, settings, streak)
         except EngineError as error:
             streak.hits, streak.misses, streak.described_at = 0, streak.misses + 1, None
-            if streak.misses >= policy.failure_threshold and worker.health_error != error.message:
+            if streak.misses >= settings.failure_threshold and worker.health_error != error.message:
                 await self._database.write(_set_health, worker, error.message)
             return
         streak.hits, streak.misses = streak.hits + 1, 0
@@ -133,20 +133,20 @@ class Prober:
             assert worker.facts
             served = serve_models(worker.spec, info.models, worker.facts.bindings)
             kept = {model.engine_name for model in served} & {model.engine_name for model in worker.models}
-            await self._database.write(commands.refresh, worker, policy.info_interval_secs, keep_serving=bool(kept))
-        elif worker.health_error and worker.models and streak.hits >= policy.success_threshold:
+            await self._database.write(commands.refresh, worker, settings.info_interval_secs, keep_serving=bool(kept))
+        elif worker.health_error and worker.models and streak.hits >= settings.success_threshold:
             await self._database.write(_set_health, worker, None)
 
-    async def _ask(self, worker: Worker, policy: HealthPolicy, streak: _Streak) -> EngineInfo | None:
+    async def _ask(self, worker: Worker, settings: HealthSettings, streak: _Streak) -> EngineInfo | None:
         """Check health, and return the engine's description if one is due."""
         assert worker.facts
         async with catalog.connect(worker.endpoint, worker.facts.runtime_type, self._http) as engine:
-            async with deadline(policy.timeout_secs):
+            async with deadline(settings.timeout_secs):
                 await engine.check_health()
-            is_fresh = streak.described_at and time.monotonic() - streak.described_at < policy.info_interval_secs
+            is_fresh = streak.described_at and time.monotonic() - streak.described_at < settings.info_interval_secs
             if is_fresh and not worker.health_error:
                 return None
-            async with deadline(max(policy.timeout_secs, DESCRIBE_TIMEOUT_SECS)):
+            async with deadline(max(settings.timeout_secs, DESCRIBE_TIMEOUT_SECS)):
                 info = await engine.describe()
         streak.described_at = time.monotonic()
         return info

@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import NoReturn, Protocol
 
 from corral.domain.routers import RouterReport
-from corral.domain.usage import Meter
 from corral.jobs.periodic import repeat
 from corral.store import routers, usage
 from corral.store.database import Database, StoreUnavailable
+from corral.telemetry.meter import Meter
 
 _REPORT_SECS = 1.0
 _IDLE_REPORT_SECS = 3.0

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar, get_args
 
 from corral.domain.jobs import Event, Job
 from corral.domain.policies import PolicyName
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
-from corral.domain.workers import Traffic
+from corral.domain.workers import Circuit, Traffic
 from corral.fleet import applying
 from corral.fleet.feed import SnapshotFeed
 from corral.fleetfile.diff import Diff
@@ -24,7 +24,7 @@ _EXPANSION_SECS = 20
 _EXPANSION_POLL_SECS = 0.02
 _EVENT_POLL_SECS = 1.0
 _EVENT_BATCH = 500
-_CIRCUITS_BY_SEVERITY = ("closed", "half_open", "open")
+_CIRCUITS_BY_SEVERITY = get_args(Circuit)
 
 
 @dataclass

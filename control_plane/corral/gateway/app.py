@@ -6,7 +6,6 @@ from typing import Any
 
 from corral.domain.access import Caller
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFound, Unavailable
-from corral.domain.usage import Tally
 from corral.engines.base import EngineError, TransportError
 from corral.gateway.endpoints import BEGINNINGS, ENDPOINTS, PASS_THROUGH, may_pass_through
 from corral.gateway.exchange import Exchange
@@ -19,9 +18,10 @@ from corral.routing.admission import Admission
 from corral.routing.execution import Executor
 from corral.routing.prefixes import PromptBytes
 from corral.routing.request import RouteRequest
-from corral.telemetry.logs import fields
+from corral.telemetry.meter import Tally
 from corral.telemetry.metrics import Metric, single
 from corral.telemetry.trail import Trail
+from corral_common.logs import fields
 
 log = logging.getLogger(__name__)
 
@@ -106,12 +106,11 @@ class Gateway:
             raise _no_such_route(path)
 
     async def _infer(self, exchange: Exchange, allowed: Sequence[str]) -> None:
-        with Tally(self._router.meter) as tally:
+        with Tally(self._router.meter, trail := exchange.trail):
             path, body = exchange.path, await exchange.read_body(self._max_body_bytes)
             parse = InferenceRequest.parse if path in ENDPOINTS else InferenceRequest.parse_any
             request = parse(path, exchange.query, exchange.headers, body)
-            inference = Inference(request, exchange, tally, RequestImages(self._image_desk))
-            trail = exchange.trail
+            inference = Inference(request, exchange, RequestImages(self._image_desk))
             trail.counts, trail.has_one_choice = self._router.counts_of(request.model), request.choices <= 1
             async with exchange.interruptible():
                 if self._admission:
@@ -119,7 +118,6 @@ class Gateway:
                 try:
                     await self._serve(inference, allowed, trail)
                 finally:
-                    trail.output_tokens = tally.tokens
                     inference.images.leave()
                     if self._admission:
                         self._admission.leave()

@@ -17,7 +17,7 @@ from corral.gateway.inference import Attempt
 from corral.gateway.relay import relay
 from corral.gateway.request import GENERATING
 
-Endpoint = Callable[[Attempt], Awaitable[None]]
+Handler = Callable[[Attempt], Awaitable[None]]
 
 # Plain names only, so that no path can lead out of /v1.
 _PLAIN_PATH = re.compile(r"/v1(?:/[\w-]+)+", re.ASCII)
@@ -28,7 +28,7 @@ _MANAGEMENT = re.compile(r"lora|/models\b|/tokenizers\b")
 def _by_protocol(
     over_grpc: Callable[[Attempt, GrpcEngine], Awaitable[None]],
     over_http: Callable[[Attempt, HttpEngine], Awaitable[None]] = relay,
-) -> Endpoint:
+) -> Handler:
     def serve(attempt: Attempt) -> Awaitable[None]:
         engine = attempt.plan.answering.engine
         if isinstance(engine, GrpcEngine):
@@ -42,7 +42,7 @@ def _by_protocol(
     return serve
 
 
-def _unsplit(endpoint: Endpoint) -> Endpoint:
+def _unsplit(endpoint: Handler) -> Handler:
     def serve(attempt: Attempt) -> Awaitable[None]:
         if attempt.plan.prefill and attempt.request.path not in GENERATING:
             message = f"{attempt.request.path} needs a regular worker, and this model's are split by role"
@@ -69,7 +69,7 @@ BEGINNINGS: dict[str, Begin] = {
     "/generate": partial(begin, prepare=native.prepare),
 }
 PASS_THROUGH = _unsplit(_by_protocol(_refuse))
-ENDPOINTS: dict[str, Endpoint] = {
+ENDPOINTS: dict[str, Handler] = {
     **{path: _by_protocol(partial(generate, begin=beginning)) for path, beginning in BEGINNINGS.items()},
     "/v1/messages": _by_protocol(partial(generate, begin=anthropic.begin_message), anthropic.relay_message),
     "/v1/messages/count_tokens": anthropic.count_tokens,

@@ -15,7 +15,7 @@ CACHED_COUNT = re.compile(rb'("cached_tokens"\s*:\s*)(\d{1,9})')
 _DONE = re.compile(rb"^data: ?\[DONE\]\r?$", re.MULTILINE)
 
 
-def reported_tokens(answer: bytes) -> int:
+def completion_tokens(answer: bytes) -> int:
     found = _TOKEN_COUNT.match(answer, max(answer.rfind(b'"completion_tokens"'), 0))
     return int(found[1]) if found else 0
 
@@ -75,7 +75,7 @@ class EventFramer:
 
     def _noted(self, events: bytes) -> bytes:
         self._unfinished -= len(_FINISH.findall(events))
-        reported = reported_tokens(events)
+        reported = completion_tokens(events)
         self.tokens, self.has_usage = reported or self.tokens + len(_TEXT.findall(events)), reported > 0
         if b"[DONE]" in events and _DONE.search(events):
             self.saw_done = True

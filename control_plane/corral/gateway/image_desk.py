@@ -11,7 +11,7 @@ from corral.gateway.generating.images import ImageLoader
 from corral.prompts.images.base import LoadedImage
 from corral.prompts.tokenizer import Tokenizer
 from corral.routing.admission import Admission
-from corral.routing.legs import TensorTransport
+from corral.routing.grpc_legs import TensorTransport
 
 _MOST_COPIES = 256
 

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import msgspec
 
-from corral.domain.usage import Tally
 from corral.engines.base import EngineError
 from corral.gateway.exchange import JSON_HEADER, Reply
 from corral.gateway.generating.images import may_have_images
 from corral.gateway.generating.prompts import PromptReader
 from corral.gateway.image_desk import RequestImages
 from corral.gateway.request import InferenceRequest
+from corral.routing.leg import Leg
 from corral.routing.plan import Plan
 from corral.routing.route import Reading
-from corral.routing.target import Reservation
 from corral.telemetry.trail import Trail
 
 if TYPE_CHECKING:
@@ -35,7 +34,6 @@ _SLOW_FIELDS = (b'schema"', b'"tool_choice"')
 class Inference:
     request: InferenceRequest
     reply: Reply
-    tally: Tally
     images: RequestImages
     #: What gRPC workers have generated so far, which outlives any one of them.
     answer: "Answer | None" = None
@@ -71,7 +69,7 @@ class Attempt:
         return self.inference.request
 
     @property
-    def reservation(self) -> Reservation:
+    def leg(self) -> Leg:
         return self.plan.answering
 
     @property

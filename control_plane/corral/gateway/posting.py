@@ -10,7 +10,7 @@ from corral.gateway.exchange import Headers
 from corral.gateway.framing import cached_tokens
 from corral.gateway.inference import Attempt
 from corral.gateway.request import GENERATING
-from corral.routing.target import Reservation
+from corral.routing.leg import Leg
 
 _PER_HOP = {
     "connection",
@@ -38,7 +38,7 @@ class WorkerResponse(EngineError):
         self.headers = headers
 
 
-async def post(attempt: Attempt, leg: Reservation, added: Mapping[str, Any]) -> Response:
+async def post(attempt: Attempt, leg: Leg, added: Mapping[str, Any]) -> Response:
     """The caller must release the response."""
     request, engine = attempt.request, _engine(leg)
     if engine.rank_field and leg.rank.index is not None and request.path in GENERATING and not request.names_rank:
@@ -55,7 +55,7 @@ async def post(attempt: Attempt, leg: Reservation, added: Mapping[str, Any]) -> 
     )
 
 
-async def ask(attempt: Attempt, leg: Reservation, added: Mapping[str, Any]) -> bytes:
+async def ask(attempt: Attempt, leg: Leg, added: Mapping[str, Any]) -> bytes:
     response = await post(attempt, leg, added)
     try:
         return await read_whole(attempt, leg, response)
@@ -63,7 +63,7 @@ async def ask(attempt: Attempt, leg: Reservation, added: Mapping[str, Any]) -> b
         response.release()
 
 
-async def read_whole(attempt: Attempt, leg: Reservation, response: Response) -> bytes:
+async def read_whole(attempt: Attempt, leg: Leg, response: Response) -> bytes:
     content = await response.read(MAX_ANSWER_BYTES)
     if response.status == 401:
         raise KeyRefused
@@ -76,7 +76,7 @@ async def read_whole(attempt: Attempt, leg: Reservation, response: Response) -> 
     return content
 
 
-def note_cached(leg: Reservation, answered: bytes) -> None:
+def note_cached(leg: Leg, answered: bytes) -> None:
     if (tokens := cached_tokens(answered)) is not None:
         leg.note_cached(tokens)
 
@@ -87,6 +87,6 @@ def returned_headers(attempt: Attempt, response: Response) -> Headers:
     return kept
 
 
-def _engine(leg: Reservation) -> HttpEngine:
+def _engine(leg: Leg) -> HttpEngine:
     assert isinstance(leg.engine, HttpEngine)
     return leg.engine

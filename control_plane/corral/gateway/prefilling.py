@@ -17,8 +17,8 @@ from corral.gateway.framing import CACHED_COUNT, cached_tokens
 from corral.gateway.inference import Attempt
 from corral.gateway.posting import ask
 from corral.gateway.request import decode_body
-from corral.routing.legs import open_room
-from corral.routing.target import Reservation
+from corral.routing.grpc_legs import open_room
+from corral.routing.leg import Leg
 
 _MOST_ROOMS = 4096
 # Prefill ends as it hands over, so its answer is at most a moment behind decode's.
@@ -41,7 +41,7 @@ class Prefilled:
     fields: dict[str, Any] = field(default_factory=dict)
     answer: "asyncio.Future[bytes] | None" = None
     #: The leg, if it holds its pages until decode answers.
-    holding: Reservation | None = None
+    holding: Leg | None = None
 
     async def corrected(self, answered: bytes) -> bytes:
         """Some of decode's answer, with prefill's count of cached tokens. Decode counts all that it was handed."""
@@ -57,13 +57,13 @@ class Prefilled:
         return CACHED_COUNT.sub(lambda found: b"%b%d" % (found[1], count), answered)
 
 
-def prefilled(attempt: Attempt, leg: Reservation) -> AbstractAsyncContextManager[Prefilled]:
+def prefilled(attempt: Attempt, leg: Leg) -> AbstractAsyncContextManager[Prefilled]:
     handoff = leg.target.worker.handoff
     return _through_rooms(attempt, leg) if handoff and handoff.style == "rooms" else _with_parameters(attempt, leg)
 
 
 @asynccontextmanager
-async def _through_rooms(attempt: Attempt, leg: Reservation) -> AsyncIterator[Prefilled]:
+async def _through_rooms(attempt: Attempt, leg: Leg) -> AsyncIterator[Prefilled]:
     choices = attempt.request.choices
     if choices > _MOST_ROOMS:
         raise InvalidRequest(f"One request may ask for {_MOST_ROOMS} choices, over all its prompts", param="n")
@@ -75,13 +75,13 @@ async def _through_rooms(attempt: Attempt, leg: Reservation) -> AsyncIterator[Pr
         leg.finish()
         return answer
 
-    ranks = _given(routed_dp_rank=attempt.reservation.rank.index, disagg_prefill_dp_rank=leg.rank.index)
+    ranks = _given(routed_dp_rank=attempt.leg.rank.index, disagg_prefill_dp_rank=leg.rank.index)
     async with attempt.plan.alongside(prefill()) as answer:
         yield Prefilled(shared | ranks, answer)
 
 
 @asynccontextmanager
-async def _with_parameters(attempt: Attempt, leg: Reservation) -> AsyncIterator[Prefilled]:
+async def _with_parameters(attempt: Attempt, leg: Leg) -> AsyncIterator[Prefilled]:
     if attempt.request.choices > 1:
         # A hand-off has one taker, so decode computes these prompts itself.
         leg.release()
@@ -99,7 +99,7 @@ async def _with_parameters(attempt: Attempt, leg: Reservation) -> AsyncIterator[
     yield Prefilled(_given(kv_transfer_params=directions), answer, leg)
 
 
-async def _ask(attempt: Attempt, leg: Reservation, added: dict[str, Any]) -> bytes:
+async def _ask(attempt: Attempt, leg: Leg, added: dict[str, Any]) -> bytes:
     with attempt.plan.blaming(leg):
         answer = await ask(attempt, leg, added)
         if failed := _ERROR_EVENT.search(answer):

@@ -3,12 +3,12 @@
 from corral.engines.base import TransportError
 from corral.engines.http import HttpEngine
 from corral.engines.http_client import Response
-from corral.gateway.framing import EventFramer, cached_tokens, prompt_tokens, reported_tokens
+from corral.gateway.framing import EventFramer, cached_tokens, completion_tokens, prompt_tokens
 from corral.gateway.inference import Attempt
 from corral.gateway.posting import ask, note_cached, post, read_whole, returned_headers
 from corral.gateway.prefilling import Prefilled, prefilled
 from corral.gateway.request import GENERATING
-from corral.routing.target import JUST_NOW, NOT_WAITING
+from corral.routing.leg import JUST_NOW, NOT_WAITING
 
 
 async def relay(attempt: Attempt, engine: HttpEngine) -> None:
@@ -22,9 +22,9 @@ async def relay(attempt: Attempt, engine: HttpEngine) -> None:
 async def fetch(attempt: Attempt) -> bytes:
     """The worker's answer, for Corral's own use."""
     if attempt.plan.prefill is None:
-        return await ask(attempt, attempt.reservation, {})
+        return await ask(attempt, attempt.leg, {})
     async with prefilled(attempt, attempt.plan.prefill) as prefill:
-        return await ask(attempt, attempt.reservation, prefill.fields)
+        return await ask(attempt, attempt.leg, prefill.fields)
 
 
 async def _relay(attempt: Attempt, prefill: Prefilled | None) -> None:
@@ -40,13 +40,13 @@ async def _relay(attempt: Attempt, prefill: Prefilled | None) -> None:
         response.release()
     if prefill:
         content = await prefill.corrected(content)
-    inference.tally.tokens = reported_tokens(content)
+    attempt.trail.output_tokens = completion_tokens(content)
     _note_usage(attempt, content)
     await inference.reply.respond(status, content, headers)
 
 
 async def _relay_stream(attempt: Attempt, response: Response, prefill: Prefilled | None) -> None:
-    request, reply, tally, leg = attempt.request, attempt.inference.reply, attempt.inference.tally, attempt.reservation
+    request, reply, leg = attempt.request, attempt.inference.reply, attempt.leg
     framer = EventFramer(max(request.choices, 1) if request.path in GENERATING else 0)
     trail, usage = attempt.trail, b""
     try:
@@ -54,11 +54,12 @@ async def _relay_stream(attempt: Attempt, response: Response, prefill: Prefilled
             if events := framer.push(chunk):
                 if prefill:
                     events = await prefill.corrected(events)
-                if not (leg.answered and tally.tokens):
-                    _note_start(attempt, response, has_token=framer.tokens > 0)
-                if framer.tokens > tally.tokens:
+                if not leg.answered:
+                    leg.mark_answered()
+                    reply.begin(200, returned_headers(attempt, response))
+                if framer.tokens > trail.output_tokens:
                     trail.note_tokens()
-                tally.tokens = framer.tokens
+                trail.output_tokens = framer.tokens
                 if framer.has_usage:
                     usage = events
                     if leg.expected:
@@ -80,14 +81,6 @@ async def _relay_stream(attempt: Attempt, response: Response, prefill: Prefilled
     if not reply.begun:
         reply.begin(200, returned_headers(attempt, response))
     await reply.end(rest)
-
-
-def _note_start(attempt: Attempt, response: Response, *, has_token: bool) -> None:
-    if not attempt.reservation.answered:
-        attempt.reservation.mark_answered()
-        attempt.inference.reply.begin(200, returned_headers(attempt, response))
-    if has_token:
-        attempt.inference.tally.note_first_token()
 
 
 def _note_usage(attempt: Attempt, answered: bytes) -> None:

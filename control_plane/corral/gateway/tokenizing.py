@@ -28,7 +28,7 @@ async def tokenize(attempt: Attempt) -> None:
     if sum(map(len, texts)) > ALWAYS_TOKENIZED_CHARACTERS:
         raise InvalidRequest(f"Up to {ALWAYS_TOKENIZED_CHARACTERS} characters are tokenized at once", param="prompt")
     if engine := _engine_to_ask(attempt):
-        model = attempt.reservation.model.engine_name
+        model = attempt.leg.model.engine_name
         tokens = [await engine.tokenize(model, text, add_special_tokens=special) for text in texts]
     else:
         tokenizer = (await attempt.prompt_reader()).tokenizer
@@ -52,7 +52,7 @@ async def detokenize(attempt: Attempt) -> None:
         if isinstance(ids, list)
     ]
     if engine := _engine_to_ask(attempt):
-        texts = [await engine.detokenize(attempt.reservation.model.engine_name, ids) for ids in lists]
+        texts = [await engine.detokenize(attempt.leg.model.engine_name, ids) for ids in lists]
     else:
         reader = await attempt.prompt_reader()
         texts = await attempt.inference.compute(lambda: [_decode(reader, ids, request) for ids in lists])
@@ -66,8 +66,8 @@ def _decode(reader: PromptReader, ids: list[int], request: DetokenizeRequest) ->
 
 
 def _engine_to_ask(attempt: Attempt) -> HttpEngine | None:
-    engine = attempt.reservation.engine
+    engine = attempt.leg.engine
     if attempt.plan.reading.tokenizer or not isinstance(engine, HttpEngine):
         return None
-    attempt.reservation.mark_sent()
+    attempt.leg.mark_sent()
     return engine

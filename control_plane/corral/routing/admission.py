@@ -12,13 +12,13 @@ class Overloaded(CorralError):
 
 
 @dataclass(frozen=True)
-class QueuePolicy:
+class QueueSettings:
     size: int
     timeout_secs: float
 
 
 class Admission:
-    def __init__(self, limit: int, queue: QueuePolicy, what: str) -> None:
+    def __init__(self, limit: int, queue: QueueSettings, what: str) -> None:
         self._slots = asyncio.Semaphore(limit)
         self._queue = queue
         self._busy = f"The router is at its limit of {limit} {what} at once"

@@ -7,14 +7,14 @@ from corral.domain.errors import NotFound, Unavailable
 from corral.engines.base import EngineError, TransportError, Unsupported
 from corral.routing.plan import Plan
 from corral.routing.request import RouteRequest
-from corral.routing.retries import RetryBudget, RetryPolicy
+from corral.routing.retries import RetryBudget, RetrySettings
 from corral.routing.router import Router
 
 Call = Callable[[Plan], Awaitable[None]]
 
 
 class Executor:
-    def __init__(self, router: Router, retries: RetryPolicy, timeout_secs: float) -> None:
+    def __init__(self, router: Router, retries: RetrySettings, timeout_secs: float) -> None:
         self.router = router
         self.timeout_secs = timeout_secs
         self._retries = retries

@@ -10,9 +10,10 @@ from random import random
 from typing import Any
 
 from corral.engines.base import EngineError, TransportError
-from corral.routing.cache_events import follow_cache
+from corral.routing.cache_mirror import follow_cache
+from corral.routing.leg import JUST_NOW
 from corral.routing.router import Router
-from corral.routing.target import JUST_NOW, Target
+from corral.routing.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Monitor:
         for target in self._router.shared.busy:
             is_down = target.worker.health_error is not None
             limit = min(self._idle_timeout_secs, _SILENT_AND_DOWN_SECS) if is_down else self._idle_timeout_secs
-            for leg in target.reservations:
+            for leg in target.legs:
                 if leg.waiting_since == JUST_NOW:
                     leg.waiting_since = target.answered_at = now
                 elif now - leg.waiting_since > limit:

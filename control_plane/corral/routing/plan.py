@@ -12,9 +12,10 @@ from corral.engines.base import EngineError, PeerFailed, TransportError
 from corral.engines.grpc import GrpcEngine
 from corral.engines.handoff import bootstrap_address
 from corral.routing.candidates import Candidates
+from corral.routing.leg import Leg
 from corral.routing.request import RouteRequest
 from corral.routing.route import Lane, Reading, Route
-from corral.routing.target import Rank, Reservation, Target
+from corral.routing.target import Rank, Target
 
 T = TypeVar("T")
 
@@ -31,10 +32,10 @@ class Plan:
         self.cut_by: Exception | None = None
         self._lane = lane
         self._scope = scope
-        self._legs: list[Reservation] = []
-        self._culprit: Reservation | None = None
+        self._legs: list[Leg] = []
+        self._culprit: Leg | None = None
         #: The earlier leg that has said that a transfer failed.
-        self._reporter: Reservation | None = None
+        self._reporter: Leg | None = None
         answering, prefill = lane.choose(request)
         #: On a regular worker, or on decode.
         self.answering = self._reserve(answering)
@@ -48,7 +49,7 @@ class Plan:
     def reading(self) -> Reading:
         return self.route.reading_of(self.answering.target, (self.prefill or self.answering).target)
 
-    def reserve_encoders(self, content_hashes: list[bytes]) -> list[Reservation]:
+    def reserve_encoders(self, content_hashes: list[bytes]) -> list[Leg]:
         """One for each image, or none if the prefill worker is to take the pixels."""
         if not content_hashes or (candidates := self._encoders) is None:
             return []
@@ -56,13 +57,13 @@ class Plan:
         place = self._lane.encode.policy.place
         return [self._reserve(place(candidates, replace(self.request, content_hash=one))) for one in content_hashes]
 
-    def cut(self, leg: Reservation | None, cause: Exception) -> None:
+    def cut(self, leg: Leg | None, cause: Exception) -> None:
         if self.cut_by is None and not self._scope.expired():
             self.cut_by, self._culprit = cause, self._culprit or leg
             self._scope.reschedule(0)
 
     @contextmanager
-    def blaming(self, leg: Reservation) -> Iterator[None]:
+    def blaming(self, leg: Leg) -> Iterator[None]:
         """An engine's error outside any such block is the answering worker's."""
         try:
             yield
@@ -129,7 +130,7 @@ class Plan:
         assert self.prefill
         return self._lane.find_encoders(self.request, self.prefill.target)
 
-    def _note_failed_transfer(self, prefill: Reservation, error: EngineError) -> None:
+    def _note_failed_transfer(self, prefill: Leg, error: EngineError) -> None:
         """Either side may be at fault, so each is replaced in turn, and judged by what works in the end."""
         # The earliest leg that is named, since those after it repeat its failure.
         source = next((leg for leg in reversed(self._legs[1:]) if _names(error.message, leg.target)), None)
@@ -142,7 +143,7 @@ class Plan:
         if not self._lane.can_read(self.request):
             self.request.failed[-1] = receiver.target
 
-    def _reserve(self, rank: Rank) -> Reservation:
+    def _reserve(self, rank: Rank) -> Leg:
         self._legs.append(rank.target.reserve(rank, self.route.model.id, self))
         return self._legs[-1]
 

@@ -10,7 +10,7 @@ _MOST_SAVED = 100
 
 
 @dataclass(frozen=True)
-class RetryPolicy:
+class RetrySettings:
     max_retries: int
     initial_backoff_ms: float
     max_backoff_ms: float

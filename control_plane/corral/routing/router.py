@@ -9,17 +9,17 @@ from corral.domain.policies import Parameters, PolicyName
 from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import Role
-from corral.domain.usage import Meter
 from corral.domain.workers import LOST_KEY, Traffic, Worker
 from corral.engines.base import TransportError
 from corral.prompts import bundle
 from corral.prompts.tokenizer import Tokenizer
-from corral.routing.breaker import BreakerPolicy
+from corral.routing.breaker import BreakerSettings
 from corral.routing.policies import POLICIES
 from corral.routing.policies.base import Policy
 from corral.routing.request import RouteRequest
 from corral.routing.route import Route
 from corral.routing.target import Connect, Shared, Target
+from corral.telemetry.meter import Meter
 from corral.telemetry.requests import ModelCounts, RequestCounts
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Router:
         fetch_bundle: Callable[[str], Awaitable[bytes]],
         default_policies: Mapping[Role, PolicyName],
         default_parameters: Parameters,
-        breaker_policy: BreakerPolicy,
+        breaker_settings: BreakerSettings,
     ) -> None:
         self.snapshot = Snapshot()
         self.drain_news = asyncio.Event()
@@ -42,7 +42,7 @@ class Router:
         self.route_news = asyncio.Event()
         self.meter = Meter()
         self.counts = RequestCounts()
-        self.shared = Shared(connect, breaker_policy, self.drain_news.set)
+        self.shared = Shared(connect, breaker_settings, self.drain_news.set)
         self._fetch_bundle = fetch_bundle
         self._default_policies = default_policies
         self._default_parameters = default_parameters

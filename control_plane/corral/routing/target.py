@@ -9,27 +9,23 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING
 
-from corral.domain.workers import Endpoint, ServedModel, Traffic, Worker
+from corral.domain.workers import Endpoint, Traffic, Worker
 from corral.engines.base import Engine, EngineError, TransportError
-from corral.routing.breaker import Breaker, BreakerPolicy
-from corral.routing.load import Load, Prefill
+from corral.routing.breaker import Breaker, BreakerSettings
+from corral.routing.leg import Leg
+from corral.routing.load import Load
 
 if TYPE_CHECKING:
     from corral.routing.plan import Plan
-    from corral.routing.prefixes import Match
-    from corral.telemetry.traces import LegSpan
 
 #: Takes an endpoint and its runtime type.
 Connect = Callable[[Endpoint, str], Engine]
 
-#: Reading the clock for each token would cost more than it is worth.
-NOT_WAITING, JUST_NOW = math.inf, 0.0
 
 _LATELY_SECS = 30
 # A worker that refuses at once has no load, and would otherwise get every first try.
 _REST_SECS = 1.0
 _MOST_RANKS = 1024
-_LEAST_TELLING_TOKENS = 256
 
 
 @dataclass(eq=False, slots=True)
@@ -58,88 +54,12 @@ class Rank:
         return url if self.index is None else f"{url}@{self.index}"
 
 
-@dataclass(eq=False, slots=True)
-class Reservation:
-    """One leg's claim on one worker. It counts as in flight until it is released."""
-
-    target: "Target"
-    rank: Rank
-    engine: Engine
-    model: ServedModel
-    plan: "Plan"
-    sent: bool = field(default=False, init=False)
-    #: Whether the worker has begun to answer.
-    answered: bool = field(default=False, init=False)
-    succeeded: bool = field(default=False, init=False)
-    #: Since when the router has waited for more of the answer: NOT_WAITING, JUST_NOW, or a time that the monitor set.
-    waiting_since: float = field(default=NOT_WAITING, init=False)
-    #: What the rank is believed to have of the prompt, if nothing can keep it from using that.
-    expected: "Match | None" = field(default=None, init=False)
-    _prefill: Prefill | None = field(default=None, init=False)
-    _span: "LegSpan | None" = field(default=None, init=False)
-
-    @property
-    def context(self) -> dict[str, str]:
-        """Headers or metadata for the worker, once the leg is marked as sent."""
-        return self.plan.request.trail.context(self._span)
-
-    def queue_prompt(self, tokens: int, match: "Match", *, is_visible: bool) -> None:
-        load = self.rank.load
-        # A prefix that is still being computed may be missed, and proves nothing.
-        self.expected = match if match.tokens >= _LEAST_TELLING_TOKENS and not load.is_prefilling else None
-        self._prefill = load.begin_prefill(tokens - match.tokens, is_visible=is_visible, now=time.monotonic())
-
-    def note_cached(self, tokens: int) -> None:
-        """If the engine has lost a prefix, it has lost all that it used before: it evicted them, or restarted."""
-        expected, self.expected = self.expected, None
-        if expected and tokens < expected.tokens / 4 and expected.used_at < math.inf:
-            self.rank.cache_floor = max(self.rank.cache_floor, expected.used_at)
-
-    def mark_sent(self) -> None:
-        if not self.sent:
-            self._span = self.plan.request.trail.begin_leg(self.target.worker)
-        self.sent = True
-        self.target.requests_total += 1
-
-    def mark_answered(self) -> None:
-        self.answered = True
-        self.target.answered_at = time.monotonic()
-        if self._prefill:
-            self._end_prefill()
-
-    def mark_succeeded(self) -> None:
-        if self.sent and not self.succeeded:
-            self.succeeded = True
-            self.target.record_success()
-
-    def finish(self) -> None:
-        """For a leg whose part is over before the request is."""
-        self.mark_answered()
-        self.mark_succeeded()
-        self.release()
-
-    def cut(self, cause: EngineError) -> None:
-        self.plan.cut(self, cause)
-
-    def release(self) -> None:
-        if self._prefill:
-            self._end_prefill()
-        if self._span:
-            self._span.end("succeeded" if self.succeeded else "cancelled")
-        self.target.release(self)
-
-    def _end_prefill(self) -> None:
-        assert self._prefill
-        self.rank.load.end_prefill(self._prefill, is_answered=self.answered, now=time.monotonic())
-        self._prefill = None
-
-
 @dataclass(frozen=True)
 class Shared:
     """What all of a router's targets have in common."""
 
     connect: Connect
-    breaker_policy: BreakerPolicy
+    breaker_settings: BreakerSettings
     on_drain_news: Callable[[], None]
     #: Those that may be resting or have a circuit that is not closed, so that a choice need not look at the rest.
     troubled: set["Target"] = field(default_factory=set)
@@ -154,15 +74,15 @@ class Target:
         self.requests_total = self.faults_total = 0
         self.answered_at = self._refused_at = -math.inf
         self._shared = shared
-        self._breaker = Breaker(shared.breaker_policy)
-        self.reservations: set[Reservation] = set()
+        self._breaker = Breaker(shared.breaker_settings)
+        self.legs: set[Leg] = set()
         self._engine: Engine | None = None
         self._borrowed: Engine | None = None
         self._closing: set[asyncio.Task[None]] = set()
 
     @property
     def in_flight(self) -> int:
-        return len(self.reservations)
+        return len(self.legs)
 
     @property
     def traffic(self) -> Traffic:
@@ -202,8 +122,8 @@ class Target:
             if engine is not self._engine:
                 self._close_if_unused(engine)
 
-    def unanswered(self) -> list[Reservation]:
-        return [reservation for reservation in self.reservations if not reservation.answered]
+    def unanswered(self) -> list[Leg]:
+        return [leg for leg in self.legs if not leg.answered]
 
     def admits(self) -> bool:
         state = self._breaker.state
@@ -218,7 +138,7 @@ class Target:
             rank.cost = worker.spec.cost
         came_back = worker.status == "ready" and before.status != "ready"
         if came_back or (worker.generation, worker.facts) != (before.generation, before.facts):
-            self._breaker = Breaker(self._shared.breaker_policy)
+            self._breaker = Breaker(self._shared.breaker_settings)
             self._shared.troubled.discard(self)
             self.disconnect()
         if came_back or (worker.facts, worker.flushed_at) != (before.facts, before.flushed_at):
@@ -226,27 +146,27 @@ class Target:
         if worker.lifecycle != "active":
             self.disconnect()
         if worker.cut:
-            for reservation in self.reservations:
-                reservation.cut(EngineError("The worker was drained by force", status=503, code="worker_drained"))
+            for leg in self.legs:
+                leg.cut(EngineError("The worker was drained by force", status=503, code="worker_drained"))
 
-    def reserve(self, rank: Rank, model_id: str, plan: "Plan") -> Reservation:
+    def reserve(self, rank: Rank, model_id: str, plan: "Plan") -> Leg:
         model = next(model for model in self.worker.models if model.id == model_id)
-        reservation = Reservation(self, rank, self.engine, model, plan)
+        leg = Leg(self, rank, self.engine, model, plan)
         rank.turn = next(self._shared.turns)
         rank.load.in_flight += 1
         rank.load.sent_since += 1
-        self.reservations.add(reservation)
+        self.legs.add(leg)
         self._shared.busy.add(self)
-        return reservation
+        return leg
 
-    def release(self, reservation: Reservation) -> None:
-        if reservation not in self.reservations:
+    def release(self, leg: Leg) -> None:
+        if leg not in self.legs:
             return
-        self.reservations.remove(reservation)
-        reservation.rank.load.in_flight -= 1
-        if reservation.engine is not self._engine:
-            self._close_if_unused(reservation.engine)
-        if not self.reservations:
+        self.legs.remove(leg)
+        leg.rank.load.in_flight -= 1
+        if leg.engine is not self._engine:
+            self._close_if_unused(leg.engine)
+        if not self.legs:
             self._shared.busy.discard(self)
             if self.worker.lifecycle == "draining":
                 self._shared.on_drain_news()
@@ -287,7 +207,7 @@ class Target:
         return [Rank(self, index if size > 1 else None, self.worker.spec.cost) for index in range(size)]
 
     def _close_if_unused(self, engine: Engine) -> None:
-        if engine is not self._borrowed and all(reservation.engine is not engine for reservation in self.reservations):
+        if engine is not self._borrowed and all(leg.engine is not engine for leg in self.legs):
             task = asyncio.create_task(engine.close())
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)

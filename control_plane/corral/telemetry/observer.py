@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from corral.telemetry.logs import fields
 from corral.telemetry.requests import RequestCounts
 from corral.telemetry.trail import Trail, log
+from corral_common.logs import fields
 
 if TYPE_CHECKING:
     from corral.telemetry.traces import Tracer

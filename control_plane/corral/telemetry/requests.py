@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
-from corral.telemetry.metrics import SHORT_BOUNDS, Histogram, Metric, counter, histogram
+from corral.telemetry.metrics import Histogram, Metric, counter, histogram
+from corral_common.buckets import SHORT_BOUNDS
 
 _TOTALS = {
     "failovers": "Tries after a request's first.",

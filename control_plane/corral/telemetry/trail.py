@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from corral.domain.errors import CorralError
 from corral.domain.workers import Worker
-from corral.telemetry.logs import fields
 from corral.telemetry.requests import ModelCounts
+from corral_common.logs import fields
 
 if TYPE_CHECKING:
     from corral.telemetry.traces import LegSpan, RequestSpan
@@ -60,12 +60,12 @@ class Trail:
     def note_tokens(self) -> None:
         """For each read from an engine that brings tokens, so it must stay this cheap."""
         now = monotonic()
-        if counts := self.counts:
-            if not self._token_at:
-                self.first_token_secs = now - self.started_at
-                counts.time_to_first_token.observe(self.first_token_secs)
-            elif self.has_one_choice:
-                counts.token_gap.observe(now - self._token_at)
+        if not self._token_at:
+            self.first_token_secs = now - self.started_at
+            if self.counts:
+                self.counts.time_to_first_token.observe(self.first_token_secs)
+        elif self.counts and self.has_one_choice:
+            self.counts.token_gap.observe(now - self._token_at)
         self._token_at = now
 
     def note_failed_try(self, worker: Worker, error: CorralError, reason: str | None = None) -> None:

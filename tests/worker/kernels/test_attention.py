@@ -5,8 +5,8 @@ from corral_worker.cache.pages import PAGE_SIZE, pages_for
 from corral_worker.kernels.torch_attention import GatheredAttention
 from corral_worker.runner.batch import build_batch
 from corral_worker.scheduler.request import Chunk, Request
-from tests.worker.local import CPU
 
+CPU = torch.device("cpu")
 # (new tokens, all tokens): page edges, resumed prefills, and decodes too unlike to share one group
 SEQUENCES = [(1, 1), (1, 16), (1, 17), (1, 700), (1, 2100), (1, 33), (1, 2090), (5, 5), (20, 47)]
 HEAD_SIZE = 8

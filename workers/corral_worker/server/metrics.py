@@ -9,6 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics import disable_created_metrics
 from prometheus_client.registry import Collector
 
+from corral_common.buckets import LONG_BOUNDS, SHORT_BOUNDS
 from corral_protos.worker_admin_pb2 import Record
 from corral_worker.errors import StartupError
 from corral_worker.server.health import Health
@@ -17,8 +18,6 @@ from corral_worker.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_SHORT_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0, 2.5, 10.0)
-_LONG_BOUNDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 60.0, 180.0, 600.0, 1800.0)
 _PREFIX = "corral_worker_"
 #: The fields of a call's record that are added up.
 _TOTALS = {
@@ -41,9 +40,9 @@ class CallMetrics:
             return Histogram(f"{_PREFIX}{name}_seconds", help, buckets=bounds, registry=registry)
 
         self.output_tokens = counter("output_tokens", "Tokens generated.")
-        self.time_to_first_token = seconds("time_to_first_token", "From a call's arrival.", _LONG_BOUNDS)
-        self.token_gap = seconds("token_gap", "Between the tokens of one choice.", _SHORT_BOUNDS)
-        self._duration = seconds("request_duration", "From a call's arrival to its end.", _LONG_BOUNDS)
+        self.time_to_first_token = seconds("time_to_first_token", "From a call's arrival.", LONG_BOUNDS)
+        self.token_gap = seconds("token_gap", "Between the tokens of one choice.", SHORT_BOUNDS)
+        self._duration = seconds("request_duration", "From a call's arrival to its end.", LONG_BOUNDS)
         self._requests = counter("requests", "Generate and Encode calls that have ended.", "outcome")
         self._totals = {name: counter(name, help) for name, help in _TOTALS.items()}
 

@@ -8,9 +8,9 @@ from importlib import metadata
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 
+from corral_common.shm import shm_namespace_id
 from corral_worker.cache.pages import PAGE_SIZE
 from corral_worker.scheduler.engine import Load
-from corral_worker.server import shared_memory
 from corral_worker.server.model import LoadedModel
 from corral_worker.settings import Settings
 
@@ -62,7 +62,7 @@ def server_info(settings: Settings, model: LoadedModel, load: Load, started: dat
     }
     info.server_args.update({name: value for name, value in asdict(settings).items() if name != "admin_key"} | chosen)
     info.scheduler_info.update(
-        {"page_size": PAGE_SIZE, "kernels": model.kernels, "shm_namespace_id": shared_memory.namespace_id()}
+        {"page_size": PAGE_SIZE, "kernels": model.kernels, "shm_namespace_id": shm_namespace_id() or ""}
     )
     info.start_time.FromDatetime(started)
     return info

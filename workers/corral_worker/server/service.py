@@ -11,10 +11,10 @@ from smg_grpc_proto.generated import common_pb2, tokenspeed_encoder_pb2_grpc, to
 from smg_grpc_proto.generated import tokenspeed_encoder_pb2 as encoder_pb
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 
+from corral_common.logs import fields
 from corral_protos import worker_admin_pb2 as admin_pb
 from corral_protos import worker_admin_pb2_grpc
 from corral_worker.errors import InvalidRequest, QueueFull
-from corral_worker.logs import fields
 from corral_worker.server import reports
 from corral_worker.server.calls import CallFailed, failure_of
 from corral_worker.server.health import Health

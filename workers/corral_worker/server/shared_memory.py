@@ -9,17 +9,10 @@ from pathlib import Path
 from smg_grpc_proto.generated.common_pb2 import ShmHandle
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2 import MultimodalInputs
 
-FOLDER = Path("/dev/shm")
+from corral_common.shm import FOLDER
+
 # One leading slash is how POSIX spells these names.
 _NAME = re.compile(r"/?(\w[\w.-]{0,254})", re.ASCII)
-
-
-def namespace_id() -> str:
-    """The same in two processes if they see the same /dev/shm; empty if there is none."""
-    try:
-        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}:{FOLDER.stat().st_dev}"
-    except OSError:
-        return ""
 
 
 def read(handle: ShmHandle) -> bytearray:

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from corral_common.logs import fields
 from corral_protos.worker_admin_pb2 import Record
-from corral_worker.logs import fields
 
 if TYPE_CHECKING:
     from corral_worker.server.metrics import CallMetrics

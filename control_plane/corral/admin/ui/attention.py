@@ -79,7 +79,7 @@ def _discovery(tx: Transaction, snapshot: Snapshot) -> Iterator[Concern]:
             detail = "Their pods are not followed. Give a job runner --service-discovery, or remove them."
             yield Concern("warn", "Workers came from Kubernetes, and no process is discovering", detail, "/ui/workers")
         return
-    link, problems = url("/ui/events", kind="discovery.problem"), discovery.problems(tx)
+    link, problems = url("/ui/events", q="discovery.problem"), discovery.problems(tx)
     of_pods = [problem for problem in problems if problem.scope == "pod"]
     if len(of_pods) > _NAMED_SINGLY:
         problems = [problem for problem in problems if problem.scope != "pod"]

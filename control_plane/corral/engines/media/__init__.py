@@ -2,6 +2,6 @@
 
 from corral.engines.media.forms import sglang_inputs, tokenspeed_inputs, vllm_inputs
 from corral.engines.media.packer import Packer
-from corral.engines.media.shared import remove_orphans, shm_namespace_id
+from corral.engines.media.shared import remove_orphans
 
-__all__ = ["Packer", "remove_orphans", "sglang_inputs", "shm_namespace_id", "tokenspeed_inputs", "vllm_inputs"]
+__all__ = ["Packer", "remove_orphans", "sglang_inputs", "tokenspeed_inputs", "vllm_inputs"]

@@ -12,16 +12,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-FOLDER = Path("/dev/shm")
+from corral_common.shm import FOLDER
+
 _PREFIX = "corral-tensor-"
-
-
-def shm_namespace_id() -> str | None:
-    """Two processes share their shared memory if this is equal."""
-    try:
-        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}:{FOLDER.stat().st_dev}"
-    except OSError:
-        return None
 
 
 def remove_orphans() -> None:

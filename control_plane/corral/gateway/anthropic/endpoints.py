@@ -31,7 +31,7 @@ async def relay_message(attempt: Attempt, engine: HttpEngine) -> None:
 
 
 async def count_tokens(attempt: Attempt) -> None:
-    engine, inference = attempt.reservation.engine, attempt.inference
+    engine, inference = attempt.leg.engine, attempt.inference
     _, request = await inference.compute(_translate, inference.request, engine, is_count=True)
     as_chat = Attempt(replace(inference, request=request), attempt.plan)
     if isinstance(engine, HttpEngine):

@@ -33,7 +33,7 @@ async def embed(attempt: Attempt, engine: GrpcEngine) -> None:
 
     async def embed_one(index: int, ids: list[int]) -> dict[str, Any]:
         async with slots:
-            vector = await engine.embed(f"embd-{uuid.uuid4().hex}", ids, attempt.reservation.context)
+            vector = await engine.embed(f"embd-{uuid.uuid4().hex}", ids, attempt.leg.context)
         if request.dimensions not in (None, len(vector)):
             raise Unsupported(
                 f"Over gRPC, embeddings cannot be cut from their {len(vector)} dimensions", param="dimensions"
@@ -42,9 +42,9 @@ async def embed(attempt: Attempt, engine: GrpcEngine) -> None:
         written = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() if as_text else vector
         return {"object": "embedding", "index": index, "embedding": written}
 
-    attempt.reservation.mark_sent()
+    attempt.leg.mark_sent()
     data = await run_all([embed_one(index, ids) for index, ids in enumerate(inputs)])
-    attempt.reservation.mark_answered()
+    attempt.leg.mark_answered()
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
     attempt.trail.prompt_tokens = usage["prompt_tokens"]
     await attempt.respond_json({"object": "list", "model": reader.model.id, "data": data, "usage": usage})

@@ -14,8 +14,8 @@ from corral.gateway.exchange import JSON_HEADER, STREAM_HEADERS
 from corral.gateway.generating.answer import Answer, Begin
 from corral.gateway.generating.choice import Choice, joined
 from corral.gateway.inference import Attempt
-from corral.routing.legs import Legs
-from corral.routing.target import JUST_NOW, NOT_WAITING
+from corral.routing.grpc_legs import GrpcLegs
+from corral.routing.leg import JUST_NOW, NOT_WAITING
 from corral.routing.tasks import run_all
 
 
@@ -27,7 +27,7 @@ async def generate(attempt: Attempt, engine: GrpcEngine, begin: Begin) -> None:
         if (ending := choice.resume()) and (data := _read(attempt, answer, choice, ending)):
             await answer.reply.write(data)
     if unfinished := [choice for choice in answer.choices if not choice.finish_reason]:
-        legs = Legs(attempt.plan, len(unfinished), attempt.inference.images.desk.transport)
+        legs = GrpcLegs(attempt.plan, len(unfinished), attempt.inference.images.desk.transport)
         try:
             # Each choice is a request of its own to the engine, so that each can be stopped alone.
             await run_all([_run(attempt, answer, legs, choice) for choice in unfinished])
@@ -36,7 +36,7 @@ async def generate(attempt: Attempt, engine: GrpcEngine, begin: Begin) -> None:
                 _note_prompts(attempt, answer)
             if answer.tokens and not all(choice.finish_reason for choice in unfinished):
                 attempt.plan.request.prompt = answer.prompt_bytes()
-    answer.is_closing, attempt.reservation.waiting_since = True, NOT_WAITING
+    answer.is_closing, attempt.leg.waiting_since = True, NOT_WAITING
     if answer.task.stream:
         await answer.reply.end(answer.writer.closing(answer.choices))
         return
@@ -66,8 +66,8 @@ async def _answer_for(attempt: Attempt, begin: Begin) -> Answer:
     return inference.answer
 
 
-async def _run(attempt: Attempt, answer: Answer, legs: Legs, choice: Choice) -> None:
-    leg, trail = attempt.reservation, attempt.trail
+async def _run(attempt: Attempt, answer: Answer, legs: GrpcLegs, choice: Choice) -> None:
+    leg, trail = attempt.leg, attempt.trail
     async with aclosing(legs.generate(answer.generation(choice))) as events:
         async for event in events:
             if isinstance(event, Tokens):
@@ -78,7 +78,6 @@ async def _run(attempt: Attempt, answer: Answer, legs: Legs, choice: Choice) -> 
                 leg.mark_answered()
                 (attempt.plan.prefill or leg).note_cached(event.cached_tokens)
                 attempt.inference.images.leave()
-                attempt.inference.tally.note_first_token()
             if data := _read(attempt, answer, choice, event):
                 leg.waiting_since = NOT_WAITING
                 await answer.reply.write(data)
@@ -91,7 +90,7 @@ def _read(attempt: Attempt, answer: Answer, choice: Choice, event: Tokens | Fini
     """What to write, at once: a write that is cut keeps its data, so no token that was read here is lost."""
     before = choice.tokens
     delta = choice.read(event)
-    attempt.inference.tally.tokens = answer.tokens = answer.tokens + choice.tokens - before
+    attempt.trail.output_tokens = answer.tokens = answer.tokens + choice.tokens - before
     if not answer.task.stream:
         answer.deltas[choice.index].append(delta)
         return b""

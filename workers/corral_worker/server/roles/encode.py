@@ -6,8 +6,8 @@ import logging
 
 from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import EncodeRequest
 
+from corral_common.logs import fields
 from corral_worker.errors import InvalidRequest
-from corral_worker.logs import fields
 from corral_worker.raw import RawTensor
 from corral_worker.scheduler.request import Image
 from corral_worker.server.calls import Call, CallFailed, Calls

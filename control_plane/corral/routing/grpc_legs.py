@@ -12,24 +12,25 @@ from corral.engines.base import BadAnswer
 from corral.engines.generation import Finish, Generation, Logprob, PixelForm, Tokens
 from corral.engines.grpc import GrpcEngine
 from corral.engines.handoff import Room, TransferParameters, bootstrap_address
-from corral.engines.media import Packer, shm_namespace_id
+from corral.engines.media import Packer
 from corral.engines.tokenspeed import TokenSpeedGrpc
+from corral.routing.leg import Leg
 from corral.routing.plan import Plan
-from corral.routing.target import Reservation
 from corral.routing.tasks import run_all
+from corral_common.shm import shm_namespace_id
 
 TensorTransport = Literal["inline", "shm", "auto"]
 Events = AsyncGenerator[Tokens | Finish]
 
 
-def open_room(source: Reservation, bits: int = 63) -> Room:
+def open_room(source: Leg, bits: int = 63) -> Room:
     """Engines take the room modulo their number of ranks for the rank that fills it."""
     address, ranks = bootstrap_address(source.target.worker), len(source.target.ranks)
     number = random.randrange(1, (1 << bits) // ranks) * ranks + (source.rank.index or 0)
     return Room(address.host, address.port, number)
 
 
-class Legs:
+class GrpcLegs:
     """Each choice has a hand-off of its own, since what a worker hands over can be fetched only once."""
 
     def __init__(self, plan: Plan, choices: int, transport: TensorTransport) -> None:
@@ -48,7 +49,7 @@ class Legs:
         split = self._through_rooms if handoff and handoff.style == "rooms" else self._with_parameters
         return split(plan.prefill, generation)
 
-    async def _through_rooms(self, prefill: Reservation, generation: Generation) -> Events:
+    async def _through_rooms(self, prefill: Leg, generation: Generation) -> Events:
         plan = self._plan
         encoders = plan.reserve_encoders([image.content_hash for image in generation.images])
         generation = replace(generation, room=open_room(prefill, _engine(prefill).room_bits))
@@ -64,7 +65,7 @@ class Legs:
             async for event in _with_cached_tokens(first, events, finish.cached_tokens):
                 yield event
 
-    async def _with_parameters(self, prefill: Reservation, generation: Generation) -> Events:
+    async def _with_parameters(self, prefill: Leg, generation: Generation) -> Events:
         transfer = TransferParameters(prefill.target.worker, prefill.rank.index)
         sampling = replace(
             generation.sampling,
@@ -95,7 +96,7 @@ class Legs:
                 yield event
 
     async def _encode_and_prefill(
-        self, prefill: Reservation, encoders: Sequence[Reservation], generation: Generation
+        self, prefill: Leg, encoders: Sequence[Leg], generation: Generation
     ) -> tuple[Finish, Sequence[Logprob]]:
         generation = replace(generation, image_rooms=[open_room(encoder) for encoder in encoders])
         with ExitStack() as packers:
@@ -112,7 +113,7 @@ class Legs:
         assert outcome
         return outcome
 
-    async def _encode(self, leg: Reservation, generation: Generation, index: int, packers: ExitStack) -> None:
+    async def _encode(self, leg: Leg, generation: Generation, index: int, packers: ExitStack) -> None:
         engine, packer = leg.engine, packers.enter_context(Packer(*self._pixel_form(leg)))
         assert isinstance(engine, TokenSpeedGrpc)
         leg.mark_sent()
@@ -120,7 +121,7 @@ class Legs:
             image, room = generation.images[index], generation.image_rooms[index]
             await engine.encode(_encode_id(generation, index), image, room, packer, leg.context)
 
-    async def _prefill(self, leg: Reservation, generation: Generation) -> tuple[Finish, Sequence[Logprob]]:
+    async def _prefill(self, leg: Leg, generation: Generation) -> tuple[Finish, Sequence[Logprob]]:
         """Its tokens are dropped. Only it has the prompt's logprobs, and the true count of cached tokens."""
         prompt_logprobs: Sequence[Logprob] = ()
         with self._plan.blaming(leg):
@@ -129,17 +130,17 @@ class Legs:
                     prompt_logprobs = prompt_logprobs or event.prompt_logprobs
         return event, prompt_logprobs
 
-    def _handed_over(self, prefill: Reservation) -> None:
+    def _handed_over(self, prefill: Leg) -> None:
         self._handoffs_left -= 1
         if not self._handoffs_left:
             prefill.finish()
 
-    def _call(self, leg: Reservation, generation: Generation, *, pixels: bool) -> Events:
+    def _call(self, leg: Leg, generation: Generation, *, pixels: bool) -> Events:
         if generation.images or leg.rank.index is not None:
             generation = replace(generation, rank=leg.rank.index, pixels=self._pixel_form(leg) if pixels else None)
         return _engine(leg).generate(generation, leg.context)
 
-    def _pixel_form(self, leg: Reservation) -> PixelForm:
+    def _pixel_form(self, leg: Leg) -> PixelForm:
         assert leg.target.worker.facts
         intake = leg.target.worker.facts.pixels
         if not intake.can_share or self._transport == "inline":
@@ -158,7 +159,7 @@ async def _with_cached_tokens(first: Tokens | Finish, rest: Events, count: int) 
         yield event
 
 
-def _engine(leg: Reservation) -> GrpcEngine:
+def _engine(leg: Leg) -> GrpcEngine:
     assert isinstance(leg.engine, GrpcEngine)
     return leg.engine
 

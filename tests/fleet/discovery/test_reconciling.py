@@ -9,7 +9,7 @@ from corral.fleet.discovery.reconciling import reconcile
 from corral.jobs import transitions
 from corral.store import discovery, jobs, leases, routers, snapshots, workers
 from corral.workflows.definitions import REMOVE
-from tests.discovery.documents import pod
+from tests.fleet.discovery.documents import pod
 
 
 class Registry:

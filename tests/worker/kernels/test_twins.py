@@ -6,8 +6,8 @@ import torch
 from corral_worker.kernels.base import HeadNorm
 from corral_worker.kernels.torch_ops import TorchKernels
 from corral_worker.models.layers import Rotary
-from tests.kernels.conftest import DEVICE
-from tests.kernels.synthetic import make_config, scattered
+from tests.worker.kernels.conftest import DEVICE
+from tests.worker.kernels.synthetic import make_config, scattered
 
 TWIN = TorchKernels()
 # Heads, key heads and head size: no grouping, an odd group, one key head, and a size that is no power of two.

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.install.clean_venv import CleanVenv
+from tests.deploy.clean_venv import CleanVenv
 from tests.support.corral import HELLO
 from tests.support.processes import ROOT
 from tests.support.programs import require_program

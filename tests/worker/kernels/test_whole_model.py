@@ -8,8 +8,8 @@ from corral_worker.runner.convert import to_raw
 from corral_worker.runner.graphs import cuda_capture
 from corral_worker.scheduler.request import Chunk, Image, Request
 from corral_worker.scheduler.sampling import Sampling
-from tests.kernels.conftest import DEVICE
-from tests.kernels.synthetic import make_config, make_runner, run_to_end
+from tests.worker.kernels.conftest import DEVICE
+from tests.worker.kernels.synthetic import make_config, make_runner, run_to_end
 
 PAGES = 12
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.discovery.documents import pod
+from tests.fleet.discovery.documents import pod
 
 PORTS, BOOTSTRAP, PREFILL = "smg.ai/worker-ports", "sglang.ai/bootstrap-port", {"role": "prefill"}
 

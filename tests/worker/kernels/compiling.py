@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 
 from corral_worker.kernels.triton_ops import TritonKernels
 from corral_worker.models.llama import Llama
-from tests.kernels.synthetic import RandomWeights, make_config, scattered
+from tests.worker.kernels.synthetic import RandomWeights, make_config, scattered
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.conftest import DEVICE
+from tests.worker.kernels.conftest import DEVICE
 
 KERNELS = {"_add_rms_norm", "_silu_and_multiply", "_rotate_and_store", "_attend_part", "_join_parts", "_attend"}
 SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}  # sm_80's is that of its consumer kin
@@ -17,7 +17,7 @@ SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}  # sm
 def test_every_kernel_compiles_fits_and_spills_nothing(target, tmp_path):
     # In a process of its own, since the interpreter cannot be turned off.
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.kernels.compiling", target]
-    report = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
+    command = [sys.executable, "-m", "tests.worker.kernels.compiling", target]
+    report = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
     assert {(entry["kernel"], entry["head_size"]) for entry in report} == {(k, s) for k in KERNELS for s in (64, 128)}
     assert [entry for entry in report if entry["spilled"] or entry["shared"] > SHARED_BYTES[target]] == []

@@ -1,11 +1,11 @@
-"""The log's two formats. They are the control plane's, which the worker may not import."""
+"""The log's two formats."""
 
 import json
 import logging
-import os
-import sys
 from datetime import UTC, datetime
 from typing import Any
+
+FORMATS, LEVELS = ("text", "json"), ("debug", "info", "warning", "error")
 
 
 def fields(**values: Any) -> dict[str, Any]:
@@ -13,17 +13,13 @@ def fields(**values: Any) -> dict[str, Any]:
     return {"fields": {name: value for name, value in values.items() if value is not None}}
 
 
-def set_up_logging(format: str, level: str) -> None:
-    """Before gRPC is imported."""
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its errors also reach us as exceptions
-    if format == "json" or not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+def set_up_logging(package: str, format: str, level: str) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if format == "json" else _Text("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Json() if format == "json" else _Text("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     own = logging.getLevelNamesMapping()[level.upper()]
-    # Below warnings, libraries log headers, and so keys.
+    # Below warnings, libraries log headers and SQL parameters, and so keys.
     logging.basicConfig(level=max(own, logging.WARNING), handlers=[handler])
-    logging.getLogger("corral_worker").setLevel(own)
+    logging.getLogger(package).setLevel(own)
     logging.captureWarnings(format == "json")
 
 

@@ -8,8 +8,8 @@ from corral.fleet.discovery import cluster
 from corral.fleet.discovery.selection import Selection
 from corral.fleet.discovery.watching import PodWatch
 from corral.jobs.periodic import stop
-from tests.discovery.api_server import MANIFESTS, NAMESPACE, ApiServer, path_of
-from tests.discovery.link import Link
+from tests.fleet.discovery.api_server import MANIFESTS, NAMESPACE, ApiServer, path_of
+from tests.fleet.discovery.link import Link
 from tests.support.corral import ADMIN_KEY, bearer
 from tests.support.http_engine import ANSWER
 from tests.support.processes import Process

@@ -2,9 +2,10 @@ from contextlib import suppress
 
 import pytest
 
-from corral.domain import usage
 from corral.domain.errors import ClientLeft, InvalidRequest, Unavailable
-from corral.domain.usage import Meter, Tally, Usage
+from corral.domain.usage import Usage
+from corral.telemetry.meter import Meter, Tally
+from corral.telemetry.trail import Trail
 
 
 def total(meter):
@@ -17,22 +18,19 @@ def total(meter):
 def test_a_request_is_counted_by_whose_fault_its_failure_was():
     meter = Meter()
     for failure in (InvalidRequest("bad"), InvalidRequest("full", status=429), Unavailable("down"), ClientLeft()):
-        with suppress(type(failure)), Tally(meter):
+        with suppress(type(failure)), Tally(meter, Trail()):
             raise failure
     assert total(meter) == Usage(requests=4, failed=2, refused=1)
     assert total(meter) == Usage()
 
 
-def test_tokens_are_counted_once_and_the_first_one_is_timed(monkeypatch):
-    meter, clock = Meter(), [0.0]
-    monkeypatch.setattr(usage.time, "monotonic", lambda: clock[0])
+def test_tokens_are_counted_once_and_the_first_one_is_timed():
+    meter, counted = Meter(), Usage()
     for wait in [0.1] * 9 + [2.0]:
-        with Tally(meter) as tally:
-            clock[0] += wait
-            for count in (1, 3, 3, 2):
-                tally.note_first_token()
-                tally.tokens = count
-                tally.count()
-    counted = total(meter)
+        with Tally(meter, trail := Trail()):
+            trail.first_token_secs = wait
+            for trail.output_tokens in (1, 3, 3, 2):
+                counted.add(total(meter))
+    assert sum(counted.waits.values()) == 10
     assert counted.tokens == 30
     assert [counted.wait_secs(0.5), counted.wait_secs(0.95)] == pytest.approx([0.1, 2.0], rel=0.125)

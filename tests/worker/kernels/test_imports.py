@@ -10,6 +10,7 @@ def test_the_gpu_tests_and_benchmarks_need_no_other_package():
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({ABSENT}))
-import benchmarks.gpu, tests.kernels.test_twins, tests.kernels.test_whole_model, tests.kernels.test_compiling
+import benchmarks.gpu
+from tests.worker.kernels import test_attention, test_compiling, test_twins, test_whole_model
 """
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[3])

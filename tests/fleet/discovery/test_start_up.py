@@ -6,24 +6,11 @@ import pytest
 from corral.app.discovery import discovery_loops, read_selection
 from corral.app.settings import Settings
 from corral.domain.errors import CorralError, StartupError
-from tests.support.ports import HeldPort
 from tests.support.processes import CORRAL, Process
 from tests.support.visitor import Visitor, text
 from tests.support.waiting import wait_for
 
 ON = {"service_discovery": True, "selector": ("app=a",)}
-
-
-@pytest.fixture
-def dead_cluster(tmp_path, monkeypatch, cleanup):
-    port = HeldPort()
-    cleanup.callback(port.close)
-    (tmp_path / "kubeconfig").write_text(f"""
-        clusters: [{{name: c, cluster: {{server: "https://{port.authority}"}}}}]
-        contexts: [{{name: c, context: {{cluster: c}}}}]
-        current-context: c
-    """)
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,32 @@
+"""What the parts of one control plane process share."""
+
+import asyncio
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from corral.app.settings import Settings
+from corral.engines.http import HttpPool
+from corral.jobs.periodic import stop
+from corral.store.database import Database
+from corral.telemetry.scraping import Source
+
+#: How often background work is done.
+TICK_SECS, RARELY_SECS = 1.0, 600.0
+
+
+@dataclass(frozen=True)
+class Process:
+    """Whatever is put on the stack is undone in reverse, at exit."""
+
+    id: str
+    settings: Settings
+    database: Database
+    http: HttpPool
+    stack: AsyncExitStack
+    #: Each part adds its own.
+    metrics: list[Source] = field(default_factory=list)
+
+    def run_in_background(self, *loops: Coroutine[Any, Any, Any]) -> None:
+        self.stack.push_async_callback(stop, [asyncio.create_task(loop) for loop in loops])
