@@ -10,13 +10,13 @@ from unittest.mock import Mock
 
 import pytest
 from aiohttp import web
-from corral.routing.cache_events import CacheMirror
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2 import GenerateRequest
 
 from corral.domain.errors import InvalidRequest as Refusal
 from corral.engines.cache_events import Stored
 from corral.gateway.generating.prompts import PromptReader
 from corral.jobs.dispatch import LocalDispatcher
+from corral.routing.cache_mirror import CacheMirror
 from corral.routing.prefixes import PrefixIndex, PromptBytes
 from corral.routing.target import Target
 from corral.telemetry.trail import Trail

@@ -18,7 +18,7 @@ URL = "http://gpu1:8000"
         ({"health": {"drain_settle_secs": 5}}, "health.drain_settle_secs", "does not act on"),
         ({"worker_type": "prefil"}, "worker_type", "decode, encode, prefill, regular"),
         ({"priority": "high"}, "priority", "Expected `int`"),
-        ({"cost": 0}, "cost", "> 0"),
+        ({"cost": 1e-320}, "cost", ">= 1e-06"),
         ({"labels": {"zone": 1}}, "labels[...]", "Expected `str`"),
         ({"labels": {"policy": "roundrobin"}}, "labels.policy", "round_robin, random"),
         ({"models": [{}]}, "models[0].id", "required"),

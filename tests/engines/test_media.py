@@ -22,6 +22,7 @@ from corral.engines.media import (
     tokenspeed_inputs,
     vllm_inputs,
 )
+from corral_common import shm
 
 NORMALIZATION = Normalization(1 / 255, (0.48, 0.45, 0.4), (0.26, 0.25, 0.27))
 TOKEN = 7

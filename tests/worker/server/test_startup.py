@@ -136,5 +136,6 @@ def test_importing_the_command_needs_only_click():
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [
         "click",
+        "corral_common",
         "corral_worker",
     ]

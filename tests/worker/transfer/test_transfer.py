@@ -287,7 +287,7 @@ async def test_mooncake_has_memory_registered_only_while_it_moves(mooncake):
 
 def test_a_missing_extra_or_unknown_back_end_is_a_startup_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.engine", None)
-    with pytest.raises(StartupError, match=re.escape("pip install 'corral[mooncake]'")):
+    with pytest.raises(StartupError, match=re.escape("pip install '.[mooncake]'")):
         Engine(HOST)
     with pytest.raises(StartupError, match="choose grpc or mooncake"):
         create_receiver("nixl", HOST)

@@ -34,7 +34,7 @@ class Engine:
             from mooncake.engine import TransferEngine
         except ImportError as error:
             raise StartupError(
-                f"--transfer-backend mooncake needs `pip install 'corral[mooncake]'`, and the system's libibverbs1, "
+                f"--transfer-backend mooncake needs `pip install '.[mooncake]'`, and the system's libibverbs1, "
                 f"libnuma1 and libcurl4: {error}"
             ) from error
         self.native: Any = TransferEngine()
