@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import importlib.util
 import multiprocessing
+import random
 import socket
 import statistics
 import threading
@@ -62,24 +63,23 @@ async def measure(pipe: Connection, backends: list[str], sizes: list[int], round
     room = 0
     for size in sizes:
         times: dict[str, list[float]] = {way: [] for way in ports}
-        for _ in range(rounds + 1):  # the first warms up; taking turns spreads any noise evenly
-            # Or the first way alone pays for pages that a virtual machine has given back to its host.
-            np.ones(size, np.uint8)
-            started = time.perf_counter()
-            expected = copy_by_socket(connection, size)
-            times["socket"].append(time.perf_counter() - started)
-            sample = bytes(expected[::4093])
-            del expected
-            for backend, receiver in receivers.items():
-                room += 1
-                pipe.send((backend, room, size))
+        samples = set()
+        # The first round warms up. The order varies, since fresh memory costs more at some moments than at others.
+        for way in (way for _ in range(rounds + 1) for way in random.sample(list(ports), len(ports))):
+            room += 1
+            if way in receivers:
+                pipe.send((way, room, size))
                 pipe.recv()
-                started = time.perf_counter()
-                parcel = await receiver.claim(HOST, ports[backend], room)
-                times[backend].append(time.perf_counter() - started)
-                if bytes(parcel.buffers[0][::4093]) != sample:
-                    raise SystemExit(f"{backend} delivered other bytes than the socket")
-                del parcel
+            started = time.perf_counter()
+            if way in receivers:
+                (received,) = (await receivers[way].claim(HOST, ports[way], room)).buffers
+            else:
+                received = copy_by_socket(connection, size)
+            times[way].append(time.perf_counter() - started)
+            samples.add(bytes(received[::4093]))
+            del received
+        if len(samples) > 1:
+            raise SystemExit("The ways delivered different bytes")
         medians = {way: statistics.median(secs[1:]) for way, secs in times.items()}
         for way, secs in medians.items():
             share = medians["socket"] / secs
@@ -94,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=installed)
     parser.add_argument("--megabytes", nargs="+", type=float, default=[0.1, 1, 16, 64, 256, 1024])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     sizes = [round(megabytes * 1e6) for megabytes in options.megabytes]
 

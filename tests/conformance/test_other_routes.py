@@ -172,7 +172,9 @@ def test_detection_loads_and_flushing(scripted):
 def test_http_engines_are_flushed_by_their_own_routes(serve_http):
     vllm, sglang = serve_http("vllm"), serve_http("sglang")
     vllm.engine.routes["/reset_prefix_cache"] = sglang.engine.routes["/flush_cache"] = answering(200)
-    vllm.engine.routes["/metrics"] = answering(200, 'vllm:num_requests_running{engine="0"} 3.0\n')
+    cache = 'vllm:cache_config_info{block_size="16",engine="0",mamba_block_size="4",num_gpu_blocks="100"} 1.0'
+    vllm.engine.routes["/metrics"] = answering(200, f'vllm:num_requests_running{{engine="0"}} 3.0\n{cache}\n')
     assert vllm.corral.ok("POST", f"/flush_cache?model={vllm.model}")["successful"] == [vllm.engine.url]
     assert vllm.corral.ok("POST", "/flush_cache")["workers_flushed"] == 2
-    assert [load["num_running_reqs"] for load in vllm.corral.get("/get_loads")["loads"]] == [3]
+    [load] = vllm.corral.get("/get_loads")["loads"]
+    assert (load["num_running_reqs"], load["max_total_num_tokens"]) == (3, 1600)

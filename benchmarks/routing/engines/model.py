@@ -32,6 +32,7 @@ class Load(NamedTuple):
     running: int
     waiting: int
     kv_usage: float
+    cache_blocks: int = 2000
 
 
 @dataclass
@@ -88,7 +89,9 @@ class EngineModel:
         """As of the last `advance`. As in vLLM, a block that is only cached counts as free."""
         running = [entry[2] for entry in self._batch] + list(itertools.islice(self._queue, 1))
         held = {block for job in running for block in job.blocks}
-        return Load(len(running), max(len(self._queue) - 1, 0), min(len(held) / self.cache_blocks, 1))
+        return Load(
+            len(running), max(len(self._queue) - 1, 0), min(len(held) / self.cache_blocks, 1), self.cache_blocks
+        )
 
     def _remember(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # as in vLLM, a prompt's end is evicted before its start

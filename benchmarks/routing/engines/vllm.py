@@ -11,6 +11,7 @@ import msgspec
 
 from benchmarks.routing.chats import MODEL, answer
 from benchmarks.routing.engines.model import Load
+from benchmarks.routing.trace import BLOCK_TOKENS
 
 _LISTED = {"id": MODEL, "object": "model", "owned_by": "vllm", "root": "/weights", "max_model_len": 131072}
 _PAGES = {
@@ -101,10 +102,12 @@ class Connection(asyncio.Protocol):
 
 
 def _metrics(load: Load) -> bytes:
-    return "".join(
+    lines = [
         f'# TYPE vllm:{name} gauge\nvllm:{name}{{engine="0",model_name="{MODEL}"}} {float(value)}\n'
-        for name, value in zip(_GAUGES, load, strict=True)
-    ).encode()
+        for name, value in zip(_GAUGES, load[:3], strict=True)
+    ]
+    cache = f'block_size="{BLOCK_TOKENS}",engine="0",num_gpu_blocks="{load.cache_blocks}"'
+    return "".join([*lines, f"# TYPE vllm:cache_config_info gauge\nvllm:cache_config_info{{{cache}}} 1.0\n"]).encode()
 
 
 @cache

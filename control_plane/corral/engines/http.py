@@ -107,22 +107,22 @@ class HttpEngine(Engine):
     async def count_ranks(self) -> int | None:
         return None
 
-    async def count_cache_tokens(self) -> int | None:
+    async def count_cache_tokens(self, metrics: bytes) -> int | None:
         """The size of one rank's KV cache, if the engine says."""
         return None
 
     async def read_vitals(self) -> Vitals:
-        usage, running, waiting = ([*chain(*gauge.values())] for gauge in await self._read_gauges())
+        gauges, capacity = await self._read_metrics()
+        usage, running, waiting = ([*chain(*gauge.values())] for gauge in gauges)
         return Vitals(
             kv_usage=fmean(usage) if usage else None,
-            kv_tokens=await self.count_cache_tokens(),
+            kv_tokens=capacity or None,
             running=round(sum(running)) if running else None,
             waiting=round(sum(waiting)) if waiting else None,
         )
 
     async def read_loads(self) -> list[RankLoad]:
-        gauges, loads = await self._read_gauges(), []
-        capacity = await self.count_cache_tokens() or 0
+        (gauges, capacity), loads = await self._read_metrics(), []
         for rank in gauges[1]:
             shares, running, waiting = (gauge.get(rank, []) for gauge in gauges)
             usage = fmean(shares or [0])
@@ -185,11 +185,12 @@ class HttpEngine(Engine):
         head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{lines}{self._own_headers}{length}\r\n"
         return await self._pool.connections.request(self.endpoint.address, head.encode(), body)
 
-    async def _read_gauges(self) -> list[dict[int, list[float]]]:
+    async def _read_metrics(self) -> tuple[list[dict[int, list[float]]], int]:
+        """The gauges, and the cache's size or 0."""
         if self.gauges is None:
-            return [{}, {}, {}]
+            return [{}, {}, {}], 0
         metrics = await self._get("/metrics") or b""
-        return [_gauge(metrics, name) for name in self.gauges]
+        return [_gauge(metrics, name) for name in self.gauges], await self.count_cache_tokens(metrics) or 0
 
     def _require_token_routes(self) -> TokenRoutes:
         if self.token_routes is None:

@@ -33,7 +33,7 @@ class SglangHttp(HttpEngine):
         device = self.quote(str(info.get("device") or "")) or None
         return EngineInfo(models, self._version_in(info), device, handoff=read_room_handoff(info))
 
-    async def count_cache_tokens(self) -> int | None:
+    async def count_cache_tokens(self, metrics: bytes) -> int | None:
         return positive_int((await self._server_info()).get("max_total_num_tokens"))
 
     def _version_in(self, info: dict[str, Any]) -> str | None:

@@ -1,5 +1,6 @@
 """vLLM: its OpenAI server, and its gRPC server."""
 
+import re
 from typing import ClassVar
 
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
@@ -23,6 +24,11 @@ class VllmHttp(HttpEngine):
 
     async def describe(self) -> EngineInfo:
         return EngineInfo(await self.describe_models(), await self.version(), handoff=Handoff("parameters"))
+
+    async def count_cache_tokens(self, metrics: bytes) -> int | None:
+        configs = re.findall(rb"^vllm:cache_config_info\{(.*)\}", metrics, re.MULTILINE)
+        numbers = [dict(re.findall(rb'(\w{1,40})="(\d{1,10})"', labels)) for labels in configs]
+        return positive_int(sum(int(n.get(b"block_size", 0)) * int(n.get(b"num_gpu_blocks", 0)) for n in numbers))
 
     async def version(self) -> str | None:
         version = (await self.get_object("/version")).get("version")

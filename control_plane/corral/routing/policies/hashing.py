@@ -16,7 +16,7 @@ _KEY_HEADERS = ("x-smg-routing-key", "authorization", "x-forwarded-for", "cookie
 _TARGET_HEADER = "x-smg-target-worker"
 _POINTS = 150
 # How far along the ring a busy prefix may spread.
-_MOST_STEPS = 32
+_MOST_STEPS = 8
 
 
 class Ring:
