@@ -19,7 +19,7 @@ import requests
 
 from tests.support.corral import Corral
 from tests.support.http_engine import HttpEngine
-from tests.support.processes import Process
+from tests.support.processes import BIN, Process
 from tests.support.smg import Smg
 from tests.support.waiting import wait_for
 
@@ -153,7 +153,9 @@ def compare_registration(urls: list[str], clients: int, runs: int, smg_program: 
 @click.command()
 @click.option("--runs", default=5, show_default=True)
 @click.option("--workers", default=300, show_default=True)
-@click.option("--smg", "smg_program", default=lambda: shutil.which("smg"), help="SMG's program, to compare with.")
+@click.option(
+    "--smg", "smg_program", default=lambda: shutil.which("smg", path=BIN), help="SMG's program, to compare with."
+)
 def main(runs: int, workers: int, smg_program: str | None) -> None:
     click.echo(f"Python {platform.python_version()}, {psutil.cpu_count()} cores, {runs} runs")
     starts, memories = zip(*(start_and_idle() for _ in range(runs)), strict=True)

@@ -19,6 +19,7 @@ import numpy as np
 
 from corral_worker.transfer.backends import BACKENDS, create_receiver, start_source
 from corral_worker.transfer.base import Parcel
+from corral_worker.transfer.plain import PIECE_BYTES
 
 HOST = "127.0.0.1"
 
@@ -31,7 +32,9 @@ def run_source(pipe: Connection, backends: list[str], largest: int) -> None:
         connection, _ = listener.accept()
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while size := connection.recv(8, socket.MSG_WAITALL):
-            connection.sendall(data[: int.from_bytes(size)])
+            wanted = data[: int.from_bytes(size)]
+            for start in range(0, len(wanted), PIECE_BYTES):  # one call for a large parcel is slower
+                connection.sendall(wanted[start : start + PIECE_BYTES])
 
     async def serve_rooms() -> None:
         sources = {backend: await start_source(backend, HOST, 0) for backend in backends}
@@ -51,7 +54,7 @@ def copy_by_socket(connection: socket.socket, size: int) -> memoryview:
     connection.sendall(size.to_bytes(8))
     rest = buffer = np.empty(size, np.uint8).data
     while rest:
-        rest = rest[connection.recv_into(rest, 0, socket.MSG_WAITALL) :]
+        rest = rest[connection.recv_into(rest[:PIECE_BYTES]) :]
     return buffer
 
 
