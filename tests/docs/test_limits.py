@@ -17,8 +17,10 @@ from corral.engines.cache_events import Stored
 from corral.gateway.generating.prompts import PromptReader
 from corral.jobs.dispatch import LocalDispatcher
 from corral.routing.cache_mirror import CacheMirror
+from corral.routing.monitor import Monitor
 from corral.routing.prefixes import PrefixIndex, PromptBytes
 from corral.routing.target import Target
+from corral.telemetry.traces import Tracer
 from corral.telemetry.trail import Trail
 from corral_protos.worker_admin_pb2 import Record
 from corral_worker.errors import InvalidRequest, QueueFull
@@ -30,7 +32,9 @@ from tests.routing.ranks import Placer, make_rank
 from tests.support.corral import ADMIN_KEY, MODEL, NO_PROBES, error
 from tests.support.grpc_engine import GrpcEngine
 from tests.support.pictures import about
+from tests.support.ports import HeldPort
 from tests.support.visitor import Visitor
+from tests.telemetry.signals import TRACED
 
 CENTURY = 100 * 365 * 86_400
 
@@ -232,3 +236,18 @@ async def test_pixels_that_wait_for_the_tower():
         queue.submit(b"third", pixels, Record())
     for result in waiting:
         result.cancel()
+
+
+def test_polls_of_load():
+    assert Monitor(Mock(**{"snapshot.workers": range(3000)}), 10, 300)._pause() == 30
+
+
+def test_a_tracestate(cleanup):
+    collector = HeldPort()
+    cleanup.callback(collector.close)
+    tracer, worker = Tracer(collector.authority), Mock(**{"spec.url": "http://worker"})
+    cleanup.callback(tracer.close)
+    for length in (512, 513):
+        state = f"a={'x' * 250},b={'x' * 250},c=".ljust(length, "x")
+        leg = tracer.begin_request("/", "id", TRACED | {"tracestate": state}).begin_leg(worker, 1)
+        assert ("tracestate" in leg.context) == (length == 512)

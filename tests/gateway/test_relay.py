@@ -7,6 +7,7 @@ from tests.support.corral import HELLO, MODEL, content
 from tests.support.http_engine import DONE, answering, begin_stream, chunk
 from tests.support.waiting import wait_for
 
+ERROR_EVENT = 'data: {"error": {"message": "out of memory", "code": 500}}\n\n'
 ODD_FIELDS = '"seed": 123456789012345678901234567890, "t": 1.10, "x_new": {"model": "inner", "e": "\\u00e9"}'
 
 
@@ -132,3 +133,30 @@ def test_a_slow_client_slows_the_engine_and_loses_nothing(corral, engine):
     wait_for(lambda: stalled or not engine.running)
     assert engine.running, "the router took in all 100 MB"
     assert sum(map(len, response.iter_content(1 << 20))) == count * len(event) + len(DONE)
+
+
+@pytest.mark.parametrize("failure", [answering(777), answering(200, ERROR_EVENT, content_type="text/event-stream")])
+def test_a_status_that_is_none_or_a_stream_that_begins_with_an_error_moves_on(corral, engine, http_engine, failure):
+    engine.on_chat(failure)
+    assert corral.chat(stream=True).status_code in (500, 502)
+    corral.add((spare := http_engine()).url, priority=1)
+    assert corral.open_stream().worker_url == spare.url
+
+
+def test_an_error_later_in_a_stream_is_passed_on_and_counts_against_the_worker(start_corral, http_engine):
+    corral, engine = start_corral("--cb-failure-threshold", 1), http_engine()
+
+    async def fail_midway(request):
+        response = await begin_stream(request)
+        await response.write(chunk("a"))
+        await engine.pass_gate()
+        await response.write(ERROR_EVENT.encode())
+        return response
+
+    engine.on_chat(fail_midway)
+    engine.gate.clear()
+    worker_id, response = corral.add(engine.url), corral.chat(stream=True)
+    engine.gate.set()
+    assert response.content == chunk("a") + ERROR_EVENT.encode() + DONE
+    assert "out of memory" in corral.wait_worker(worker_id, circuit="open")["last_error"]
+    wait_for(lambda: 'code="worker_error"' in corral.request("GET", "/metrics").text)

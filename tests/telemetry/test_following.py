@@ -98,6 +98,7 @@ def test_no_prompt_or_key_is_logged_or_traced(start_corral, collector, http_engi
 
     assert statuses == [200, 200, 200, 401, 404, 400, 400, 400, 400, 500, 500, 502]
     assert sorted(record["status"] for record in records(corral, message="request")) == sorted(statuses)
+    assert {"worker.added", "job.succeeded"} <= {record["kind"] for record in records(corral, message="event")}
     assert len(collector.spans) > len(statuses)
     for secret in ("swordfish", ADMIN_KEY, made):
         assert secret not in corral.output

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from corral.admin.inputs import AnyRequest, actor, body_as, takes
 from corral.domain.decoding import decode
-from corral.domain.specs import FILE_SOURCE, UP_SOURCE, Maintenance
+from corral.domain.specs import FILE_SOURCE, KUBERNETES_SOURCE, UP_SOURCE, Maintenance
 from corral.fleet import applying, maintenance
 from corral.fleet.applying import Application
 from corral.fleet.service import Fleet
@@ -46,7 +46,9 @@ async def export_fleet(fleet: NamedDependency[Fleet]) -> dict[str, Any]:
 async def exported(fleet: Fleet) -> dict[str, Any]:
     leaving = await fleet.database.read(jobs.busy_workers, REMOVE.name)
     snapshot = await fleet.feed.current()
-    staying = (w for w in snapshot.workers.values() if w.source != UP_SOURCE and w.id not in leaving)
+    # Their addresses do not last.
+    passing = (UP_SOURCE, KUBERNETES_SOURCE)
+    staying = (w for w in snapshot.workers.values() if w.source not in passing and w.id not in leaving)
     return await asyncio.to_thread(export.to_document, staying, snapshot.model_settings)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from corral.app.settings import Settings
 from corral.domain.errors import StartupError
-from corral.domain.specs import Role
+from corral.domain.specs import Role, check_api_key
 from corral.fleet.discovery.selection import SELECTOR_FLAGS, Selection
 from corral.fleet.service import Fleet
 
@@ -50,6 +50,7 @@ def read_selection(settings: Settings) -> Selection | None:
         is_given = {SELECTOR_FLAGS[role]: True for role in selectors} | {
             "--service-discovery-namespace": namespace is not None,
             "--service-discovery-port": port != Settings.service_discovery_port,
+            "--service-discovery-api-key": settings.service_discovery_api_key is not None,
             "--model-id-from": naming is not None,
         }
         if idle := next(filter(is_given.get, is_given), None):
@@ -65,7 +66,8 @@ def read_selection(settings: Settings) -> Selection | None:
         raise StartupError(f"--service-discovery-namespace is {namespace!r}; name one namespace, or leave it out")
     if naming is not None and not re.fullmatch(rf"namespace|(label|annotation):{_KEY}", naming, re.ASCII):
         raise StartupError(f"--model-id-from is {naming!r}; give namespace, label:KEY or annotation:KEY")
-    return Selection(selectors, namespace, port, naming)
+    check_api_key(settings.service_discovery_api_key, "--service-discovery-api-key")
+    return Selection(selectors, namespace, port, naming, settings.service_discovery_api_key)
 
 
 def _labels(flag: str, words: tuple[str, ...]) -> dict[str, str]:

@@ -4,6 +4,7 @@ from functools import partial
 
 from corral.app.process import RARELY_SECS, TICK_SECS, Process
 from corral.app.settings import Settings
+from corral.fleet.discovery.metrics import ProblemCounts
 from corral.fleet.feed import SnapshotFeed
 from corral.fleet.job_control import WORKFLOWS
 from corral.fleet.prober import HealthSettings, Prober
@@ -27,13 +28,15 @@ def start_jobs(process: Process, feed: SnapshotFeed) -> Dispatcher:
         default_policies=settings.default_policies,
     )
     runner = Runner(database, WORKFLOWS.values(), services, process.id)
-    process.metrics.append(runner.metrics)
+    problems = ProblemCounts(database)
+    process.metrics.extend([runner.metrics, problems.metrics])
     dispatcher = LocalDispatcher(settings.job_queue_concurrency)
     process.run_in_background(
         dispatcher.serve(runner.run),
         repeat(runner.renew_leases, jobs.LEASE_SECS / 4),
         repeat(partial(sweeper.dispatch_due, database, dispatcher), TICK_SECS),
         repeat(partial(sweeper.prune, database, settings.history_days * 86_400), RARELY_SECS),
+        repeat(problems.refresh, TICK_SECS),
         Prober(database, feed, process.http, _health_settings(settings), process.id).run(),
     )
     return dispatcher

@@ -74,6 +74,7 @@ class Settings:
     decode_selector: tuple[str, ...] = _setting((), Words("KEY=VALUE..."), "Labels of decode workers' pods.")
     service_discovery_namespace: str | None = _setting(None, str, "The namespace to watch.  [default: all]")
     service_discovery_port: int = _setting(80, click.IntRange(1, 65535), "The port of a pod that names none.")
+    service_discovery_api_key: str | None = _setting(None, str, "Key that the pods' engines want.")
     model_id_from: str | None = _setting(None, str, "Name a pod's model by: namespace, label:KEY or annotation:KEY.")
 
     worker_startup_timeout_secs: float = _setting(1800, _POSITIVE, "How long registration waits for an engine.")
@@ -126,7 +127,7 @@ class Settings:
     )
 
     log_format: str = _setting("text", click.Choice(logs.FORMATS, case_sensitive=False), "The form of log lines.")
-    log_level: str = _setting("warning", _LOG_LEVEL, "info adds a line for each request and each failed try.")
+    log_level: str = _setting("warning", _LOG_LEVEL, "info adds a line for each request, failed try and event.")
     enable_trace: bool = _setting(False, bool, "Send OpenTelemetry traces. It needs the otel extra.")
     otlp_traces_endpoint: str = _setting("localhost:4317", str, "The collector, over gRPC; https://HOST:PORT for TLS.")
 
@@ -164,6 +165,8 @@ class Settings:
         if not _COLLECTOR.fullmatch(self.otlp_traces_endpoint):
             message = "it takes the HOST:PORT of a collector's OTLP gRPC receiver, with no path"
             raise click.BadParameter(message, param_hint=flag_of("otlp_traces_endpoint"))
+        if self.otlp_traces_endpoint != Settings.otlp_traces_endpoint and not self.enable_trace:
+            raise click.BadParameter("it does nothing without --enable-trace", param_hint="--otlp-traces-endpoint")
 
 
 def settings_options(command: Command) -> Command:

@@ -27,10 +27,10 @@ from corral.domain.keys import ADMIN_SETTING, INFERENCE_SETTING, hash_secret
 from corral.domain.workers import Traffic
 from corral.engines.http import HttpPool
 from corral.fleet import key_commands
-from corral.fleet.discovery.metrics import ProblemCounts
 from corral.fleet.feed import SnapshotFeed
 from corral.fleet.service import Fleet
 from corral.jobs.periodic import repeat
+from corral.store import events
 from corral.store.backends import open_url
 from corral.store.database import Database
 from corral.store.sealing import Sealer
@@ -56,6 +56,7 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         backend = open_url(settings.database_url) if settings.database_url else Sqlite(data_dir.database)
         database = Database(backend, Sealer(settings.secret_key or data_dir.secret_key()))
         stack.callback(database.close)
+        database.on_commit(events.log_committed)
         http = HttpPool(settings.health_check_endpoint)
         stack.push_async_callback(http.close)
         process = Process(str(uuid.uuid4()), settings, database, http, stack)
@@ -72,7 +73,7 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
 
         own_traffic = router.traffic if router else lambda worker_id: Traffic()
         fleet = Fleet(database, feed, process.id, own_traffic, settings.default_policies, settings.drain_timeout_secs)
-        await _start_discovery(process, fleet)
+        process.run_in_background(*await discovery_loops(settings, fleet, process.id))
         access = await _access(settings, fleet, address)
         admin = create_admin(fleet, access, http, health_only="api" not in settings.parts)
         ui = (
@@ -97,13 +98,6 @@ def _start_tracer(settings: Settings, stack: AsyncExitStack) -> "Tracer":
 
 def _own_url(address: Address) -> str:
     return Address("http", {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host), address.port).url
-
-
-async def _start_discovery(process: Process, fleet: Fleet) -> None:
-    if loops := await discovery_loops(process.settings, fleet, process.id):
-        problems = ProblemCounts(process.database)
-        process.metrics.append(problems.metrics)
-        process.run_in_background(*loops, repeat(problems.refresh, TICK_SECS))
 
 
 async def _access(settings: Settings, fleet: Fleet, address: Address) -> Access:

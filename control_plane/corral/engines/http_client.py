@@ -149,7 +149,9 @@ class Response(asyncio.Protocol):
             self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        if (status := self._parser.get_status_code()) >= 200:
+        if (status := self._parser.get_status_code()) > 599:
+            raise ValueError("no such status")
+        if status >= 200:
             self.status, self._is_reusable = status, self._parser.should_keep_alive()
         else:
             self.headers = []

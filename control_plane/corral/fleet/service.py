@@ -108,6 +108,6 @@ class Fleet:
             self._followers.remove(news)
 
     def _on_commit(self, changes: Changes) -> None:
-        if changes.has_events:
+        if changes.events:
             for follower in self._followers:
                 follower.set()

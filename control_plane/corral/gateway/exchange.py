@@ -59,6 +59,7 @@ class Exchange:
         self._send = send
         self._head: dict[str, Any] | None = None
         self._unsent = b""
+        self._has_ended = False
         self._scope: asyncio.Timeout | None = None
         self._interruption: Exception | None = None
 
@@ -119,7 +120,7 @@ class Exchange:
             self._unsent += data
             raise
         if not more:
-            self.trail.is_whole = True
+            self._has_ended = self.trail.is_whole = True
 
     async def end(self, data: bytes = b"") -> None:
         await self.write(data, more=False)
@@ -133,6 +134,8 @@ class Exchange:
 
     async def fail(self, error: CorralError) -> None:
         self.trail.note_error(error)
+        if self._has_ended:
+            return
         is_anthropic = self.path.startswith("/v1/messages")
         body = anthropic.error_body(error) if is_anthropic else error.body()
         if self.begun:

@@ -12,6 +12,8 @@ _TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments)": 
 _TOKEN_COUNT = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
 _PROMPT_COUNT = re.compile(rb'"prompt_tokens"\s*:\s*(\d{1,9})')
 CACHED_COUNT = re.compile(rb'("cached_tokens"\s*:\s*)(\d{1,9})')
+_ERROR_EVENT = re.compile(rb'^data: ?(\{\s*"error"\s*:\s*["{].*)', re.MULTILINE)
+_ERROR_STATUS = re.compile(rb'"code"\s*:\s*([45]\d\d)\b')
 _DONE = re.compile(rb"^data: ?\[DONE\]\r?$", re.MULTILINE)
 
 
@@ -30,6 +32,14 @@ def cached_tokens(answer: bytes) -> int | None:
     return int(found[2]) if found else None
 
 
+def error_in(events: bytes) -> tuple[int, bytes] | None:
+    """The status that an error event names, or else 502, and its JSON."""
+    if not (found := _ERROR_EVENT.search(events)):
+        return None
+    status = _ERROR_STATUS.search(found[1])
+    return int(status[1]) if status else 502, found[1].rstrip()
+
+
 class EventFramer:
     """Passes on whole events only, so that an error event can follow at any moment."""
 
@@ -39,6 +49,7 @@ class EventFramer:
         #: One for each piece of text, until the engine gives its own count.
         self.tokens = 0
         self.has_usage = False
+        self.error: tuple[int, bytes] | None = None
         self._unfinished = choices
         self._partial = bytearray()
 
@@ -77,6 +88,8 @@ class EventFramer:
         self._unfinished -= len(_FINISH.findall(events))
         reported = completion_tokens(events)
         self.tokens, self.has_usage = reported or self.tokens + len(_TEXT.findall(events)), reported > 0
+        if b'"error"' in events:
+            self.error = error_in(events)
         if b"[DONE]" in events and _DONE.search(events):
             self.saw_done = True
         return events

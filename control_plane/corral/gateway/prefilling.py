@@ -13,7 +13,7 @@ from msgspec import UNSET
 from corral.domain.errors import InvalidRequest
 from corral.engines.base import BadAnswer, EngineError
 from corral.engines.handoff import TransferParameters, room_fields
-from corral.gateway.framing import CACHED_COUNT, cached_tokens
+from corral.gateway.framing import CACHED_COUNT, cached_tokens, error_in
 from corral.gateway.inference import Attempt
 from corral.gateway.posting import ask
 from corral.gateway.request import decode_body
@@ -25,7 +25,6 @@ _MOST_ROOMS = 4096
 _LAG_SECS = 1.0
 # Quotes inside JSON strings are escaped, so generated text cannot match.
 _NO_DETAILS = re.compile(rb'"prompt_tokens_details"\s*:\s*null')
-_ERROR_EVENT = re.compile(rb'^data: ?(\{\s*"error".*)', re.MULTILINE)
 # vLLM's prefill must stop at one token, by length, and answer in one piece.
 _ONE_TOKEN = {"max_tokens": 1, "max_completion_tokens": 1, "stream": False, "ignore_eos": True}
 _DROPPED = dict.fromkeys(("stream_options", "min_tokens", "stop", "stop_token_ids"), UNSET)
@@ -102,7 +101,7 @@ async def _with_parameters(attempt: Attempt, leg: Leg) -> AsyncIterator[Prefille
 async def _ask(attempt: Attempt, leg: Leg, added: dict[str, Any]) -> bytes:
     with attempt.plan.blaming(leg):
         answer = await ask(attempt, leg, added)
-        if failed := _ERROR_EVENT.search(answer):
+        if failed := error_in(answer):
             raise EngineError(f"The prefill worker failed: {leg.engine.quote(failed[1].decode(errors='replace'))}")
     return answer
 

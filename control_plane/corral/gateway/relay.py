@@ -1,11 +1,14 @@
 """Pass-through to an HTTP worker: it gets the client's bytes, and the client gets its bytes."""
 
-from corral.engines.base import TransportError
+from typing import NoReturn
+
+from corral.engines.base import EngineError, TransportError
 from corral.engines.http import HttpEngine
 from corral.engines.http_client import Response
+from corral.gateway.exchange import END_OF_STREAM, JSON_HEADER
 from corral.gateway.framing import EventFramer, cached_tokens, completion_tokens, prompt_tokens
 from corral.gateway.inference import Attempt
-from corral.gateway.posting import ask, note_cached, post, read_whole, returned_headers
+from corral.gateway.posting import WorkerResponse, ask, note_cached, post, read_whole, returned_headers
 from corral.gateway.prefilling import Prefilled, prefilled
 from corral.gateway.request import GENERATING
 from corral.routing.leg import JUST_NOW, NOT_WAITING
@@ -52,6 +55,8 @@ async def _relay_stream(attempt: Attempt, response: Response, prefill: Prefilled
     try:
         while chunk := await response.read_some():
             if events := framer.push(chunk):
+                if framer.error:
+                    await _pass_error_on(attempt, *framer.error, events if framer.saw_done else events + END_OF_STREAM)
                 if prefill:
                     events = await prefill.corrected(events)
                 if not leg.answered:
@@ -81,6 +86,16 @@ async def _relay_stream(attempt: Attempt, response: Response, prefill: Prefilled
     if not reply.begun:
         reply.begin(200, returned_headers(attempt, response))
     await reply.end(rest)
+
+
+async def _pass_error_on(attempt: Attempt, status: int, error: bytes, last_events: bytes) -> NoReturn:
+    """Engines send their status before they begin, so what fails after that is told in the stream."""
+    said, reply = attempt.leg.engine.quote(error.decode(errors="replace")), attempt.inference.reply
+    if not reply.begun:
+        raise WorkerResponse(status, said, error, [JSON_HEADER, attempt.routed_header])
+    attempt.leg.waiting_since = NOT_WAITING
+    await reply.end(last_events)
+    raise EngineError(f"its stream ended with {said}", status=status)
 
 
 def _note_usage(attempt: Attempt, answered: bytes) -> None:

@@ -53,7 +53,8 @@ class Changes:
     revision: int | None = None
     #: Job id to the seconds until it can run.
     due_jobs: dict[str, float] = field(default_factory=dict)
-    has_events: bool = False
+    #: Each one's message, and its other fields.
+    events: list[tuple[str, dict[str, str | None]]] = field(default_factory=list)
 
 
 class Transaction:

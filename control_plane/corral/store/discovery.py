@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 from corral.domain.specs import KUBERNETES_SOURCE, WorkerSpec
-from corral.store import events
+from corral.store import events, leases
 from corral.store.database import Transaction
 from corral.store.tables import discovery_problems, pod_workers, workers
 
 LEASE = "discovery"
+_OWN = pod_workers.select().join(workers).where(workers.c.source == KUBERNETES_SOURCE)
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Problem:
 
 def origins(tx: Transaction) -> dict[str, Origin]:
     """By worker id. A worker that another source took over during its removal has none."""
-    rows = tx.execute(pod_workers.select().join(workers).where(workers.c.source == KUBERNETES_SOURCE))
+    rows = tx.execute(_OWN)
     return {row.worker_id: Origin(row.pod_uid, row.spec) for row in rows}
 
 
@@ -44,6 +45,16 @@ def problems(tx: Transaction) -> list[Problem]:
     return [Problem(row.scope, row.title, row.detail) for row in rows]
 
 
+def standing_problems(tx: Transaction) -> list[Problem]:
+    """The stored ones hold only while some process is discovering."""
+    if leases.is_held(tx, LEASE):
+        return problems(tx)
+    if not tx.execute(_OWN.limit(1)).first():
+        return []
+    detail = "Their pods are not followed. Give a job runner --service-discovery, or remove them."
+    return [Problem("cluster", "Workers came from Kubernetes, and no process is discovering", detail)]
+
+
 def set_problems(tx: Transaction, found: Iterable[Problem]) -> list[Problem]:
     """Replace them all. Gives the new ones, each of which is also an event."""
     before, now = ({problem.title: problem for problem in each} for each in (problems(tx), found))
@@ -51,7 +62,9 @@ def set_problems(tx: Transaction, found: Iterable[Problem]) -> list[Problem]:
         tx.execute(discovery_problems.delete())
         if now:
             tx.execute(discovery_problems.insert(), [asdict(problem) for problem in now.values()])
-    new = [problem for title, problem in now.items() if title not in before]
+    # What follows a colon is a library's or a server's words, which may differ each time.
+    known = {(old.title, old.detail.partition(":")[0]) for old in before.values()}
+    new = [problem for problem in now.values() if (problem.title, problem.detail.partition(":")[0]) not in known]
     for problem in new:
         events.record(tx, "discovery.problem", f"{problem.title}. {problem.detail}")
     return new

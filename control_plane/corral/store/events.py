@@ -1,11 +1,16 @@
 """The audit log."""
 
+import logging
+
 import sqlalchemy as sa
 
 from corral.domain.jobs import Event
 from corral.domain.keys import SYSTEM as SYSTEM
-from corral.store.database import Transaction
+from corral.store.database import Changes, Transaction
 from corral.store.tables import events
+from corral_common.logs import fields
+
+log = logging.getLogger("corral.events")
 
 _INSERT = events.insert()
 
@@ -19,9 +24,14 @@ def record(
     worker_id: str | None = None,
     job_id: str | None = None,
 ) -> None:
-    values = {"kind": kind, "message": message, "actor": actor, "worker_id": worker_id, "job_id": job_id}
-    tx.execute(_INSERT, {"at": tx.now, **values})
-    tx.changes.has_events = True
+    values = {"kind": kind, "actor": actor, "worker_id": worker_id, "job_id": job_id}
+    tx.execute(_INSERT, {"at": tx.now, "message": message, **values})
+    tx.changes.events.append((message, values))
+
+
+def log_committed(changes: Changes) -> None:
+    for message, values in changes.events:
+        log.info("event", extra=fields(**values, text=message))
 
 
 def page(

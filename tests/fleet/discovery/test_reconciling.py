@@ -1,14 +1,20 @@
 """Rounds of discovery on a database with no job runner, so that every job stays open until the test ends it."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from corral.admin.fleets import exported
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import DrainOptions, WorkerPatch, WorkerRequest
 from corral.fleet import commands
+from corral.fleet.discovery import reconciling
 from corral.fleet.discovery.reconciling import reconcile
+from corral.fleet.feed import SnapshotFeed
 from corral.jobs import transitions
 from corral.store import discovery, jobs, leases, routers, snapshots, workers
-from corral.workflows.definitions import REMOVE
+from corral.store.discovery import Problem
+from corral.workflows.definitions import REGISTER, REMOVE
 from tests.fleet.discovery.documents import pod
 
 
@@ -16,11 +22,11 @@ class Registry:
     def __init__(self, database):
         self.write = database.write
 
-    async def follow(self, *pods):
+    async def follow(self, *pods, api_key=None):
         """Gives the workflows of the jobs that the round began, which a second round must not add to."""
         _, before = await self.write(jobs.page, limit=1)
         for _ in range(2):
-            self.problems = await self.write(reconcile, Snapshot(), {pod.uid: pod for pod in pods}, 60)
+            self.problems = await self.write(reconcile, Snapshot(), {pod.uid: pod for pod in pods}, 60, api_key)
         found, after = await self.write(jobs.page, limit=None)
         self.last_job = found[0] if found else None
         (self.worker,) = (await self.write(snapshots.load, Snapshot())).workers.values()
@@ -85,3 +91,32 @@ async def test_a_lease_that_another_has_had_cannot_be_renewed(database):
     assert await database.write(leases.renew, "lease", "first", -1)
     assert await database.write(leases.acquire, "lease", "second", -1)
     assert not await database.write(leases.renew, "lease", "first", 10)
+
+
+async def test_a_failed_registration_is_tried_again_while_its_pod_is_ready(registry, monkeypatch):
+    await registry.follow(pod("a"))
+    await registry.write(transitions.cancel, REGISTER, registry.last_job, "as at its deadline", "op")
+    assert await registry.follow(pod("a")) == [] and registry.worker.status == "failed"
+    monkeypatch.setattr(reconciling, "RETRY_SECS", -1)
+    assert await registry.follow(pod("a", ready=False)) == []
+    assert await registry.follow(pod("a")) == ["resume"]
+
+
+async def test_workers_get_the_key_and_follow_its_change(registry):
+    for api_key, begun, kept in [("one", ["register"], "one"), ("two", ["update"], "two"), (None, [], "two")]:
+        assert (await registry.follow(pod("a"), api_key=api_key), registry.worker.api_key) == (begun, kept)
+
+
+async def test_workers_of_pods_are_not_exported_and_are_a_problem_while_nobody_discovers(registry, database):
+    await registry.follow(pod("a"))
+    feed = SnapshotFeed(database, None)
+    assert (await exported(SimpleNamespace(database=database, feed=feed)))["pools"] == {}
+    [problem] = await database.read(discovery.standing_problems)
+    assert "no process is discovering" in problem.title
+    await database.write(leases.acquire, discovery.LEASE, "holder", 60)
+    assert await database.read(discovery.standing_problems) == []
+
+
+async def test_a_problem_is_news_again_when_its_cause_changes(database):
+    for detail, is_news in [("Check it: refused", True), ("Check it: reset", False), ("Give it rights: 403", True)]:
+        assert bool(await database.write(discovery.set_problems, [Problem("cluster", "Down", detail)])) == is_news

@@ -8,7 +8,6 @@ from typing import Literal
 from corral.admin.ui.templating import duration, plural
 from corral.admin.ui.visit import url
 from corral.domain.snapshot import Snapshot
-from corral.domain.specs import KUBERNETES_SOURCE
 from corral.domain.workers import Traffic, Worker
 from corral.fleet import prober
 from corral.fleet.applying import APPLY
@@ -55,7 +54,7 @@ _TROUBLES = {
 
 
 def find(tx: Transaction, snapshot: Snapshot, traffic: Callable[[str], Traffic], *, with_keys: bool) -> list[Concern]:
-    found = [*_processes(tx), *_discovery(tx, snapshot), *_models(snapshot), *_workers(snapshot, traffic), *_jobs(tx)]
+    found = [*_processes(tx), *_discovery(tx), *_models(snapshot), *_workers(snapshot, traffic), *_jobs(tx)]
     found += _keys(snapshot, tx.now) if with_keys else ()
     return sorted(found, key=lambda concern: _SEVERITIES.index(concern.severity))
 
@@ -73,13 +72,8 @@ def _processes(tx: Transaction) -> Iterator[Concern]:
         yield Concern("bad", "No job runner is running", detail, "/ui/jobs?state=queued")
 
 
-def _discovery(tx: Transaction, snapshot: Snapshot) -> Iterator[Concern]:
-    if not leases.is_held(tx, discovery.LEASE):
-        if any(worker.source == KUBERNETES_SOURCE for worker in snapshot.workers.values()):
-            detail = "Their pods are not followed. Give a job runner --service-discovery, or remove them."
-            yield Concern("warn", "Workers came from Kubernetes, and no process is discovering", detail, "/ui/workers")
-        return
-    link, problems = url("/ui/events", q="discovery.problem"), discovery.problems(tx)
+def _discovery(tx: Transaction) -> Iterator[Concern]:
+    link, problems = url("/ui/events", q="discovery.problem"), discovery.standing_problems(tx)
     of_pods = [problem for problem in problems if problem.scope == "pod"]
     if len(of_pods) > _NAMED_SINGLY:
         problems = [problem for problem in problems if problem.scope != "pod"]

@@ -125,4 +125,6 @@ async def connect(selection: Selection) -> AsyncIterator[Cluster]:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
+    if isinstance(error, TimeoutError):
+        return "it does not answer"
+    return str(error).partition("\n")[0].replace(" ssl:default [None]", "") or type(error).__name__

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from corral.domain.snapshot import Snapshot
-from corral.fleet.discovery.reconciling import reconcile
+from corral.fleet.discovery.reconciling import RETRY_SECS, reconcile
 from corral.fleet.discovery.selection import Selection
 from corral.fleet.discovery.watching import PodWatch, View
 from corral.fleet.service import Fleet
@@ -59,10 +59,12 @@ class Discoverer:
         while True:
             news.clear()
             view, snapshot = watch.view, self._fleet.feed.snapshot
-            if settled != (view, snapshot.revision):
+            # Time alone brings a round too, for registrations that have failed.
+            state = view, snapshot.revision, time.monotonic() // RETRY_SECS
+            if settled != state:
                 for problem in await database.write(self._settle, snapshot, view):
                     log.warning("%s. %s", problem.title, problem.detail)
-                settled, renewed_at = (view, snapshot.revision), time.monotonic()
+                settled, renewed_at = state, time.monotonic()
             elif time.monotonic() - renewed_at >= _RENEW_SECS:
                 await database.write(self._renew)
                 renewed_at = time.monotonic()
@@ -87,5 +89,5 @@ class Discoverer:
             detail = f"Discovery looks in {self._selection.place}, with {self._selection.as_flags()}"
             problems.append(Problem("selection", "No pod matches a selector", detail))
         if view.pods is not None:
-            problems += reconcile(tx, known, view.pods, self._fleet.drain_timeout_secs)
+            problems += reconcile(tx, known, view.pods, self._fleet.drain_timeout_secs, self._selection.api_key)
         return discovery.set_problems(tx, problems)

@@ -15,7 +15,7 @@ class ProblemCounts:
         self._scopes: list[str] = []
 
     async def refresh(self) -> None:
-        self._scopes = [problem.scope for problem in await self._database.read(discovery.problems)]
+        self._scopes = [problem.scope for problem in await self._database.read(discovery.standing_problems)]
 
     def metrics(self) -> Iterator[Metric]:
         yield gauge(

@@ -87,7 +87,10 @@ def _specs(document: PodDocument, role: Role, selection: Selection) -> tuple[Wor
         except InvalidRequest as error:
             origins = {"kv_connector": _KV_CONNECTOR, "kv_engine_id": _KV_ENGINE_ID}
             origin = origins.get(error.param or "") or "what --model-id-from names"
-            raise InvalidRequest(f"{error.message}; change {origin}") from None
+            cause = (
+                "A name must be one line of up to 512 characters" if error.code == "invalid_value" else error.message
+            )
+            raise InvalidRequest(f"{cause}; change {origin}") from None
     return tuple(specs)
 
 

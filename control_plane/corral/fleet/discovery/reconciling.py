@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
 
-from msgspec import UNSET
+from msgspec import UNSET, UnsetType
 
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
@@ -21,26 +21,33 @@ from corral.workflows.definitions import REMOVE
 
 # Small enough that other writers never wait long. The changes make a new snapshot, which brings the next round.
 _BATCH = 250
+#: How long a registration that has failed is left alone.
+RETRY_SECS = 60.0
 _LEFT = "its pod is terminating or gone"
 _REPLACED = "a new pod has its address"
 
 _Change = Callable[[], object]
 
 
-def reconcile(tx: Transaction, known: Snapshot, pods: Mapping[str, Pod], drain_secs: float) -> list[Problem]:
+def reconcile(
+    tx: Transaction, known: Snapshot, pods: Mapping[str, Pod], drain_secs: float, api_key: str | None = None
+) -> list[Problem]:
     """Gives what keeps pods from being followed."""
-    round_ = _Round(tx, snapshots.load(tx, known), pods, drain_secs)
+    round_ = _Round(tx, snapshots.load(tx, known), pods, drain_secs, api_key)
     for change in islice(round_.changes(), _BATCH):
         change()
     return round_.problems
 
 
 class _Round:
-    def __init__(self, tx: Transaction, snapshot: Snapshot, pods: Mapping[str, Pod], drain_secs: float) -> None:
+    def __init__(
+        self, tx: Transaction, snapshot: Snapshot, pods: Mapping[str, Pod], drain_secs: float, api_key: str | None
+    ) -> None:
         self.problems: list[Problem] = []
         self._tx = tx
         self._pods = pods
         self._drain_secs = drain_secs
+        self._api_key = api_key
         # A pod's URL has no scheme, so it is its own identity.
         self._registered = {parse_address(worker.spec.url).identity: worker for worker in snapshot.workers.values()}
         self._origins = discovery.origins(tx)
@@ -85,8 +92,12 @@ class _Round:
         return claims
 
     def _keep(self, worker: Worker, origin: Origin, pod: Pod, spec: WorkerSpec) -> Iterator[_Change]:
-        if spec != origin.spec:
+        if spec != origin.spec or self._new_key(worker) is not UNSET:
             yield partial(self._update, worker, origin, pod, spec)
+        elif worker.lifecycle == "failed" and pod.is_ready:
+            last, _ = jobs.page(self._tx, worker_id=worker.id, limit=1)
+            if all(self._tx.now - (job.finished_at or self._tx.now) >= RETRY_SECS for job in last):
+                yield partial(commands.resume, self._tx, worker.id, SYSTEM)
         # Only discovery's own drain is called off.
         if worker.drain_reason == _LEFT:
             yield partial(commands.resume, self._tx, worker.id, SYSTEM)
@@ -103,16 +114,19 @@ class _Round:
         yield partial(commands.remove, self._tx, worker.id, options, self._drain_secs, SYSTEM)
 
     def _add(self, pod: Pod, spec: WorkerSpec) -> None:
-        accepted = commands.upsert(self._tx, spec, None, None, KUBERNETES_SOURCE, SYSTEM)
+        accepted = commands.upsert(self._tx, spec, self._api_key, None, KUBERNETES_SOURCE, SYSTEM)
         discovery.set_origin(self._tx, accepted.worker.id, Origin(pod.uid, spec))
 
     def _update(self, worker: Worker, origin: Origin, pod: Pod, spec: WorkerSpec) -> None:
         try:
-            commands.edit(self._tx, worker.id, origin.spec, spec, UNSET, SYSTEM)
+            commands.edit(self._tx, worker.id, origin.spec, spec, self._new_key(worker), SYSTEM)
         except InvalidRequest as error:
             self._complain(pod, f"Its change conflicts with an edit of the worker {spec.url}: {error.message}")
         else:
             discovery.set_origin(self._tx, worker.id, Origin(pod.uid, spec))
+
+    def _new_key(self, worker: Worker) -> str | UnsetType:
+        return self._api_key if self._api_key and self._api_key != worker.api_key else UNSET
 
     def _complain(self, pod: Pod, detail: str) -> None:
         self.problems.append(Problem("pod", f"The pod {pod.name} is passed over", detail))

@@ -1,7 +1,7 @@
 """Which pods are workers, and of which role."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from corral.domain.specs import Role
 
@@ -22,6 +22,7 @@ class Selection:
     default_port: int
     #: `namespace`, `label:KEY` or `annotation:KEY`.
     model_id_from: str | None
+    api_key: str | None = field(default=None, repr=False)
 
     def roles_of(self, labels: Mapping[str, str]) -> list[Role]:
         return [role for role, wanted in self.selectors.items() if wanted.items() <= labels.items()]
