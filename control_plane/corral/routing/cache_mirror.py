@@ -7,7 +7,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from corral.engines.base import EngineError, Unsupported
-from corral.engines.cache_events import Cleared, Removed, Stored
+from corral.engines.cache_events import CacheEvent, Removed, Stored
 from corral.engines.grpc import GrpcEngine
 from corral.routing.prefixes import TOKEN_BYTES, PrefixIndex, token_bytes
 from corral.routing.target import Connect, Rank, Target
@@ -35,7 +35,7 @@ class CacheMirror:
         self._index = index
         self._blocks: dict[int, _Block] = {}
 
-    def apply(self, event: Stored | Removed | Cleared) -> None:
+    def apply(self, event: CacheEvent) -> None:
         if isinstance(event, Stored):
             self._store(event)
         elif isinstance(event, Removed):

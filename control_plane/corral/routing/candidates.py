@@ -1,6 +1,7 @@
 """The ranks that can take a leg right now."""
 
 import random
+from bisect import bisect_right
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -36,18 +37,19 @@ class Candidates:
 
     def draw(self) -> Rank:
         """At random, by weight."""
-        return random.choices(self.ranks, cum_weights=self.cumulative_weights)[0]
+        return self.at_share(random.random())
+
+    def at_share(self, share: float) -> Rank:
+        """The ranks divide 0 to 1 by weight. The last also takes all beyond."""
+        weights = self._cumulative_weights
+        return self.ranks[bisect_right(weights, share * weights[-1], hi=len(weights) - 1)]
 
     def mean_requests(self) -> float:
         sample = self.sample()
         return sum(rank.weighted_requests for rank in sample) / len(sample)
 
     def lightest(self) -> Rank:
-        return min(self.sample(), key=lambda rank: (rank.load.requests + 1) * rank.cost)
-
-    @cached_property
-    def cumulative_weights(self) -> list[float]:
-        return list(accumulate(1 / rank.cost for rank in self.ranks))
+        return min(self.sample(), key=Rank.weighted_requests_with_one_more)
 
     @cached_property
     def least_cost(self) -> float:
@@ -56,6 +58,10 @@ class Candidates:
     @cached_property
     def is_uniform(self) -> bool:
         return len({rank.cost for rank in self.ranks}) == 1
+
+    @cached_property
+    def _cumulative_weights(self) -> list[float]:
+        return list(accumulate(1 / rank.cost for rank in self.ranks))
 
     @cached_property
     def _members(self) -> frozenset[Rank]:

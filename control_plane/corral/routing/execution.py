@@ -21,7 +21,7 @@ class Executor:
         self._budget = RetryBudget(retries.budget_ratio)
 
     async def execute(self, request: RouteRequest, call: Call, can_go_on: Callable[[], bool]) -> None:
-        """A worker that fails is not tried again. When none is left, the last one's error is raised."""
+        """Tries workers in turn. When none is left, or no retry, the last one's error is raised."""
         try:
             await self._try_in_turn(request, call, can_go_on)
         finally:

@@ -48,6 +48,9 @@ class Rank:
     def weighted_requests(self) -> float:
         return self.load.requests * self.cost
 
+    def weighted_requests_with_one_more(self) -> float:
+        return (self.load.requests + 1) * self.cost
+
     @property
     def name(self) -> str:
         url = self.target.worker.spec.url

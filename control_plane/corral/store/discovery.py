@@ -10,6 +10,7 @@ from corral.store.database import Transaction
 from corral.store.tables import discovery_problems, pod_workers, workers
 
 LEASE = "discovery"
+Scope = Literal["cluster", "selection", "pod"]
 _OWN = pod_workers.select().join(workers).where(workers.c.source == KUBERNETES_SOURCE)
 
 
@@ -24,7 +25,7 @@ class Origin:
 
 @dataclass(frozen=True)
 class Problem:
-    scope: Literal["cluster", "selection", "pod"]
+    scope: Scope
     title: str
     detail: str
 

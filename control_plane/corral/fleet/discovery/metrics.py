@@ -1,12 +1,11 @@
 """Discovery's problems as a gauge. They are read from the registry, since another process may have found them."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from corral.store import discovery
 from corral.store.database import Database
 from corral.telemetry.metrics import Metric, gauge
-
-_SCOPES = ("cluster", "selection", "pod")
 
 
 class ProblemCounts:
@@ -22,5 +21,5 @@ class ProblemCounts:
             "corral_discovery_problems",
             "Problems of Kubernetes discovery, as the overview lists them.",
             ("scope",),
-            {(scope,): self._scopes.count(scope) for scope in _SCOPES},
+            {(scope,): self._scopes.count(scope) for scope in get_args(discovery.Scope)},
         )

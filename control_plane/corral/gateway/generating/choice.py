@@ -147,3 +147,9 @@ class Choice:
 def _likeliest(entry: Logprob, count: int) -> Logprob:
     """Some engines add the chosen token to the alternatives, first or last."""
     return entry._replace(alternatives=sorted(dict(entry.alternatives).items(), key=lambda pair: -pair[1])[:count])
+
+
+def count_prompts(choices: Sequence[Choice], n: int) -> tuple[int, int]:
+    """Their tokens, and how many were cached. A prompt counts once, though it has `n` choices."""
+    firsts = choices[::n]
+    return sum(len(choice.prompt.ids) for choice in firsts), sum(choice.cached_tokens for choice in firsts)

@@ -12,7 +12,7 @@ import msgspec
 
 from corral.engines.generation import Logprob
 from corral.gateway.exchange import END_OF_STREAM, sse
-from corral.gateway.generating.choice import Choice, Delta
+from corral.gateway.generating.choice import Choice, Delta, count_prompts
 from corral.gateway.generating.fields import StreamOptions
 from corral.gateway.generating.task import Task
 from corral.prompts.parsing.base import ToolCall
@@ -56,14 +56,13 @@ class _OpenAiWriter(ABC):
         return sse(event)
 
     def _usage(self, choices: Sequence[Choice]) -> dict[str, Any]:
-        # A prompt counts once, however many choices it has.
-        firsts = choices[:: self._task.n]
-        prompt, completion = sum(len(choice.prompt.ids) for choice in firsts), sum(choice.tokens for choice in choices)
+        prompt, cached = count_prompts(choices, self._task.n)
+        completion = sum(choice.tokens for choice in choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
+            "prompt_tokens_details": {"cached_tokens": cached},
         }
 
 

@@ -12,7 +12,7 @@ from corral.engines.generation import Finish, Tokens
 from corral.engines.grpc import GrpcEngine
 from corral.gateway.exchange import JSON_HEADER, STREAM_HEADERS
 from corral.gateway.generating.answer import Answer, Begin
-from corral.gateway.generating.choice import Choice, joined
+from corral.gateway.generating.choice import Choice, count_prompts, joined
 from corral.gateway.inference import Attempt
 from corral.routing.grpc_legs import GrpcLegs
 from corral.routing.leg import JUST_NOW, NOT_WAITING
@@ -101,7 +101,4 @@ def _read(attempt: Attempt, answer: Answer, choice: Choice, event: Tokens | Fini
 
 
 def _note_prompts(attempt: Attempt, answer: Answer) -> None:
-    """Each prompt counts once, however many choices it has."""
-    firsts, trail = answer.choices[:: answer.task.n], attempt.trail
-    trail.prompt_tokens = sum(len(choice.prompt.ids) for choice in firsts)
-    trail.cached_tokens = sum(choice.cached_tokens for choice in firsts)
+    attempt.trail.prompt_tokens, attempt.trail.cached_tokens = count_prompts(answer.choices, answer.task.n)

@@ -32,8 +32,7 @@ class Bucket(Policy):
         if now - self._drawn_at >= parameters.bucket_adjust_interval_secs:
             self._drawn_at, self._sent, self._sorted = now, Counter(), sorted(self._lengths)
             self._totals = [0, *accumulate(self._sorted)]
-        weights = candidates.cumulative_weights
-        rank = candidates.ranks[bisect_right(weights, self._share_below(tokens) * weights[-1], hi=len(weights) - 1)]
+        rank = candidates.at_share(self._share_below(tokens))
         lightest = min(candidates.sample(), key=self._weighted_characters)
         own, least = self._weighted_characters(rank), self._weighted_characters(lightest)
         is_ahead = own - least > parameters.balance_abs_threshold and own > least * parameters.balance_rel_threshold

@@ -27,7 +27,7 @@ class PowerOfTwo(Policy):
         if metric == "least_requests":
             return candidates.lightest()
         pair = random.sample(candidates.ranks, min(len(candidates), 2))
-        return min(pair, key=_requests) if metric == "requests" else _shortest_wait(pair, self.parameters)
+        return _fewest_requests(pair) if metric == "requests" else _shortest_wait(pair, self.parameters)
 
 
 def _shortest_wait(ranks: Sequence[Rank], parameters: Parameters) -> Rank:
@@ -39,11 +39,11 @@ def _shortest_wait(ranks: Sequence[Rank], parameters: Parameters) -> Rank:
         usage = min(report.token_usage, _FULLEST_CACHE)
         pressure = parameters.least_load_kv_pressure_weight * usage / (1 - usage)
         secs = tokens / (report.gen_throughput or parameters.least_load_default_throughput) + pressure
-        return secs * rank.cost, _requests(rank)
+        return secs * rank.cost, rank.weighted_requests_with_one_more()
 
     # Seconds cannot be compared with a count.
-    return min(ranks, key=wait) if all(rank.load.report for rank in ranks) else min(ranks, key=_requests)
+    return min(ranks, key=wait) if all(rank.load.report for rank in ranks) else _fewest_requests(ranks)
 
 
-def _requests(rank: Rank) -> float:
-    return (rank.load.requests + 1) * rank.cost
+def _fewest_requests(ranks: Sequence[Rank]) -> Rank:
+    return min(ranks, key=Rank.weighted_requests_with_one_more)

@@ -1,7 +1,5 @@
 """Policies that look at neither the request nor the load."""
 
-from bisect import bisect_right
-
 from corral.routing.candidates import Candidates
 from corral.routing.policies.base import Policy
 from corral.routing.request import RouteRequest
@@ -18,10 +16,7 @@ class RoundRobin(Policy):
         self._turn += 1
         if candidates.is_uniform:
             return candidates.ranks[self._turn % len(candidates)]
-        weights = candidates.cumulative_weights
-        return candidates.ranks[
-            bisect_right(weights, self._turn * _GOLDEN_RATIO % 1 * weights[-1], hi=len(weights) - 1)
-        ]
+        return candidates.at_share(self._turn * _GOLDEN_RATIO % 1)
 
 
 class Random(Policy):
