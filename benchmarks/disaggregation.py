@@ -1,9 +1,9 @@
 """Single, prefill/decode and encode/prefill/decode topologies under one mixed load of image and text requests."""
 
 import asyncio
-import re
 import statistics
 import time
+from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,11 +15,11 @@ import click
 import psutil
 
 from benchmarks.control_plane import corral
+from corral.app.local_workers import parse_topology
 from tests.support.pictures import about
 from tests.support.reference import SMOLVLM, user
 from tests.support.team import register, workers
 
-_ROLES = {"": "regular", "e": "encode", "p": "prefill", "d": "decode"}
 _NEW_TOKENS = 32
 
 
@@ -56,7 +56,7 @@ async def run_load(url: str, requests: int, every_secs: float, seed: int) -> lis
 
 
 def measure(topology: str, device: str, requests: int, every_secs: float) -> list[Timing]:
-    counts = {_ROLES[letter]: int(count) for count, letter in re.findall(r"(\d+)([epd]?)", topology)}
+    counts = Counter[str](parse_topology(topology))
     threads = max((psutil.cpu_count() or 1) // sum(counts.values()), 1)
     with ExitStack() as stack:
         team = stack.enter_context(workers(SMOLVLM, "--device", device, "--threads", threads, **counts))

@@ -24,9 +24,9 @@ from tests.prompts.vision import (
     user,
     values,
 )
+from tests.support.reference import SMOLVLM
 
 SIZES = [(1, 1), (32, 32), (33, 20), (20, 47), (128, 96), (97, 131), (301, 299), (400, 3), (5, 333), (640, 480)]
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def tiles_by_transformers(picture, **settings):

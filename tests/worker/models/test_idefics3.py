@@ -10,11 +10,10 @@ from corral_worker.models.idefics3 import Idefics3Tower
 from corral_worker.models.weights import Weights
 from corral_worker.runner.convert import to_raw
 from corral_worker.scheduler.request import Image, Request
+from tests.support.reference import SMOLVLM
 from tests.worker.images import inline
 from tests.worker.local import CPU, GREEDY, generate
 from tests.worker.process import request
-
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def ask_transformers(folder, pictures, text, count, **options):
