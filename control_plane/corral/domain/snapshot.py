@@ -74,7 +74,7 @@ class Snapshot:
         aliases = {
             alias: model.id
             for worker in sorted(self.workers.values(), key=lambda worker: worker.lifecycle == "active")
-            for model in worker.models
+            for model in worker.models or worker.spec.models
             for alias in model.aliases
         }
         aliases |= {a: model_id for model_id, settings in self.model_settings.items() for a in settings.aliases}

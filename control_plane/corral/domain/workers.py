@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -104,6 +104,36 @@ class Traffic(Struct, frozen=True):
     requests_total: int = 0
     circuit: Circuit = "closed"
     error: str | None = None
+
+
+class StagedChange(Struct, frozen=True):
+    """A change to how a serving worker is reached, as it is stored until a probe has passed."""
+
+    #: The spec's fields that change.
+    fields: dict[str, Any]
+    sealed_key: str | None
+    api_key_env: str | None
+    #: False once its job has failed or was cancelled. It is then kept only for a retry.
+    is_open: bool = True
+
+
+class Selector(Struct, frozen=True, omit_defaults=True):
+    """How a bulk job chose its workers."""
+
+    pool: str | None = None
+    labels: dict[str, str] = {}
+    #: Of the ids that it named, which may be thousands.
+    ids_digest: str | None = None
+
+
+class DrainOwner(Struct, frozen=True, omit_defaults=True):
+    """Who took a worker out of service."""
+
+    actor: str
+    #: None if the worker was drained by itself.
+    selector: Selector | None = None
+    #: A later bulk drain found it out of service, so the resume that follows that drain must not put it back.
+    was_skipped: bool = False
 
 
 @dataclass(frozen=True, slots=True)

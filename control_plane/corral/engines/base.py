@@ -36,6 +36,10 @@ class TransportError(EngineError):
     who = "worker"
 
 
+class NotDelivered(TransportError):
+    """The engine cannot have begun on the request: no connection could be made, or it declined the stream."""
+
+
 class PeerFailed(EngineError):
     """One leg of a request gave up because of another, which its message may name."""
 
@@ -102,6 +106,11 @@ class Engine(ABC):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+
+    @property
+    def must_reconnect(self) -> bool:
+        """Whether it keeps a connection for requests, and has none now. Another engine may be listening by then."""
+        return False
 
     @abstractmethod
     async def check_health(self) -> None: ...

@@ -58,6 +58,10 @@ class GrpcEngine(Engine):
         self._generate = StreamingMethod(endpoint, f"/{service.full_name}/Generate", message_mb << 20)
         self._aborts: set[asyncio.Task[None]] = set()
 
+    @property
+    def must_reconnect(self) -> bool:
+        return not self._generate.is_connected
+
     @abstractmethod
     def generate_request(self, generation: Generation) -> Any:
         """Without its images."""

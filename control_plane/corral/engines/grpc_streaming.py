@@ -11,7 +11,7 @@ from grpc import StatusCode
 from hpack.hpack import encode_integer
 
 from corral.domain.workers import Endpoint
-from corral.engines.base import BadAnswer, TransportError
+from corral.engines.base import BadAnswer, NotDelivered, TransportError
 from corral.engines.http2 import Connection, Stream, Unprocessed
 from corral.engines.sockets import CONNECT_TIMEOUT_SECS, connect
 
@@ -36,6 +36,10 @@ class StreamingMethod:
         self._path = path
         self._connections: list[Connection] = []
         self._connecting: asyncio.Task[TransportError | None] | None = None
+
+    @property
+    def is_connected(self) -> bool:
+        return any(not connection.is_leaving for connection in self._connections)
 
     @cached_property
     def _head(self) -> bytes:
@@ -66,7 +70,7 @@ class StreamingMethod:
             if self._connecting is None or self._connecting.done():
                 self._connecting = asyncio.create_task(self._connect())
             if failure := await asyncio.shield(self._connecting):
-                raise TransportError(failure.message)
+                raise NotDelivered(failure.message)
         stream = connection.open_stream()
         try:
             await stream.send(head, body)

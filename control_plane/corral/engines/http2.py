@@ -6,7 +6,7 @@ from typing import cast
 
 import hpack
 
-from corral.engines.base import TransportError
+from corral.engines.base import NotDelivered, TransportError
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE, _CONTINUATION = 0, 1, 3, 4, 6, 7, 8, 9
@@ -24,7 +24,7 @@ _FRAME_BYTES, _WINDOW = 16_384, 65_535
 _MOST_HEADER_BYTES = 64 << 10
 
 
-class Unprocessed(TransportError):
+class Unprocessed(NotDelivered):
     """The server did not start on the request, so it can be sent again."""
 
 

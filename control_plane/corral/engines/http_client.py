@@ -8,7 +8,7 @@ from typing import cast
 import httptools
 
 from corral.domain.address import Address
-from corral.engines.base import BadAnswer, TransportError
+from corral.engines.base import BadAnswer, NotDelivered, TransportError
 from corral.engines.sockets import connect
 
 # Shorter than the 5 s after which uvicorn, and so most engines, close an idle connection.
@@ -173,17 +173,22 @@ class Connections:
     async def request(self, address: Address, head: bytes, body: bytes) -> Response:
         """The caller must release the response."""
         origin = address.scheme, address.host, address.port
-        idle = self._idle.get(origin)
+        idle, closed = self._idle.get(origin), None
         while idle:
             response = idle.pop()
             if response.is_open and time.monotonic() - response.idle_since < _KEEP_ALIVE_SECS:
                 try:
                     await response.send(head, body)
                     return response
-                except _ClosedUnanswered:  # the engine closed it just as it was picked
+                except _ClosedUnanswered as error:  # the engine may have closed it just as it was picked
+                    closed = error
                     break
             response.close()
-        response = await self._connect(address, self._idle.setdefault(origin, deque()))
+        try:
+            response = await self._connect(address, self._idle.setdefault(origin, deque()))
+        except NotDelivered as error:
+            # Then the engine may have died of the request.
+            raise TransportError(f"{closed.message}; {error.message}") if closed else error from None
         await response.send(head, body)
         return response
 

@@ -9,7 +9,7 @@ from functools import cache
 from typing import TypeVar
 
 from corral.domain.address import Address
-from corral.engines.base import TransportError
+from corral.engines.base import NotDelivered
 
 P = TypeVar("P", bound=asyncio.Protocol)
 
@@ -31,7 +31,7 @@ async def connect(make_protocol: Callable[[], P], address: Address) -> P:
                 if hasattr(socket, name):
                     opened.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     except OSError as error:
-        raise TransportError(_explain(error, address)) from None
+        raise NotDelivered(_explain(error, address)) from None
     return protocol
 
 

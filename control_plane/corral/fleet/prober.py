@@ -10,12 +10,12 @@ from typing import NoReturn
 import msgspec
 
 from corral.domain.errors import CorralError
-from corral.domain.workers import Worker, serve_models
+from corral.domain.workers import Worker
 from corral.engines import catalog
 from corral.engines.base import EngineError, EngineInfo
 from corral.engines.detection import DESCRIBE_TIMEOUT_SECS, deadline
 from corral.engines.http import HttpPool
-from corral.fleet import commands
+from corral.fleet import refreshing
 from corral.fleet.feed import SnapshotFeed
 from corral.jobs.periodic import repeat
 from corral.store import events, leases, workers
@@ -27,7 +27,6 @@ LEASE = "prober"
 _LEASE_SECS = 10.0
 _RENEW_SECS = 3.0
 _RECONCILE_SECS = 0.5
-_ENGINE_FACTS = ("version", "device", "kernels", "handoff", "pixels")
 _RECHECK_SECS = 1.0
 _FIRST_PROBE_SECS = 5.0
 
@@ -129,11 +128,8 @@ class Prober:
                 await self._database.write(_set_health, worker, error.message)
             return
         streak.hits, streak.misses = streak.hits + 1, 0
-        if info and not _is_current(worker, info):
-            assert worker.facts
-            served = serve_models(worker.spec, info.models, worker.facts.bindings)
-            kept = {model.engine_name for model in served} & {model.engine_name for model in worker.models}
-            await self._database.write(commands.refresh, worker, settings.info_interval_secs, keep_serving=bool(kept))
+        if info and not refreshing.is_current(worker, info):
+            await self._database.write(refreshing.follow, worker, info, settings.info_interval_secs)
         elif worker.health_error and worker.models and streak.hits >= settings.success_threshold:
             await self._database.write(_set_health, worker, None)
 
@@ -158,16 +154,6 @@ def _is_watched(worker: Worker) -> bool:
 
 def _watched_alike(now: Worker, before: Worker) -> bool:
     return _is_watched(now) and (now.generation, now.spec.health) == (before.generation, before.spec.health)
-
-
-def _is_current(worker: Worker, info: EngineInfo) -> bool:
-    """Whether what is routed is what the spec and the engine's description call for."""
-    facts = worker.facts
-    assert facts
-    routed = tuple(msgspec.structs.replace(model, tokenizer_hash=None) for model in worker.models)
-    wanted = serve_models(worker.spec, info.models, facts.bindings)
-    is_same_engine = all(getattr(facts, name) == getattr(info, name) for name in _ENGINE_FACTS)
-    return bool(routed) and routed == wanted and is_same_engine
 
 
 def _set_health(tx: Transaction, probed: Worker, error: str | None) -> None:

@@ -125,7 +125,7 @@ class Gateway:
     async def _serve(self, inference: Inference, allowed: Sequence[str], trail: Trail) -> None:
         request = inference.request
         model = self._model_of(request, allowed)
-        wanted = RouteRequest(model, request.headers, allowed, streams=request.streams, trail=trail)
+        wanted = RouteRequest(model, request.headers, allowed, request.body, streams=request.streams, trail=trail)
         trail.counts = trail.counts or self._router.counts_of(model)
         reading = self._router.find_route(wanted).common_reading
         if reading and reading.tokenizer and (begin := BEGINNINGS.get(request.path)):

@@ -18,6 +18,8 @@ class RouteRequest:
     headers: Mapping[str, str]
     #: The only models that the caller may use or hear of, if it is limited.
     allowed: Sequence[str] = ()
+    #: As the client sent it, to recognize a request that has crashed workers.
+    body: bytes = b""
     may_have_images: bool = False
     prompt: PromptBytes = _NO_PROMPT
     #: Whether the client asked for a stream. Only then does an HTTP worker show its first token.

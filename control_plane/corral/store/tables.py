@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from corral.domain.jobs import StepRecord
 from corral.domain.specs import ModelSettings, WorkerSpec
 from corral.domain.usage import Usage
-from corral.domain.workers import Facts
+from corral.domain.workers import DrainOwner, Facts, StagedChange
 
 
 class Document(sa.TypeDecorator[Any]):
@@ -73,6 +73,15 @@ workers = sa.Table(
     sa.Column("past_requests", sa.BigInteger, nullable=False),
     sa.Column("api_key_env", sa.Text),
     sa.Column("flushed_at", sa.Double),
+    sa.Column("staged", Document(StagedChange)),
+    sa.Column("drain_owner", Document(DrainOwner)),
+)
+
+poison_requests = sa.Table(
+    "poison_requests",
+    metadata,
+    sa.Column("fingerprint", sa.Text, primary_key=True),
+    sa.Column("blocked_until", sa.Double, nullable=False),
 )
 
 models = sa.Table(
