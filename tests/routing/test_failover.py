@@ -92,15 +92,17 @@ def test_faults_open_the_circuit_and_the_worker_is_left_alone(start_corral, any_
     engine = any_engine()
     worker_id = corral.add(engine.url)
     engine.stop()
-    assert [corral.chat().status_code for _ in range(5)] == [502] * 3 + [503] * 2
-    assert "circuit" in error(corral.chat(), 503)["message"]
+    assert [corral.chat().status_code for _ in range(3)] == [502] * 3
+    spare = any_engine()
+    corral.add(spare.url, priority=40)
+    assert [routed_to(corral.chat()) for _ in range(2)] == [spare.url] * 2
     worker = corral.worker(worker_id)
     assert (worker["circuit"], worker["requests_total"]) == ("open", 3)
     assert "connection refused" in worker["last_error"]
 
     engine.start()
     corral.finish(corral.accept("POST", f"/workers/{worker_id}/resume"))
-    assert content(corral.chat()) == engine.answer
+    assert routed_to(corral.chat()) == engine.url
 
 
 def test_trials_close_the_circuit(start_corral, http_engine):

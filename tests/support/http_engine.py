@@ -15,7 +15,7 @@ WORDS = ["One", " two", " three", " four"]
 ANSWER = "".join(WORDS)
 DONE = b"data: [DONE]\n\n"
 
-_BODY = web.RequestKey("body", bytes)
+BODY = web.RequestKey("body", bytes)
 _OWN_ROUTES = {
     "vllm": {"/version": {"version": "0.11.0"}},
     "sglang": {"/server_info": {"model_path": "/weights", "version": "0.5.4", "dp_size": 2}},
@@ -93,8 +93,17 @@ class HttpEngine:
         self.stop()
         self._port.close()
 
+    @property
+    def is_up(self):
+        return self._runner is not None
+
     def on_chat(self, handler):
         self.routes["/v1/chat/completions"] = handler
+
+    async def crash(self, request):
+        """A handler that takes the engine down, and never answers."""
+        self._crashing = asyncio.create_task(self._stop())
+        await asyncio.Event().wait()
 
     async def pass_gate(self):
         while not self.gate.is_set():
@@ -107,6 +116,8 @@ class HttpEngine:
 
     async def _stop(self):
         runner, self._runner = self._runner, None
+        if runner is None:
+            return
         for site in runner.sites:
             await site.stop()
         for connection in runner.server.connections:
@@ -122,7 +133,7 @@ class HttpEngine:
         received = Received(
             request.path_qs, {k.lower(): v for k, v in request.headers.items()}, await request.content.read()
         )
-        request[_BODY] = received.body
+        request[BODY] = received.body
         (self.requests if request.method == "POST" else self.probes).append(received)
         sent_key = received.headers.get("authorization")
         if self.api_key and path != "/health" and sent_key != f"Bearer {self.api_key}":
@@ -146,7 +157,7 @@ class HttpEngine:
         return web.json_response(routes[path]) if path in routes else web.Response(status=404)
 
     async def complete(self, request):
-        body = json.loads(request[_BODY])
+        body = json.loads(request[BODY])
         if body["model"] not in self.models:
             return web.json_response({"error": {"message": "no such model here"}}, status=404)
         if not body.get("stream"):

@@ -8,6 +8,7 @@ from corral.app.settings import Settings
 from corral.domain.address import Address
 from corral.engines import catalog
 from corral.engines.media import remove_orphans
+from corral.fleet.incidents import IncidentWriter
 from corral.fleet.reporter import Reporter
 from corral.gateway.app import Gateway
 from corral.gateway.generating.images import ImageLoader
@@ -20,18 +21,23 @@ from corral.routing.metrics import target_metrics
 from corral.routing.monitor import Monitor
 from corral.routing.retries import RetrySettings
 from corral.routing.router import Router
-from corral.store import tokenizers
+from corral.store import poison_requests, tokenizers
+
+_POISON_POLL_SECS = 0.5
 
 
 async def start_router(process: Process, address: Address) -> Router:
     settings, database = process.settings, process.database
     connect = partial(catalog.connect, pool=process.http, message_mb=settings.grpc_max_message_mb)
+    name = f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
+    incidents = IncidentWriter(database, name, settings.model_info_interval_secs)
     router = Router(
         connect,
         lambda key: database.read(tokenizers.get, key),
         settings.default_policies,
         settings.parameters,
         _breaker_settings(settings),
+        incidents,
     )
     process.stack.push_async_callback(router.close)
     process.metrics.extend([router.counts.metrics, lambda: target_metrics(router.targets)])
@@ -40,12 +46,16 @@ async def start_router(process: Process, address: Address) -> Router:
     process.run_in_background(
         repeat(monitor.follow_routes, RARELY_SECS, router.route_news), repeat(monitor.cut_stalled, TICK_SECS)
     )
-    name = f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
     reporter = Reporter(database, router, process.id, name)
     # The lease comes before the first snapshot, so that no drain can be proven behind this router's back.
     await reporter.join()
     process.stack.push_async_callback(reporter.send_last_report)
     process.run_in_background(reporter.run(), repeat(reporter.report_usage, TICK_SECS))
+
+    async def sync_poison_requests() -> None:
+        router.poison.sync(await database.read(poison_requests.blocked))
+
+    process.run_in_background(incidents.run(), repeat(sync_poison_requests, _POISON_POLL_SECS))
     return router
 
 

@@ -1,16 +1,22 @@
 """Running one request: plan, call, release, and fail over while the answer can still be right."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from corral.domain.errors import NotFound, Unavailable
 from corral.engines.base import EngineError, TransportError, Unsupported
+from corral.routing.inspection import ModelGone
+from corral.routing.leg import Leg
 from corral.routing.plan import Plan
+from corral.routing.poison import PoisonRequest
 from corral.routing.request import RouteRequest
 from corral.routing.retries import RetryBudget, RetrySettings
 from corral.routing.router import Router
 
 Call = Callable[[Plan], Awaitable[None]]
+
+_TRUST_SECS = 1.0
 
 
 class Executor:
@@ -24,10 +30,17 @@ class Executor:
         """Tries workers in turn. When none is left, or no retry, the last one's error is raised."""
         try:
             await self._try_in_turn(request, call, can_go_on)
+        except (EngineError, PoisonRequest) as error:
+            if error.status < 500 and error.status not in (408, 429):
+                request.faults.clear()  # a worker has found fault with the request
+            raise
         finally:
+            # A request that fails everywhere is at fault itself. One worker's failure has only that worker to blame.
+            if len({target for target, _ in request.faults}) == 1:
+                request.blame_workers()
             # No other pair has worked, so nothing speaks for these sources.
-            for source, error in {source: error for source, _, error in request.failed_transfers}.items():
-                source.record_failure(error)
+            for source, failure in {source: failure for source, _, failure in request.failed_transfers}.items():
+                source.record_failure(failure)
 
     async def _try_in_turn(self, request: RouteRequest, call: Call, can_go_on: Callable[[], bool]) -> None:
         deadline = asyncio.get_running_loop().time() + self.timeout_secs
@@ -36,6 +49,7 @@ class Executor:
         failure: EngineError | None = None
         pauses = 0
         while True:
+            self.router.poison.refuse_if_blocked(request)
             try:
                 await self._attempt(request, call, deadline)
                 return
@@ -48,9 +62,12 @@ class Executor:
                 if not (request.retries_left and error.is_retryable and can_go_on()) or error.code == "request_timeout":
                     raise
                 # A worker that has gone says nothing of the others' load, and all its requests must move at once.
-                if not isinstance(error, TransportError) and error.code != "worker_drained":
+                if not isinstance(error, TransportError | ModelGone) and error.code != "worker_drained":
                     route = self.router.routes.get(self.router.resolve(request.model))
-                    if not (route and route.can_move(request) and self._budget.spend()):
+                    if not (route and route.can_move(request)):
+                        raise
+                    if not self._budget.spend():
+                        request.faults.clear()  # with no second opinion, a flood of bad requests would open circuits
                         raise
                     await asyncio.sleep(self._retries.backoff_secs(pauses))
                     pauses += 1
@@ -68,7 +85,13 @@ class Executor:
         try:
             try:
                 async with scope:
-                    await call(plan)
+                    try:
+                        unverified = [leg for leg in plan.legs if _may_have_changed(leg)]
+                        await (self._verify_and_call(plan, unverified, call) if unverified else call(plan))
+                    except EngineError as error:
+                        if error.status == 404:  # which may be about the route, or about the model
+                            await self._require_model(plan, plan.failed_leg)
+                        raise
             except Exception as error:
                 if plan.cut_by or isinstance(error, TimeoutError):
                     raise plan.cut_by or self._timeout() from None
@@ -82,12 +105,35 @@ class Executor:
             # Only a transport failure is told in our own words.
             reason = error.message if isinstance(error, TransportError) else None
             request.trail.note_failed_try(request.failed[-1].worker, error, reason)
+            if victims := plan.possible_victims(error):
+                plan.release()
+                await self.router.poison.record_failure(request, victims)
             raise
         else:
             plan.note_success()
+            self.router.poison.record_success(request)
         finally:
             plan.release()
+
+    async def _verify_and_call(self, plan: Plan, unverified: list[Leg], call: Call) -> None:
+        """Many engines answer under any model's name, and a gRPC request names none."""
+        for leg in unverified:
+            await self._require_model(plan, leg)
+        await call(plan)
+        for leg in unverified:
+            if leg.engine.must_reconnect:
+                leg.target.trusted_until = time.monotonic() + _TRUST_SECS
+
+    async def _require_model(self, plan: Plan, leg: Leg) -> None:
+        with plan.blaming(leg):
+            if await self.router.inspector.has_lost_model(leg):
+                raise ModelGone(leg.model.id)
 
     def _timeout(self) -> EngineError:
         message = f"The request did not finish within {self.timeout_secs:g} s"
         return EngineError(message, status=504, code="request_timeout")
+
+
+def _may_have_changed(leg: Leg) -> bool:
+    target = leg.target
+    return target.may_have_changed or (leg.engine.must_reconnect and time.monotonic() > target.trusted_until)

@@ -68,6 +68,10 @@ class Leg:
         self.target.answered_at = time.monotonic()
         if self._prefill:
             self._end_prefill()
+        request = self.plan.request
+        # Others failed to begin what this worker has begun, and a stream's end may be minutes away.
+        if request.faults and self is self.plan.answering and not request.broke_off:
+            request.blame_workers()
 
     def mark_succeeded(self) -> None:
         if self.sent and not self.succeeded:

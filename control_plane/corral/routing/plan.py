@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from corral.engines.base import EngineError, PeerFailed, TransportError
+from corral.engines.base import EngineError, KeyRefused, NotDelivered, PeerFailed, TransportError
 from corral.engines.grpc import GrpcEngine
 from corral.engines.handoff import bootstrap_address
 from corral.routing.candidates import Candidates
@@ -32,7 +32,7 @@ class Plan:
         self.cut_by: Exception | None = None
         self._lane = lane
         self._scope = scope
-        self._legs: list[Leg] = []
+        self.legs: list[Leg] = []
         self._culprit: Leg | None = None
         #: The earlier leg that has said that a transfer failed.
         self._reporter: Leg | None = None
@@ -48,6 +48,21 @@ class Plan:
     @property
     def reading(self) -> Reading:
         return self.route.reading_of(self.answering.target, (self.prefill or self.answering).target)
+
+    @property
+    def failed_leg(self) -> Leg:
+        return self._culprit or self.answering
+
+    def possible_victims(self, error: EngineError) -> list[Target]:
+        """The workers that had the request when this try failed, if the failure could be a crash."""
+        if not error.is_fault or isinstance(error, KeyRefused):
+            return []
+        holding = [leg for leg in self.legs if leg.sent and not leg.succeeded]
+        # A proxy, or what is left of a server, may go on answering errors for an engine that was dead before.
+        was_dead = self.failed_leg.target.was_found_dead and not isinstance(error, TransportError)
+        if was_dead or isinstance(error, NotDelivered):
+            return [leg.target for leg in holding if leg is not self.failed_leg]
+        return [leg.target for leg in holding]
 
     def reserve_encoders(self, content_hashes: list[bytes]) -> list[Leg]:
         """One for each image, or none if the prefill worker is to take the pixels."""
@@ -100,28 +115,34 @@ class Plan:
             self._lane.reading.policy.retract(reader.rank, self.request, self._match)
         if self.answering.answered:
             self.request.failed.clear()  # time has passed, and those workers may be back
+            self.request.broke_off = True
         if isinstance(error, PeerFailed) and self.prefill:
             self._note_failed_transfer(self.prefill, error)
             return
-        leg, is_timeout = self._culprit or self.answering, error.code == "request_timeout"
+        leg, is_timeout = self.failed_leg, error.code == "request_timeout"
         if is_timeout and self.prefill and not self.prefill.answered:
             leg = self.prefill
         if isinstance(error, TransportError) and self.prefill:
             error.who = f"{leg.target.worker.spec.worker_type} worker"
         self.request.failed.append(leg.target)
-        # Once the answer has begun, the slow one may be the client.
-        if not (is_timeout and leg.answered):
+        if is_timeout and leg.answered:
+            return  # the slow one may be the client
+        if error.is_fault and not isinstance(error, TransportError | KeyRefused):
+            self.request.faults.append((leg.target, error))
+        else:
             leg.target.record_failure(error)
 
     def note_success(self) -> None:
         self.answering.mark_succeeded()
+        if self.request.faults:
+            self.request.blame_workers()
         for source, receiver, error in self.request.failed_transfers:
-            for target in {source, receiver}.difference(leg.target for leg in self._legs):
+            for target in {source, receiver}.difference(leg.target for leg in self.legs):
                 target.record_failure(error)
         self.request.failed_transfers.clear()
 
     def release(self) -> None:
-        for leg in self._legs:
+        for leg in self.legs:
             leg.release()
 
     @cached_property
@@ -133,7 +154,7 @@ class Plan:
     def _note_failed_transfer(self, prefill: Leg, error: EngineError) -> None:
         """Either side may be at fault, so each is replaced in turn, and judged by what works in the end."""
         # The earliest leg that is named, since those after it repeat its failure.
-        source = next((leg for leg in reversed(self._legs[1:]) if _names(error.message, leg.target)), None)
+        source = next((leg for leg in reversed(self.legs[1:]) if _names(error.message, leg.target)), None)
         if source is None:
             self.request.failed.append((self._reporter or self.answering).target)
             return
@@ -144,8 +165,8 @@ class Plan:
             self.request.failed[-1] = receiver.target
 
     def _reserve(self, rank: Rank) -> Leg:
-        self._legs.append(rank.target.reserve(rank, self.route.model.id, self))
-        return self._legs[-1]
+        self.legs.append(rank.target.reserve(rank, self.route.model.id, self))
+        return self.legs[-1]
 
 
 def _names(message: str, source: Target) -> bool:

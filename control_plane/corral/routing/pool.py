@@ -26,11 +26,11 @@ class Pool:
         if not self.ready:
             # If the prober sees them all down, the fault may be the prober's.
             doubted = [t for t in self.targets if t.worker.status == "not_ready" and t.answered_lately]
-            return self._best_of([target for target in doubted if target.admits() and not request.shuns(target)])
+            return self._best_of([target for target in doubted if request.may_use(target)])
         if not (self._troubled or request.failed or request.unable):
             return self._all_but(_NOBODY)
         suspects = self.ready if request.unable else (*self._troubled, *request.failed)
-        out = frozenset(target for target in suspects if request.shuns(target) or not target.admits())
+        out = frozenset(target for target in suspects if not request.may_use(target))
         return self._all_but(out.union(target for target in self._troubled if target.is_resting)) or self._all_but(out)
 
     def choose(self, request: RouteRequest) -> Rank:

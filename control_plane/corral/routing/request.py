@@ -31,6 +31,14 @@ class RouteRequest:
     unable: list[object] = field(default_factory=list)
     #: Each with its source and its receiver.
     failed_transfers: list[tuple[Target, Target, EngineError]] = field(default_factory=list)
+    #: Errors that may be the request's own doing. They count against their workers once that is ruled out.
+    faults: list[tuple[Target, EngineError]] = field(default_factory=list)
+    #: Whether some worker failed in the middle of its answer.
+    broke_off: bool = False
+    #: Set for a try that open circuits would leave with no worker.
+    ignores_circuits: bool = False
+    #: Of the body, once that was needed.
+    fingerprint: str = ""
     retries_left: int = 0
     trail: Trail = field(default_factory=Trail)
 
@@ -40,3 +48,11 @@ class RouteRequest:
 
     def shuns(self, target: Target) -> bool:
         return target in self.failed or bool(self.unable and target.kind in self.unable)
+
+    def may_use(self, target: Target) -> bool:
+        return not self.shuns(target) and (self.ignores_circuits or target.admits())
+
+    def blame_workers(self) -> None:
+        for target, error in self.faults:
+            target.record_failure(error)
+        self.faults.clear()

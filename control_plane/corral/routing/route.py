@@ -67,6 +67,9 @@ class Lane:
             return candidates
         if has_tower(reader.worker):
             return None
+        request.ignores_circuits = True
+        if candidates := self.encode.candidates(request):
+            return candidates
         reason = explain_absence([target.worker for target in self.encode.targets], "encode")
         raise Unavailable(f"The model {request.model} cannot take images now: {reason}", code="no_available_workers")
 
@@ -129,11 +132,16 @@ class Route:
 
     def choose_lane(self, request: RouteRequest) -> Lane:
         """Lanes of one standing share the requests by their numbers of answering workers."""
+        request.ignores_circuits = False
         if len(self._lanes) == 1 and (lane := self._lanes[0]).prefill is None and lane.answering.candidates(request):
             return lane
         lanes = self._best_lanes(request)
         if not lanes:
-            reason = self.model.unready_reason or "the circuit of every ready worker is open"
+            # A worker that has been failing is a better chance than none.
+            request.ignores_circuits = True
+            lanes = self._best_lanes(request)
+        if not lanes:
+            reason = self.model.unready_reason or "every ready worker has failed this request"
             message = f"The model {self.model.id} cannot be served now: {reason}"
             raise Unavailable(message, code="no_available_workers", param="model")
         if len(lanes) > 1:

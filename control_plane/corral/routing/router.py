@@ -14,6 +14,9 @@ from corral.engines.base import TransportError
 from corral.prompts import bundle
 from corral.prompts.tokenizer import Tokenizer
 from corral.routing.breaker import BreakerSettings
+from corral.routing.incidents import Incidents
+from corral.routing.inspection import Inspector
+from corral.routing.poison import PoisonGuard
 from corral.routing.policies import POLICIES
 from corral.routing.policies.base import Policy
 from corral.routing.request import RouteRequest
@@ -35,6 +38,7 @@ class Router:
         default_policies: Mapping[Role, PolicyName],
         default_parameters: Parameters,
         breaker_settings: BreakerSettings,
+        incidents: Incidents | None = None,
     ) -> None:
         self.snapshot = Snapshot()
         self.drain_news = asyncio.Event()
@@ -42,7 +46,9 @@ class Router:
         self.route_news = asyncio.Event()
         self.meter = Meter()
         self.counts = RequestCounts()
-        self.shared = Shared(connect, breaker_settings, self.drain_news.set)
+        self.shared = Shared(connect, breaker_settings, self.drain_news.set, incidents)
+        self.inspector = Inspector(self.shared)
+        self.poison = PoisonGuard(self.inspector, incidents)
         self._fetch_bundle = fetch_bundle
         self._default_policies = default_policies
         self._default_parameters = default_parameters
@@ -51,6 +57,7 @@ class Router:
         #: They live across snapshots, by model, role, family and name.
         self._policies: dict[tuple[str, Role, str, PolicyName], Policy] = {}
         self._tokenizers: dict[str, Tokenizer | None] = {}
+        self._has_unprobed_workers = False
 
     async def apply(self, snapshot: Snapshot) -> None:
         tokenizers = await self._load_tokenizers(snapshot)
@@ -86,6 +93,7 @@ class Router:
             model.id: Route(model, self._targets, tokenizers, policy_of, self.shared.troubled) for model in served
         }
         known, self.snapshot, self._tokenizers = self.snapshot.workers, snapshot, tokenizers
+        self._has_unprobed_workers = any(w.lifecycle == "pending" and not w.facts for w in snapshot.workers.values())
         self.counts.keep(self.routes)
         self.route_news.set()
         for worker in snapshot.workers.values():
@@ -119,6 +127,9 @@ class Router:
         if not self._is_allowed(name, allowed):
             message = f"This key may not use the model {name[:200]!r}, only {', '.join(allowed)}"
             return InvalidRequest(message, code="model_not_allowed", param="model", status=403)
+        if reason := self._unready_reason(name):
+            message = f"The model {name[:200]} cannot be served now: {reason}"
+            return Unavailable(message, code="no_available_workers", param="model")
         served = ", ".join(self.served_names(allowed)[:_MODELS_NAMED_IN_ERROR]) or "none"
         message = f"No worker serves the model {name[:200]!r}. Models served: {served}"
         return NotFound(message, code="model_not_found", param="model")
@@ -139,10 +150,21 @@ class Router:
         return self.counts.by_model.get(self.resolve(name)) if name else None
 
     async def close(self) -> None:
+        await self.inspector.close()
         await asyncio.gather(*(target.close() for target in self._targets.values()))
 
     def resolve(self, name: str) -> str:
         return self.snapshot.aliases.get(name, name)
+
+    def _unready_reason(self, name: str) -> str | None:
+        """None for a name that no worker has, and that none is expected to bring."""
+        model = self.snapshot.find_model(name)
+        if model and model.workers:
+            return model.unready_reason
+        # A worker's models are unknown until its engine is up.
+        if (model or not self.routes) and self._has_unprobed_workers:
+            return "no worker that has finished registering serves it, and others are still starting"
+        return None
 
     def _is_allowed(self, name: str, allowed: Sequence[str]) -> bool:
         return not allowed or self.resolve(name) in map(self.resolve, allowed)

@@ -10,8 +10,9 @@ from itertools import count
 from typing import TYPE_CHECKING
 
 from corral.domain.workers import Endpoint, Traffic, Worker
-from corral.engines.base import Engine, EngineError, TransportError
+from corral.engines.base import Engine, EngineError, KeyRefused, TransportError
 from corral.routing.breaker import Breaker, BreakerSettings
+from corral.routing.incidents import Incidents
 from corral.routing.leg import Leg
 from corral.routing.load import Load
 
@@ -64,6 +65,7 @@ class Shared:
     connect: Connect
     breaker_settings: BreakerSettings
     on_drain_news: Callable[[], None]
+    incidents: Incidents | None
     #: Those that may be resting or have a circuit that is not closed, so that a choice need not look at the rest.
     troubled: set["Target"] = field(default_factory=set)
     busy: set["Target"] = field(default_factory=set)
@@ -76,6 +78,14 @@ class Target:
         self.ranks = self._make_ranks()
         self.requests_total = self.faults_total = 0
         self.answered_at = self._refused_at = -math.inf
+        #: Rises each time that the worker comes back into service.
+        self.incarnation = 0
+        #: Whether a health check has failed since its last answer.
+        self.was_found_dead = False
+        #: Another engine may have taken its port, so the next request first asks for its models.
+        self.may_have_changed = False
+        #: Until when a missing connection is no reason to ask, for requests that never make one.
+        self.trusted_until = -math.inf
         self._shared = shared
         self._breaker = Breaker(shared.breaker_settings)
         self.legs: set[Leg] = set()
@@ -140,8 +150,11 @@ class Target:
         for rank in self.ranks:
             rank.cost = worker.spec.cost
         came_back = worker.status == "ready" and before.status != "ready"
+        self.incarnation += came_back
         if came_back or (worker.generation, worker.facts) != (before.generation, before.facts):
-            self._breaker = Breaker(self._shared.breaker_settings)
+            was_closed, self._breaker = self._is_closed, Breaker(self._shared.breaker_settings)
+            self._report_closing(was_closed)
+            self.was_found_dead = False
             self._shared.troubled.discard(self)
             self.disconnect()
         if came_back or (worker.facts, worker.flushed_at) != (before.facts, before.flushed_at):
@@ -175,18 +188,26 @@ class Target:
                 self._shared.on_drain_news()
 
     def record_success(self) -> None:
+        self.was_found_dead = False
+        was_closed = self._is_closed
         self._breaker.record_success()
-        if self in self._shared.troubled and self._breaker.state == "closed":
+        if self in self._shared.troubled and self._is_closed:
             self._shared.troubled.remove(self)
+            self._report_closing(was_closed)
 
     def record_failure(self, error: EngineError) -> None:
         if isinstance(error, TransportError):
-            self.answered_at = -math.inf
+            self.answered_at, self.may_have_changed = -math.inf, True
             self.forget_cache()
         if error.is_fault:
             self.faults_total += 1
+            was_closed = self._is_closed
             self._breaker.record_fault(error.message)
             self._shared.troubled.add(self)
+            if was_closed and not self._is_closed and self._shared.incidents:
+                # An engine's own words may quote a prompt.
+                cause = error.message if isinstance(error, TransportError | KeyRefused) else f"status {error.status}"
+                self._shared.incidents.circuit_opened(self.worker, cause)
         elif error.is_retryable:
             self._refused_at = time.monotonic()
             self._shared.troubled.add(self)
@@ -204,6 +225,14 @@ class Target:
     async def close(self) -> None:
         self.disconnect()
         await asyncio.gather(*self._closing)
+
+    @property
+    def _is_closed(self) -> bool:
+        return self._breaker.state == "closed"
+
+    def _report_closing(self, was_closed: bool) -> None:
+        if not was_closed and self._shared.incidents:
+            self._shared.incidents.circuit_closed(self.worker)
 
     def _make_ranks(self) -> list[Rank]:
         size = min((self.worker.facts and self.worker.facts.dp_size) or 1, _MOST_RANKS)

@@ -1,0 +1,65 @@
+"""An engine that comes back with another model, before any probe has noticed."""
+
+import pytest
+
+from tests.support.corral import MODEL, NO_PROBES, error, routed_to
+from tests.support.http_engine import answering
+
+
+@pytest.fixture
+def corral(start_corral):
+    return start_corral(*NO_PROBES)
+
+
+def restart_with(engine, model):
+    engine.stop()
+    engine.model, engine.models = model, [model]
+    engine.start()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_old_models_requests_move_and_the_worker_is_refreshed(corral, any_engine, stream):
+    swapped, steady = any_engine(), any_engine()
+    worker_id = corral.add(swapped.url, priority=60)
+    corral.add(steady.url)
+    assert routed_to(corral.chat()) == swapped.url
+    restart_with(swapped, "successor")
+    assert [routed_to(corral.chat(stream=stream)) for _ in range(3)] == [steady.url] * 3
+    corral.wait_worker(worker_id, status="ready", model_id="successor", circuit="closed")
+    assert routed_to(corral.chat("successor")) == swapped.url
+
+
+def test_with_no_other_worker_it_is_a_503_until_the_model_is_known_to_be_gone(corral, any_engine):
+    engine = any_engine()
+    worker_id = corral.add(engine.url)
+    restart_with(engine, "successor")
+    error(corral.chat(), 503)
+    corral.wait_worker(worker_id, status="ready", model_id="successor")
+    assert error(corral.chat(), 404)["code"] == "model_not_found"
+
+
+@pytest.mark.parametrize("listed", [[MODEL], []])
+def test_a_404_about_something_else_is_passed_on(corral, http_engine, listed):
+    engines = [http_engine(models=listed) for _ in range(2)]
+    for engine in engines:
+        engine.on_chat(answering(404, "no such response"))
+        corral.add(engine.url, models=[{"id": MODEL}])
+    response = corral.chat()
+    assert (response.status_code, response.text) == (404, "no such response")
+    assert sum(len(engine.requests) for engine in engines) == 1
+    assert corral.get("/jobs?workflow=refresh")["total"] == 0
+
+
+def test_a_model_whose_workers_are_not_ready_is_a_503(corral, http_engine):
+    error(corral.chat(), 404)
+    corral.post_worker(http_engine(started=False).url)
+    corral.get("/workers")
+    assert error(corral.chat(), 503)["code"] == "no_available_workers", "the only worker may be this model's"
+
+    corral.add(http_engine(models=["other"]).url)
+    corral.post_worker(http_engine(started=False).url, models=[{"id": "named", "aliases": ["alias"]}])
+    corral.finish(corral.accept("PUT", "/fleet", {"models": {"declared": {"policy": "random"}}}))
+    for name in ("named", "alias", "declared"):
+        error(corral.chat(name), 503)
+        error(corral.request("GET", f"/v1/models/{name}"), 503)
+    error(corral.chat("mistyped"), 404)
