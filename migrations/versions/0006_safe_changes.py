@@ -1,5 +1,7 @@
 """Changes that wait for a probe, who drained each worker, and requests that crash workers."""
 
+import json
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -16,3 +18,22 @@ def upgrade() -> None:
         sa.Column("blocked_until", sa.Double, nullable=False),
         sa.PrimaryKeyConstraint("fingerprint", name="pk_poison_requests"),
     )
+    _record_bulk_drains()
+
+
+def _record_bulk_drains() -> None:
+    """So that a pool that was drained before the upgrade can be resumed after it."""
+    connection = op.get_bind()
+    drained_in_bulk = sa.text("""
+        SELECT workers.id, parent.params FROM workers
+        JOIN jobs AS child ON child.worker_id = workers.id AND child.generation = workers.generation
+        JOIN jobs AS parent ON parent.id = child.parent_id
+        WHERE child.workflow = 'drain' AND parent.workflow = 'maintain'
+    """)
+    for worker_id, text in connection.execute(drained_in_bulk).all():
+        params = json.loads(text)
+        request, owner = params["request"], {"actor": params["actor"]}
+        if request.get("worker_ids") is None:
+            owner["selector"] = {"pool": request.get("pool"), "labels": request.get("labels", {})}
+        update = sa.text("UPDATE workers SET drain_owner = :owner WHERE id = :id")
+        connection.execute(update, {"owner": json.dumps(owner), "id": worker_id})

@@ -64,3 +64,6 @@ def test_llama_cpp(corral, start_server, tiny_model, tmp_path):
     )
     assert client.chat.completions.create(model="tiny", **request).choices[0].message.content == "Hello there"
     assert streamed(client, model="small", **request) == "Hello there"
+
+    corral.finish(corral.accept("PATCH", f"/workers/{worker['id']}", {"api_key": "typo"}), "failed")
+    assert streamed(client, model="tiny", **request) == "Hello there"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.corral import MODEL, error, steps
+from tests.support.corral import MODEL, bearer, error, steps
 from tests.support.traffic import traffic
 from tests.support.waiting import wait_for
 
@@ -102,3 +102,57 @@ def test_a_selector_must_select_something(corral, engines):
         assert cause in error(corral.request("POST", "/maintenance", request), 400)["message"]
     assert len(corral.ok("POST", "/maintenance?dry_run=true", {"action": "drain", "pool": "chat"})["worker_ids"]) == 4
     assert statuses(corral) == ["ready"] * 5
+
+
+def bulk(corral, action, **selector):
+    """The ids of the workers that the job left alone."""
+    accepted = corral.accept("POST", "/maintenance", {"action": action, **(selector or {"pool": "chat"})})
+    skipped = steps(corral.finish(accepted))["take_turns"]["output"]["skipped"]
+    assert accepted["skipped"] == skipped
+    return [worker["worker_id"] for worker in skipped]
+
+
+@pytest.mark.parametrize("reason", ["do not resume", None])
+def test_a_bulk_job_leaves_alone_what_was_drained_separately(corral, engines, reason):
+    held = engines[1]
+    corral.finish(corral.drain(held.id, reason=reason))
+    assert bulk(corral, "drain", pool="chat", reason="upgrade") == [held.id]
+    assert bulk(corral, "resume") == bulk(corral, "resume", worker_ids=[e.id for e in engines]) == [held.id]
+    assert held.url in corral.cli("workers", "resume", "--pool", "chat", "--wait").stderr
+    assert statuses(corral) == ["ready", "drained", "ready", "ready", "ready"]
+    assert corral.worker(held.id)["drain_reason"] == reason
+    assert {event["worker_id"] for event in corral.get("/events?kind=worker.skipped")["events"]} == {held.id}
+    corral.finish(corral.accept("POST", f"/workers/{held.id}/resume"))
+
+
+def test_a_bulk_resume_undoes_the_drains_of_its_own_or_a_wider_selection(corral, engines):
+    zone_b, ids = {"pool": "chat", "labels": {"zone": "b"}}, [engine.id for engine in engines]
+    bulk(corral, "drain", **zone_b, reason="bad switch")
+    assert bulk(corral, "resume") == bulk(corral, "drain", pool="chat", reason="upgrade") == [ids[1], ids[3]]
+    corral.finish(corral.drain(ids[2], reason="bad disk"))
+    assert bulk(corral, "resume", pool="chat", labels={"zone": "a"}) == [ids[2]]
+    assert bulk(corral, "resume", **zone_b) == []
+    assert statuses(corral) == ["ready", "ready", "drained", "ready", "ready"]
+    assert bulk(corral, "resume", worker_ids=[ids[2]]) == []
+    assert statuses(corral) == ["ready"] * 5
+
+
+def test_a_bulk_resume_leaves_another_callers_drain(guarded, http_engine):
+    worker_id = guarded.add(http_engine().url, pool="chat")
+    colleague = bearer(guarded.make_key("colleague", "admin")["key"])
+    guarded.finish(guarded.request("POST", f"/workers/{worker_id}/drain", {}, colleague).json())
+    assert bulk(guarded, "resume") == [worker_id]
+
+
+def test_a_forced_bulk_drain_waits_for_a_separate_drain_and_cuts_nothing_there(corral, http_engine):
+    engine = http_engine()
+    worker_id = corral.add(engine.url)
+    engine.gate.clear()
+    stream = corral.open_stream()
+    own = corral.drain(worker_id)
+    rolling = corral.accept("POST", "/maintenance", {"action": "drain", "pool": "default", "force": True})
+    wait_for(lambda: steps(corral.job(rolling))["take_turns"]["waiting_for"])
+    engine.gate.set()
+    assert stream.finish().text == engine.answer
+    corral.finish(own)
+    corral.finish(rolling)

@@ -1,5 +1,10 @@
-from tests.support.corral import content, error, steps
+import json
+
+import pytest
+
+from tests.support.corral import FAST_PROBES, NO_PROBES, content, error, steps
 from tests.support.traffic import traffic
+from tests.support.waiting import wait_for
 
 
 def test_changes_under_traffic_fail_no_request(corral, any_engine):
@@ -72,3 +77,80 @@ def test_an_update_does_not_undo_a_drain(corral, http_engine):
 def test_the_url_cannot_change(corral, http_engine):
     worker_id = corral.add(http_engine().url)
     assert error(corral.request("PUT", f"/workers/{worker_id}", {"url": http_engine().url}), 400)["param"] == "url"
+
+
+@pytest.mark.parametrize("manner", ["PATCH", "PUT", "a file"])
+def test_a_wrong_key_never_takes_effect(start_corral, any_engine, manner):
+    corral, engine = start_corral(env={"RIGHT": "key", "TYPO": "typo"}), any_engine(api_key="key")
+    right = {"pools": {"chat": {"workers": [{"url": engine.url, "api_key_env": "RIGHT"}]}}}
+    corral.finish(corral.accept("PUT", "/fleet", right))
+    path = f"/workers/{corral.get('/workers')['workers'][0]['id']}"
+    call = {
+        "PATCH": ("PATCH", path, {"api_key": "typo"}),
+        "PUT": ("PUT", path, {"url": engine.url, "pool": "chat"}),
+        "a file": ("PUT", "/fleet", json.loads(json.dumps(right).replace("RIGHT", "TYPO"))),
+    }[manner]
+    with traffic(corral, engine.answer) as more_requests:
+        for _ in range(2):
+            corral.finish(corral.accept(*call), "failed")
+            more_requests()
+    assert "api_key" in corral.get(path)["last_error"]
+    assert corral.ok("PUT", "/fleet", right)["status"] == "unchanged"
+    corral.finish(corral.accept("POST", f"{path}/drain"))
+    corral.finish(corral.accept("POST", f"{path}/resume"))
+    assert content(corral.chat()) == engine.answer
+
+
+def test_a_wrong_role_never_takes_effect(corral, grpc_engine):
+    for role in ("prefill", "decode"):
+        engine = grpc_engine()
+        engine.role, engine.launch = role, {"disaggregation_mode": role}
+        worker_id = corral.add(engine.url, worker_type=role)
+    with traffic(corral, engine.answer) as more_requests:
+        change = {"url": engine.url, "worker_type": "prefill", "priority": 7}
+        corral.finish(corral.accept("PUT", f"/workers/{worker_id}", change), "failed")
+        more_requests()
+    corral.wait_worker(worker_id, worker_type="decode", priority=7)
+
+
+@pytest.mark.parametrize("how", ["a retry", "the prober"])
+def test_a_key_that_came_before_its_engine_takes_effect_later(start_corral, any_engine, how):
+    corral, engine = start_corral(*(NO_PROBES if how == "a retry" else FAST_PROBES)), any_engine(api_key="old")
+    worker_id = corral.add(engine.url, api_key="old")
+    job = corral.finish(corral.accept("PATCH", f"/workers/{worker_id}", {"api_key": "new"}), "failed")
+    engine.api_key = "new"
+    if how == "a retry":
+        corral.accept("POST", f"/jobs/{job['id']}/retry")
+    wait_for(lambda: corral.job(job)["state"] == "succeeded")
+    assert content(corral.chat()) == engine.answer
+
+
+@pytest.mark.parametrize("command", ["an update", "a drain", "a resume"])
+def test_a_later_command_does_not_lose_a_key_that_awaits_its_probe(corral, http_engine, command):
+    engine = http_engine(api_key="old")
+    path = f"/workers/{corral.add(engine.url, api_key='old')}"
+    engine.stop()
+    last = corral.accept("PATCH", path, {"api_key": "new"})
+    if command == "an update":
+        corral.finish(corral.accept("PATCH", path, {"priority": 1}))
+    else:
+        if command == "a drain":
+            corral.finish(corral.accept("POST", f"{path}/drain"))
+        last = corral.accept("POST", f"{path}/resume")
+    engine.api_key = "new"
+    engine.start()
+    corral.finish(last)
+    assert content(corral.chat()) == engine.answer
+
+
+def test_a_file_can_take_back_a_change_that_awaits_its_probe(corral, http_engine):
+    engine = http_engine()
+    right, wrong = (
+        {"pools": {"chat": {"workers": [f"{scheme}://{engine.authority}"]}}} for scheme in ("http", "https")
+    )
+    corral.finish(corral.accept("PUT", "/fleet", right))
+    corral.accept("PUT", "/fleet", wrong)
+    assert corral.ok("PUT", "/fleet", wrong)["status"] == "unchanged"
+    assert content(corral.chat()) == engine.answer
+    corral.finish(corral.accept("PUT", "/fleet", right))
+    assert corral.get("/fleet")["pools"] == right["pools"]

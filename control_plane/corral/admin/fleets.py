@@ -16,6 +16,7 @@ from corral.domain.decoding import decode
 from corral.domain.specs import FILE_SOURCE, KUBERNETES_SOURCE, UP_SOURCE, Maintenance
 from corral.fleet import applying, maintenance
 from corral.fleet.applying import Application
+from corral.fleet.drain_owners import Skipped, skipped_among
 from corral.fleet.service import Fleet
 from corral.fleetfile import export, reading, tree
 from corral.fleetfile.diff import Diff
@@ -35,6 +36,8 @@ class MaintenanceAccepted(Struct):
     job_id: str | None
     worker_ids: list[str]
     warning: str | None
+    #: Those of them that someone else has taken out of service, and that the job will leave alone.
+    skipped: list[Skipped]
 
 
 @get("/fleet", operation_id="export_fleet")
@@ -48,7 +51,7 @@ async def exported(fleet: Fleet) -> dict[str, Any]:
     snapshot = await fleet.feed.current()
     # Their addresses do not last.
     passing = (UP_SOURCE, KUBERNETES_SOURCE)
-    staying = (w for w in snapshot.workers.values() if w.source not in passing and w.id not in leaving)
+    staying = (w.desired for w in snapshot.workers.values() if w.source not in passing and w.id not in leaving)
     return await asyncio.to_thread(export.to_document, staying, snapshot.model_settings)
 
 
@@ -66,12 +69,15 @@ async def apply_fleet(
     request: AnyRequest,
     dry_run: FromQuery[bool] = False,
     prune: FromQuery[bool] = False,
+    allow_outage: FromQuery[bool] = False,
 ) -> Response[Applied]:
     """Make the fleet match a YAML or JSON file, and answer with the difference."""
     body = await request.body()
     envelope = decode(body, Envelope) if request.content_type[0] == ENVELOPE_TYPE else Envelope(body)
     desired = await asyncio.to_thread(reading.read_file, envelope.file)
-    application = Application(desired, FILE_SOURCE, ChainMap(envelope.variables, os.environ), prune)
+    application = Application(
+        desired, FILE_SOURCE, ChainMap(envelope.variables, os.environ), prune, allow_outage=allow_outage
+    )
     if dry_run:
         plan = await fleet.database.read(applying.preview, await fleet.feed.current(), application)
         return Response(Applied("dry_run", None, plan.diff), status_code=200)
@@ -101,12 +107,13 @@ async def start_maintenance(
     wanted = await body_as(request, Maintenance)
     known = await fleet.feed.current()
     warning = (await fleet.with_circuits()).maintenance_warning(wanted)
+    skipped = skipped_among((known.workers[worker_id] for worker_id in known.select(wanted)), wanted, actor(request))
     if dry_run:
         return Response(
-            MaintenanceAccepted("dry_run", None, maintenance.select(known, wanted), warning), status_code=200
+            MaintenanceAccepted("dry_run", None, maintenance.select(known, wanted), warning, skipped), status_code=200
         )
     job, selected = await fleet.run(maintenance.start, known, wanted, actor(request))
-    return Response(MaintenanceAccepted("accepted", job.id, selected, warning), status_code=202)
+    return Response(MaintenanceAccepted("accepted", job.id, selected, warning, skipped), status_code=202)
 
 
 routes = Router("/", tags=["fleet"], route_handlers=[export_fleet, apply_fleet, fleet_schema, start_maintenance])

@@ -160,6 +160,18 @@ class Worker:
     #: Why the prober holds it to be down.
     health_error: str | None
     flushed_at: float | None = None
+    drain_owner: DrainOwner | None = None
+    #: The worker as it will be if the probe that is under way passes.
+    staged: "Worker | None" = None
+
+    @property
+    def desired(self) -> "Worker":
+        """What was last asked for, whether or not it is in force yet."""
+        return self.staged or self
+
+    @property
+    def is_out_of_service(self) -> bool:
+        return self.lifecycle in ("draining", "drained")
 
     @property
     def status(self) -> Status:

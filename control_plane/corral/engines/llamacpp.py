@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from corral.domain.workers import EngineModel
-from corral.engines.base import positive_int
+from corral.engines.base import EngineError, EngineInfo, positive_int
 from corral.engines.http import HttpEngine, ListedModel, TokenRoutes
 
 
@@ -12,6 +12,15 @@ class LlamaCppHttp(HttpEngine):
     gauges = ("llamacpp:kv_cache_usage_ratio", "llamacpp:requests_processing", "llamacpp:requests_deferred")
     token_routes: ClassVar = TokenRoutes("", "content", "add_special", "content")
     takes_template_variables = True
+
+    async def describe(self) -> EngineInfo:
+        # Its health route and model list take any key, so only this shows a wrong one.
+        try:
+            await self._get("/props")
+        except EngineError as error:
+            if error.status == 401:
+                raise
+        return await super().describe()
 
     async def version(self) -> str | None:
         build = (await self.get_object("/props")).get("build_info")

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from msgspec import Struct
 
@@ -10,13 +9,14 @@ from corral.domain.errors import Conflict, CorralError
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import DrainOptions, ModelSettings, WorkerSpec
-from corral.fleet import children, commands
+from corral.fleet import children, commands, replacements
+from corral.fleet.replacements import Hold
 from corral.fleetfile import diff
 from corral.fleetfile.diff import Diff, Plan, Registry
 from corral.fleetfile.format import DesiredFleet
 from corral.jobs import transitions
-from corral.jobs.workflow import Done, Outcome, Step, Wait, Workflow, in_transaction
-from corral.store import events, job_families, job_items, jobs, models, snapshots, workers
+from corral.jobs.workflow import Done, Fail, Outcome, Step, Wait, Workflow, in_transaction
+from corral.store import events, job_families, job_items, jobs, models, snapshots
 from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
 from corral.workflows.services import StepContext
@@ -24,6 +24,8 @@ from corral.workflows.services import StepContext
 # Small enough that other writers never wait long for a large fleet.
 _BATCH = 250
 _SUPERSEDED = "superseded by a later apply"
+# Each look at the replacements reads every worker, under the write lock.
+_POLL_SECS_PER_WORKER = 0.001
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Application:
     prune: bool
     #: The identities of workers that another source lists, and that are so not pruned.
     spared: Collection[str] = ()
+    #: Prune and move aliases whether or not the replacements serve.
+    allow_outage: bool = False
 
 
 class _Upsert(Struct, omit_defaults=True):
@@ -52,16 +56,22 @@ def preview(tx: Transaction, known: Snapshot, application: Application) -> Plan:
 def apply(tx: Transaction, known: Snapshot, application: Application, actor: str) -> tuple[Diff, Job | None]:
     """There is no job if there is nothing to change."""
     plan, source = preview(tx, known, application), application.source
+    # Applying a file again must not get round the wait for the workers that its first try added.
+    last = jobs.latest(tx, APPLY.name)
+    new = job_items.read(tx, last.id, "new", str) if last and last.state != "succeeded" else []
     # Whatever an earlier apply has yet to change, this one's plan has decided anew.
     for earlier in jobs.open_for_workflow(tx, APPLY.name):
-        if earlier.params["source"] == source and job_items.clear(tx, earlier.id):
+        if earlier.params["source"] == source and job_items.clear(tx, earlier.id, except_kind="new"):
             transitions.cancel(tx, APPLY, earlier, _SUPERSEDED, actor)
     changes = plan.diff
     if changes.is_empty:
         return changes, None
 
     counts = {name: len(getattr(changes, name)) for name in ("added", "changed", "removed", "models")}
-    job = transitions.enqueue(tx, APPLY, None, {"source": source, "actor": actor, **counts})
+    params = {"source": source, "actor": actor, "allow_outage": application.allow_outage, **counts}
+    job = transitions.enqueue(tx, APPLY, None, params)
+    if changes.removed or changes.models:
+        job_items.put(tx, job.id, "new", sorted({*new, *(change.url for change in changes.added)}))
     seal = tx.sealer.seal
     upserts = [_Upsert(u.spec, u.api_key and seal(u.api_key), u.api_key_env) for u in plan.upserts]
     job_items.put(tx, job.id, "upserts", upserts)
@@ -74,11 +84,9 @@ def apply(tx: Transaction, known: Snapshot, application: Application, actor: str
 
 @in_transaction
 def apply_model_settings(tx: Transaction, context: StepContext) -> Outcome:
-    """Set policies and aliases."""
-    changed = job_items.take(tx, context.job.id, "models", tuple[str, ModelSettings])
-    for name, settings in changed:
-        models.put(tx, name, settings, context.job.params["source"])
-    return Done({"models": len(changed)})
+    """Set policies and aliases. An alias that moves to a model of new workers is left until they serve."""
+    _set_models(tx, context.job)
+    return Done({"models": context.job.params["models"]})
 
 
 @in_transaction
@@ -92,33 +100,74 @@ def expand_workers(tx: Transaction, context: StepContext) -> Outcome:
             raise CorralError("this job runner has another CORRAL_SECRET_KEY than the process that took the file")
         accepted = commands.upsert(tx, item.spec, api_key, item.api_key_env, job.params["source"], job.params["actor"])
         job_families.adopt(tx, job.id, accepted.job.id)
-    return _more_or_done(batch, job.params["added"] + job.params["changed"])
+    if len(batch) == _BATCH:
+        return Wait(0, "starting child jobs")
+    return Done({"jobs": job.params["added"] + job.params["changed"]})
 
 
 @in_transaction
 def await_first_tries(tx: Transaction, context: StepContext) -> Outcome:
-    """Let new workers whose engines are up begin to serve before old ones go."""
-    if not context.job.params["removed"]:
-        return Done()
-    starting = job_families.count_untried(tx, context.job.id)
-    return Wait(children.POLL_SECS, f"{starting} workers are being probed") if starting else Done()
+    """Let each new worker be probed once, and move the aliases that waited for them."""
+    job = context.job
+    if job.params["removed"] and not _allows_outage(job) and (starting := job_families.count_untried(tx, job.id)):
+        return Wait(children.POLL_SECS, f"{starting} workers are being probed")
+    return _set_models(tx, job) or Done()
 
 
 @in_transaction
 def prune_workers(tx: Transaction, context: StepContext) -> Outcome:
-    """Start a child job that drains and removes each worker of this source that is no longer listed."""
+    """Drain and remove the workers of this source that are no longer listed, once their replacements serve."""
     job = context.job
-    batch = job_items.take(tx, job.id, "removals", str, _BATCH)
-    options = DrainOptions(reason=f"no longer listed in the {job.params['source']}")
+    if not (removals := job_items.read(tx, job.id, "removals", str)):
+        return Done({"jobs": job.params["removed"]})
+    snapshot, source = snapshots.load(tx, Snapshot()), job.params["source"]
+    removals = [worker_id for worker_id in removals if worker_id in snapshot.workers]
+    held, holds = replacements.held_removals(
+        snapshot, {*removals, *jobs.busy_workers(tx, REMOVE.name)}, _new_workers(tx, job, snapshot), source
+    )
+    batch = [worker_id for worker_id in removals if _allows_outage(job) or worker_id not in held][:_BATCH]
+    options = DrainOptions(reason=f"no longer listed in the {source}")
     for worker_id in batch:
-        if workers.get(tx, worker_id):
-            accepted = commands.remove(tx, worker_id, options, context.services.drain_timeout_secs, job.params["actor"])
-            job_families.adopt(tx, job.id, accepted.job.id)
-    return _more_or_done(batch, job.params["removed"])
+        accepted = commands.remove(tx, worker_id, options, context.services.drain_timeout_secs, job.params["actor"])
+        job_families.adopt(tx, job.id, accepted.job.id)
+    if batch or not removals:
+        job_items.replace(tx, job.id, "removals", sorted({*removals} - {*batch}))
+    if len(batch) == len(removals):
+        return Done({"jobs": job.params["removed"]})
+    return Wait(0, "starting child jobs") if batch else _wait_or_fail(holds, snapshot)
 
 
-def _more_or_done(batch: list[Any], total: int) -> Outcome:
-    return Wait(0, "starting child jobs") if len(batch) == _BATCH else Done({"jobs": total})
+def _set_models(tx: Transaction, job: Job) -> Outcome | None:
+    """Store the settings that can take effect now. Gives the wait, or the failure, of any that cannot."""
+    if not (changes := dict(job_items.take(tx, job.id, "models", tuple[str, ModelSettings]))):
+        return None
+    may_wait = job_items.read(tx, job.id, "new", str) and not _allows_outage(job)
+    snapshot = snapshots.load(tx, Snapshot()) if may_wait else Snapshot()
+    moves = replacements.early_alias_moves(snapshot, changes)
+    held = {name for pair in moves.values() for name in pair}
+    for name in changes.keys() - held:
+        models.put(tx, name, changes[name], job.params["source"])
+    if not moves:
+        return None
+    job_items.put(tx, job.id, "models", [change for change in changes.items() if change[0] in held])
+    new = _new_workers(tx, job, snapshot)
+    holds = [replacements.held_alias(snapshot, alias, target, new) for alias, (_, target) in moves.items()]
+    return _wait_or_fail(holds, snapshot)
+
+
+def _new_workers(tx: Transaction, job: Job, snapshot: Snapshot) -> set[str]:
+    urls = set(job_items.read(tx, job.id, "new", str))
+    return {worker.id for worker in snapshot.workers.values() if worker.spec.url in urls}
+
+
+def _allows_outage(job: Job) -> bool:
+    return bool(job.params.get("allow_outage"))
+
+
+def _wait_or_fail(holds: list[Hold], snapshot: Snapshot) -> Outcome:
+    if waiting := next((hold for hold in holds if hold.may_clear), None):
+        return Wait(max(children.POLL_SECS, len(snapshot.workers) * _POLL_SECS_PER_WORKER), waiting.reason)
+    return Fail(f"{holds[0].reason}. The old workers go on serving; to go ahead anyway, apply with --allow-outage")
 
 
 def _on_retry(tx: Transaction, job: Job) -> None:

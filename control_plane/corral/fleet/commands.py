@@ -12,15 +12,23 @@ from corral.domain.errors import Conflict, InvalidRequest
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import DrainOptions, ModelSettings, WorkerPatch, WorkerRequest, WorkerSpec
-from corral.domain.workers import Worker
+from corral.domain.workers import DrainOwner, Selector, Worker
 from corral.jobs import transitions
 from corral.jobs.workflow import Workflow
 from corral.store import events, jobs, models, snapshots, workers
 from corral.store.database import Transaction
 from corral.workflows.definitions import DRAIN, REFRESH, REGISTER, REMOVE, RESUME, UPDATE, WORKER_WORKFLOWS, steers
 
-_OUT_OF_SERVICE = ("draining", "drained")
-_PROBED_FIELDS = ("url", "connection_mode", "runtime_type", "models")
+#: With the key, these decide how a worker is reached. On a serving worker they change only once a probe has passed.
+_STAGED_FIELDS = (
+    "url",
+    "connection_mode",
+    "runtime_type",
+    "worker_type",
+    "bootstrap_port",
+    "kv_connector",
+    "kv_engine_id",
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,7 @@ def upsert(
         return _start(tx, REGISTER, worker, "worker.added", "was added", actor)
     fields = workers.Fields(spec=spec, api_key_env=api_key_env)
     # Only then, since a key that cannot be decrypted just now also reads as None.
-    if api_key != existing.api_key:
+    if api_key != existing.desired.api_key:
         fields["api_key"] = api_key
     if _open_job(tx, existing, REMOVE):
         fields["source"] = source
@@ -69,7 +77,7 @@ def edit(
             name: text for name, text in worker.spec.labels.items() if name in spec.labels or name not in seen.labels
         }
         changes["labels"] = kept | {name: text for name, text in spec.labels.items() if text != seen.labels.get(name)}
-    fields = workers.Fields(spec=replace(worker.spec, **changes).normalized())
+    fields = workers.Fields(spec=replace(worker.desired.spec, **changes).normalized())
     if api_key is not UNSET:
         fields.update({"api_key": api_key, "api_key_env": None})
     return _update(tx, worker, actor, probe=_calls_for_probe(worker, fields), **fields)
@@ -85,21 +93,29 @@ def put(tx: Transaction, worker_id: str, request: WorkerRequest, actor: str) -> 
 
 def patch(tx: Transaction, worker_id: str, change: WorkerPatch, actor: str) -> Accepted:
     worker = workers.require(tx, worker_id)
-    spec = change.applied_to(worker.spec)
+    spec = change.applied_to(worker.desired.spec)
     if change.api_key is UNSET:
         return _update(tx, worker, actor, probe=False, spec=spec)
     return _update(tx, worker, actor, probe=True, spec=spec, api_key=change.api_key, api_key_env=None)
 
 
-def drain(tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str) -> Accepted:
+def drain(
+    tx: Transaction,
+    worker_id: str,
+    options: DrainOptions,
+    default_secs: float,
+    actor: str,
+    selector: Selector | None = None,
+) -> Accepted:
+    """`selector` is that of the bulk job which asks for it."""
     worker = workers.require(tx, worker_id)
     # Draining a worker that is being removed hurries the removal along; it does not call it off.
     workflow = REMOVE if _open_job(tx, worker, REMOVE) else DRAIN
-    return _take_out(tx, workflow, worker, options, default_secs, actor)
+    return _take_out(tx, workflow, worker, options, default_secs, DrainOwner(actor, selector))
 
 
 def remove(tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str) -> Accepted:
-    return _take_out(tx, REMOVE, workers.require(tx, worker_id), options, default_secs, actor)
+    return _take_out(tx, REMOVE, workers.require(tx, worker_id), options, default_secs, DrainOwner(actor))
 
 
 def resume(tx: Transaction, worker_id: str, actor: str) -> Accepted:
@@ -111,6 +127,7 @@ def resume(tx: Transaction, worker_id: str, actor: str) -> Accepted:
         actor,
         lifecycle="active" if worker.lifecycle == "active" else "pending",
         drain_reason=None,
+        drain_owner=None,
         drain_revision=None,
         cut=False,
     )
@@ -131,6 +148,20 @@ def refresh(tx: Transaction, probed: Worker, retry_secs: float, *, keep_serving:
     _start(tx, REFRESH, worker, "worker.changed", "reports other models or another version", events.SYSTEM)
 
 
+def failed_update(tx: Transaction, worker: Worker) -> Job | None:
+    """The update whose probe failed on a serving worker, unless a later command has outdated it."""
+    if worker.lifecycle != "active" or not worker.job_error:
+        return None
+    failed, _ = jobs.page(tx, worker_id=worker.id, workflow=UPDATE.name, state="failed", limit=1)
+    return next((job for job in failed if job.generation == worker.generation), None)
+
+
+def retry_failed_update(tx: Transaction, worker_id: str) -> None:
+    worker = workers.get(tx, worker_id)
+    if worker and (job := failed_update(tx, worker)):
+        transitions.retry(tx, UPDATE, job, events.SYSTEM)
+
+
 def configure_model(tx: Transaction, known: Snapshot, name: str, settings: ModelSettings, actor: str) -> Model:
     snapshot = snapshots.load(tx, known)
     model = snapshot.require_model(name)
@@ -144,22 +175,31 @@ def configure_model(tx: Transaction, known: Snapshot, name: str, settings: Model
 
 
 def _calls_for_probe(worker: Worker, fields: workers.Fields) -> bool:
-    return "api_key" in fields or any(getattr(fields["spec"], n) != getattr(worker.spec, n) for n in _PROBED_FIELDS)
+    old, new = worker.desired.spec, fields["spec"]
+    return "api_key" in fields or old.models != new.models or bool(_changes_to_stage(old, new))
+
+
+def _changes_to_stage(old: WorkerSpec, new: WorkerSpec) -> dict[str, Any]:
+    return {name: getattr(new, name) for name in _STAGED_FIELDS if getattr(new, name) != getattr(old, name)}
 
 
 def _update(tx: Transaction, worker: Worker, actor: str, *, probe: bool, **fields: Unpack[workers.Fields]) -> Accepted:
-    before = worker
+    before = worker.desired
     # A worker that is out of service may well be stopped. It is probed when it is resumed.
-    probe = probe and worker.lifecycle not in _OUT_OF_SERVICE
+    probe = probe and not worker.is_out_of_service
+    if worker.lifecycle == "active" and (probe or worker.staged):
+        changes = _changes_to_stage(worker.spec, fields["spec"])
+        api_key, api_key_env = fields.pop("api_key", UNSET), fields.pop("api_key_env", before.api_key_env)
+        fields["spec"] = replace(fields["spec"], **{name: getattr(worker.spec, name) for name in changes})
+        worker = workers.stage(tx, worker.id, changes, api_key, api_key_env)
     if probe:
         fields["lifecycle"] = "active" if worker.lifecycle == "active" else "pending"
         worker = _supersede(tx, worker, UPDATE, actor, **fields)
     else:
         worker = workers.update(tx, worker.id, **fields)
-    changed = [
-        name for name in worker.spec.__struct_fields__ if getattr(worker.spec, name) != getattr(before.spec, name)
-    ]
-    if worker.api_key != before.api_key:
+    after = worker.desired
+    changed = [name for name, value in asdict(after.spec).items() if value != getattr(before.spec, name)]
+    if after.api_key != before.api_key:
         changed.append("api_key")
     what = f"was updated ({', '.join(changed) or 'no change'})"
     return _start(tx, UPDATE, worker, "worker.updated", what, actor, {"probe": probe})
@@ -171,7 +211,7 @@ def _take_out(
     worker: Worker,
     options: DrainOptions,
     default_secs: float,
-    actor: str,
+    owner: DrainOwner,
 ) -> Accepted:
     if options.timeout_secs is None:
         options = replace(options, timeout_secs=0 if options.force else default_secs)
@@ -179,12 +219,17 @@ def _take_out(
     if (repeated := _open_job(tx, worker, workflow)) and repeated.params == params:
         return Accepted(worker, repeated)
     fields = workers.Fields(drain_reason=options.reason or worker.drain_reason)
-    if worker.lifecycle not in _OUT_OF_SERVICE:
+    if options.reason or not worker.is_out_of_service:
+        fields["drain_owner"] = owner
+    if not worker.is_out_of_service:
         fields.update({"lifecycle": "draining", "drain_revision": tx.bump_revision()})
-    worker = _supersede(tx, worker, workflow, actor, **fields)
+    if worker.staged:
+        # It can harm no request now, and a resume will probe it.
+        workers.commit_staged(tx, worker.id)
+    worker = _supersede(tx, worker, workflow, owner.actor, **fields)
     kind, what = ("worker.removing", "is being removed") if workflow is REMOVE else ("worker.draining", "is draining")
     detail = (" by force" if options.force else "") + (f": {options.reason}" if options.reason else "")
-    return _start(tx, workflow, worker, kind, what + detail, actor, params)
+    return _start(tx, workflow, worker, kind, what + detail, owner.actor, params)
 
 
 def _supersede(
@@ -192,6 +237,8 @@ def _supersede(
 ) -> Worker:
     """Change the worker in a way that outdates its jobs and any probe in flight."""
     fields.update({"generation": worker.generation + 1, "job_error": None})
+    if not worker.staged:
+        fields["staged"] = None  # that of a failed job, which can no longer be retried
     worker = workers.update(tx, worker.id, **fields)
     for job in filter(steers, jobs.open_for_worker(tx, worker.id)):
         transitions.cancel(tx, WORKER_WORKFLOWS[job.workflow], job, f"superseded by a later {by.name}", actor)

@@ -82,7 +82,7 @@ class Plan:
 def plan(desired: DesiredFleet, registry: Registry, source: str, variables: Mapping[str, str], *, prune: bool) -> Plan:
     """Raises with every problem, those found in reading included."""
     problems, result = list(desired.problems), Plan(Diff(), [], {})
-    current = {parse_address(w.spec.url).identity: w for w in registry.snapshot.workers.values()}
+    current = {parse_address(w.spec.url).identity: w.desired for w in registry.snapshot.workers.values()}
     for identity, wanted in desired.workers.items():
         worker = current.get(identity)
         try:

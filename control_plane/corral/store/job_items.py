@@ -17,6 +17,11 @@ def put(tx: Transaction, job_id: str, kind: str, items: Sequence[Any]) -> None:
         tx.execute(job_items.insert(), rows)
 
 
+def replace(tx: Transaction, job_id: str, kind: str, items: Sequence[Any]) -> None:
+    tx.execute(job_items.delete().where(job_items.c.job_id == job_id, job_items.c.kind == kind))
+    put(tx, job_id, kind, items)
+
+
 def read(tx: Transaction, job_id: str, kind: str, shape: type[T]) -> list[T]:
     return [msgspec.convert(row.item, shape) for row in tx.execute(_list(job_id, kind))]
 
@@ -31,9 +36,10 @@ def take(tx: Transaction, job_id: str, kind: str, shape: type[T], limit: int | N
     return [msgspec.convert(row.item, shape) for row in rows]
 
 
-def clear(tx: Transaction, job_id: str) -> bool:
+def clear(tx: Transaction, job_id: str, *, except_kind: str) -> bool:
     """Whether there was anything left."""
-    return tx.execute(job_items.delete().where(job_items.c.job_id == job_id)).rowcount > 0
+    left = job_items.delete().where(job_items.c.job_id == job_id, job_items.c.kind != except_kind)
+    return tx.execute(left).rowcount > 0
 
 
 def _list(job_id: str, kind: str) -> sa.Select[*tuple[Any, ...]]:

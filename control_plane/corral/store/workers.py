@@ -1,14 +1,17 @@
 """Worker rows. Every change here makes a new snapshot."""
 
 import uuid
+from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
+import msgspec
 import sqlalchemy as sa
+from msgspec import UNSET, UnsetType
 
 from corral.domain.address import parse_address
 from corral.domain.errors import NotFound
 from corral.domain.specs import WorkerSpec
-from corral.domain.workers import Facts, Lifecycle, Worker
+from corral.domain.workers import DrainOwner, Facts, Lifecycle, StagedChange, Worker
 from corral.store.database import Transaction
 from corral.store.tables import workers
 
@@ -31,6 +34,8 @@ class Fields(TypedDict, total=False):
     cut: bool
     facts: Facts
     health_error: str | None
+    drain_owner: DrainOwner | None
+    staged: None
 
 
 def get(tx: Transaction, worker_id: str) -> Worker | None:
@@ -81,10 +86,36 @@ def insert(
 
 
 def update(tx: Transaction, worker_id: str, **fields: Unpack[Fields]) -> Worker:
-    values: dict[str, Any] = {**fields, "worker_id": worker_id, "revision": tx.bump_revision()}
+    values: dict[str, Any] = {**fields}
     if "api_key" in values:
         values["sealed_key"] = _sealed(tx, values.pop("api_key"))
-    return from_row(tx, tx.execute(_UPDATE, values).one())
+    return _write(tx, worker_id, **values)
+
+
+def stage(
+    tx: Transaction,
+    worker_id: str,
+    spec_fields: dict[str, Any],
+    api_key: str | UnsetType | None,
+    api_key_env: str | None,
+) -> Worker:
+    """Store a change without putting it in force. An unset key is the one that was last asked for."""
+    row = tx.execute(_GET, {"worker_id": worker_id}).one()
+    latest = row.staged if row.staged and row.staged.is_open else row
+    sealed_key = latest.sealed_key if api_key is UNSET else _sealed(tx, api_key)
+    return _write(tx, worker_id, staged=StagedChange(msgspec.to_builtins(spec_fields), sealed_key, api_key_env))
+
+
+def commit_staged(tx: Transaction, worker_id: str) -> None:
+    row = tx.execute(_GET, {"worker_id": worker_id}).one()
+    if (change := row.staged) and change.is_open:
+        key = {"sealed_key": change.sealed_key, "api_key_env": change.api_key_env}
+        _write(tx, worker_id, spec=_changed_spec(row.spec, change), **key, staged=None)
+
+
+def set_staged_open(tx: Transaction, worker_id: str, *, is_open: bool) -> None:
+    if change := tx.execute(_GET, {"worker_id": worker_id}).one().staged:
+        _write(tx, worker_id, staged=msgspec.structs.replace(change, is_open=is_open))
 
 
 def note_flush(tx: Transaction, worker_ids: list[str]) -> None:
@@ -99,14 +130,14 @@ def delete(tx: Transaction, worker_id: str) -> None:
 
 
 def from_row(tx: Transaction, row: sa.Row[*tuple[Any, ...]]) -> Worker:
-    api_key = tx.sealer.unseal(row.sealed_key) if row.sealed_key else None
-    return Worker(
+    api_key, key_lost = _unsealed(tx, row.sealed_key)
+    worker = Worker(
         id=row.id,
         source=row.source,
         created_at=row.created_at,
         spec=row.spec,
         api_key=api_key,
-        key_lost=row.sealed_key is not None and api_key is None,
+        key_lost=key_lost,
         api_key_env=row.api_key_env,
         generation=row.generation,
         lifecycle=row.lifecycle,
@@ -117,7 +148,28 @@ def from_row(tx: Transaction, row: sa.Row[*tuple[Any, ...]]) -> Worker:
         facts=row.facts,
         health_error=row.health_error,
         flushed_at=row.flushed_at,
+        drain_owner=row.drain_owner,
     )
+    if not ((change := row.staged) and change.is_open):
+        return worker
+    api_key, key_lost = _unsealed(tx, change.sealed_key)
+    spec = _changed_spec(row.spec, change)
+    staged = replace(worker, spec=spec, api_key=api_key, key_lost=key_lost, api_key_env=change.api_key_env)
+    return replace(worker, staged=staged)
+
+
+def _write(tx: Transaction, worker_id: str, **values: Any) -> Worker:
+    return from_row(tx, tx.execute(_UPDATE, {**values, "worker_id": worker_id, "revision": tx.bump_revision()}).one())
+
+
+def _changed_spec(spec: WorkerSpec, change: StagedChange) -> WorkerSpec:
+    return msgspec.convert(msgspec.to_builtins(spec) | change.fields, WorkerSpec)
+
+
+def _unsealed(tx: Transaction, sealed_key: str | None) -> tuple[str | None, bool]:
+    """The key, and whether there is one that cannot be decrypted."""
+    api_key = tx.sealer.unseal(sealed_key) if sealed_key else None
+    return api_key, sealed_key is not None and api_key is None
 
 
 def _sealed(tx: Transaction, api_key: str | None) -> str | None:

@@ -34,6 +34,9 @@ def _explain_on_worker(tx: Transaction, job: Job) -> None:
         fields.update({"lifecycle": "active", "facts": nothing, "health_error": fields["job_error"]})
     elif worker.lifecycle == "pending":
         fields["lifecycle"] = "failed"
+    elif worker.staged:
+        fields["job_error"] = f"{fields['job_error']}. It is still reached as it was before the change"
+        workers.set_staged_open(tx, worker.id, is_open=False)
     workers.update(tx, worker.id, **fields)
 
 
@@ -45,6 +48,7 @@ def _reopen_worker(tx: Transaction, job: Job) -> None:
     if steers(job):
         lifecycle = "pending" if worker.lifecycle == "failed" else worker.lifecycle
         workers.update(tx, worker.id, lifecycle=lifecycle, job_error=None)
+        workers.set_staged_open(tx, worker.id, is_open=True)
 
 
 def _workflow(name: str, description: str, *steps: Step[Services]) -> Workflow[Services]:

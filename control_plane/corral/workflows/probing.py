@@ -38,7 +38,7 @@ class LoadedTokenizer(Struct):
 
 async def detect_connection(context: StepContext) -> Outcome | Effect:
     """Wait for the engine to come up, and find its protocol."""
-    worker, services = context.worker, context.services
+    worker, services = context.worker.desired, context.services
     if worker.key_lost:
         return Fail(LOST_KEY)
     endpoint = Endpoint(parse_address(worker.spec.url), worker.api_key)
@@ -56,7 +56,7 @@ async def detect_connection(context: StepContext) -> Outcome | Effect:
 async def detect_backend(context: StepContext) -> Outcome | Effect:
     """Tell which engine it is, unless the spec says."""
     endpoint = _endpoint(context)
-    runtime_type: str | None = context.worker.spec.runtime_type
+    runtime_type: str | None = context.worker.desired.spec.runtime_type
     if runtime_type == "unspecified":
         try:
             async with detection.deadline(detection.DESCRIBE_TIMEOUT_SECS):
@@ -76,10 +76,10 @@ async def probe_model_info(context: StepContext) -> Outcome | Effect:
             info = await engine.describe()
     except EngineError as error:
         return _wait_if_passing(context, error)
-    launched, registered = info.handoff and info.handoff.role, context.worker.spec.worker_type
+    launched, registered = info.handoff and info.handoff.role, context.worker.desired.spec.worker_type
     if launched and launched != registered:
         return Fail(f"it was launched as a {launched} worker, and its worker_type is {registered}: change one of them")
-    if serve_models(context.worker.spec, info.models, _bindings(context)):
+    if serve_models(context.worker.desired.spec, info.models, _bindings(context)):
         return Done(info)
     if gone := ", ".join(_bindings(context).values()):
         return _wait_for_engine(context, f"it no longer lists {gone}; change the worker's `models`, or resume it")
@@ -94,7 +94,7 @@ async def expand_ranks(context: StepContext) -> Outcome:
 
 async def load_tokenizer(context: StepContext) -> Outcome | Effect:
     """Find and store the tokenizer of each model that is served as token ids, or whose spec names one."""
-    specs = {model.id: model for model in context.worker.spec.models}
+    specs = {model.id: model for model in context.worker.desired.spec.models}
     named = {model.id for model in specs.values() if model.tokenizer_path}
     async with _engine(context) as engine:
         wanted = [model for model in _served_models(context) if isinstance(engine, GrpcEngine) or model.id in named]
@@ -109,7 +109,7 @@ async def load_tokenizer(context: StepContext) -> Outcome | Effect:
 @in_transaction
 def apply_policies(tx: Transaction, context: StepContext) -> Outcome:
     """Give each of its models that has no policy the one in the worker's `policy` label."""
-    worker = workers.require(tx, context.worker.id)
+    worker = workers.require(tx, context.worker.id).desired
     label = next((name for name in POLICY_NAMES if name == worker.spec.labels.get(POLICY_LABEL)), None)
     probed = context.job.steps["probe_model_info"].state == "succeeded"
     stored = models.all_settings(tx)
@@ -130,7 +130,7 @@ def activate(tx: Transaction, context: StepContext) -> Outcome:
     hashes = {name: t.hash for name, t in context.output("load_tokenizer", dict[str, LoadedTokenizer]).items()}
     has_ranks = context.job.steps["expand_ranks"].state == "succeeded"
     served, listed = _served_models(context), {model.id for model in info.models}
-    named = {m.id: m.engine_name for m in served if context.worker.spec.models and m.engine_name in listed}
+    named = {m.id: m.engine_name for m in served if context.worker.desired.spec.models and m.engine_name in listed}
     facts = Facts(
         url=context.output("detect_connection", Connection).url,
         runtime_type=context.output("detect_backend", Backend).runtime_type,
@@ -143,6 +143,8 @@ def activate(tx: Transaction, context: StepContext) -> Outcome:
         models=tuple(replace(model, tokenizer_hash=hashes.get(model.id)) for model in served),
         bindings=_bindings(context) | named,
     )
+    if context.worker.staged:
+        workers.commit_staged(tx, context.worker.id)
     worker = workers.update(tx, context.worker.id, facts=facts, lifecycle="active", job_error=None, health_error=None)
     return Done({"models": worker.model_ids})
 
@@ -150,7 +152,7 @@ def activate(tx: Transaction, context: StepContext) -> Outcome:
 def _key_refused(context: StepContext, error: EngineError) -> Fail | None:
     if error.status not in (401, 403):
         return None
-    advice = "its api_key was refused" if context.worker.api_key else "it wants an api_key"
+    advice = "its api_key was refused" if context.worker.desired.api_key else "it wants an api_key"
     return Fail(f"{advice} ({error.message})")
 
 
@@ -179,7 +181,7 @@ def _wait_for_engine(context: StepContext, reason: str) -> Outcome | Effect:
 
 
 def _endpoint(context: StepContext) -> Endpoint:
-    return Endpoint(parse_address(context.output("detect_connection", Connection).url), context.worker.api_key)
+    return Endpoint(parse_address(context.output("detect_connection", Connection).url), context.worker.desired.api_key)
 
 
 def _engine(context: StepContext) -> Engine:
@@ -188,7 +190,9 @@ def _engine(context: StepContext) -> Engine:
 
 
 def _served_models(context: StepContext) -> tuple[ServedModel, ...]:
-    return serve_models(context.worker.spec, context.output("probe_model_info", EngineInfo).models, _bindings(context))
+    return serve_models(
+        context.worker.desired.spec, context.output("probe_model_info", EngineInfo).models, _bindings(context)
+    )
 
 
 def _bindings(context: StepContext) -> dict[str, str]:

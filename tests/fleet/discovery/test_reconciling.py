@@ -12,9 +12,10 @@ from corral.fleet.discovery import reconciling
 from corral.fleet.discovery.reconciling import reconcile
 from corral.fleet.feed import SnapshotFeed
 from corral.jobs import transitions
+from corral.jobs.workflow import Fail
 from corral.store import discovery, jobs, leases, routers, snapshots, workers
 from corral.store.discovery import Problem
-from corral.workflows.definitions import REGISTER, REMOVE
+from corral.workflows.definitions import REGISTER, REMOVE, UPDATE
 from tests.fleet.discovery.documents import pod
 
 
@@ -120,3 +121,19 @@ async def test_workers_of_pods_are_not_exported_and_are_a_problem_while_nobody_d
 async def test_a_problem_is_news_again_when_its_cause_changes(database):
     for detail, is_news in [("Check it: refused", True), ("Check it: reset", False), ("Give it rights: 403", True)]:
         assert bool(await database.write(discovery.set_problems, [Problem("cluster", "Down", detail)])) == is_news
+
+
+async def test_a_key_that_the_engine_refuses_is_tried_again_only_after_a_pause(registry, monkeypatch):
+    await registry.follow(pod("a"), api_key="old")
+    await registry.write(workers.update, registry.worker.id, lifecycle="active")
+    assert await registry.follow(pod("a"), api_key="typo") == ["update"]
+
+    def refuse(tx):
+        job = jobs.require(tx, registry.last_job.id)
+        transitions.checkpoint(tx, UPDATE, job, UPDATE.steps[0], Fail("refused"))
+
+    await registry.write(refuse)
+    assert await registry.follow(pod("a"), api_key="typo") == []
+    assert registry.worker.api_key == "old"
+    monkeypatch.setattr(reconciling, "RETRY_SECS", 0)
+    assert await registry.follow(pod("a"), api_key="typo") == ["update"]

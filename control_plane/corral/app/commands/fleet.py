@@ -21,12 +21,14 @@ from corral.fleetfile.problems import InvalidFleet
 @click.argument("file", type=click.File("rb"))
 @click.option("--dry-run", is_flag=True, help="Show the difference, and change nothing.")
 @click.option("--prune", is_flag=True, help="Drain and remove workers of earlier files that this one does not list.")
+@click.option("--allow-outage", is_flag=True, help="Prune and move aliases without waiting for new workers to serve.")
 @wait_option
-def apply(client: Client, file: BinaryIO, dry_run: bool, prune: bool, wait: bool) -> None:
+def apply(client: Client, file: BinaryIO, dry_run: bool, prune: bool, allow_outage: bool, wait: bool) -> None:
     """Make the fleet match FILE, which is YAML or JSON; - reads standard input."""
     data = file.read(tree.MAX_BYTES + 1)
     envelope = msgspec.to_builtins(Envelope(data, _key_variables(data)))
-    applied = client.call("PUT", "/fleet", envelope, content_type=ENVELOPE_TYPE, dry_run=dry_run, prune=prune)
+    query = {"dry_run": dry_run, "prune": prune, "allow_outage": allow_outage or None}
+    applied = client.call("PUT", "/fleet", envelope, content_type=ENVELOPE_TYPE, **query)
     client.show(applied, lambda: "\n".join(describe_diff(applied["diff"])))
     if dry_run:
         client.remark("This was a dry run: nothing has changed.")

@@ -244,7 +244,10 @@ def _maintain(client: Client, request: dict[str, Any], yes: bool, wait: bool) ->
     accepted = client.call("POST", "/maintenance", request)
     if accepted["warning"]:
         click.echo(f"Warning: {accepted['warning']}", err=True)
-    what = f"Rolling {request['action']} of {len(accepted['worker_ids'])} worker(s)"
+    skipped = accepted.get("skipped", ())  # an older server leaves none alone
+    for worker in skipped:
+        click.echo(f"{worker['url']} is left alone, since {worker['reason']}", err=True)
+    what = f"Rolling {request['action']} of {len(accepted['worker_ids']) - len(skipped)} worker(s)"
     if wait:
         client.show(client.wait(accepted["job_id"]), lambda: f"{what}: done")
     else:

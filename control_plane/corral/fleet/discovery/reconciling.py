@@ -8,6 +8,7 @@ from msgspec import UNSET, UnsetType
 
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
+from corral.domain.jobs import Job
 from corral.domain.keys import SYSTEM
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import KUBERNETES_SOURCE, DrainOptions, WorkerSpec
@@ -92,11 +93,15 @@ class _Round:
         return claims
 
     def _keep(self, worker: Worker, origin: Origin, pod: Pod, spec: WorkerSpec) -> Iterator[_Change]:
-        if spec != origin.spec or self._new_key(worker) is not UNSET:
+        # A change whose probe failed is not in force, and must not be tried again in every round.
+        refused = commands.failed_update(self._tx, worker)
+        if spec != origin.spec or (self._new_key(worker) is not UNSET and (not refused or self._is_old(refused))):
             yield partial(self._update, worker, origin, pod, spec)
+        elif refused and self._is_old(refused):
+            yield partial(commands.retry_failed_update, self._tx, worker.id)
         elif worker.lifecycle == "failed" and pod.is_ready:
             last, _ = jobs.page(self._tx, worker_id=worker.id, limit=1)
-            if all(self._tx.now - (job.finished_at or self._tx.now) >= RETRY_SECS for job in last):
+            if all(map(self._is_old, last)):
                 yield partial(commands.resume, self._tx, worker.id, SYSTEM)
         # Only discovery's own drain is called off.
         if worker.drain_reason == _LEFT:
@@ -125,8 +130,11 @@ class _Round:
         else:
             discovery.set_origin(self._tx, worker.id, Origin(pod.uid, spec))
 
+    def _is_old(self, job: Job) -> bool:
+        return self._tx.now - (job.finished_at or self._tx.now) >= RETRY_SECS
+
     def _new_key(self, worker: Worker) -> str | UnsetType:
-        return self._api_key if self._api_key and self._api_key != worker.api_key else UNSET
+        return self._api_key if self._api_key and self._api_key != worker.desired.api_key else UNSET
 
     def _complain(self, pod: Pod, detail: str) -> None:
         self.problems.append(Problem("pod", f"The pod {pod.name} is passed over", detail))

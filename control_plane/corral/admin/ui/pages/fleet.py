@@ -36,7 +36,9 @@ async def review(visit: Visit, form: Form) -> Page | Redirect:
         return _page(form, None)
     with form.catching("text", file="text", text="text", prune="text"):
         desired = await asyncio.to_thread(reading.read_file, form["text"].encode(errors="replace"))
-        application = Application(desired, FILE_SOURCE, os.environ, bool(form["prune"]))
+        application = Application(
+            desired, FILE_SOURCE, os.environ, bool(form["prune"]), allow_outage=bool(form["allow_outage"])
+        )
         diff = (await fleet.database.read(applying.preview, await fleet.feed.current(), application)).diff
         if form["apply"] == _fingerprint(diff):
             _, job = await fleet.apply(application, visit.caller.name)
