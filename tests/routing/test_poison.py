@@ -1,11 +1,13 @@
 """Requests that crash the engines that they reach."""
 
 import threading
+from contextlib import closing
 
 import pytest
 from aiohttp import web
 
 from tests.support.corral import MODEL, NO_PROBES, content, error
+from tests.support.dark_link import DarkLink
 from tests.support.http_engine import BODY, answering, begin_stream, chunk
 from tests.support.waiting import wait_for
 
@@ -138,6 +140,15 @@ def test_workers_that_were_dead_already_or_stay_up_are_not_held_against_a_reques
         engine.stop()
     for engine in others[2:]:
         engine.on_chat(hang_up)
+    assert content(corral.chat()) == good.answer
+
+
+def test_nor_are_dead_engines_behind_proxies_that_take_the_connection(start_corral, http_engine, cleanup):
+    corral, good = start_corral(*NO_PROBES), http_engine()
+    corral.add(good.url, priority=0)
+    for engine in [http_engine() for _ in range(3)]:
+        corral.add(f"http://{cleanup.enter_context(closing(DarkLink(engine.port))).authority}")
+        engine.stop()
     assert content(corral.chat()) == good.answer
 
 

@@ -86,7 +86,8 @@ class Executor:
             try:
                 async with scope:
                     try:
-                        unverified = [leg for leg in plan.legs if _may_have_changed(leg)]
+                        # Asking first shows whether a suspect's next worker was dead before the request came.
+                        unverified = [leg for leg in plan.legs if request.is_suspect or _may_have_changed(leg)]
                         await (self._verify_and_call(plan, unverified, call) if unverified else call(plan))
                     except EngineError as error:
                         if error.status == 404:  # which may be about the route, or about the model

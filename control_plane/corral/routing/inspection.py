@@ -5,7 +5,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from corral.domain.workers import ServedModel, Worker
-from corral.engines.base import Engine, EngineError, EngineInfo
+from corral.engines.base import Engine, EngineError, EngineInfo, TransportError
 from corral.engines.detection import deadline
 from corral.routing.leg import Leg
 from corral.routing.target import Shared, Target
@@ -79,10 +79,13 @@ class Inspector:
         try:
             async with self._connect(target) as engine, deadline(_DESCRIBE_TIMEOUT_SECS):
                 info = await engine.describe()
-        except EngineError:
+        except EngineError as error:
+            target.was_found_dead |= isinstance(error, TransportError)
             return None
         finally:
             del self._descriptions[target]
+        if target.may_have_changed:  # it could not be reached, and now it can
+            target.was_found_dead = False
         if self._shared.incidents:
             self._shared.incidents.engine_described(worker, info)
         return info

@@ -59,8 +59,7 @@ class Plan:
             return []
         holding = [leg for leg in self.legs if leg.sent and not leg.succeeded]
         # A proxy, or what is left of a server, may go on answering errors for an engine that was dead before.
-        was_dead = self.failed_leg.target.was_found_dead and not isinstance(error, TransportError)
-        if was_dead or isinstance(error, NotDelivered):
+        if self.failed_leg.target.was_found_dead or isinstance(error, NotDelivered):
             return [leg.target for leg in holding if leg is not self.failed_leg]
         return [leg.target for leg in holding]
 

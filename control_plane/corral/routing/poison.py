@@ -58,7 +58,7 @@ class PoisonGuard:
 
     async def record_failure(self, request: RouteRequest, held_by: Sequence[Target]) -> None:
         """Raises once too many of the workers that had the request have died."""
-        fingerprint = _fingerprint(request)
+        fingerprint, request.is_suspect = _fingerprint(request), True
         checks = self._suspects.setdefault(fingerprint, _Suspect(time.monotonic() + BLOCK_SECS)).checks
         if len(self._suspects) > _MAX_SUSPECTS:
             del self._suspects[next(iter(self._suspects))]

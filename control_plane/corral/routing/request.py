@@ -37,6 +37,8 @@ class RouteRequest:
     broke_off: bool = False
     #: Set for a try that open circuits would leave with no worker.
     ignores_circuits: bool = False
+    #: Whether it may have crashed a worker.
+    is_suspect: bool = False
     #: Of the body, once that was needed.
     fingerprint: str = ""
     retries_left: int = 0

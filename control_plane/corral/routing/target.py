@@ -80,7 +80,7 @@ class Target:
         self.answered_at = self._refused_at = -math.inf
         #: Rises each time that the worker comes back into service.
         self.incarnation = 0
-        #: Whether a health check has failed since its last answer.
+        #: Whether the router has checked on it since its last answer, and found it down.
         self.was_found_dead = False
         #: Another engine may have taken its port, so the next request first asks for its models.
         self.may_have_changed = False
