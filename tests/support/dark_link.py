@@ -16,9 +16,9 @@ class DarkLink:
 
     def __init__(self, port, bytes_per_sec=None):
         self._target, self._bytes_per_sec = port, bytes_per_sec
-        #: The connections that it has taken.
+        #: How many connections it has taken. `open` has those that are left.
         self.accepted = 0
-        self._open, self._dark, self._tasks = set(), set(), set()
+        self.open, self._dark, self._tasks = set(), set(), set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -48,15 +48,15 @@ class DarkLink:
         # A connection that the kernel has accepted is open too, and takes a few turns of the loop to show.
         for _ in range(5):
             await asyncio.sleep(0)
-        self._dark |= self._open
-        for client in self._open:
+        self._dark |= self.open
+        for client in self.open:
             if drop_packets and not client.is_closing():
                 program = struct.pack("HP", 1, ctypes.addressof(_DROP_ALL))
                 client.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
 
     async def _close(self):
         self._server.close()
-        for client in self._open:
+        for client in self.open:
             client.transport.abort()
         for task in self._tasks:
             task.cancel()
@@ -64,7 +64,7 @@ class DarkLink:
 
     def _accept(self, reader, client):
         self.accepted += 1
-        self._open.add(client)
+        self.open.add(client)
         self._spawn(self._forward(reader, client))
 
     def _spawn(self, coroutine):
@@ -86,7 +86,7 @@ class DarkLink:
         except OSError:
             pass
         finally:
-            self._open.discard(client)
+            self.open.discard(client)
             self._dark.discard(client)
             client.close()
             if server:

@@ -40,6 +40,10 @@ class NotDelivered(TransportError):
     """The engine cannot have begun on the request: no connection could be made, or it declined the stream."""
 
 
+class DeadConnection(TransportError):
+    """An open connection stopped carrying data, while new ones work. The engine may have begun on the request."""
+
+
 class PeerFailed(EngineError):
     """One leg of a request gave up because of another, which its message may name."""
 

@@ -16,7 +16,6 @@ _OPTIONS = [
     # gRPC takes this as its connect timeout.
     ("grpc.min_reconnect_backoff_ms", 5_000),
     ("grpc.max_reconnect_backoff_ms", 1_000),
-    ("grpc.keepalive_time_ms", 30_000),
 ]
 HTTP_STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
@@ -30,6 +29,14 @@ HTTP_STATUSES = {
     StatusCode.UNIMPLEMENTED: UNIMPLEMENTED,
     StatusCode.UNAVAILABLE: 503,
     StatusCode.DEADLINE_EXCEEDED: 504,
+}
+#: What gRPC makes of an HTTP status that comes without one of its own.
+PROXY_CODES = {
+    "400": StatusCode.INTERNAL,
+    "401": StatusCode.UNAUTHENTICATED,
+    "403": StatusCode.PERMISSION_DENIED,
+    "404": StatusCode.UNIMPLEMENTED,
+    **dict.fromkeys(("429", "502", "503", "504"), StatusCode.UNAVAILABLE),
 }
 
 # It logs a traceback for each answer that it cannot decode, which the caller reports already.

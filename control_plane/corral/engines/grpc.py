@@ -5,17 +5,21 @@ import hashlib
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from itertools import chain, repeat
 from typing import Any, ClassVar
 
 import grpc
 import msgspec
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 from smg_grpc_proto.generated import common_pb2
 
 from corral.domain.workers import Endpoint, EngineModel, Handoff, PixelIntake
 from corral.engines.base import (
     BadAnswer,
+    DeadConnection,
     Engine,
     EngineError,
     EngineInfo,
@@ -28,14 +32,25 @@ from corral.engines.base import (
     positive_int,
 )
 from corral.engines.cache_events import CacheEvent, read_events
-from corral.engines.channels import DEFAULT_MESSAGE_MB, HTTP_STATUSES, UNIMPLEMENTED, explain_unreachable, open_channel
+from corral.engines.channels import (
+    DEFAULT_MESSAGE_MB,
+    HTTP_STATUSES,
+    PROXY_CODES,
+    UNIMPLEMENTED,
+    explain_unreachable,
+    open_channel,
+)
 from corral.engines.generation import Feature, Finish, Generation, Logprob, PixelForm, Sampling, Tokens
 from corral.engines.grpc_fields import launch_arguments
-from corral.engines.grpc_streaming import RpcFailed, StreamingMethod
+from corral.engines.grpc_streaming import Channel, NoStatus, RpcFailed, StreamingMethod
 from corral.engines.media import Packer
 
 _MAX_ARCHIVE_BYTES = 128 << 20
-_ABORT_TIMEOUT_SECS = 2
+# Long enough to find that the connection is dead, and to use another.
+_ABORT_TIMEOUT_SECS = 15
+_CLOSE_TIMEOUT_SECS = 2
+# No request waits on KV events, and a router may follow a thousand idle streams of them.
+_KV_CHECK_SECS = 4
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -51,11 +66,11 @@ class GrpcEngine(Engine):
 
     def __init__(self, endpoint: Endpoint, message_mb: int = DEFAULT_MESSAGE_MB) -> None:
         super().__init__(endpoint)
-        self._metadata = (("authorization", f"Bearer {endpoint.api_key}"),) if endpoint.api_key else ()
-        self._channel = open_channel(endpoint.address, message_mb)
-        self._stub = self.stub_class(self._channel)
+        self._message_mb = message_mb
+        self._channel = Channel(endpoint.address)
         (service,) = self.messages.DESCRIPTOR.services_by_name.values()
-        self._generate = StreamingMethod(endpoint, f"/{service.full_name}/Generate", message_mb << 20)
+        self._methods: Mapping[str, MethodDescriptor] = service.methods_by_name
+        self._generate = self._bind(self._methods["Generate"], self._channel)
         self._aborts: set[asyncio.Task[None]] = set()
 
     @property
@@ -156,32 +171,40 @@ class GrpcEngine(Engine):
 
     async def fetch_tokenizer(self) -> bytes:
         """A ZIP archive of the tokenizer's files."""
-        archive, checksum = bytearray(), ""
-        call = self._stub.GetTokenizer(common_pb2.GetTokenizerRequest(), metadata=self._metadata)
-        try:
-            with self._rpc_errors():
+        archive, checksum, key = bytearray(), "", self.endpoint.api_key
+        metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        # By grpcio, whose flow control suits a download.
+        async with open_channel(self.endpoint.address, self._message_mb) as channel:
+            call = self.stub_class(channel).GetTokenizer(common_pb2.GetTokenizerRequest(), metadata=metadata)
+            try:
                 async for chunk in call:
-                    _check_decoded(chunk, "GetTokenizer")
+                    if chunk is None:  # which is what grpcio gives for bytes that it cannot decode
+                        raise _undecodable("GetTokenizer")
                     archive += chunk.data
                     checksum = chunk.sha256 or checksum
                     if len(archive) > _MAX_ARCHIVE_BYTES:
                         raise EngineError(f"the tokenizer archive is larger than {_MAX_ARCHIVE_BYTES >> 20} MiB")
-        finally:
-            call.cancel()
+            except grpc.aio.AioRpcError as error:
+                connected = channel.get_state() is grpc.ChannelConnectivity.READY
+                if error.code() is grpc.StatusCode.UNAVAILABLE and not connected:
+                    raise TransportError(explain_unreachable(self.quote(error.details() or ""))) from None
+                raise self._explained(error.code(), error.details() or "", for_client=False) from None
+            finally:
+                call.cancel()
         if hashlib.sha256(archive).hexdigest() != checksum.lower():
             raise EngineError("the tokenizer archive does not match its checksum")
         return bytes(archive)
 
     async def cache_events(self) -> AsyncGenerator[tuple[int, Iterator[CacheEvent]]]:
         """Batches of events, each with its rank. A gap ends it with an error, since nothing replays the lost ones."""
-        if not hasattr(self._stub, "SubscribeKvEvents"):
+        if not (method := self._methods.get("SubscribeKvEvents")):
             raise Unsupported(f"{self.title} sends no KV events")
-        call = self._stub.SubscribeKvEvents(common_pb2.SubscribeKvEventsRequest(), metadata=self._metadata)
+        channel = Channel(self.endpoint.address, _KV_CHECK_SECS)
         numbers: dict[int, int] = {}
         try:
-            with self._rpc_errors():
-                async for batch in call:
-                    _check_decoded(batch, "SubscribeKvEvents")
+            with self._rpc_errors(method), closing(self._bind(method, channel).call(b"")) as call:
+                while (message := await call.read()) is not None:
+                    batch = common_pb2.KvEventBatch.FromString(message)
                     if batch.load.load_only:
                         continue
                     if numbers.get(batch.dp_rank, batch.sequence_number - 1) != batch.sequence_number - 1:
@@ -191,7 +214,7 @@ class GrpcEngine(Engine):
         except EngineError as error:
             raise Unsupported(f"{self.title} sends no KV events") if error.status == UNIMPLEMENTED else error from None
         finally:
-            call.cancel()
+            await channel.close()
 
     def check_able(self, sampling: Sampling) -> None:
         asked: dict[Feature, tuple[str, str] | None] = {
@@ -234,7 +257,7 @@ class GrpcEngine(Engine):
         yield finish
 
     async def embed(self, request_id: str, ids: list[int], context: Mapping[str, str]) -> list[float]:
-        if not hasattr(self._stub, "Embed"):
+        if "Embed" not in self._methods:
             raise Unsupported(f"{self.title} cannot give embeddings", param="model")
         request = self.messages.EmbedRequest(request_id=request_id, tokenized=self.tokenized(ids))
         reply = await self.ask("Embed", request, optional="give embeddings", for_client=True, context=context)
@@ -258,22 +281,43 @@ class GrpcEngine(Engine):
         context: Mapping[str, str] | None = None,
     ) -> Any:
         """`optional` says what the engine cannot do, if it lacks the method."""
-        metadata = (*self._metadata, *(context or {}).items())
         try:
-            if call := getattr(self._stub, method, None):
-                with self._rpc_errors(for_client=for_client):
-                    reply = await call(request or getattr(self.messages, f"{method}Request")(), metadata=metadata)
-                _check_decoded(reply, method)
-                return reply
+            if found := self._methods.get(method):
+                request = request or getattr(self.messages, f"{method}Request")()
+                call = partial(self.call_unary, found, request, for_client=for_client, context=context)
+                if not for_client:  # a client's request is retried by the router, which counts its tries
+                    with suppress(DeadConnection):
+                        return await call()
+                return await call()
         except EngineError as error:
             if not (optional and error.status == UNIMPLEMENTED):
                 raise
         raise Unsupported(f"{self.title} cannot {optional}")
 
+    async def call_unary(
+        self, method: MethodDescriptor, request: Any, *, for_client: bool, context: Mapping[str, str] | None
+    ) -> Any:
+        bound = self._bind(method, self._channel)
+        with (
+            self._rpc_errors(method, for_client=for_client),
+            closing(bound.call(request.SerializeToString(), context)) as call,
+        ):
+            message = await call.read()
+            if message is None or await call.read() is not None:
+                raise _undecodable(method.name)
+            return GetMessageClass(method.output_type).FromString(message)
+
     async def close(self) -> None:
-        await asyncio.gather(*self._aborts)
-        await self._generate.close()
-        await self._channel.close()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CLOSE_TIMEOUT_SECS):
+                    await asyncio.gather(*self._aborts)
+        finally:
+            await self._channel.close()
+
+    def _bind(self, method: MethodDescriptor, channel: Channel) -> StreamingMethod:
+        path = f"/{method.containing_service.full_name}/{method.name}"
+        return StreamingMethod(self.endpoint, path, self._message_mb << 20, channel)
 
     def _read_finish(self, complete: Any) -> Finish:
         reason = "stop" if complete.finish_reason == "stop_word" else complete.finish_reason
@@ -292,14 +336,17 @@ class GrpcEngine(Engine):
         task.add_done_callback(self._aborts.discard)
 
     @contextmanager
-    def _rpc_errors(self, *, for_client: bool = False) -> Iterator[None]:
+    def _rpc_errors(self, method: MethodDescriptor, *, for_client: bool = False) -> Iterator[None]:
         try:
             yield
-        except grpc.aio.AioRpcError as error:
-            connected = self._channel.get_state() is grpc.ChannelConnectivity.READY
-            if error.code() is grpc.StatusCode.UNAVAILABLE and not connected:
-                raise TransportError(explain_unreachable(self.quote(error.details() or ""))) from None
-            raise self._explained(error.code(), error.details() or "", for_client=for_client) from None
+        except RpcFailed as error:
+            raise self._explained(error.code, error.details, for_client=for_client) from None
+        except NoStatus as error:
+            if code := PROXY_CODES.get(error.http_status):
+                raise self._explained(code, error.message, for_client=for_client) from None
+            raise
+        except DecodeError:
+            raise _undecodable(method.name) from None
 
     def _explained(self, code: grpc.StatusCode, details: str, *, for_client: bool) -> EngineError:
         details = self.quote(details or code.name)
@@ -314,9 +361,8 @@ class GrpcEngine(Engine):
         return EngineError(details, status=status, code="bad_request" if status == 400 else None)
 
 
-def _check_decoded(reply: object, method: str) -> None:
-    if reply is None:  # which is what grpcio gives for bytes that it cannot decode
-        raise BadAnswer(f"its answer to {method} is not that method's message")
+def _undecodable(method: str) -> BadAnswer:
+    return BadAnswer(f"its answer to {method} is not that method's message")
 
 
 def _logprobs(ids: Any, values: Any, given: Any) -> list[Logprob]:

@@ -1,16 +1,17 @@
-"""The one gRPC call that tokens come by. grpcio costs more for each message than all else that the router does."""
+"""gRPC calls on our own HTTP/2 client. grpcio costs more for each message, and hides the state of its connections."""
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cached_property
 from urllib.parse import unquote
 
-import hpack
 from grpc import StatusCode
 from hpack.hpack import encode_integer
 
+from corral.domain.address import Address
 from corral.domain.workers import Endpoint
+from corral.engines import liveness
 from corral.engines.base import BadAnswer, NotDelivered, TransportError
 from corral.engines.http2 import Connection, Stream, Unprocessed
 from corral.engines.sockets import CONNECT_TIMEOUT_SECS, connect
@@ -27,19 +28,104 @@ class RpcFailed(Exception):
         self.details = details
 
 
-class StreamingMethod:
-    """One method of one server, with one request and a stream of responses."""
+class NoStatus(TransportError):
+    """A response without a gRPC status, such as a proxy's own."""
 
-    def __init__(self, endpoint: Endpoint, path: str, limit: int) -> None:
+    def __init__(self, http_status: str) -> None:
+        super().__init__(f"it gave no gRPC status, and the HTTP status {http_status!r}")
+        self.http_status = http_status
+
+
+class Channel:
+    """The connections to one server. One that has calls and is silent for `check_secs` is pinged."""
+
+    def __init__(self, address: Address, check_secs: float | None = None) -> None:
+        self._address = address
+        self._check_secs = check_secs or liveness.CHECK_SECS
+        self._watches: dict[Connection, asyncio.Task[None]] = {}
+        self._connecting: asyncio.Task[TransportError | None] | None = None
+
+    async def connection(self) -> Connection:
+        """One with room for a stream."""
+        while not (connection := next((one for one in self._watches if one.has_room), None)):
+            if self._connecting is None or self._connecting.done():
+                self._connecting = asyncio.create_task(self._add_connection())
+            if failure := await asyncio.shield(self._connecting):
+                raise NotDelivered(failure.message)
+        return connection
+
+    async def close(self) -> None:
+        if self._connecting:
+            self._connecting.cancel()
+            await asyncio.gather(self._connecting, return_exceptions=True)
+        watches = list(self._watches.values())
+        for connection, watch in self._watches.items():
+            connection.close()
+            watch.cancel()
+        await asyncio.gather(*watches, return_exceptions=True)
+
+    async def _add_connection(self) -> TransportError | None:
+        try:
+            connection = await self._connect()
+        except TransportError as error:
+            return error
+        watch = self._watches[connection] = asyncio.create_task(self._watch(connection))
+        watch.add_done_callback(lambda _: self._watches.pop(connection))
+        return None
+
+    async def _connect(self) -> Connection:
+        connection = await connect(Connection, self._address)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CONNECT_TIMEOUT_SECS):
+                    await connection.greeted.wait()
+            if not (connection.greeted.is_set() and connection.has_room):
+                raise TransportError("it accepts connections, but no gRPC calls")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    async def _watch(self, connection: Connection) -> None:
+        while not connection.is_closed:
+            reads = connection.reads
+            await asyncio.sleep(self._check_secs)
+            if connection.reads == reads and await self._is_dead(connection):
+                connection.fail(liveness.dead_connection)
+                # The others have probably died with it, and a retry must not find that out again.
+                for other in self._watches:
+                    other.retire()
+            elif not (connection.has_streams or connection.is_closed):
+                connection.used.clear()
+                await connection.used.wait()
+
+    async def _is_dead(self, connection: Connection) -> bool:
+        answer = connection.ping()
+        if await liveness.is_answered(answer, liveness.PING_SECS):
+            return False
+        return await liveness.is_dead(answer, self._ping_anew)
+
+    async def _ping_anew(self) -> None:
+        with closing(await self._connect()) as connection:
+            await connection.ping()
+            if connection.is_closed:
+                raise TransportError("it closed a new connection")
+
+
+class StreamingMethod:
+    """One method of one server, with one request and any number of responses."""
+
+    def __init__(self, endpoint: Endpoint, path: str, limit: int, channel: Channel | None = None) -> None:
         self.limit = limit
         self._endpoint = endpoint
         self._path = path
-        self._connections: list[Connection] = []
-        self._connecting: asyncio.Task[TransportError | None] | None = None
+        self._channel = channel or Channel(endpoint.address)
+        self._used: list[Connection] = []
 
     @property
     def is_connected(self) -> bool:
-        return any(not connection.is_leaving for connection in self._connections)
+        """Whether a connection that this method has used still takes calls."""
+        return any(not connection.is_leaving for connection in self._used)
 
     @cached_property
     def _head(self) -> bytes:
@@ -55,22 +141,18 @@ class StreamingMethod:
             **({"authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}),
         }
         # Kept out of the header table, so that the same bytes serve every call on any connection.
-        return hpack.Encoder().encode([hpack.NeverIndexedHeaderTuple(*pair) for pair in headers.items()])
+        return _header_block(headers)
 
     def call(self, request: bytes, metadata: Mapping[str, str] | None = None) -> "Call":
         if len(request) > self.limit:
             raise RpcFailed(StatusCode.RESOURCE_EXHAUSTED, f"Message larger than max ({len(request)} vs. {self.limit})")
-        head = self._head
-        for name, value in metadata.items() if metadata else ():
-            head += _NEVER_INDEXED + _literal(name) + _literal(value)
+        head = self._head + _header_block(metadata) if metadata else self._head
         return Call(self, head, b"\0" + len(request).to_bytes(4) + request)
 
     async def begin(self, head: bytes, body: bytes) -> Stream:
-        while not (connection := next((one for one in self._connections if one.has_room), None)):
-            if self._connecting is None or self._connecting.done():
-                self._connecting = asyncio.create_task(self._connect())
-            if failure := await asyncio.shield(self._connecting):
-                raise NotDelivered(failure.message)
+        connection = await self._channel.connection()
+        if connection not in self._used:
+            self._used = [*(one for one in self._used if not one.is_leaving), connection]
         stream = connection.open_stream()
         try:
             await stream.send(head, body)
@@ -80,24 +162,7 @@ class StreamingMethod:
         return stream
 
     async def close(self) -> None:
-        if self._connecting:
-            self._connecting.cancel()
-            await asyncio.gather(self._connecting, return_exceptions=True)
-        for connection in self._connections:
-            connection.close()
-
-    async def _connect(self) -> TransportError | None:
-        try:
-            connection = await connect(Connection, self._endpoint.address)
-        except TransportError as error:
-            return error
-        self._connections = [*(one for one in self._connections if not one.is_leaving), connection]
-        with suppress(TimeoutError):
-            await asyncio.wait_for(connection.greeted.wait(), CONNECT_TIMEOUT_SECS)
-        if connection.greeted.is_set() and connection.has_room:
-            return None
-        connection.close()
-        return TransportError("it accepts connections, but no gRPC calls")
+        await self._channel.close()
 
 
 class Call:
@@ -149,6 +214,10 @@ class Call:
         return self._stream
 
 
+def _header_block(headers: Mapping[str, str]) -> bytes:
+    return b"".join([_NEVER_INDEXED + _literal(name) + _literal(value) for name, value in headers.items()])
+
+
 def _literal(text: str) -> bytes:
     """An HPACK string. For each call, hpack's own encoder is too slow."""
     data = text.encode()
@@ -159,7 +228,7 @@ def _check_status(stream: Stream) -> None:
     code = _CODES.get(stream.headers.get("grpc-status", ""))
     details = unquote(stream.headers.get("grpc-message", ""))
     if code is None:
-        raise TransportError(f"it gave no gRPC status, and the HTTP status {stream.headers.get(':status', '')[:3]!r}")
+        raise NoStatus(stream.headers.get(":status", "")[:3])
     if code is StatusCode.UNAVAILABLE and stream.connection.is_leaving:
         raise TransportError("it is shutting down")
     if code is not StatusCode.OK:

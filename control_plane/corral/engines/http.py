@@ -30,6 +30,8 @@ MAX_ANSWER_BYTES = 256 << 20
 _MAX_PROBE_BYTES = 4 << 20
 _SAFE_IN_PATH = "/%:@!$&'()*+,;="
 _ABSENT = (404, 405)
+# Any answer will do, and a 404 costs an engine nothing, where its health route may generate a token.
+_PING_PATH = "/corral-ping"
 
 
 class ListedModel(Struct):
@@ -88,6 +90,7 @@ class HttpEngine(Engine):
         key = f"authorization: Bearer {endpoint.api_key}\r\n" if endpoint.api_key else ""
         self._prefix = quote(address.path, safe=_SAFE_IN_PATH)
         self._own_headers = f"host: {host}\r\naccept-encoding: identity\r\n{key}"
+        self._ping = f"GET {self._prefix}{_PING_PATH} HTTP/1.1\r\n{self._own_headers}\r\n".encode()
 
     async def version(self) -> str | None:
         """Asked on a route that only this engine has, so an answer also identifies it."""
@@ -183,7 +186,8 @@ class HttpEngine(Engine):
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         length = f"content-length: {len(body)}\r\n" if method == "POST" else ""
         head = f"{method} {self._prefix}{target} HTTP/1.1\r\n{lines}{self._own_headers}{length}\r\n"
-        return await self._pool.connections.request(self.endpoint.address, head.encode(), body)
+        ping = None if method == "GET" else self._ping
+        return await self._pool.connections.request(self.endpoint.address, head.encode(), body, ping)
 
     async def _read_metrics(self) -> tuple[list[dict[int, list[float]]], int]:
         """The gauges, and the cache's size or 0."""

@@ -2,6 +2,8 @@
 
 import asyncio
 import struct
+from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import hpack
@@ -22,6 +24,8 @@ _LARGEST = (1 << 31) - 1
 # The protocol's defaults. The window is all that a stream whose client has stalled can make the router hold.
 _FRAME_BYTES, _WINDOW = 16_384, 65_535
 _MOST_HEADER_BYTES = 64 << 10
+# On a slow link, a ping waits behind all that was sent before it. Those within a large body are answered meanwhile.
+_PING_EVERY_BYTES = 128 << 10
 
 
 class Unprocessed(NotDelivered):
@@ -57,6 +61,8 @@ class Stream:
             connection.send_window -= size
             connection.write(_DATA, _END_STREAM if size == len(rest) else 0, self.number, rest[:size])
             rest = rest[size:]
+            if rest:
+                connection.record_sent(size)
         if rest:
             connection.write(_RST_STREAM, 0, self.number, _WORD.pack(_CANCEL))
 
@@ -97,7 +103,11 @@ class Connection(asyncio.Protocol):
         self.greeted = asyncio.Event()
         #: It takes no more streams.
         self.is_leaving = False
-        self.is_paused = False
+        self.is_closed = self.is_paused = False
+        #: Set by each new stream, and at the end.
+        self.used = asyncio.Event()
+        #: Counts the times that something came.
+        self.reads = 0
         self.send_window = _WINDOW
         #: Streams that wait for room to send.
         self.blocked: set[Stream] = set()
@@ -105,7 +115,8 @@ class Connection(asyncio.Protocol):
         self._next_number = 1
         self._most_streams = _LARGEST
         self._stream_window = _WINDOW
-        self._owed = 0
+        self._owed = self._sent_since_ping = 0
+        self._answer: asyncio.Future[None] | None = None
         self._partial = self._header_block = b""
         self._headers_end_stream = False
         self._decoder = hpack.Decoder(_MOST_HEADER_BYTES)
@@ -114,11 +125,16 @@ class Connection(asyncio.Protocol):
     def has_room(self) -> bool:
         return not self.is_leaving and len(self._streams) < self._most_streams
 
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._streams)
+
     def open_stream(self) -> Stream:
         """Its `send` must follow with no await between, since streams must begin in order."""
         stream = self._streams[self._next_number] = Stream(self, self._next_number, self._stream_window)
         self._next_number += 2
         self.is_leaving |= self._next_number > _LARGEST
+        self.used.set()
         return stream
 
     def forget(self, stream: Stream) -> None:
@@ -131,9 +147,41 @@ class Connection(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(_FRAME_HEAD.pack(len(payload) << 8 | kind, flags, number) + payload)
 
-    def close(self) -> None:
+    def ping(self) -> "asyncio.Future[None]":
+        """Done when anything comes, or the connection closes.
+
+        It sends empty SETTINGS, which a server must acknowledge. gRPC servers hang up on a client that sends PING more
+        often than they allow, by default once in 5 minutes.
+        """
+        self._answer = self.loop.create_future()
+        self.write(_SETTINGS, 0, 0, b"")
+        if self.is_closed:
+            self._end_ping()
+        return self._answer
+
+    def record_sent(self, size: int) -> None:
+        self._sent_since_ping += size
+        if self._sent_since_ping >= _PING_EVERY_BYTES:
+            self._sent_since_ping = 0
+            self.write(_SETTINGS, 0, 0, b"")
+
+    def retire(self) -> None:
+        """Its streams may finish, and it takes no more."""
         self.is_leaving = True
+        if not self._streams:
+            self.close()
+
+    def fail(self, make_failure: Callable[[], TransportError]) -> None:
+        for stream in self._streams.values():
+            stream.fail(make_failure())
+        self.close()
+
+    def close(self) -> None:
+        self.is_leaving = self.is_closed = True
         self._transport.abort()
+        self.greeted.set()
+        self.used.set()
+        self._end_ping()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -143,7 +191,7 @@ class Connection(asyncio.Protocol):
         self.write(_WINDOW_UPDATE, 0, 0, _WORD.pack(_LARGEST - _WINDOW))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._fail("the gRPC connection broke")
+        self.fail(partial(TransportError, "the gRPC connection broke"))
 
     def pause_writing(self) -> None:
         self.is_paused = True
@@ -153,6 +201,9 @@ class Connection(asyncio.Protocol):
         self._unblock()
 
     def data_received(self, data: bytes) -> None:
+        self.reads += 1
+        if self._answer:
+            self._end_ping()
         data, at = self._partial + data, 0
         try:
             while len(data) - at >= _FRAME_HEAD.size:
@@ -167,7 +218,7 @@ class Connection(asyncio.Protocol):
                     self._read_other(word & 0xFF, flags, number & _LARGEST, data[at + _FRAME_HEAD.size : end])
                 at = end
         except (ValueError, IndexError, struct.error, hpack.HPACKError) as error:
-            self._fail(f"it does not speak HTTP/2 properly: {error}")
+            self.fail(partial(TransportError, f"it does not speak HTTP/2 properly: {error}"))
         self._partial = data[at:]
 
     def _read_data(self, flags: int, number: int, payload: bytes) -> None:
@@ -202,11 +253,10 @@ class Connection(asyncio.Protocol):
             (code,) = _WORD.unpack(payload)
             stream.fail((Unprocessed if code == _REFUSED_STREAM else TransportError)(f"it reset the stream ({code})"))
         elif kind == _GOAWAY:
-            self.is_leaving, last = True, _WORD.unpack_from(payload)[0] & _LARGEST
+            last = _WORD.unpack_from(payload)[0] & _LARGEST
             for late in [stream for stream in self._streams.values() if stream.number > last]:
                 late.fail(Unprocessed("it is closing the connection"))
-            if not self._streams:
-                self.close()
+            self.retire()
 
     def _read_headers(self, kind: int, flags: int, stream: Stream | None, payload: bytes) -> None:
         if kind == _HEADERS:
@@ -242,11 +292,10 @@ class Connection(asyncio.Protocol):
         while self.blocked:
             self.blocked.pop().wake()
 
-    def _fail(self, message: str) -> None:
-        for stream in self._streams.values():
-            stream.fail(TransportError(message))
-        self.close()
-        self.greeted.set()
+    def _end_ping(self) -> None:
+        answer, self._answer = self._answer, None
+        if answer and not answer.done():
+            answer.set_result(None)
 
 
 def _unpadded(payload: bytes) -> bytes:

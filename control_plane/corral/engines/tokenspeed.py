@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
-from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import EncodeRequest
-from smg_grpc_proto.generated.tokenspeed_encoder_pb2_grpc import TokenSpeedEncoderStub
+from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import DESCRIPTOR, EncodeRequest
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerStub
 
 from corral.domain.images import Image
@@ -18,6 +17,8 @@ from corral.engines.grpc import GrpcEngine
 from corral.engines.grpc_fields import common_fields, constraint_field, launch_arguments, pixel_dtype, seed_in
 from corral.engines.handoff import Room, read_room_handoff, room_fields
 from corral.engines.media import Packer, tokenspeed_inputs
+
+_ENCODE = DESCRIPTOR.services_by_name["TokenSpeedEncoder"].methods_by_name["Encode"]
 
 
 class TokenSpeedGrpc(GrpcEngine):
@@ -70,10 +71,8 @@ class TokenSpeedGrpc(GrpcEngine):
             inputs, items = tokenspeed_inputs([image], packer, pixels=True), [{"bootstrap_room": room.number}]
             return EncodeRequest(request_id=request_id, mm_inputs=inputs, items=items)
 
-        request, metadata = await asyncio.to_thread(pack), (*self._metadata, *context.items())
-        with self._rpc_errors(for_client=True):
-            reply = await TokenSpeedEncoderStub(self._channel).Encode(request, metadata=metadata)
-        if not (reply and reply.accepted):
+        reply = await self.call_unary(_ENCODE, await asyncio.to_thread(pack), for_client=True, context=context)
+        if not reply.accepted:
             raise EngineError("The encode worker did not accept an image", status=503)
 
     def abort_request(self, request_id: str) -> pb.AbortRequest:

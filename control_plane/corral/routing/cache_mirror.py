@@ -6,7 +6,7 @@ from contextlib import aclosing
 from typing import NamedTuple
 from zlib import crc32
 
-from corral.engines.base import EngineError, Unsupported
+from corral.engines.base import DeadConnection, EngineError, Unsupported
 from corral.engines.cache_events import CacheEvent, Removed, Stored
 from corral.engines.grpc import GrpcEngine
 from corral.routing.prefixes import TOKEN_BYTES, PrefixIndex, token_bytes
@@ -93,6 +93,8 @@ async def follow_cache(target: Target, index: PrefixIndex, connect: Connect) -> 
                         pause = _FIRST_RETRY_SECS
             except Unsupported:
                 return
+            except DeadConnection:  # the engine has just answered
+                pause = _FIRST_RETRY_SECS
             except EngineError:
                 pass
             finally:

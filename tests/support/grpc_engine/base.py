@@ -27,12 +27,12 @@ ANSWER = "Grüße aus 東京, world! The end."
 EOS = 2
 VERSION = "1.2"
 WEIGHTS = "/nowhere/weights"
-SERVER_OPTIONS = [
-    ("grpc.so_reuseport", 0),
-    ("grpc.max_receive_message_length", 256 << 20),
+SERVER_OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 256 << 20)]
+#: SGLang's and MLX's. Without them, a server hangs up on a client that pings more often than every 5 minutes.
+PINGS_EVERY_10_SECS = (
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
-]
+)
 
 
 @dataclass(eq=False)
@@ -56,6 +56,7 @@ class ScriptedEngine:
     """
 
     dp_size = 1
+    ping_options = ()
     #: Whether a stop on the last allowed token is reported as "length".
     length_wins = False
     #: Whether streamed Completes wait until every choice has finished.
@@ -107,7 +108,7 @@ class ScriptedEngine:
         self._server = None
 
     def start(self, with_service=True):
-        self._server = grpc.server(ThreadPoolExecutor(64), options=SERVER_OPTIONS)
+        self._server = grpc.server(ThreadPoolExecutor(64), options=[*SERVER_OPTIONS, *self.ping_options])
         if with_service:
             self.add_service(self._server)
         if self._tls:

@@ -1,12 +1,13 @@
 from smg_grpc_proto.generated import mlx_engine_pb2 as pb
 from smg_grpc_proto.generated import mlx_engine_pb2_grpc as rpc
 
-from .base import ScriptedEngine
+from .base import PINGS_EVERY_10_SECS, ScriptedEngine
 from .script import Reading, fields, optional
 
 
 class Mlx(ScriptedEngine, rpc.MlxEngineServicer):
     kind, pb, add_service = "mlx", pb, rpc.add_MlxEngineServicer_to_server
+    ping_options = PINGS_EVERY_10_SECS
 
     def GetModelInfo(self, request, context):
         reply = super().GetModelInfo(request, context)

@@ -1,12 +1,13 @@
 from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated import sglang_scheduler_pb2_grpc as rpc
 
-from .base import VERSION, ScriptedEngine
+from .base import PINGS_EVERY_10_SECS, VERSION, ScriptedEngine
 from .script import Reading, constraint, fields, optional
 
 
 class Sglang(ScriptedEngine, rpc.SglangSchedulerServicer):
     kind, pb, add_service = "sglang", pb, rpc.add_SglangSchedulerServicer_to_server
+    ping_options = PINGS_EVERY_10_SECS
     length_wins = True
     #: False refuses stop strings, as an engine launched without its tokenizer does.
     matches_stop_strings = False

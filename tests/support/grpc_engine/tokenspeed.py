@@ -4,7 +4,7 @@ from smg_grpc_proto.generated import tokenspeed_scheduler_pb2_grpc as rpc
 from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import EncodeResponse
 from smg_grpc_proto.generated.tokenspeed_encoder_pb2_grpc import add_TokenSpeedEncoderServicer_to_server
 
-from .base import VERSION, ScriptedEngine
+from .base import PINGS_EVERY_10_SECS, VERSION, ScriptedEngine
 from .script import Reading, constraint, fields, optional
 
 #: The sampling kernel's bound, exclusive.
@@ -13,6 +13,7 @@ TOP_K_LIMIT = 128
 
 class TokenSpeed(ScriptedEngine, rpc.TokenSpeedSchedulerServicer):
     kind, pb = "tokenspeed", pb
+    ping_options = (*PINGS_EVERY_10_SECS, ("grpc.http2.max_ping_strikes", 0))
     dp_size = 4
     length_wins = True
     #: False leaves logprobs out without a word, as an engine launched without them does.
