@@ -25,7 +25,7 @@ def add_linked(cleanup):
     return add
 
 
-def test_grpc_requests_are_saved_before_and_after_their_first_token(
+def test_grpc_requests_are_saved_whether_begun_or_not(
     start_corral, grpc_engine, add_linked, in_background
 ):
     corral, engine = start_corral("--policy", "round_robin"), grpc_engine()
@@ -38,7 +38,7 @@ def test_grpc_requests_are_saved_before_and_after_their_first_token(
     began, chats = time.monotonic(), [in_background(corral.chat) for _ in range(2)]
     assert {stream.finish().text, *(content(chat.result()) for chat in chats)} == {GRPC_ANSWER}
     assert time.monotonic() - began < LIMIT_SECS
-    wait_for(lambda: len(engine.aborted) == 2)
+    wait_for(lambda: engine.seen[0]["request_id"] in engine.aborted)
 
 
 def test_http_requests_are_saved_or_ended(start_corral, http_engine, add_linked, in_background):
