@@ -265,6 +265,18 @@ async def test_only_the_requests_from_before_the_darkness_are_cut(linked, drop_p
     assert len(scripted.requests) == 3
 
 
+async def test_a_first_request_is_watched_as_soon_as_it_arrives(linked):
+    scripted, link, engine = linked
+
+    async def go_dark(request):
+        link.go_dark()
+        return web.Response()
+
+    scripted.on_chat(go_dark)
+    with pytest.raises(DeadConnection):
+        await chat(engine)
+
+
 @pytest.mark.parametrize("manner", ["keeps connections", "closes them", "stalls"])
 async def test_a_long_answer_is_neither_cut_nor_asked_for_twice(linked, manner):
     scripted, _, engine = linked

@@ -248,6 +248,11 @@ class _Origin:
         response = await self._connect(self._idle_watched if ping else self._idle_unwatched)
         if ping:
             self._watch(ping, response)
+            try:
+                await asyncio.sleep(0)  # the witness goes first, so that a request that arrives is already watched
+            except BaseException:
+                response.close()
+                raise
         await response.send(head, body)
         return response
 

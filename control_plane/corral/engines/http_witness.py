@@ -72,7 +72,8 @@ class Witness:
                 return
             if not self._needs_ping():
                 continue
-            asked_at, answer = time.monotonic(), asyncio.create_task(self._ask(own))
+            own.write(self._ping, b"")
+            asked_at, answer = own.active_at, asyncio.create_task(_read_answer(own))
             try:
                 if not await liveness.is_answered(answer, liveness.PING_SECS):
                     await self._settle(answer, asked_at)
@@ -126,14 +127,15 @@ class Witness:
             else:
                 self._hand_over(response)
 
-    async def _ask(self, response: "Response") -> bool:
-        """Whether it was answered, and can be asked again."""
-        with suppress(EngineError):
-            await response.send(self._ping, b"")
-            await response.read(_MAX_ANSWER_BYTES)
-            return response.is_reusable
-        return False
-
     async def _ping_anew(self) -> None:
         with closing(await self._connect()) as response:
             await response.send(self._ping, b"")
+
+
+async def _read_answer(response: "Response") -> bool:
+    """Whether it came, and the connection can be used again."""
+    with suppress(EngineError):
+        await response.read_head()
+        await response.read(_MAX_ANSWER_BYTES)
+        return response.is_reusable
+    return False
