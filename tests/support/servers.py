@@ -9,6 +9,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import psycopg
 import redis
 
@@ -23,6 +24,7 @@ class _Server:
         self._port = HeldPort()
         self.port = self._port.port
         self._folder = Path(tempfile.mkdtemp(prefix="corral-test-"))
+        self._paused = []
 
     def start(self):
         self._process = self._launch()
@@ -38,7 +40,26 @@ class _Server:
     def stop(self):
         """At once, as in a crash."""
         self._process.signal(self._crash_signal)
+        self.resume()
         self._process.wait()
+
+    def pause(self):
+        """Stop all its processes. The kernel still accepts connections, and acknowledges what is sent."""
+        server = psutil.Process(self._process.pid)
+        self._suspend([server])
+        wait_for(lambda: server.status() == psutil.STATUS_STOPPED)  # or it could start one more
+        self._suspend(server.children(recursive=True))
+
+    def resume(self):
+        while self._paused:
+            with suppress(psutil.NoSuchProcess):
+                self._paused.pop().resume()
+
+    def _suspend(self, processes):
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+                self._paused.append(process)
 
     def close(self):
         self.stop()
@@ -49,7 +70,7 @@ class _Server:
 class Postgres(_Server):
     _crash_signal = signal.SIGQUIT
 
-    def __init__(self):
+    def __init__(self, standby_of=None):
         # Debian keeps the server's programs off PATH.
         debian = sorted(map(str, Path("/usr/lib/postgresql").glob("*/bin")), reverse=True)
         self._initdb = require_program("initdb", "install PostgreSQL (apt-get install postgresql)", also_in=debian)
@@ -59,6 +80,9 @@ class Postgres(_Server):
             shutil.chown(self._folder, self._user)
         options = ["--username", "corral", "--auth", "trust", "--encoding", "UTF8", "--locale", "C", "--no-sync"]
         command = [self._initdb, self._folder, *options]
+        if standby_of:
+            options = ["--write-recovery-conf", "--checkpoint", "fast", "--no-sync"]
+            command = [self.program("pg_basebackup"), "--dbname", standby_of.url, "--pgdata", self._folder, *options]
         subprocess.run(command, user=self._user, cwd=self._folder, check=True, capture_output=True)
         self.url = f"postgresql://corral@127.0.0.1:{self.port}/postgres"
         self.start()
@@ -69,11 +93,24 @@ class Postgres(_Server):
             connection.execute(f"CREATE DATABASE {name}")
         return self.url.removesuffix("postgres") + name
 
+    def program(self, name):
+        return Path(self._initdb).resolve().with_name(name)
+
+    def execute(self, *statements):
+        """The last statement's rows."""
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            cursors = [connection.execute(statement) for statement in statements]
+            return cursors[-1].fetchall()
+
+    def pause_sessions(self):
+        """Stop the processes behind its open connections, until `resume`. New connections work."""
+        clients = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'client backend' AND pid != pg_backend_pid()"
+        pids = {pid for (pid,) in self.execute(clients)}
+        self._suspend([child for child in psutil.Process(self._process.pid).children() if child.pid in pids])
+
     def _launch(self):
         options = ["-D", self._folder, "-h", "127.0.0.1", "-p", self.port, "-k", ""]
-        return Process(
-            [Path(self._initdb).resolve().with_name("postgres"), *options], user=self._user, cwd=self._folder
-        )
+        return Process([self.program("postgres"), *options], user=self._user, cwd=self._folder)
 
     def _ping(self):
         psycopg.connect(self.url).close()

@@ -4,7 +4,7 @@ import fcntl
 import os
 import secrets
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,15 +15,15 @@ class DataDir:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self.database = self.path / "corral.db"
-        self._processes = self.path / "processes"
-        with self._explained():
+        self.processes = self.path / "processes"
+        with self.explained():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._processes.mkdir(exist_ok=True)
+            self.processes.mkdir(exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
 
     def secret_key(self) -> str:
         path = self.path / "secret.key"
-        with self._explained():
+        with self.explained():
             if not path.exists():
                 with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
                     print(secrets.token_urlsafe(32), file=draft, flush=True)
@@ -33,27 +33,8 @@ class DataDir:
             return path.read_text(errors="replace").strip()
 
     @contextmanager
-    def presence(self, process_id: str) -> Iterator[None]:
-        """Hold a lock while this process lives. The kernel lets go of it however the process ends."""
-        draft = self._processes / f"{process_id}.new"
-        with self._explained():
-            file = draft.open("w")
-        with file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            draft.rename(draft.with_suffix(".lock"))
-            yield
-
-    def dead_processes(self, suspects: Iterable[str]) -> list[str]:
-        """Those of the suspects, and of the lock files' owners, that hold no lock."""
-        known = {*suspects, *(path.stem for path in self._processes.glob("*.lock"))}
-        return [process_id for process_id in known if not self._is_alive(process_id)]
-
-    def forget_process(self, process_id: str) -> None:
-        (self._processes / f"{process_id}.lock").unlink(missing_ok=True)
-
-    @contextmanager
     def exclusive(self, command: str) -> Iterator[None]:
-        with self._explained():
+        with self.explained():
             file = (self.path / f"{command}.lock").open("w")
         with file:
             try:
@@ -63,18 +44,8 @@ class DataDir:
                 raise StartupError(message) from None
             yield
 
-    def _is_alive(self, process_id: str) -> bool:
-        try:
-            with (self._processes / f"{process_id}.lock").open() as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
-        return False
-
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

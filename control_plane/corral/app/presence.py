@@ -1,43 +1,80 @@
-"""Telling, by the data folder's lock files, which processes have stopped, and giving up their leases."""
+"""Recording this process in the database, and giving up the leases of those that are known to have stopped."""
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+import os
+from collections.abc import AsyncIterator, Set
+from contextlib import asynccontextmanager, suppress
 
+from msgspec.structs import replace
+
+from corral.app import host
 from corral.app.data_dir import DataDir
+from corral.app.liveness import Evidence, judge
+from corral.app.process_locks import ProcessLocks
+from corral.domain.processes import ProcessRecord
 from corral.fleet import processes
+from corral.store import processes as records
 from corral.store import routers
-from corral.store.database import Database, StoreUnavailable
+from corral.store.database import Database, StoreUnavailable, Transaction
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
 class Presence:
-    database: Database
-    data_dir: DataDir
-    process_id: str
-    #: The database is in the folder, so each of its routers has a lock file there, or came with a restored backup.
-    owns_database: bool
+    def __init__(
+        self, database: Database, data_dir: DataDir, process_id: str, *, owns_database: bool, detached: Set[str]
+    ) -> None:
+        self._database = database
+        self._id = process_id
+        self._owns_database = owns_database
+        self._detached = detached
+        self._locks = ProcessLocks(data_dir.processes, process_id)
+        with data_dir.explained():
+            lock = self._locks.hold()
+        pid = os.getpid()
+        self._own = ProcessRecord(host.kernel(), pid, host.start_time(pid), str(data_dir.path.resolve()), lock)
 
     @asynccontextmanager
     async def held(self) -> AsyncIterator[None]:
-        with self.data_dir.presence(self.process_id):
-            await self.retire_the_dead()
+        try:
+            await self.check()
             try:
                 yield
             finally:
-                try:
-                    await self._retire(self.process_id)
-                except StoreUnavailable as error:
-                    log.warning("The next process on this data folder will give up this one's leases. %s", error)
+                await self._leave()
+        finally:
+            self._locks.release()
 
-    async def retire_the_dead(self) -> None:
-        suspects = await self.database.read(routers.ids) if self.owns_database else []
-        for process_id in self.data_dir.dead_processes(set(suspects) - {self.process_id}):
-            await self._retire(process_id)
+    async def check(self) -> None:
+        with suppress(OSError):  # without a lock file, others only have less evidence
+            self._own = replace(self._own, lock=self._locks.hold())
+        locks = self._locks.of_others()
+        recorded, silent_secs = await self._database.read(_listed)
+        # A restore can lose the record. After an outage, this write also finds out that writes work again.
+        if recorded.get(self._id) != self._own or not self._database.is_available:
+            await self._database.write(processes.register, self._id, self._own)
+        listed = (recorded.keys() | silent_secs.keys()) - {self._id}
+        for other in listed:
+            evidence = Evidence(recorded.get(other), locks.get(other), silent_secs.get(other), other in self._detached)
+            verdict = judge(evidence, self._own, owns_database=self._owns_database)
+            if verdict in ("stopped", "detached"):
+                await self._database.write(
+                    processes.retire if verdict == "stopped" else processes.retire_detached, other
+                )
+                self._locks.delete(other)
+        # That evidence is good only once: a router that joins again has the database open.
+        self._detached = frozenset()
+        for other in locks.keys() - listed:
+            if not locks[other].is_held:
+                self._locks.delete(other)
 
-    async def _retire(self, process_id: str) -> None:
-        await self.database.write(processes.retire, process_id)
-        self.data_dir.forget_process(process_id)
+    async def _leave(self) -> None:
+        try:
+            await self._database.write(processes.retire, self._id)
+            self._locks.delete(self._id)
+        except StoreUnavailable as error:
+            log.warning("The next process on this data folder will give up this one's leases. %s", error)
+
+
+def _listed(tx: Transaction) -> tuple[dict[str, ProcessRecord], dict[str, float]]:
+    return records.every(tx), routers.silent_secs(tx)

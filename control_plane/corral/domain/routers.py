@@ -12,6 +12,8 @@ class RouterReport:
 
     revision: int
     traffic: Mapping[str, Traffic]
+    #: That snapshot's stamp.
+    stamp: str | None = None
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,10 @@ class Snapshot:
     keys: Mapping[str, Key] = field(default_factory=dict)
     #: The workers whose circuit is not closed. Routers keep their own, so only views for operators fill this in.
     failing: Container[str] = ()
+    #: Tells this revision from another that gets its number after a restore.
+    stamp: str | None = None
+    #: How often this process has found that the database lost what it had read.
+    rollbacks: int = field(default=0, compare=False)
 
     @cached_property
     def inference_keys(self) -> list[Key]:

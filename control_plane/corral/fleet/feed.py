@@ -1,6 +1,7 @@
 """Keeps this process's snapshot current."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import NoReturn
@@ -8,9 +9,11 @@ from typing import NoReturn
 from corral.domain.snapshot import Snapshot
 from corral.jobs.periodic import repeat
 from corral.store import snapshots
-from corral.store.database import Changes, Database
+from corral.store.database import Changes, Database, StoreUnavailable
 from corral.telemetry.fleet import fleet_metrics
 from corral.telemetry.metrics import Metric
+
+log = logging.getLogger(__name__)
 
 _POLL_SECS = 0.5
 _PAUSE_PER_CHANGE_SECS = 0.02
@@ -19,7 +22,8 @@ _PAUSE_PER_CHANGE_SECS = 0.02
 class SnapshotFeed:
     def __init__(self, database: Database, deliver: Callable[[Snapshot], Awaitable[None]] | None) -> None:
         self.snapshot = Snapshot()
-        self._confirmed_at = time.monotonic()
+        self._confirmed_at = self._failed_at = time.monotonic()
+        self._failure: str | None = None
         self._database = database
         self._deliver = deliver
         self._lock = asyncio.Lock()
@@ -28,23 +32,38 @@ class SnapshotFeed:
 
     async def current(self) -> Snapshot:
         """A snapshot no older than this call, which this process's router already uses."""
+        called_at = time.monotonic()
         async with self._lock:
-            snapshot = await self._database.read(snapshots.load, self.snapshot)
-            if snapshot is not self.snapshot:
-                if self._deliver:
-                    await self._deliver(snapshot)
-                self.snapshot = snapshot
-            self._confirmed_at = time.monotonic()
-            return snapshot
+            # Callers that queued up share one read, and one failure, so that their timeouts do not add up.
+            if self._failure and self._failed_at > called_at:
+                raise StoreUnavailable(self._failure)
+            if self._confirmed_at <= called_at:
+                try:
+                    await self._load()
+                except StoreUnavailable as error:
+                    self._failure, self._failed_at = error.message, time.monotonic()
+                    raise
+            return self.snapshot
 
     def metrics(self) -> Iterator[Metric]:
-        return fleet_metrics(self.snapshot, time.monotonic() - self._confirmed_at)
+        return fleet_metrics(self.snapshot, time.monotonic() - self._confirmed_at, self._database.is_available)
 
     def nudge(self) -> None:
         self._nudge.set()
 
     async def run(self) -> NoReturn:
         await repeat(self._catch_up, _POLL_SECS, self._nudge)
+
+    async def _load(self) -> None:
+        began_at = time.monotonic()
+        snapshot = await self._database.read(snapshots.load, self.snapshot)
+        if snapshot is not self.snapshot:
+            if self._deliver:
+                await self._deliver(snapshot)
+            if snapshot.rollbacks > self.snapshot.rollbacks:
+                log.warning("The database no longer has revision %d, so it was read whole", self.snapshot.revision)
+            self.snapshot = snapshot
+        self._confirmed_at, self._failure = began_at, None
 
     async def _catch_up(self) -> None:
         known = self.snapshot

@@ -19,7 +19,7 @@ from corral.fleet import refreshing
 from corral.fleet.feed import SnapshotFeed
 from corral.jobs.periodic import repeat
 from corral.store import events, leases, workers
-from corral.store.database import Database, Transaction
+from corral.store.database import Database, StoreUnavailable, Transaction
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,7 @@ class Prober:
         self._settings = settings
         self._holder = holder
         self._leading = False
+        self._rollbacks = 0
         self._renewed_at = -_LEASE_SECS
         self._watches: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
 
@@ -80,9 +81,12 @@ class Prober:
             self._leading = await self._database.write(leases.acquire, LEASE, self._holder, _LEASE_SECS)
             self._renewed_at = time.monotonic()
         fleet = self._feed.snapshot.workers if self._leading else {}
+        # What was learnt from the engines since may have been lost, so each is described again.
+        was_rolled_back = self._rollbacks != self._feed.snapshot.rollbacks
+        self._rollbacks = self._feed.snapshot.rollbacks
         for worker_id, (watched, watch) in list(self._watches.items()):
             now = fleet.get(worker_id)
-            if watch.done() or not (now is watched or (now and _watched_alike(now, watched))):
+            if was_rolled_back or watch.done() or not (now is watched or (now and _watched_alike(now, watched))):
                 watch.cancel()
                 del self._watches[worker_id]
             elif now is not watched:
@@ -90,7 +94,8 @@ class Prober:
         for worker_id in fleet.keys() - self._watches.keys():
             if _is_watched(worker := fleet[worker_id]):
                 # A worker that has just been registered has just been described.
-                streak = _Streak(described_at=time.monotonic() if was_leading and worker.generation == 1 else None)
+                is_new = was_leading and not was_rolled_back and worker.generation == 1
+                streak = _Streak(described_at=time.monotonic() if is_new else None)
                 self._watches[worker_id] = worker, asyncio.create_task(self._watch(worker, streak))
 
     async def _watch(self, watched: Worker, streak: _Streak) -> None:
@@ -102,6 +107,8 @@ class Prober:
             started = time.monotonic()
             try:
                 await self._probe(worker, settings, streak)
+            except StoreUnavailable:
+                pass  # the outage is logged once, and the next probe writes again
             except Exception as error:
                 log.error(
                     "Probing %s failed: %s",
@@ -158,7 +165,10 @@ def _watched_alike(now: Worker, before: Worker) -> bool:
 
 def _set_health(tx: Transaction, probed: Worker, error: str | None) -> None:
     worker = workers.get(tx, probed.id)
-    if worker is None or worker.generation != probed.generation or worker.health_error == error:
+    if worker is None or worker.health_error == error:
+        return
+    # After a restore, the same generation can belong to another spec.
+    if (worker.generation, worker.endpoint) != (probed.generation, probed.endpoint):
         return
     workers.update(tx, worker.id, health_error=error)
     if error is None:

@@ -1,9 +1,15 @@
 """What a stopped process leaves behind."""
 
 from corral.domain.errors import Conflict, NotFound
+from corral.domain.processes import ProcessRecord
 from corral.domain.routers import RouterLease
-from corral.store import events, jobs, leases, routers
+from corral.store import events, jobs, leases, processes, routers
 from corral.store.database import Transaction
+
+
+def register(tx: Transaction, process_id: str, record: ProcessRecord) -> None:
+    processes.put(tx, process_id, record)
+    routers.settle_drains(tx)  # which also notices a restore, so that its hold begins now and not at the next drain
 
 
 def retire(tx: Transaction, process_id: str) -> None:
@@ -11,6 +17,12 @@ def retire(tx: Transaction, process_id: str) -> None:
     jobs.release_all(tx, process_id)
     leases.release_all(tx, process_id)
     routers.remove(tx, process_id)
+    processes.delete(tx, process_id)
+
+
+def retire_detached(tx: Transaction, process_id: str) -> None:
+    routers.hold_drains(tx, "a router from before an upgrade, a reboot or a restore was taken off the list")
+    retire(tx, process_id)
 
 
 def dismiss(tx: Transaction, router_id: str, actor: str) -> RouterLease:
@@ -22,5 +34,7 @@ def dismiss(tx: Transaction, router_id: str, actor: str) -> RouterLease:
         message = f"The router at {lease.address} reported within the last {routers.LEASE_SECS:g} s, so it may be alive"
         raise Conflict(message, code="router_is_live")
     events.record(tx, "router.dismissed", f"The router at {lease.address} was dismissed", actor=actor)
+    if tx.secs_since_outage < routers.LEASE_SECS:
+        routers.hold_drains(tx, "a router was dismissed just after an outage, which silences live ones too")
     retire(tx, router_id)
     return lease

@@ -3,12 +3,15 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn, Protocol
 
 from corral.domain.routers import RouterReport
+from corral.domain.snapshot import Snapshot
+from corral.domain.workers import Traffic
 from corral.jobs.periodic import repeat
 from corral.store import routers, usage
-from corral.store.database import Database, StoreUnavailable
+from corral.store.database import Database, StoreUnavailable, Transaction
 from corral.telemetry.meter import Meter
 
 _REPORT_SECS = 1.0
@@ -19,6 +22,7 @@ class Reporting(Protocol):
     #: Set when a drain may be waiting for this router's next report.
     drain_news: asyncio.Event
     meter: Meter
+    snapshot: Snapshot
 
     def report(self) -> RouterReport: ...
 
@@ -31,24 +35,27 @@ class Reporter:
         self._address = address
         self._sent: RouterReport | None = None
         self._sent_at = 0.0
+        self._number = 0
 
     async def join(self) -> None:
         await self._database.write(routers.join, self._router_id, self._address)
 
     async def report(self) -> None:
-        report = self._router.report()
+        report = replace(self._router.report(), stamp=self._router.snapshot.stamp)
         if report == self._sent and time.monotonic() - self._sent_at < _IDLE_REPORT_SECS:
             return
-        known = self._sent.traffic if self._sent else {}
-        changed = {worker_id: now for worker_id, now in report.traffic.items() if now != known.get(worker_id)}
         # If the outcome stays unknown, the next report is sent whole.
-        self._sent = None
-        if await self._database.write(routers.report, self._router_id, RouterReport(report.revision, changed)):
-            self._sent, self._sent_at = report, time.monotonic()
-        else:
-            # It was dismissed for dead. Its traffic went with its lease, so it reports whole, at once.
-            await self.join()
-            self._router.drain_news.set()
+        sent, self._sent = self._sent, None
+        self._number += 1
+        known = sent.traffic if sent else {}
+        changed = {worker_id: now for worker_id, now in report.traffic.items() if now != known.get(worker_id)}
+        await self._database.write(self._store, report, changed if sent else None, self._number)
+        self._sent, self._sent_at = report, time.monotonic()
+
+    def _store(self, tx: Transaction, whole: RouterReport, changed: dict[str, Traffic] | None, number: int) -> None:
+        news = whole if changed is None else replace(whole, traffic=changed)
+        if not routers.report(tx, self._router_id, news, number, is_difference=changed is not None):
+            routers.rejoin(tx, self._router_id, self._address, whole, number)
 
     async def report_usage(self) -> None:
         """What cannot be written is dropped: a gap in a chart is better than counting twice."""

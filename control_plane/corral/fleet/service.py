@@ -14,8 +14,9 @@ from corral.domain.workers import Circuit, Traffic
 from corral.fleet import applying
 from corral.fleet.feed import SnapshotFeed
 from corral.fleetfile.diff import Diff
-from corral.store import events, jobs, routers
+from corral.store import events, history, jobs, routers
 from corral.store.database import Changes, Database, StoreUnavailable, Transaction
+from corral.store.history import EventCursor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,13 +36,22 @@ class Fleet:
     own_traffic: Callable[[str], Traffic]
     default_policies: Mapping[Role, PolicyName]
     drain_timeout_secs: float
-    is_stopping: bool = False
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
     #: Set once the workers from the flags and the fleet file have been accepted.
     started: asyncio.Event = field(default_factory=asyncio.Event)
     _followers: set[asyncio.Event] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.database.on_commit(self._on_commit)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.stopping.is_set()
+
+    @is_stopping.setter
+    def is_stopping(self, value: bool) -> None:
+        if value:
+            self.stopping.set()
 
     async def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Whatever the result shows, this process's router already acts on."""
@@ -92,16 +102,16 @@ class Fleet:
 
     async def follow_events(self, after: int) -> AsyncIterator[list[Event]]:
         """Batches of new events, empty while nothing happens, until the process stops."""
-        news = asyncio.Event()
+        news, cursor = asyncio.Event(), EventCursor(after)
         self._followers.add(news)
         try:
             while not self.is_stopping:
                 news.clear()
-                batch = await self.read(events.after, after, _EVENT_BATCH)
+                batch: list[Event] = []
+                with suppress(StoreUnavailable):
+                    cursor, batch = await self.read(_next_events, cursor)
                 yield batch
-                if batch:
-                    after = batch[-1].id
-                else:
+                if not batch:
                     with suppress(TimeoutError):
                         await asyncio.wait_for(news.wait(), _EVENT_POLL_SECS)
         finally:
@@ -111,3 +121,9 @@ class Fleet:
         if changes.events:
             for follower in self._followers:
                 follower.set()
+
+
+def _next_events(tx: Transaction, cursor: EventCursor) -> tuple[EventCursor, list[Event]]:
+    cursor = history.surviving_cursor(tx, cursor)
+    batch = events.after(tx, cursor.id, _EVENT_BATCH)
+    return EventCursor(batch[-1].id, batch[-1].at) if batch else cursor, batch

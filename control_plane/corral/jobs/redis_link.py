@@ -8,16 +8,16 @@ import json
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import redis.exceptions
 from arq.connections import ArqRedis
 from arq.worker import Worker, func
-from redis.asyncio import ConnectionPool
 
-from corral.domain.errors import StartupError
 from corral.jobs.dispatch import Dispatcher
 from corral.jobs.periodic import stop
+from corral.jobs.redis_url import TIMEOUT_SECS, open_pool
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ _FUNCTION = "wake"
 _POLL_SECS = 0.02
 _WAKE_UPS_PER_JOB = 100
 _RECONNECT_SECS = 0.5
-_TIMEOUT_SECS = 5
+_CLOSE_SECS = 0.2
 # The sweeper finds any job whose wake-up is dropped or expires.
 _MOST_UNSENT = 1000
 _EXPIRY_SECS = 60
@@ -41,12 +41,7 @@ class RedisLink:
     """A Dispatcher that reaches the runners of every process."""
 
     def __init__(self, url: str, own_runner: Dispatcher | None, on_snapshot: Callable[[], None]) -> None:
-        try:
-            pool = ConnectionPool.from_url(
-                url.strip(), socket_connect_timeout=_TIMEOUT_SECS, socket_timeout=_TIMEOUT_SECS
-            )
-        except ValueError:
-            raise StartupError("--redis-url must look like redis://:password@host:6379/0") from None
+        pool = open_pool(url)
         self._redis = ArqRedis(pool, job_serializer=_serialize, job_deserializer=json.loads, default_queue_name=_QUEUE)
         self._own_runner = own_runner
         self._on_snapshot = on_snapshot
@@ -75,7 +70,9 @@ class RedisLink:
         return [self._reconnecting(work) for work in (self._send, self._listen, *receiving)]
 
     async def close(self) -> None:
-        await self._redis.connection_pool.disconnect()
+        with suppress(redis.exceptions.RedisError, OSError):
+            async with asyncio.timeout(_CLOSE_SECS):
+                await self._redis.connection_pool.disconnect()
 
     async def _reconnecting(self, work: Callable[[], Awaitable[None]]) -> NoReturn:
         while True:
@@ -105,12 +102,19 @@ class RedisLink:
     async def _listen(self) -> None:
         async with self._redis.pubsub() as subscription:
             await subscription.subscribe(_CHANNEL)
+            is_answer_due = True
             while True:
-                message = await subscription.get_message(timeout=_TIMEOUT_SECS)
-                self._is_down = False
+                message = await subscription.get_message(timeout=TIMEOUT_SECS)
+                if message is None and is_answer_due:
+                    raise TimeoutError(f"no answer in {TIMEOUT_SECS} s")
+                is_answer_due = message is None
                 if message is None:
                     await subscription.ping()
-                elif message["type"] != "pong":
+                    continue
+                if self._is_down:
+                    log.warning("Redis is available again")
+                self._is_down = False
+                if message["type"] in ("subscribe", "message"):
                     self._on_snapshot()
 
     async def _receive_jobs(self) -> None:
@@ -125,7 +129,7 @@ class RedisLink:
             queue_name=_QUEUE,
             handle_signals=False,
             poll_delay=_POLL_SECS,
-            job_timeout=_TIMEOUT_SECS,
+            job_timeout=TIMEOUT_SECS,
             keep_result=0,
             retry_jobs=False,
             job_serializer=_serialize,

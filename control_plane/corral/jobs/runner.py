@@ -63,7 +63,7 @@ class Runner(Generic[Services]):
         if job.worker_id and worker is None:
             transitions.cancel(tx, workflow, job, "the worker was removed", events.SYSTEM)
             return None
-        return Context(job, worker, self._services), transitions.resume(tx, workflow, job)
+        return Context(job, worker, self._services, tx.incarnation), transitions.resume(tx, workflow, job)
 
     async def _run_steps(self, context: Context[Services], step: Step[Services] | None) -> None:
         async with asyncio.timeout(None) as scope:
@@ -100,5 +100,8 @@ class Runner(Generic[Services]):
         step: Step[Services],
         result: Outcome | Effect | Exception,
     ) -> Step[Services] | None:
+        # The claim or a checkpoint may have been lost, and then the epoch no longer fences this runner.
+        if tx.incarnation != context.incarnation:
+            raise jobs.ClaimLost(context.job.id)
         outcome = result(tx) if callable(result) else result
         return transitions.checkpoint(tx, self._workflows[context.job.workflow], context.job, step, outcome)

@@ -47,6 +47,8 @@ class Context(Generic[Services]):
     #: The job's worker as it was when the job was claimed. A command that outdates it also cancels the job.
     subject: Worker | None
     services: Services
+    #: The database's, when the job was claimed.
+    incarnation: str = ""
 
     @property
     def worker(self) -> Worker:

@@ -1,6 +1,8 @@
 """Choosing the database."""
 
+import re
 from pathlib import Path
+from urllib.parse import unquote
 
 import sqlalchemy as sa
 
@@ -9,15 +11,36 @@ from corral.store.database import Backend
 from corral.store.postgres import Postgres
 from corral.store.sqlite import Sqlite
 
+_URL = re.compile(r"(?P<start>[\w+]+://(?:[^:/]*(?::[^@]*)?@)?)(?P<hosts>[^/?]*)(?P<rest>.*)", re.DOTALL)
+_HOST = re.compile(r"(?:\[(?P<ipv6>[^\]@]+)\]|(?P<name>[^:@\[\]]*))(?::(?P<port>[0-9]*))?")
+
 
 def open_url(url: str) -> Backend:
+    url = url.strip()
+    kind = url.partition("://")[0].lower().partition("+")[0]
     try:
-        parsed = sa.make_url(url.strip())
+        if kind in ("postgresql", "postgres"):
+            return Postgres(*read_postgres_url(url))
+        if kind == "sqlite" and (path := sa.make_url(url).database) and path != ":memory:":
+            return Sqlite(Path(path))
     except (sa.exc.ArgumentError, ValueError):
-        parsed = sa.URL.create("")
-    kind = parsed.drivername.lower().partition("+")[0]
-    if kind in ("postgresql", "postgres"):
-        return Postgres(parsed)
-    if kind == "sqlite" and parsed.database not in (None, "", ":memory:"):
-        return Sqlite(Path(str(parsed.database)))
+        pass  # its message may quote the password
     raise StartupError("--database-url must look like postgresql://user:password@host:5432/name or sqlite:///file")
+
+
+def read_postgres_url(url: str) -> tuple[sa.URL, str]:
+    """The URL, with libpq's list of hosts moved to where SQLAlchemy takes one, and a name with no password."""
+    if not (parts := _URL.fullmatch(url)):
+        raise ValueError("not a URL")
+    listed = parts["hosts"].split(",")
+    hosts = [host for host in map(_HOST.fullmatch, listed) if host]
+    if len(hosts) < len(listed):
+        raise ValueError("not a list of hosts")
+    parsed = sa.make_url(parts["start"] + parts["rest"])
+    name = f"postgresql://{parts['hosts']}/{parsed.database or ''}"
+    names, ports = [unquote(host["ipv6"] or host["name"]) for host in hosts], [host["port"] or "" for host in hosts]
+    if len(hosts) == 1:
+        return parsed.set(host=names[0] or None, port=int(ports[0]) if ports[0] else None), name
+    default_port = parsed.query.get("port", "5432")
+    query = {"host": ",".join(names), "port": ",".join(port or str(default_port) for port in ports)}
+    return parsed.update_query_dict(query), name

@@ -4,42 +4,58 @@ So a transaction cannot await a network call while it holds the lock, and cancel
 leave it half done. Writers run one at a time, which is what makes read-then-write safe in this package.
 """
 
-import asyncio
+import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from functools import partial
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 import sqlalchemy as sa
 
-from corral.domain.errors import Unavailable
+from corral.store.calls import Call, CallQueue
+from corral.store.calls import StoreUnavailable as StoreUnavailable
 from corral.store.sealing import Sealer
-from corral.store.tables import registry
+from corral.store.tables import registry, revisions
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError)
-_MOST_WRITES_PER_COMMIT = 64
+_MAX_WRITES_PER_COMMIT = 64
 _BUMP_REVISION = registry.update().values(revision=registry.c.revision + 1).returning(registry.c.revision)
+_RECORD_REVISION = revisions.insert()
+
+
+class Begun(NamedTuple):
+    #: How far the database's clock is ahead of this machine's.
+    clock_offset: float = 0
+    #: Changes whenever commits may have been lost: at a restore, a failover, or a restart of the server.
+    incarnation: str = ""
 
 
 class Backend(ABC):
-    """What differs between databases. Beginning returns how far the database's clock is ahead of this machine's."""
+    """What differs between databases."""
 
     engine: sa.Engine
+    #: The routers that the database listed at a moment when no process had it open, if that can be told.
+    detached_routers: Set[str] = frozenset()
 
     @abstractmethod
-    def begin_read(self, connection: sa.Connection) -> float:
+    def begin_read(self, connection: sa.Connection) -> Begun:
         """Begin a transaction that sees one state throughout."""
 
     @abstractmethod
-    def begin_write(self, connection: sa.Connection) -> float:
+    def begin_write(self, connection: sa.Connection) -> Begun:
         """Begin a transaction that has the database's one write lock."""
+
+    def connect(self) -> sa.Connection:
+        return self.engine.connect()
+
+    def is_outage(self, error: sa.exc.DBAPIError) -> bool:
+        return isinstance(error, _OUTAGES)
 
     @staticmethod
     def explain(error: sa.exc.DBAPIError) -> str:
@@ -58,113 +74,103 @@ class Changes:
 
 
 class Transaction:
-    def __init__(self, connection: sa.Connection, sealer: Sealer, clock_offset: float) -> None:
+    def __init__(self, connection: sa.Connection, sealer: Sealer, begun: Begun, queue: CallQueue) -> None:
         self._connection = connection
+        self._queue = queue
         self.sealer = sealer
         #: By the database's clock, so that leases hold between machines whose clocks differ.
-        self.now = time.time() + clock_offset
+        self.now = time.time() + begun.clock_offset
+        self.incarnation = begun.incarnation
+        #: As this process saw it. Others may need a while yet to reconnect.
+        self.secs_since_outage = queue.secs_since_outage
         self.changes = Changes()
 
     def execute(self, statement: sa.Executable, parameters: Any = None) -> sa.CursorResult[*tuple[Any, ...]]:
-        return self._connection.execute(statement, parameters)
+        result = self._connection.execute(statement, parameters)
+        self._queue.record_progress()
+        return result
 
     def bump_revision(self) -> int:
         """The number of the snapshot that this transaction makes."""
         if self.changes.revision is None:
-            self.changes.revision = int(self.execute(_BUMP_REVISION).scalar_one())
+            stamp = secrets.token_hex(8)
+            self.changes.revision = int(self.execute(_BUMP_REVISION, {"stamp": stamp}).scalar_one())
+            self.execute(_RECORD_REVISION, {"stamp": stamp, "revision": self.changes.revision})
         return self.changes.revision
-
-
-class StoreUnavailable(Unavailable):
-    code = "database_unavailable"
-
-
-@dataclass
-class _Write:
-    work: Callable[[Transaction], Any]
-    reply: asyncio.Future[Any]
-    result: Any = None
-    error: Exception | None = None
-    changes: Changes = field(default_factory=Changes)
 
 
 class Database:
     def __init__(self, backend: Backend, sealer: Sealer) -> None:
         self._backend = backend
         self._sealer = sealer
-        self._loop = asyncio.get_running_loop()
-        self._writer = ThreadPoolExecutor(1, "sql-writer")
-        self._readers = ThreadPoolExecutor(2, "sql-reader")
-        self._queued: deque[_Write] = deque()
+        # Writes that queued up share one commit, since flushing to disk is most of their cost.
+        self._writes = CallQueue("writes", self._commit, threads=1, batch_size=_MAX_WRITES_PER_COMMIT)
+        self._reads = CallQueue("reads", self._query, threads=2, batch_size=1)
         self._listeners: list[Callable[[Changes], None]] = []
+
+    @property
+    def is_available(self) -> bool:
+        return not (self._writes.outage or self._reads.outage)
 
     def on_commit(self, listener: Callable[[Changes], None]) -> None:
         self._listeners.append(listener)
 
     async def read(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        def run() -> T:
-            with self._connect() as connection:
-                return work(
-                    Transaction(connection, self._sealer, self._backend.begin_read(connection)), *args, **kwargs
-                )
-
-        return await self._loop.run_in_executor(self._readers, run)
+        call = self._reads.submit(lambda tx: work(tx, *args, **kwargs))
+        try:
+            return cast(T, await call.reply)
+        finally:
+            call.turn.cancel()
 
     async def write(self, work: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Returns once the work is on disk. It commits, and is announced, even if the caller is cancelled."""
-        reply: asyncio.Future[T] = self._loop.create_future()
-        self._queued.append(_Write(lambda tx: work(tx, *args, **kwargs), reply))
-        self._writer.submit(self._commit_queued)
-        return await reply
+        return cast(T, await self._writes.submit(lambda tx: work(tx, *args, **kwargs)).reply)
+
+    def shorten_timeouts(self, secs: float) -> None:
+        """For a shutdown: give up on a database that is silent for that long, and then wait for it no more."""
+        self._writes.shorten_timeouts(secs)
+        self._reads.shorten_timeouts(secs)
 
     def close(self) -> None:
-        self._writer.shutdown()
-        self._readers.shutdown()
+        self._writes.close()
+        self._reads.close()
         self._backend.engine.dispose()
 
-    def _commit_queued(self) -> None:
-        """Writes that queued up share one commit, since flushing to disk is most of their cost."""
-        batch = [self._queued.popleft() for _ in range(min(len(self._queued), _MOST_WRITES_PER_COMMIT))]
-        if not batch:
-            return
-        try:
-            with self._connect() as connection:
-                clock_offset = self._backend.begin_write(connection)
-                for write in batch:
-                    self._apply(connection, write, clock_offset)
-        except Exception as error:
-            for write in batch:
-                write.error = error
-        self._loop.call_soon_threadsafe(self._announce, batch)
+    def _query(self, batch: list[Call]) -> None:
+        (call,) = batch
+        with self._connect() as connection:
+            begun = self._backend.begin_read(connection)
+            if call.begin():
+                call.result = call.work(Transaction(connection, self._sealer, begun, self._reads))
 
-    def _apply(self, connection: sa.Connection, write: _Write, clock_offset: float) -> None:
+    def _commit(self, batch: list[Call]) -> None:
+        with self._connect() as connection:
+            begun = self._backend.begin_write(connection)
+            for call in [call for call in batch if call.begin()]:
+                self._apply(connection, call, begun)
+
+    def _apply(self, connection: sa.Connection, call: Call, begun: Begun) -> None:
         # The commit releases every savepoint, and a rollback goes to the latest of this name.
         connection.exec_driver_sql("SAVEPOINT work")
-        tx = Transaction(connection, self._sealer, clock_offset)
+        tx = Transaction(connection, self._sealer, begun, self._writes)
         try:
-            write.result, write.changes = write.work(tx), tx.changes
-        except _OUTAGES:
-            raise  # the database may have rolled back the whole batch
+            call.result, call.on_success = call.work(tx), partial(self._announce, tx.changes)
         except Exception as error:
+            if isinstance(error, sa.exc.DBAPIError) and self._backend.is_outage(error):
+                raise  # the database may have rolled back the whole batch
             connection.exec_driver_sql("ROLLBACK TO SAVEPOINT work")
-            write.error = error
+            call.error = error
 
     @contextmanager
     def _connect(self) -> Iterator[sa.Connection]:
         try:
-            with self._backend.engine.begin() as connection:
+            with self._backend.connect() as connection, connection.begin():
                 yield connection
-        except _OUTAGES as error:
-            raise StoreUnavailable(f"The database is unavailable: {self._backend.explain(error)}") from error
+        except sa.exc.DBAPIError as error:
+            if not self._backend.is_outage(error):
+                raise
+            raise StoreUnavailable.because(self._backend.explain(error)) from error
 
-    def _announce(self, batch: list[_Write]) -> None:
-        for write in batch:
-            if write.error is None:
-                for listener in self._listeners:
-                    listener(write.changes)
-            if write.reply.cancelled():
-                continue
-            if write.error is None:
-                write.reply.set_result(write.result)
-            else:
-                write.reply.set_exception(write.error)
+    def _announce(self, changes: Changes) -> None:
+        for listener in self._listeners:
+            listener(changes)

@@ -16,13 +16,19 @@ def refuse_unknown_schema(connection: sa.Connection, name: str) -> None:
         return
     if "alembic_version" not in tables:
         raise StartupError(f"{name} is not a Corral database, and was left untouched")
-    versions = set(connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalars())
     scripts = ScriptDirectory.from_config(alembic_config(connection))
-    if unknown := versions - {script.revision for script in scripts.walk_revisions()}:
+    if unknown := _versions(connection) - {script.revision for script in scripts.walk_revisions()}:
         raise StartupError(
             f"{name} was written by a newer version of Corral (schema {min(unknown)}; this one knows up to "
             f"{scripts.get_current_head()}) and was left untouched. Upgrade Corral, or use another database"
         )
+
+
+def is_current(connection: sa.Connection) -> bool:
+    if not sa.inspect(connection).has_table("alembic_version"):
+        return False
+    head = ScriptDirectory.from_config(alembic_config(connection)).get_current_head()
+    return _versions(connection) == {head}
 
 
 def upgrade(connection: sa.Connection) -> None:
@@ -37,3 +43,7 @@ def alembic_config(connection: sa.Connection) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(folder).replace("%", "%%"))
     return config
+
+
+def _versions(connection: sa.Connection) -> set[str]:
+    return set(connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalars())

@@ -1,16 +1,17 @@
 """Routers' leases and reports, and the drains that they prove."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import sqlalchemy as sa
 from msgspec.structs import asdict
 
 from corral.domain.routers import Holdout, RouterLease, RouterReport
 from corral.domain.workers import Traffic, Worker
-from corral.store import events, jobs
+from corral.store import events, history, jobs
 from corral.store import workers as worker_rows
 from corral.store.database import Transaction
-from corral.store.tables import routers, traffic, workers
+from corral.store.tables import registry, routers, traffic, workers
 
 LEASE_SECS = 10.0
 
@@ -19,6 +20,7 @@ _same_pair = (traffic.c.router_id == routers.c.id) & (traffic.c.worker_id == wor
 _holds_out = (routers.c.revision < workers.c.drain_revision) | sa.exists().where(
     _same_pair, traffic.c.in_flight > 0
 ).correlate(routers, workers)
+_HOLD = sa.select(registry.c.incarnation, registry.c.drains_held_until)
 _PROVEN = workers.select().where(
     workers.c.lifecycle == "draining", ~sa.exists().select_from(routers).where(_holds_out).correlate(workers)
 )
@@ -30,18 +32,45 @@ def join(tx: Transaction, router_id: str, address: str) -> None:
         tx.execute(routers.insert().values(id=router_id, address=address, revision=0, lease_until=tx.now + LEASE_SECS))
 
 
-def report(tx: Transaction, router_id: str, news: RouterReport) -> bool:
-    """Renew the lease, and record the traffic that changed since the last report. False if there is no lease."""
-    lease = {"revision": news.revision, "lease_until": tx.now + LEASE_SECS}
-    if tx.execute(routers.update().where(routers.c.id == router_id).values(lease)).rowcount == 0:
+def report(
+    tx: Transaction, router_id: str, news: RouterReport, number: int | None = None, *, is_difference: bool = False
+) -> bool:
+    """Renew the lease, and record the traffic. False if there is no lease, or a difference has nothing to add to."""
+    is_held = drains_are_held(tx)
+    own = routers.update().where(routers.c.id == router_id)
+    if number and is_difference:
+        own = own.where(routers.c.report_number == number - 1)
+    # A revision from a history that was lost says nothing about the drains of this one.
+    revision = news.revision if news.stamp is None or history.contains(tx, news.stamp) else 0
+    lease = {"revision": revision, "lease_until": tx.now + LEASE_SECS, "report_number": number}
+    if tx.execute(own.values(lease)).rowcount == 0:
         return False
     if news.traffic:
-        known = list(tx.execute(sa.select(workers.c.id).where(workers.c.id.in_(news.traffic))).scalars())
-        tx.execute(traffic.delete().where(traffic.c.router_id == router_id, traffic.c.worker_id.in_(known)))
-        if rows := [{"router_id": router_id, "worker_id": w, **asdict(news.traffic[w])} for w in known]:
-            tx.execute(traffic.insert(), rows)
-    settle_drains(tx)
+        _record_traffic(tx, router_id, revision, news.traffic)
+    if not is_held:
+        _mark_drained(tx)
     return True
+
+
+def rejoin(tx: Transaction, router_id: str, address: str, news: RouterReport, number: int) -> None:
+    """For a router that was dismissed, or whose reports were lost. The same may have happened to others."""
+    hold_drains(tx, f"the router at {address} found its lease or its last reports gone")
+    join(tx, router_id, address)
+    report(tx, router_id, news, number)
+
+
+def _record_traffic(tx: Transaction, router_id: str, revision: int, news: Mapping[str, Traffic]) -> None:
+    columns = sa.select(workers.c.id, workers.c.lifecycle, workers.c.drain_revision)
+    known = tx.execute(columns.where(workers.c.id.in_(news))).all()
+    tx.execute(traffic.delete().where(traffic.c.router_id == router_id, traffic.c.worker_id.in_([w.id for w in known])))
+    if rows := [{"router_id": router_id, "worker_id": w.id, **asdict(news[w.id])} for w in known]:
+        tx.execute(traffic.insert(), rows)
+    for row in known:
+        # The proof left this router out, or is from before a resume that was lost.
+        if row.lifecycle == "drained" and (news[row.id].in_flight or revision < (row.drain_revision or 0)):
+            worker = worker_rows.update(tx, row.id, lifecycle="draining", drain_revision=tx.bump_revision())
+            message = f"{worker.spec.url} is draining again: a router that the drain did not count may be using it"
+            events.record(tx, "worker.draining", message, worker_id=row.id)
 
 
 def leases(tx: Transaction, worker_id: str | None = None) -> list[RouterLease]:
@@ -54,8 +83,9 @@ def leases(tx: Transaction, worker_id: str | None = None) -> list[RouterLease]:
     ]
 
 
-def ids(tx: Transaction) -> list[str]:
-    return list(tx.execute(sa.select(routers.c.id)).scalars())
+def silent_secs(tx: Transaction) -> dict[str, float]:
+    """By router id, the time since its last report."""
+    return {row.id: tx.now - (row.lease_until - LEASE_SECS) for row in tx.execute(routers.select())}
 
 
 def remove(tx: Transaction, router_id: str) -> None:
@@ -70,6 +100,29 @@ def remove(tx: Transaction, router_id: str) -> None:
 
 def settle_drains(tx: Transaction) -> None:
     """Mark as drained each worker that no router holds out on. Nothing else writes `drained`."""
+    if not drains_are_held(tx):
+        _mark_drained(tx)
+
+
+def drains_are_held(tx: Transaction) -> bool:
+    """Also begins a hold, if the database may have lost commits since this was last asked."""
+    incarnation, held_until = tx.execute(_HOLD).one()
+    if incarnation != tx.incarnation:
+        tx.execute(registry.update().values(incarnation=tx.incarnation))
+        if incarnation is not None:
+            hold_drains(tx, "the database was restarted, restored or replaced by a standby")
+            return True
+    return held_until is not None and tx.now < held_until
+
+
+def hold_drains(tx: Transaction, cause: str) -> None:
+    """Prove no drain until routers that are not listed have had time to join, and the listed ones report again."""
+    tx.execute(registry.update().values(drains_held_until=tx.now + LEASE_SECS))
+    tx.execute(routers.update().values(revision=0))
+    events.record(tx, "drains.held", f"Drains wait {LEASE_SECS:g} s for routers to report: {cause}")
+
+
+def _mark_drained(tx: Transaction) -> None:
     for row in tx.execute(_PROVEN).all():
         worker_rows.update(tx, row.id, lifecycle="drained", job_error=None, cut=False)
         events.record(tx, "worker.drained", f"{row.spec.url} is drained and safe to stop", worker_id=row.id)

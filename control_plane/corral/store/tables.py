@@ -9,6 +9,7 @@ import msgspec
 import sqlalchemy as sa
 
 from corral.domain.jobs import StepRecord
+from corral.domain.processes import ProcessRecord
 from corral.domain.specs import ModelSettings, WorkerSpec
 from corral.domain.usage import Usage
 from corral.domain.workers import DrainOwner, Facts, StagedChange
@@ -49,6 +50,24 @@ registry = sa.Table(
     metadata,
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("revision", sa.BigInteger, nullable=False),
+    sa.Column("stamp", sa.Text),
+    sa.Column("incarnation", sa.Text),
+    sa.Column("drains_held_until", sa.Double),
+)
+
+revisions = sa.Table(
+    "revisions",
+    metadata,
+    sa.Column("stamp", sa.Text, primary_key=True),
+    sa.Column("revision", sa.BigInteger, nullable=False),
+)
+
+processes = sa.Table(
+    "processes",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("record", Document(ProcessRecord), nullable=False),
+    sa.Column("recorded_at", sa.Double, nullable=False),
 )
 
 workers = sa.Table(
@@ -153,6 +172,7 @@ routers = sa.Table(
     sa.Column("address", sa.Text, nullable=False),
     sa.Column("revision", sa.BigInteger, nullable=False),
     sa.Column("lease_until", sa.Double, nullable=False),
+    sa.Column("report_number", sa.BigInteger),
 )
 
 traffic = sa.Table(

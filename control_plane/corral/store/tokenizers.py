@@ -2,6 +2,7 @@
 
 import hashlib
 
+import msgspec
 import sqlalchemy as sa
 
 from corral.store.database import Transaction
@@ -17,8 +18,9 @@ def put(tx: Transaction, bundle: bytes) -> str:
 
 
 def get(tx: Transaction, content_hash: str) -> bytes:
-    bundle: bytes = tx.execute(sa.select(tokenizers.c.bundle).where(tokenizers.c.hash == content_hash)).scalar_one()
-    return bundle
+    """One that is missing reads as a bundle with no files, so that it fails only the models that need it."""
+    bundle: bytes | None = tx.execute(sa.select(tokenizers.c.bundle).where(tokenizers.c.hash == content_hash)).scalar()
+    return bundle or msgspec.msgpack.encode({})
 
 
 def prune(tx: Transaction, before: float) -> None:
