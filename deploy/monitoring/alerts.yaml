@@ -64,6 +64,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} cannot read the database, and acts on the fleet as it last saw it"
+      - alert: CorralDatabaseDown
+        expr: corral_database_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the database, so changes get 503. Its log says why"
       - alert: CorralDiscoveryProblem
         expr: max by (scope) (corral_discovery_problems) > 0
         for: 5m

@@ -32,7 +32,9 @@ _BEGIN = f"""
     )"""
 _BEGIN_WRITE = f"{_BEGIN} FROM {_WRITE_LOCK}"
 _IS_ACTIVE = sa.text("SELECT 1 FROM pg_stat_activity WHERE pid = :pid AND state = 'active'")
-_CONNECTION_DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "15000", "keepalives_idle": "10"}
+_CONNECTION_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "10"}
+# Each dead host in a list costs this much, and a router must find the new one within a lease's time.
+_FAILOVER_DEFAULTS = {"connect_timeout": "3"}
 _SESSION_SETTINGS = (
     f"SET lock_timeout = '{TIMEOUT_SECS:g}s';"
     # A process that freezes while it holds the write lock must not hold up the others.
@@ -48,7 +50,8 @@ _SCHEMA_ERRORS = (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn)
 class Postgres(Backend):
     def __init__(self, url: sa.URL, name: str) -> None:
         """The name is for messages, and holds no password."""
-        query = _CONNECTION_DEFAULTS | dict(url.query) | {"target_session_attrs": "read-write"}
+        defaults = _CONNECTION_DEFAULTS | (_FAILOVER_DEFAULTS if "host" in url.query else {})
+        query = defaults | dict(url.query) | {"target_session_attrs": "read-write"}
         self.engine = sa.create_engine(url.set(drivername="postgresql+psycopg", query=query), hide_parameters=True)
         sa.event.listen(self.engine, "do_connect", _connect)
         sa.event.listen(self.engine, "connect", _configure)

@@ -4,15 +4,17 @@ Those would go on with the old files and later ones with the new, and neither wo
 """
 
 import fcntl
-import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from corral.domain.errors import StartupError
 
 _LOCK_TIMEOUT_SECS = 20
+# The write-ahead log also comes and goes as processes start and stop, so a difference counts only if it lasts.
+_SETTLE_SECS = 1.0
+_RETRY_SECS = 0.02
 
 
 class SqliteFiles:
@@ -21,25 +23,25 @@ class SqliteFiles:
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
         self._lock_path = self._path.with_name(f".{self._path.name}.users")
-        self._lock = open(self._lock_path, "a+")  # noqa: PTH123, SIM115
+        self._lock = self._lock_path.open("a+", errors="surrogateescape")
         self._opened: str | None = None
 
     def open(self, open_database: Callable[[], None]) -> None:
         """Call the function, which must keep the files open, unless running processes use earlier ones."""
-        is_first = self._take_lock()
-        self._lock.seek(0)
-        if self._has_deleted_users() if is_first else self._lock.read() not in ("", self._inodes()):
-            raise StartupError(
-                f"{self._path} was deleted or replaced while Corral was running on it. "
-                "Stop every process that still uses the old file, then start again"
-            )
-        if is_first:
-            self._lock.truncate(0)
+        deadline = time.monotonic() + _SETTLE_SECS
+        while any(text.partition(" ")[0] != self._inodes() for text in self._take_lock() if text):
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"{self._path} was deleted or replaced while Corral was running on it. "
+                    "Stop every process that still uses the old file, then start again"
+                )
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+            time.sleep(_RETRY_SECS)
         open_database()
         self._opened = self._inodes()
-        if is_first:
-            print(self._opened, end="", file=self._lock, flush=True)
-            fcntl.flock(self._lock, fcntl.LOCK_SH)
+        self._lock.truncate(0)
+        print(self._opened, self._path, file=self._lock, flush=True)
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
 
     def were_replaced(self) -> bool:
         return self._opened is not None and self._opened != self._inodes()
@@ -48,35 +50,37 @@ class SqliteFiles:
         self._opened = None
         self._lock.close()
 
-    def _take_lock(self) -> bool:
-        """True if no other process has it."""
+    def _take_lock(self) -> list[str]:
+        """Alone if it is free, and else shared. Returns what other running processes have written in theirs."""
         deadline = time.monotonic() + _LOCK_TIMEOUT_SECS
         while time.monotonic() < deadline:
-            for mode in (fcntl.LOCK_EX, fcntl.LOCK_SH):
-                with suppress(BlockingIOError):
-                    fcntl.flock(self._lock, mode | fcntl.LOCK_NB)
-                    return mode == fcntl.LOCK_EX
-            time.sleep(0.01)
+            with suppress(BlockingIOError):
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._lock.truncate(0)
+                return [text for text in self._lost_locks() if text.partition(" ")[2] == f"{self._path}\n"]
+            with suppress(BlockingIOError):
+                fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                self._lock.seek(0)
+                return [self._lock.read()]
+            time.sleep(_RETRY_SECS)
         raise StartupError(f"Cannot open the database {self._path}: another process is stuck opening it")
 
     def _inodes(self) -> str:
-        try:
-            return " ".join(str(Path(f"{self._path}{suffix}").stat().st_ino) for suffix in ("", "-wal", "-shm"))
-        except OSError:
-            return "missing"
-
-    def _has_deleted_users(self) -> bool:
-        """For when the lock went with the database, as with a whole folder. Linux shows the files that are open."""
-        deleted = {f"{self._lock_path} (deleted)", f"{self._path} (deleted)"}
         with suppress(OSError):
-            return any(deleted <= _open_files(entry) for entry in Path("/proc").iterdir() if entry.name.isdigit())
-        return False
+            return ",".join(str(Path(f"{self._path}{suffix}").stat().st_ino) for suffix in ("", "-wal", "-shm"))
+        return "missing"
 
-
-def _open_files(process: Path) -> set[str]:
-    found = set()
-    with suppress(OSError), os.scandir(process / "fd") as descriptors:
-        for descriptor in descriptors:
+    def _lost_locks(self) -> Iterator[str]:
+        """The text of locks that were deleted or moved with their database. Linux shows the files that are open."""
+        for process in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                found.add(os.readlink(descriptor))  # noqa: PTH115
-    return found
+                # In another container, the same path can be another folder.
+                if self._path.parent.samefile(f"{process}/root{self._path.parent}"):
+                    yield from _read_open_files(process, self._lock_path.name)
+
+
+def _read_open_files(process: Path, name: str) -> Iterator[str]:
+    for descriptor in (process / "fd").iterdir():
+        with suppress(OSError):
+            if descriptor.readlink().name.removesuffix(" (deleted)") == name:
+                yield descriptor.read_text(errors="surrogateescape")
