@@ -28,7 +28,7 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.ui and ui_serves(scope["path"]):
             # It checks access itself, since it has sessions, and answers a refusal with a page.
-            await self.ui(cast(Any, scope), receive, send)
+            await self.ui(cast(Any, scope), receive if scope["method"] == "GET" else _whole_body(receive), send)
             return
         exchange = Exchange(scope, receive, send)
         if Gateway.serves(exchange.path):
@@ -38,7 +38,7 @@ class Front:
                 await self._serve_metrics(exchange)
             else:
                 scope["state"] = {"caller": caller}
-                await self.admin(cast(Any, scope), receive, send)
+                await self.admin(cast(Any, scope), _whole_body(receive), send)
 
     async def _admit(self, need: Need, exchange: Exchange) -> Caller | None:
         """None once the client has been refused."""
@@ -65,6 +65,22 @@ class Front:
             await exchange.respond(200, await scrape(self.metrics), [(b"content-type", CONTENT_TYPE)])
         else:
             await exchange.fail(InvalidRequest("/metrics takes GET", code="method_not_allowed", status=405))
+
+
+def _whole_body(receive: Receive) -> Receive:
+    """Litestar would take a body that is cut short for a fault of the server, and log a traceback."""
+    is_whole = False
+
+    async def checked() -> Any:
+        nonlocal is_whole
+        message = await receive()
+        if message["type"] == "http.request":
+            is_whole = not message.get("more_body")
+        elif not is_whole:
+            raise InvalidRequest("The body was cut short")
+        return message
+
+    return checked
 
 
 def _need(exchange: Exchange) -> Need:

@@ -4,18 +4,21 @@ import asyncio
 import errno
 import gc
 import resource
-import signal
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
+from typing import cast
 
 import click
 import uvicorn
 import uvloop
 
+from corral.app.connection import Connection, Timeouts
 from corral.app.data_dir import DataDir
 from corral.app.settings import Settings
+from corral.app.signals import interruptible_start
 from corral.app.startup_fleet import apply_at_start
 from corral.app.wiring import ControlPlane, control_plane
 from corral.domain.address import Address
@@ -51,21 +54,24 @@ async def _announce(plane: ControlPlane, stop: Callable[[], None]) -> AsyncItera
 def serve(settings: Settings, companion: Companion = _announce) -> None:
     set_up_logging("corral", settings.log_format, settings.log_level)
     _raise_open_file_limit()
-    with _listen(settings.host, settings.port) as listener:
+    # A signal during start-up cancels it.
+    with _listen(settings.host, settings.port) as listener, suppress(asyncio.CancelledError):
         uvloop.run(_serve(settings, DataDir(settings.data_dir), listener, companion))
 
 
 async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket, companion: Companion) -> None:
     signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    async with control_plane(settings, data_dir, Address("http", *listener.getsockname()[:2])) as plane:
-        await apply_at_start(settings, plane.fleet)
+    address = Address("http", *listener.getsockname()[:2])
+    timeouts = Timeouts(settings.header_read_timeout_secs, settings.send_timeout_secs)
+    async with AsyncExitStack() as stack:
+        with interruptible_start(then=signalled.set):
+            plane = await stack.enter_async_context(control_plane(settings, data_dir, address))
+            await apply_at_start(settings, plane.fleet)
         server = _Server(
             uvicorn.Config(
                 plane.front,
                 interface="asgi3",
-                http="httptools",
+                http=cast(type[Connection], partial(Connection, timeouts=timeouts)),
                 ws="none",
                 lifespan="off",
                 log_config=None,

@@ -104,6 +104,8 @@ class Settings:
     cb_timeout_duration_secs: float = _setting(10, _POSITIVE, "How long it stays open before a trial.")
     disable_circuit_breaker: bool = _setting(False, bool, "Never open a circuit.")
 
+    header_read_timeout_secs: float = _setting(30, _POSITIVE, "Time for a request's headers, or a pause in its body.")
+    send_timeout_secs: float = _setting(60, _POSITIVE, "Time after which a client that reads nothing is cut off.")
     request_timeout_secs: float = _setting(1800, _POSITIVE, "Longest life of an inference request.")
     stream_idle_timeout_secs: float = _setting(300, _POSITIVE, "Longest silence of a worker that has begun to answer.")
     max_concurrent_requests: int = _setting(-1, click.IntRange(min=-1), "Requests served at once; -1 is no limit.")

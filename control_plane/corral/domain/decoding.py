@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 _BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _HALF_A_CHARACTER = re.compile(rb"(?<!\\)\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
+# The search is slow, and holds the GIL.
+_SEARCHED_BYTES = 1 << 20
 
 
 class Input(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -48,13 +50,14 @@ def convert(document: Any, into: type[T], *, from_text: bool = False) -> T:
 
 def invalid_json(body: bytes, error: Exception) -> InvalidRequest:
     # msgspec calls this one truncated input.
-    half = _HALF_A_CHARACTER.search(body)
-    cause = f"{half[0].decode()} is half of a character" if half else error
+    half = _HALF_A_CHARACTER.search(body, 0, _SEARCHED_BYTES + 12)
+    cause = f"{half[0].decode()} is half of a character" if half and half.start() < _SEARCHED_BYTES else error
     return InvalidRequest(f"The body is not valid JSON: {cause}", code="invalid_json")
 
 
 def invalid_field(error: msgspec.ValidationError) -> InvalidRequest:
     problem, _, place = str(error).partition(" - at ")
+    problem, place = problem[:1000], place[:1000]  # they may quote the client's value
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         param = f"{place.strip('`$')}.{missing[1]}".lstrip(".")
         return InvalidRequest(f"The field {param!r} is required", code="missing_required_parameter", param=param)
@@ -64,7 +67,7 @@ def invalid_field(error: msgspec.ValidationError) -> InvalidRequest:
 
 def suggestion(word: str, valid: Iterable[str]) -> str:
     choices = sorted(valid)
-    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    nearest = difflib.get_close_matches(word[:1024].lower(), choices, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Valid ones: {', '.join(choices) or 'none'}."
 
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from corral.domain.access import Caller
@@ -9,11 +10,12 @@ from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFou
 from corral.engines.base import EngineError, TransportError
 from corral.gateway.endpoints import BEGINNINGS, ENDPOINTS, PASS_THROUGH, may_pass_through
 from corral.gateway.exchange import Exchange
-from corral.gateway.generating.images import may_have_images
 from corral.gateway.image_desk import ImageDesk, RequestImages
 from corral.gateway.inference import Attempt, Inference
+from corral.gateway.memory import MemoryLimit, RequestMemory
 from corral.gateway.posting import WorkerResponse
 from corral.gateway.request import InferenceRequest
+from corral.gateway.threads import run_by_size
 from corral.routing.admission import Admission
 from corral.routing.execution import Executor
 from corral.routing.prefixes import PromptBytes
@@ -26,6 +28,8 @@ from corral_common.logs import fields
 log = logging.getLogger(__name__)
 
 _MODELS = "/v1/models"
+# Scanning a body is this many times as fast as tokenizing it, and below this size is done on the event loop.
+_SCAN_SPEEDUP, _INLINE_SCAN_BYTES = 64, 256 << 10
 _MODEL_IS_OPTIONAL = ("/generate", "/v1/tokenize", "/v1/detokenize")
 
 
@@ -39,6 +43,7 @@ class Gateway:
         self._executor = executor
         self._router = executor.router
         self._max_body_bytes = max_body_bytes
+        self._memory = MemoryLimit(max_body_bytes)
         self._open: set[Exchange] = set()
 
     @staticmethod
@@ -106,21 +111,27 @@ class Gateway:
             raise _no_such_route(path)
 
     async def _infer(self, exchange: Exchange, allowed: Sequence[str]) -> None:
-        with Tally(self._router.meter, trail := exchange.trail):
-            path, body = exchange.path, await exchange.read_body(self._max_body_bytes)
-            parse = InferenceRequest.parse if path in ENDPOINTS else InferenceRequest.parse_any
-            request = parse(path, exchange.query, exchange.headers, body)
-            inference = Inference(request, exchange, RequestImages(self._image_desk))
-            trail.counts, trail.has_one_choice = self._router.counts_of(request.model), request.choices <= 1
-            async with exchange.interruptible():
-                if self._admission:
-                    await self._admission.enter()
-                try:
-                    await self._serve(inference, allowed, trail)
-                finally:
-                    inference.images.leave()
-                    if self._admission:
-                        self._admission.leave()
+        memory = RequestMemory(self._memory)
+        try:
+            with Tally(self._router.meter, trail := exchange.trail):
+                body = await exchange.read_body(self._max_body_bytes, memory)
+                async with exchange.interruptible():
+                    request = await _parse(exchange, body)
+                    trail.counts, trail.has_one_choice = self._router.counts_of(request.model), request.choices <= 1
+                    inference = Inference(request, exchange, RequestImages(self._image_desk, memory))
+                    await self._admit_and_serve(inference, allowed, trail)
+        finally:
+            memory.release()
+
+    async def _admit_and_serve(self, inference: Inference, allowed: Sequence[str], trail: Trail) -> None:
+        if self._admission:
+            await self._admission.enter()
+        try:
+            await self._serve(inference, allowed, trail)
+        finally:
+            inference.images.leave()
+            if self._admission:
+                self._admission.leave()
 
     async def _serve(self, inference: Inference, allowed: Sequence[str], trail: Trail) -> None:
         request = inference.request
@@ -133,8 +144,8 @@ class Gateway:
             wanted.prompt = inference.answer.prompt_bytes()
             wanted.may_have_images = bool(inference.answer.task.prompts[0].images)
         else:
-            wanted.may_have_images = may_have_images(request.body)
-            wanted.prompt = PromptBytes(request.prompt_text(has_images=wanted.may_have_images))
+            wanted.may_have_images = request.may_have_images
+            wanted.prompt = PromptBytes(request.prompt)
         endpoint = ENDPOINTS.get(request.path, PASS_THROUGH)
         await self._executor.execute(wanted, lambda plan: endpoint(Attempt(inference, plan)), inference.can_go_on)
 
@@ -146,6 +157,12 @@ class Gateway:
         if request.path in ENDPOINTS:
             raise InvalidRequest("The field 'model' is required", code="missing_required_parameter", param="model")
         raise _no_such_route(request.path)
+
+
+async def _parse(exchange: Exchange, body: bytes) -> InferenceRequest:
+    parse = InferenceRequest.parse if exchange.path in ENDPOINTS else InferenceRequest.parse_any
+    work = partial(parse, exchange.path, exchange.query, exchange.headers, body)
+    return work() if len(body) <= _INLINE_SCAN_BYTES else await run_by_size(len(body) // _SCAN_SPEEDUP, work)
 
 
 def _no_such_route(path: str) -> NotFound:

@@ -1,6 +1,7 @@
 """One HTTP request and its response, over raw ASGI."""
 
 import asyncio
+import io
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, MutableMapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ import msgspec
 
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest
 from corral.gateway.anthropic import errors as anthropic
+from corral.gateway.memory import RequestMemory
 from corral.telemetry.trail import ID_HEADER, Trail
 
 Scope = MutableMapping[str, Any]
@@ -16,6 +18,8 @@ Receive = Callable[[], Awaitable[Any]]
 Send = Callable[[Any], Awaitable[None]]
 Headers = Iterable[tuple[bytes, bytes]]
 
+#: In a scope, the error with which the server has answered a request that did not arrive whole.
+REFUSAL = "corral.refusal"
 END_OF_STREAM = b"data: [DONE]\n\n"
 JSON_HEADER = (b"content-type", b"application/json")
 STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))
@@ -29,6 +33,14 @@ def sse(document: Any) -> bytes:
 
 def named_event(document: dict[str, Any]) -> bytes:
     return b"event: %b\n%b" % (document["type"].encode(), sse(document))
+
+
+def error_body(error: CorralError, path: str) -> dict[str, Any]:
+    return anthropic.error_body(error) if _is_anthropic(path) else error.body()
+
+
+def _is_anthropic(path: str) -> bool:
+    return path.startswith("/v1/messages")
 
 
 class Reply(Protocol):
@@ -55,6 +67,7 @@ class Exchange:
         self.trail = Trail(self.headers.get(ID_HEADER))
         #: Once true, the status is sent and nothing can be taken back.
         self.begun = False
+        self._asgi_scope = scope
         self._receive = receive
         self._send = send
         self._head: dict[str, Any] | None = None
@@ -63,19 +76,20 @@ class Exchange:
         self._scope: asyncio.Timeout | None = None
         self._interruption: Exception | None = None
 
-    async def read_body(self, limit: int) -> bytes:
-        chunks, size, more = [], 0, True
-        declared = int(self.headers.get("content-length", 0))
-        while more:
-            if declared <= limit:
-                message = await self._receive()
-                if message["type"] == "http.disconnect":
-                    raise ClientLeft
-                chunks.append(message.get("body", b""))
-                size, more = size + len(chunks[-1]), message.get("more_body", False)
-            if max(size, declared) > limit:
-                raise InvalidRequest(f"The body is larger than {limit} bytes", code="body_too_large", status=413)
-        return b"".join(chunks)
+    async def read_body(self, limit: int, memory: RequestMemory) -> bytes:
+        if int(self.headers.get("content-length", 0)) > limit:
+            raise _too_large(limit)
+        # Joining chunks would hold the body twice.
+        with io.BytesIO() as body:
+            while (message := await self._receive())["type"] != "http.disconnect":
+                chunk = message.get("body", b"")
+                if body.tell() + len(chunk) > limit:
+                    raise _too_large(limit)
+                memory.add(len(chunk))
+                body.write(chunk)
+                if not message.get("more_body"):
+                    return body.getvalue()
+        raise self._asgi_scope.get(REFUSAL) or ClientLeft()
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
@@ -136,12 +150,11 @@ class Exchange:
         self.trail.note_error(error)
         if self._has_ended:
             return
-        is_anthropic = self.path.startswith("/v1/messages")
-        body = anthropic.error_body(error) if is_anthropic else error.body()
+        body = error_body(error, self.path)
         if self.begun:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_EVENT_SECS):
-                    await self.end(named_event(body) if is_anthropic else sse(body) + END_OF_STREAM)
+                    await self.end(named_event(body) if _is_anthropic(self.path) else sse(body) + END_OF_STREAM)
             return
         headers = [(b"x-smg-error-code", error.code.encode())]
         if error.status in (429, 503):
@@ -157,3 +170,7 @@ class Exchange:
         except asyncio.CancelledError:
             self._head = head
             raise
+
+
+def _too_large(limit: int) -> InvalidRequest:
+    return InvalidRequest(f"The body is larger than {limit} bytes", code="body_too_large", status=413)

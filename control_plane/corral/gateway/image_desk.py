@@ -8,6 +8,7 @@ from corral.domain.errors import InvalidRequest
 from corral.domain.images import Image
 from corral.domain.workers import ServedModel
 from corral.gateway.generating.images import ImageLoader
+from corral.gateway.memory import RequestMemory
 from corral.prompts.images.base import LoadedImage
 from corral.prompts.tokenizer import Tokenizer
 from corral.routing.admission import Admission
@@ -35,20 +36,24 @@ class ImageDesk:
 
 
 class RequestImages:
-    """One request's place at the desk, from its first fetch to its first token."""
+    """Holds an image slot from when the files are fetched until the first token. A slow URL holds none."""
 
-    def __init__(self, desk: ImageDesk) -> None:
+    def __init__(self, desk: ImageDesk, memory: RequestMemory) -> None:
         self.desk = desk
+        self._memory = memory
         self._fetched: dict[str, bytes] = {}
         self._is_admitted = False
 
     async def load(
         self, body: bytes, model: ServedModel, tokenizer: Tokenizer, max_tiles: int | None
     ) -> Sequence[LoadedImage]:
+        loader = self.desk.loader
+        return await loader.load(body, model, tokenizer, max_tiles, self._fetched, self._memory.add, self._enter)
+
+    async def _enter(self) -> None:
         if not self._is_admitted:
             await self.desk.admission.enter()
             self._is_admitted = True
-        return await self.desk.loader.load(body, model, tokenizer, max_tiles, self._fetched)
 
     def leave(self) -> None:
         if self._is_admitted:

@@ -1,18 +1,18 @@
 """One client's request, and each try at serving it."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import msgspec
 
 from corral.engines.base import EngineError
 from corral.gateway.exchange import JSON_HEADER, Reply
-from corral.gateway.generating.images import may_have_images
 from corral.gateway.generating.prompts import PromptReader
 from corral.gateway.image_desk import RequestImages
-from corral.gateway.request import InferenceRequest
+from corral.gateway.request import ESCAPED_LETTER, InferenceRequest
+from corral.gateway.threads import run_by_size
 from corral.routing.leg import Leg
 from corral.routing.plan import Plan
 from corral.routing.route import Reading
@@ -26,8 +26,13 @@ T = TypeVar("T")
 
 # Below this, preparing a prompt takes less time than handing it to a thread.
 _INLINE_BODY_BYTES = 4096
-# Checking a schema is slow whatever its size.
-_SLOW_FIELDS = (b'schema"', b'"tool_choice"')
+# Deep nesting is slow to write out.
+_INLINE_BRACKETS = 128
+# Checking one object of a schema takes as long as tokenizing this many bytes.
+_SCHEMA_OBJECT_BYTES = 256
+_SCHEMA_FIELDS = (b'schema"', b'"tool_choice"', b'"json_object"')
+# Past this, size alone makes a request one of the slow ones.
+_SEARCHED_BODY_BYTES = 256 << 10
 
 
 @dataclass(slots=True)
@@ -47,16 +52,25 @@ class Inference:
         model, tokenizer, max_tiles = reading
         if tokenizer is None:
             raise EngineError("The worker's stored tokenizer no longer loads; resume the worker to fetch it again")
-        if self.request.path != "/v1/chat/completions" or not may_have_images(self.request.body):
+        if self.request.path != "/v1/chat/completions" or not self.request.may_have_images:
             return PromptReader(model, tokenizer)
+        self.request.check_size(is_decoded=True)
         return PromptReader(model, tokenizer, await self.images.load(self.request.body, model, tokenizer, max_tiles))
 
     async def compute(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Work that grows with the request's size, which must not hold up other requests."""
+        self.request.check_size(is_decoded=True)
         body = self.request.body
-        if len(body) <= _INLINE_BODY_BYTES and not any(field in body for field in _SLOW_FIELDS):
+        size = len(body)
+        if size <= _SEARCHED_BODY_BYTES and _may_have_schema(body):
+            size += _SCHEMA_OBJECT_BYTES * (body.count(b"{") + body.count(b"true") + body.count(b"false"))
+        elif size <= _INLINE_BODY_BYTES and body.count(b"[") + body.count(b"{") <= _INLINE_BRACKETS:
             return work(*args, **kwargs)
-        return await asyncio.to_thread(work, *args, **kwargs)
+        return await run_by_size(size, partial(work, *args, **kwargs))
+
+
+def _may_have_schema(body: bytes) -> bool:
+    return any(field in body for field in _SCHEMA_FIELDS) or (b"\\" in body and bool(ESCAPED_LETTER.search(body)))
 
 
 @dataclass(slots=True)

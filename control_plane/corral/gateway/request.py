@@ -1,14 +1,17 @@
 """The little of a request that routing needs."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypeVar
 from zlib import crc32
 
 import msgspec
 
 from corral.domain.decoding import invalid_field, invalid_json
+from corral.domain.errors import InvalidRequest
+from corral.gateway.json_size import JsonSize, measure
 
 T = TypeVar("T")
 
@@ -16,10 +19,16 @@ T = TypeVar("T")
 GENERATING = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses")
 # Counting more would stall other requests. A larger batch's stream counts as whole after fewer choices.
 _MOST_COUNTED_BYTES = 1 << 20
-_BATCH = re.compile(rb'\[\s*["\[]')
-_BOUNDARY = re.compile(r'multipart/form-data\s*;.*\bboundary="?([^";]+)', re.IGNORECASE)
-_MODEL_NAME = re.compile(rb'; *(?i:name)="?model["\r;]')
+_BATCH = re.compile(rb'\[\s*+["\[]')
+# No model's name is as long, and errors quote it.
+_MAX_MODEL_CHARACTERS = 1024
+# A search holds the GIL, so a long body is searched this much at a time.
+_SEARCH_BYTES = 1 << 20
+_BOUNDARY = re.compile(r'multipart/form-data\s*;.*\bboundary="?([^";]{1,256})', re.IGNORECASE)
+_MODEL_NAME = re.compile(rb'; *+(?i:name)="?model["\r;]')
 _HEADERS = rb"(?:[^\r\n]{1,500}\r\n){0,4}"
+# More than the headers of one part and a model's name.
+_MAX_PART_BYTES = 8192
 _MODEL_PART = rb'\r\n%b(?i:content-disposition): *form-data; *name="?model"?\r\n%b\r\n([^\r\n]*)\r\n' % (
     _HEADERS,
     _HEADERS,
@@ -29,11 +38,25 @@ _MODEL_PART = rb'\r\n%b(?i:content-disposition): *form-data; *name="?model"?\r\n
 _NOTHING = msgspec.Raw()
 _FILE_START = re.compile(rb';base64,|"data": ?"')
 _IMAGE_TOKENS, _MOST_IMAGES = 256, 256
+_IMAGE_TYPE = re.compile(rb'"type"\s*+:\s*+"image(?:_url)?"')
+#: JSON may spell any letter of a field's name as an escape.
+ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6[1-9a-fA-F]|7[0-9aA])")
+
+
+def _start(value: msgspec.Raw) -> bytes:
+    """All of a boolean or of a sane number."""
+    return bytes(memoryview(value)[:20])
+
+
+class _SamplingParams(msgspec.Struct, gc=False):
+    n: msgspec.Raw = _NOTHING
 
 
 class _Envelope(msgspec.Struct, gc=False):
+    """Raw, since a client may put millions of values in any field."""
+
     model: str | None = None
-    n: Any = None
+    n: msgspec.Raw = _NOTHING
     prompt: msgspec.Raw = _NOTHING
     text: msgspec.Raw = _NOTHING
     input_ids: msgspec.Raw = _NOTHING
@@ -42,9 +65,9 @@ class _Envelope(msgspec.Struct, gc=False):
     system: msgspec.Raw = _NOTHING
     instructions: msgspec.Raw = _NOTHING
     tools: msgspec.Raw = _NOTHING
-    stream: Any = None
-    sampling_params: Any = None
-    data_parallel_rank: Any = None
+    stream: msgspec.Raw = _NOTHING
+    sampling_params: msgspec.Raw = _NOTHING
+    data_parallel_rank: msgspec.Raw = _NOTHING
 
     def prompt_text(self) -> bytes | memoryview:
         """In the order that a chat template writes it."""
@@ -58,8 +81,9 @@ class _Envelope(msgspec.Struct, gc=False):
         # A list of numbers is one prompt; a list of texts, or of such lists, is several.
         is_batch = len(prompt) < _MOST_COUNTED_BYTES and _BATCH.match(memoryview(prompt)) is not None
         prompts = len(decode_body(bytes(prompt), list[msgspec.Raw])) if is_batch else 1
-        n = self.sampling_params.get("n") if isinstance(self.sampling_params, dict) else self.n
-        return prompts * (n if isinstance(n, int) else 1)
+        has_params = _start(self.sampling_params).startswith(b"{")
+        n = _start(msgspec.json.decode(self.sampling_params, type=_SamplingParams).n if has_params else self.n)
+        return prompts * (int(n) if n.removeprefix(b"-").isdigit() else 1)
 
 
 @dataclass(slots=True)
@@ -73,25 +97,33 @@ class InferenceRequest:
     #: Whether the client has picked a data-parallel rank itself.
     names_rank: bool = False
     streams: bool = False
-    #: The JSON of the fields that make up the prompt.
+    #: The JSON of the fields that make up the prompt, without the files of its images.
     prompt: bytes | memoryview = b""
     #: For a multipart body, where the model's name stands.
     model_span: tuple[int, int] | None = None
+    #: False is certain; True is not.
+    may_have_images: bool = False
+    size: JsonSize = JsonSize()  # noqa: RUF009
 
     @classmethod
     def parse(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "InferenceRequest":
-        envelope = decode_body(body, _Envelope)
-        return cls(
+        size, envelope = measure(body), decode_body(body, _Envelope)
+        request = cls(
             path,
             query,
             headers,
             body,
-            envelope.model,
+            envelope.model and envelope.model[:_MAX_MODEL_CHARACTERS],
             envelope.count_choices(),
-            envelope.data_parallel_rank is not None,
-            envelope.stream is True,
+            _start(envelope.data_parallel_rank) not in (b"", b"null"),
+            _start(envelope.stream) == b"true",
             envelope.prompt_text(),
+            size=size,
         )
+        request.check_size(is_decoded=False)
+        if may_have_images(body):
+            request.may_have_images, request.prompt = True, _without_files(request.prompt)
+        return request
 
     @classmethod
     def parse_any(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "InferenceRequest":
@@ -99,23 +131,19 @@ class InferenceRequest:
         boundary = _BOUNDARY.match(headers.get("content-type", ""))
         if not boundary:
             return cls.parse(path, query, headers, body or b"{}")
-        parts = list(re.finditer(re.escape(f"--{boundary[1]}".encode()) + _MODEL_PART, body))
+        names = list(islice(_model_names(body), 2))
         # Of two, an engine might heed the one that the key's limits were not checked against.
-        if len(parts) != 1 or len(_MODEL_NAME.findall(body)) != 1:
-            return cls(path, query, headers, body, None)
-        return cls(path, query, headers, body, parts[0][1].decode(errors="replace"), model_span=parts[0].span(1))
+        if len(names) == 1:
+            pattern = re.compile(re.escape(f"--{boundary[1]}".encode()) + _MODEL_PART)
+            if part := pattern.search(body, max(names[0] - _MAX_PART_BYTES, 0), names[0] + _MAX_PART_BYTES):
+                return cls(path, query, headers, body, part[1].decode(errors="replace"), model_span=part.span(1))
+        return cls(path, query, headers, body, None)
 
-    def prompt_text(self, *, has_images: bool) -> bytes | memoryview:
-        """An image's file is far longer than its tokens, so something of a likely length stands for it."""
-        if not has_images:
-            return self.prompt
-        parts: list[bytes] = []
-        text, at = bytes(self.prompt), 0
-        while len(parts) < 2 * _MOST_IMAGES and (mark := _FILE_START.search(text, at)):
-            end = text.find(b'"', mark.end())
-            parts += [text[at : mark.end()], crc32(text[mark.end() : end]).to_bytes(4) * _IMAGE_TOKENS]
-            at = end
-        return b"".join([*parts, text[at:]])
+    def check_size(self, *, is_decoded: bool) -> None:
+        if excess := self.size.excess(is_decoded=is_decoded):
+            if 2 * len(self.prompt) > len(self.body):
+                raise InvalidRequest(f"The prompt is too long: its JSON has {excess}", code="context_length_exceeded")
+            raise InvalidRequest(f"The body has {excess}", code="invalid_json")
 
     def body_for(self, model: str, added: Mapping[str, Any]) -> bytes:
         """The body under another model name, with every other value as the client wrote it. UNSET removes a field."""
@@ -126,6 +154,31 @@ class InferenceRequest:
             return self.body
         fields: dict[str, Any] = decode_body(self.body, dict[str, msgspec.Raw])
         return msgspec.json.encode({k: v for k, v in {**fields, **changes}.items() if v is not msgspec.UNSET})
+
+
+def may_have_images(body: bytes) -> bool:
+    """Of a chat or a Messages request. False is certain; True is not."""
+    return bool((b'"image' in body and _IMAGE_TYPE.search(body)) or (b"\\" in body and ESCAPED_LETTER.search(body)))
+
+
+def _without_files(prompt: bytes | memoryview) -> bytes:
+    """An image's file is far longer than its tokens, so something of a likely length stands for it."""
+    parts: list[bytes] = []
+    text, at = bytes(prompt), 0
+    while len(parts) < 2 * _MOST_IMAGES and (mark := _FILE_START.search(text, at, at + 4 * _SEARCH_BYTES)):
+        end = text.find(b'"', mark.end())
+        parts += [text[at : mark.end()], crc32(memoryview(text)[mark.end() : end]).to_bytes(4) * _IMAGE_TOKENS]
+        at = end
+    return b"".join([*parts, text[at:]])
+
+
+def _model_names(form: bytes) -> Iterator[int]:
+    """Where a part may be named `model`. Each search ends at a semicolon, which no match has inside it."""
+    start = 0
+    while start >= 0:
+        end = form.find(b";", start + _SEARCH_BYTES)
+        yield from (found.end() for found in _MODEL_NAME.finditer(form, start, len(form) if end < 0 else end + 1))
+        start = end
 
 
 def decode_body(body: bytes, into: type[T]) -> T:

@@ -1,26 +1,72 @@
 """JSON schemas that an answer must follow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
+
 from corral.domain.errors import InvalidRequest
+from corral.prompts.cancelling import stop_if_cancelled
 
 Schema = dict[str, Any]
 
+MAX_GRAMMAR_CHARACTERS = 4_000_000
+# Checking takes a third of a millisecond for each, and longer the deeper it lies.
+_MAX_SCHEMA_NODES = 20_000
+_MAX_SCHEMA_DEPTH = 100
+_LEVELS_PER_NODE = 8
+# jsonschema compares the entries of a list such as `enum` in pairs, so only the first are checked.
+_CHECKED_ENTRIES = 32
+_LISTS_OF_SCHEMAS = ("allOf", "anyOf", "oneOf", "items", "prefixItems")
+_DEPENDENCIES = ("dependencies", "dependentRequired")
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "definitions", "$defs", "dependentSchemas", *_DEPENDENCIES)
 
-def check_schema(schema: Schema, param: str) -> Schema:
+
+def check_schemas(schemas: Sequence[Schema], param: str) -> None:
+    """All of one request's, which share the limits."""
+    nodes = 0
+
+    def too_large(what: str) -> InvalidRequest:
+        return InvalidRequest(f"The schema in {param} has more than {what}", code="invalid_json_schema", param=param)
+
+    def shortened(value: Any, depth: int, key: str = "", parent_key: str = "") -> Any:
+        nonlocal nodes
+        holds_schemas = key in _LISTS_OF_SCHEMAS and parent_key not in _DEPENDENCIES
+        # Where a schema is due, anything else takes as long, as it is an error.
+        if isinstance(value, dict | list | bool) or not key or parent_key in _MAPS_OF_SCHEMAS:
+            nodes += 1 + depth // _LEVELS_PER_NODE
+        if nodes > _MAX_SCHEMA_NODES:
+            raise too_large(f"{_MAX_SCHEMA_NODES} objects and lists, of which deep ones count as several")
+        if depth > _MAX_SCHEMA_DEPTH:
+            raise too_large(f"{_MAX_SCHEMA_DEPTH} levels")
+        if isinstance(value, dict):
+            return {name: shortened(item, depth + 1, name, key) for name, item in value.items()}
+        if isinstance(value, list):
+            entries = value[: _MAX_SCHEMA_NODES + 1 if holds_schemas else _CHECKED_ENTRIES]
+            return [shortened(item, depth + 1, "" if holds_schemas else "entry") for item in entries]
+        return value
+
+    checked = [shortened(schema, 0) for schema in schemas]
+    if len(msgspec.json.encode(schemas)) > MAX_GRAMMAR_CHARACTERS:
+        raise too_large(f"{MAX_GRAMMAR_CHARACTERS} bytes")
+    for schema in checked:
+        _check_schema(schema, param)
+
+
+def _check_schema(schema: Schema, param: str) -> None:
     # Imported late: it is slow to load, and many fleets never constrain an answer.
     from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, FormatChecker, SchemaError
 
     problems = []
     # Clients seldom say which draft they mean. Patterns go unchecked, since engines read them in other dialects.
     for draft in (Draft202012Validator, Draft7Validator, Draft4Validator):
+        stop_if_cancelled()
         try:
             draft.check_schema(schema, format_checker=FormatChecker(()))
         except SchemaError as error:
             problems.append(f"{error.message[:200]}, at {error.json_path[:200]}")
         else:
-            return schema
+            return
     raise InvalidRequest(f"{param} is not a JSON schema: {problems[0]}", code="invalid_json_schema", param=param)
 
 

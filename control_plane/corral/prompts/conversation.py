@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, islice, takewhile, zip_longest
+from itertools import groupby, takewhile, zip_longest
 from typing import Any
 
 from corral.domain.errors import InvalidRequest
@@ -30,7 +31,10 @@ class Conversation:
     image_text: str | None = None
 
 
-def render(conversation: Conversation, template: ChatTemplate, tool_format: ToolFormat | None) -> str:
+def render(
+    conversation: Conversation, template: ChatTemplate, tool_format: ToolFormat | None, most: int = sys.maxsize
+) -> str:
+    """Raises TooLong past `most` characters."""
     messages, tools = list(conversation.messages), list(conversation.tools)
     if tools or any("tool_calls" in message for message in messages):
         messages = _adapted(messages, tools, template, (tool_format or TOOL_FORMATS["qwen"]).example)
@@ -50,7 +54,7 @@ def render(conversation: Conversation, template: ChatTemplate, tool_format: Tool
         "tools": tools or None,
         "add_generation_prompt": conversation.add_generation_prompt and not conversation.continues_last_message,
     }
-    text = template.render(messages, variables)
+    text = template.render(messages, variables, most)
     if not conversation.continues_last_message:
         return text
     text, mark, _ = text.rpartition(_END_MARK)
@@ -93,7 +97,8 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         if len(message.get("tool_calls", ())) < 2:
             yield message
             continue
-        results = list(takewhile(lambda later: later["role"] == "tool", islice(messages, index, None)))
+        following = (messages[at] for at in range(index, len(messages)))
+        results = list(takewhile(lambda later: later["role"] == "tool", following))
         index += len(results)
         places = {str(call["id"]): place for place, call in enumerate(message["tool_calls"])}
         results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))

@@ -1,6 +1,7 @@
 """From text to token ids, and back a token at a time."""
 
 import re
+from array import array
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
@@ -8,18 +9,25 @@ import tokenizers
 from tokenizers.decoders import ByteLevel, DecodeStream
 
 from corral.domain.errors import InvalidRequest
-from corral.prompts import bundle
+from corral.prompts import bundle, long_texts
 from corral.prompts.bundle import Files, TokenizerError
+from corral.prompts.cancelling import stop_if_cancelled
 from corral.prompts.template import ChatTemplate
 
 # Enough of the prompt for a decoder to know whether the first word starts with a space.
 _PROMPT_CONTEXT_TOKENS = 4
 _LONGEST_CHARACTER_TOKENS = 4
 _MOST_HELD_TOKENS = 32
+# Windows are slower than one call, and a prompt that is not much past a usual context does without them.
+_WINDOWED_CHARACTERS = 1 << 20
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
 _UNPRINTABLE_BYTES = [*range(33), *range(127, 161), 173]
 _BYTES_BY_CHARACTER = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE_BYTES)}
+
+
+class TooManyTokens(Exception):
+    """Found out without tokenizing the whole text."""
 
 
 class Tokenizer:
@@ -54,9 +62,31 @@ class Tokenizer:
             raise InvalidRequest(message, code="no_chat_template", param="messages")
         return found
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, most: int | None = None) -> list[int]:
+        """A long text that is well past `most` tokens raises TooManyTokens."""
+        if most is not None and long_texts.is_long(text) and long_texts.has_more_tokens(self._backend, text, most):
+            raise TooManyTokens
+        if len(text) > _WINDOWED_CHARACTERS and (
+            joined := long_texts.encode_in_windows(
+                self._backend, text, add_special_tokens=add_special_tokens, within_words=False
+            )
+        ):
+            return joined.tolist()
+        stop_if_cancelled()
         # The batch calls are the ones that let go of the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def encode_unbounded(self, text: str, param: str, *, add_special_tokens: bool) -> "array[int]":
+        """For a text that need not fit a context, in little memory."""
+        if not long_texts.is_long(text):
+            return array("I", self.encode(text, add_special_tokens=add_special_tokens))
+        ids = long_texts.encode_in_windows(
+            self._backend, text, add_special_tokens=add_special_tokens, within_words=True
+        )
+        if ids is None:
+            message = f"The {param} has a run of about {long_texts.MAX_WHOLE_BYTES} characters that cannot be split"
+            raise InvalidRequest(message, code="context_length_exceeded", param=param)
         return ids
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool) -> str:

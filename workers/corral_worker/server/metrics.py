@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from wsgiref.simple_server import WSGIRequestHandler
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, start_http_server
 from prometheus_client.core import GaugeMetricFamily
@@ -86,6 +88,19 @@ class _State(Collector):
             yield GaugeMetricFamily(_PREFIX + name, help, value)
 
 
+class _Handler(WSGIRequestHandler):
+    """Each connection has a thread, which a silent client must not keep."""
+
+    timeout = 10
+
+    def handle(self) -> None:
+        with suppress(OSError):
+            super().handle()
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
 def serve_metrics(settings: Settings, port: int, health: Health, worker: Callable[[], Worker | None]) -> CallMetrics:
     """Serves on a thread until the process ends."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -97,5 +112,6 @@ def serve_metrics(settings: Settings, port: int, health: Health, worker: Callabl
         server, _ = start_http_server(port, host, registry)
     except OSError as error:
         raise StartupError(f"cannot listen on {url_host}:{port} for --metrics-port: {error.strerror}") from error
+    server.RequestHandlerClass = _Handler
     log.info("metrics are at http://%s:%d/metrics", url_host, server.server_port)
     return calls

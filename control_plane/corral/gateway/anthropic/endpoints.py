@@ -70,7 +70,8 @@ def _translate(
     if not isinstance(engine, HttpEngine) or (asked.thinking and engine.takes_template_variables):
         fields["chat_template_kwargs"] = dict.fromkeys(("enable_thinking", "thinking"), asked.shows_thinking)
     body = msgspec.json.encode(fields)
-    return asked, InferenceRequest("/v1/chat/completions", "", request.headers, body, asked.model)
+    path, has_images = "/v1/chat/completions", request.may_have_images
+    return asked, InferenceRequest(path, "", request.headers, body, asked.model, may_have_images=has_images)
 
 
 @contextmanager

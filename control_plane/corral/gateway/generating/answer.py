@@ -89,7 +89,12 @@ Begin = Callable[[Inference, Reading], Awaitable[Answer]]
 
 
 async def begin(inference: Inference, reading: Reading, prepare: Prepare) -> Answer:
-    task, writer = await inference.compute(prepare, inference.request.body, await inference.prompt_reader(reading))
-    if images := task.prompts[0].images:
-        inference.images.desk.check_copies(images, task.n)
-    return Answer(task, writer, inference.reply, reading)
+    reader = await inference.prompt_reader(reading)
+
+    def new_answer() -> Answer:
+        task, writer = prepare(inference.request.body, reader)
+        if images := task.prompts[0].images:
+            inference.images.desk.check_copies(images, task.n)
+        return Answer(task, writer, inference.reply, reading)
+
+    return await inference.compute(new_answer)

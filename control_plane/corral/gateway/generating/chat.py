@@ -1,14 +1,11 @@
 """/v1/chat/completions"""
 
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
 from corral.domain.errors import InvalidRequest
-from corral.engines.generation import Constraint
 from corral.gateway.generating.fields import (
     OPENAI_REFUSALS,
     Alternatives,
@@ -17,23 +14,25 @@ from corral.gateway.generating.fields import (
     refuse_fields,
     unsupported,
 )
-from corral.gateway.generating.messages import image_parts, plain_message
+from corral.gateway.generating.messages import count_characters, image_parts, plain_message
 from corral.gateway.generating.openai_writers import ChatWriter
 from corral.gateway.generating.prompts import Prompt, PromptReader
 from corral.gateway.generating.task import Task
-from corral.gateway.generating.tool_use import Tool, ToolUse, read_tool_use
+from corral.gateway.generating.tool_use import Tool, read_tool_use
 from corral.gateway.request import decode_body
 from corral.prompts.content import images_in
 from corral.prompts.conversation import Conversation, render
 from corral.prompts.images.placing import expand
 from corral.prompts.parsing import harmony
 from corral.prompts.parsing.base import Parser, PlainText, ToolCall
-from corral.prompts.parsing.choosing import Habits, find_habits
+from corral.prompts.parsing.choosing import find_habits
 from corral.prompts.parsing.think import ThinkParser
 from corral.prompts.parsing.tools import ToolParser, WholeAnswerParser
-from corral.prompts.template import Message
+from corral.prompts.template import Message, TooLong
 
 _REFUSALS = {**OPENAI_REFUSALS, "echo": (False,)}
+# More than any tag has.
+_ENDING_CHARACTERS = 256
 
 
 class ChatRequest(OpenAiFields):
@@ -53,8 +52,9 @@ class ChatRequest(OpenAiFields):
 
 
 def prepare(body: bytes, reader: PromptReader) -> tuple[Task, ChatWriter]:
-    chat = _Chat.read(body, reader)
-    fields, unexpanded = chat.fields, chat.encode()
+    chat = _Chat(body, reader)
+    # A chat template writes its own special tokens.
+    fields, unexpanded = chat.fields, reader.encode(chat.prompt_text, "messages", add_special_tokens=False)
     ids, images = expand(unexpanded, reader.images, reader.tokenizer)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
@@ -84,37 +84,35 @@ def prepare(body: bytes, reader: PromptReader) -> tuple[Task, ChatWriter]:
 
 
 def count_tokens(body: bytes, reader: PromptReader) -> int:
-    ids, _ = expand(_Chat.read(body, reader).encode(), reader.images, reader.tokenizer)
-    return len(ids)
+    ids = reader.tokenizer.encode_unbounded(_Chat(body, reader).prompt_text, "messages", add_special_tokens=False)
+    return len(expand(ids.tolist(), reader.images, reader.tokenizer)[0] if reader.images else ids)
 
 
-@dataclass(frozen=True)
 class _Chat:
-    fields: ChatRequest
-    reader: PromptReader
-    habits: Habits
-    tools: ToolUse
-    constraint: Constraint | None
-
-    @classmethod
-    def read(cls, body: bytes, reader: PromptReader) -> "_Chat":
+    def __init__(self, body: bytes, reader: PromptReader) -> None:
         refuse_fields(body, _REFUSALS)
         fields, model = decode_body(body, ChatRequest), reader.model
-        habits = find_habits(reader.tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser)
-        tools = read_tool_use(
+        self.fields, self.reader = fields, reader
+        self.habits = find_habits(reader.tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser)
+        self.tools = read_tool_use(
             fields.tools or [], fields.tool_choice, is_parallel=fields.parallel_tool_calls is not False
         )
-        return cls(fields, reader, habits, tools, tools.constrain(fields.constraint()))
+        self.constraint = self.tools.constrain(fields.constraint())
+        # Not a cached_property: in Python 3.11 all instances share its lock, so one slow render would stop every chat.
+        self._rendered = self._render()
+        self._ending = self._rendered.rstrip()[-_ENDING_CHARACTERS:]
+        self._opens_thought = self._leaves_thought_open()
+        self._earlier_calls = sum(len(message.get("tool_calls") or ()) for message in fields.messages)
 
-    def encode(self) -> list[int]:
+    @property
+    def prompt_text(self) -> str:
         # A constraint holds from the first token, so the prompt must end where the answer itself begins.
         text = self._rendered
         if self.constraint and self.habits.is_harmony and not self.fields.continue_final_message:
             text += harmony.FINAL_HEADER
         elif self.constraint and self.habits.think_tags and self._opens_thought:
             text += f"\n{self.habits.think_tags[1]}\n\n"
-        # A chat template writes its own special tokens.
-        return self.reader.encode(text, "messages", add_special_tokens=False)
+        return text
 
     @property
     def markers(self) -> list[str]:
@@ -134,29 +132,27 @@ class _Chat:
             parser = ToolParser(habits.tools, names)
         if habits.think_tags is None or self.fields.separate_reasoning is False:
             return parser
-        is_fresh = not self.fields.continue_final_message and not self._rendered.rstrip().endswith(habits.think_tags[1])
+        is_fresh = not self.fields.continue_final_message and not self._ending.endswith(habits.think_tags[1])
         is_open = self._opens_thought or (
             habits.always_thinks and is_fresh and self.fields.messages[-1]["role"] != "tool"
         )
         return ThinkParser(habits.think_tags, parser, is_open=is_open and not self.constraint)
 
     def call_id(self, call: ToolCall, index: int) -> str:
-        earlier = sum(len(message.get("tool_calls") or ()) for message in self.fields.messages)
-        return self.habits.tools.id_of(call, earlier + index) if self.habits.tools else call.id
+        return self.habits.tools.id_of(call, self._earlier_calls + index) if self.habits.tools else call.id
 
-    @property
-    def _opens_thought(self) -> bool:
+    def _leaves_thought_open(self) -> bool:
         if self.habits.think_tags is None:
             return False
         opener, closer = self.habits.think_tags
         begun = str(self.fields.messages[-1].get("content")) if self.fields.continue_final_message else ""
-        return self._rendered.rstrip().endswith(opener) or (begun.lstrip().startswith(opener) and closer not in begun)
+        return self._ending.endswith(opener) or (begun.lstrip().startswith(opener) and closer not in begun)
 
-    @cached_property
-    def _rendered(self) -> str:
+    def _render(self) -> str:
         fields = self.fields
         effort = {"reasoning_effort": fields.reasoning_effort} if fields.reasoning_effort else {}
         messages = [plain_message(message, f"messages[{index}]") for index, message in enumerate(fields.messages)]
+        self.reader.check_characters(sum(map(count_characters, messages)), "messages")
         conversation = Conversation(
             messages,
             self.tools.offered,
@@ -168,7 +164,10 @@ class _Chat:
         template = self.reader.tokenizer.template(
             for_tools=bool(conversation.tools), for_images=bool(conversation.image_text)
         )
-        return render(conversation, template, self.habits.tools)
+        try:
+            return render(conversation, template, self.habits.tools, most := self.reader.max_characters)
+        except TooLong:
+            raise self.reader.too_long(f"The prompt has more than {most} characters", "messages") from None
 
     def _image_text(self, messages: list[Message]) -> str:
         """What stands for an image in the prompt. The client's own text must not, or an image could take its place."""

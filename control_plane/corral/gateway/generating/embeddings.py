@@ -4,8 +4,10 @@ import asyncio
 import base64
 import struct
 import uuid
-from typing import Any, Literal
+from array import array
+from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
 from corral.engines.base import Unsupported
@@ -31,16 +33,17 @@ async def embed(attempt: Attempt, engine: GrpcEngine) -> None:
     request, inputs = await attempt.inference.compute(_prepare, attempt.request.body, reader)
     slots = asyncio.Semaphore(_CALLS_AT_ONCE)
 
-    async def embed_one(index: int, ids: list[int]) -> dict[str, Any]:
+    async def embed_one(index: int, ids: "array[int]") -> msgspec.Raw:
         async with slots:
-            vector = await engine.embed(f"embd-{uuid.uuid4().hex}", ids, attempt.leg.context)
+            vector = await engine.embed(f"embd-{uuid.uuid4().hex}", ids.tolist(), attempt.leg.context)
         if request.dimensions not in (None, len(vector)):
             raise Unsupported(
                 f"Over gRPC, embeddings cannot be cut from their {len(vector)} dimensions", param="dimensions"
             )
         as_text = request.encoding_format == "base64"
         written = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() if as_text else vector
-        return {"object": "embedding", "index": index, "embedding": written}
+        # Written now: as floats a batch takes twice the memory, and writing it at once would stall other requests.
+        return msgspec.Raw(msgspec.json.encode({"object": "embedding", "index": index, "embedding": written}))
 
     attempt.leg.mark_sent()
     data = await run_all([embed_one(index, ids) for index, ids in enumerate(inputs)])
@@ -50,11 +53,12 @@ async def embed(attempt: Attempt, engine: GrpcEngine) -> None:
     await attempt.respond_json({"object": "list", "model": reader.model.id, "data": data, "usage": usage})
 
 
-def _prepare(body: bytes, reader: PromptReader) -> tuple[EmbeddingRequest, list[list[int]]]:
+def _prepare(body: bytes, reader: PromptReader) -> tuple[EmbeddingRequest, list["array[int]"]]:
     refuse_fields(body, {"truncate_prompt_tokens": ()})
     request = decode_body(body, EmbeddingRequest)
     given = split_prompts(request.input, "input")
-    inputs = [reader.encode(one, "input", add_special_tokens=request.add_special_tokens) for one in given]
-    for ids in inputs:
+    inputs = []
+    for ids in reader.encode_each(given, "input", special=request.add_special_tokens):
         reader.fit(ids, "input", 0)
+        inputs.append(ids)
     return request, inputs

@@ -9,18 +9,18 @@ from msgspec import Meta, Struct
 from corral.domain.errors import InvalidRequest
 from corral.engines.base import Unsupported
 from corral.engines.generation import Constraint, Sampling
+from corral.gateway.json_size import MAX_CONTAINERS
 from corral.gateway.request import decode_body
-from corral.prompts.constraints import Schema, check_schema
+from corral.prompts.constraints import MAX_GRAMMAR_CHARACTERS, Schema, check_schemas
 from corral.prompts.parsing.base import load_json
-
-_MOST_CONTAINERS = 500_000
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 TokenCount = Annotated[int, Meta(ge=1, lt=2**31)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=1024)]
-Grammar = Annotated[str, Meta(min_length=1)]
+Grammar = Annotated[str, Meta(min_length=1, max_length=MAX_GRAMMAR_CHARACTERS)]
+SchemaText = Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)]
 
 #: Fields that would change the answer and cannot be honoured, each with the values that ask for nothing.
 Refusals = Mapping[str, tuple[Any, ...]]
@@ -76,12 +76,12 @@ class SamplingFields(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=100)] | None = None
     seed: int | None = None
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    stop_token_ids: list[TokenId] | None = None
+    stop_token_ids: Annotated[list[TokenId], Meta(max_length=4096)] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     no_stop_trim: bool | None = None
     include_stop_str_in_output: bool | None = None
-    json_schema: str | Schema | None = None
+    json_schema: SchemaText | Schema | None = None
     regex: Grammar | None = None
     ebnf: Grammar | None = None
 
@@ -153,13 +153,14 @@ def schema_constraint(schema: str | Schema, param: str) -> Constraint:
         document = load_json(schema) if isinstance(schema, str) else schema
     except ValueError as error:
         raise InvalidRequest(f"{param} is not JSON: {error}", code="invalid_json_schema", param=param) from None
-    return Constraint("json_schema", msgspec.json.encode(check_schema(document, param)).decode(), param)
+    check_schemas([document], param)
+    return Constraint("json_schema", msgspec.json.encode(document).decode(), param)
 
 
 def refuse_fields(body: bytes, refusals: Refusals) -> None:
-    # Decoding holds the GIL, for seconds if there are millions of values.
-    if body.count(b"[") + body.count(b"{") > _MOST_CONTAINERS:
-        raise InvalidRequest(f"The body has more than {_MOST_CONTAINERS} brackets", code="invalid_json")
+    # Those in strings count too, since the arguments of tool calls are decoded as well.
+    if body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
+        raise InvalidRequest(f"The body has more than {MAX_CONTAINERS} brackets", code="invalid_json")
     fields = decode_body(body, dict[str, msgspec.Raw])
     for name in sorted(fields.keys() & refusals.keys()):
         value = decode_body(bytes(fields[name]), object)

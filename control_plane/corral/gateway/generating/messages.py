@@ -57,6 +57,12 @@ def plain_message(message: Message, place: str) -> Message:
     return plain | {"role": "system" if role == "developer" else role, "content": content}
 
 
+def count_characters(plain: Message) -> int:
+    content = plain["content"]
+    text = len(content) if isinstance(content, str) else sum(len(part.get("text", "")) for part in content)
+    return text + sum(len(call["function"]["arguments"]) for call in plain.get("tool_calls", ()))
+
+
 def _image_part(part: dict[str, Any], place: str) -> ImagePart:
     place, given = str(part.get(PLACE_FIELD, place))[:100], part.get("image_url")
     fields: dict[str, Any] = given if isinstance(given, dict) else {"url": given, "detail": part.get("detail")}

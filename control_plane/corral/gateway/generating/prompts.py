@@ -1,18 +1,24 @@
 """Prompts as token ids that fit a model."""
 
-from collections.abc import Collection, Sequence
+from array import array
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from corral.domain.errors import InvalidRequest
 from corral.domain.images import Image
 from corral.domain.workers import ServedModel
 from corral.gateway.generating.fields import TokenId
 from corral.prompts.images.base import LoadedImage
-from corral.prompts.tokenizer import Tokenizer
+from corral.prompts.tokenizer import Tokenizer, TooManyTokens
 
-# Tokenizing takes some hundred bytes of memory for each character, so hopeless prompts are not tokenized.
+# Tokenizing takes about a second for each million characters, so hopeless prompts are not tokenized.
 ALWAYS_TOKENIZED_CHARACTERS = 4_000_000
 _MOST_CHARACTERS_PER_TOKEN = 32
+# Over all the prompts of a batch.
+_MAX_BATCH_CHARACTERS = 16_000_000
+_MAX_BATCH_TOKENS = 4_200_000
+_MAX_CHOICES = 256
 
 #: One text, one list of tokens, or a list of either.
 PromptField = str | list[str | TokenId | list[TokenId]]
@@ -40,19 +46,42 @@ class PromptReader:
     #: Those of a chat request, in order.
     images: Sequence[LoadedImage] = ()
 
+    @property
+    def max_characters(self) -> int:
+        return max(ALWAYS_TOKENIZED_CHARACTERS, (self.model.context_length or 0) * _MOST_CHARACTERS_PER_TOKEN)
+
+    def check_characters(self, count: int, param: str) -> None:
+        if count > self.max_characters:
+            raise self.too_long(f"The prompt has {count} characters", param)
+
     def encode(self, given: str | list[int], param: str, *, add_special_tokens: bool) -> list[int]:
         if isinstance(given, str):
-            context = self.model.context_length or 0
-            if len(given) > max(ALWAYS_TOKENIZED_CHARACTERS, context * _MOST_CHARACTERS_PER_TOKEN):
-                raise self._too_long(f"The prompt has {len(given)} characters", param)
-            ids = self.tokenizer.encode(given, add_special_tokens=add_special_tokens)
+            self.check_characters(len(given), param)
+            most = self.model.context_length or _MAX_BATCH_TOKENS
+            try:
+                ids = self.tokenizer.encode(given, add_special_tokens=add_special_tokens, most=most)
+            except TooManyTokens:
+                raise self.too_long(f"The prompt has more than {most} tokens", param) from None
         else:
             self.check_tokens(ids := given, param)
         if not ids:
             raise InvalidRequest(f"The {param} must not be empty", param=param)
         return ids
 
-    def fit(self, ids: list[int], param: str, asked: int | None, default: int | None = None) -> int | None:
+    def encode_each(self, prompts: Sequence[str | list[int]], param: str, *, special: bool) -> Iterator["array[int]"]:
+        """Packed, since a later prompt may yet be refused."""
+        characters = [len(one) for one in prompts if isinstance(one, str)]
+        self.check_characters(max(characters, default=0), param)
+        if sum(characters) > (most := max(_MAX_BATCH_CHARACTERS, self.max_characters)):
+            raise _batch_too_long(f"{most} characters", param)
+        tokens, most = 0, max(_MAX_BATCH_TOKENS, self.model.context_length or 0)
+        for one in prompts:
+            ids = array("I", self.encode(one, param, add_special_tokens=special))
+            yield ids
+            if (tokens := tokens + len(ids)) > most:
+                raise _batch_too_long(f"{most} tokens", param)
+
+    def fit(self, ids: Sequence[int], param: str, asked: int | None, default: int | None = None) -> int | None:
         """The number of tokens to generate. A default shrinks to fit; what the client asked for must fit."""
         if self.model.context_length is None:
             return default if asked is None else asked
@@ -60,17 +89,20 @@ class PromptReader:
         if self.images:
             size += f" ({sum(image.placeholder_count for image in self.images)} of them for images)"
         if room < (0 if asked == 0 else 1):
-            raise self._too_long(size, param)
+            raise self.too_long(size, param)
         if asked and asked > room:
-            raise self._too_long(f"{size} and max_tokens is {asked}, {len(ids) + asked} in all", param)
+            raise self.too_long(f"{size} and max_tokens is {asked}, {len(ids) + asked} in all", param)
         return min(default or room, room) if asked is None else asked
 
     def read(self, given: PromptField, param: str, asked: int | None, default: int, *, special: bool) -> list[Prompt]:
-        prompts = []
-        for one in split_prompts(given, param):
-            ids = self.encode(one, param, add_special_tokens=special)
-            prompts.append(Prompt(ids, self.fit(ids, param, asked, default), one if isinstance(one, str) else None))
-        return prompts
+        prompts, packed = split_prompts(given, param), []
+        for ids in self.encode_each(prompts, param, special=special):
+            packed.append((ids, self.fit(ids, param, asked, default)))
+            check_choices(len(prompts))
+        return [
+            Prompt(ids.tolist(), max_tokens, one if isinstance(one, str) else None)
+            for one, (ids, max_tokens) in zip(prompts, packed, strict=True)
+        ]
 
     def check_tokens(self, ids: Collection[int], param: str) -> None:
         # Some engines die of a token that is out of range, with every other request in the batch.
@@ -78,10 +110,20 @@ class PromptReader:
         if ids and max(ids) >= size:
             raise InvalidRequest(f"{param} has the token {max(ids)}, outside the vocabulary of {size}", param=param)
 
-    def _too_long(self, size: str, param: str) -> InvalidRequest:
+    def too_long(self, size: str, param: str) -> InvalidRequest:
         limit = self.model.context_length
         reason = f"but the model's context length is {limit} tokens, answer included" if limit else "which is too many"
         return InvalidRequest(f"{size}, {reason}", code="context_length_exceeded", param=param)
+
+
+def check_choices(count: int) -> None:
+    if count > _MAX_CHOICES:
+        raise InvalidRequest(f"One request may ask for {_MAX_CHOICES} choices, over all its prompts", param="n")
+
+
+def _batch_too_long(limit: str, param: str) -> InvalidRequest:
+    message = f"The prompts have more than {limit} in all; send them in several requests"
+    return InvalidRequest(message, code="context_length_exceeded", param=param)
 
 
 def split_prompts(given: PromptField, param: str, most: int = 2048) -> list[str | list[int]]:
@@ -89,7 +131,7 @@ def split_prompts(given: PromptField, param: str, most: int = 2048) -> list[str 
         return [given]
     prompts = [one for one in given if not isinstance(one, int)]
     if not prompts:
-        return [[token for token in given if isinstance(token, int)]]
+        return [cast(list[int], given)]
     if len(prompts) < len(given) or len(prompts) > most:
         raise InvalidRequest(
             f"{param} must be a text, a list of tokens, or a list of up to {most} of those", param=param

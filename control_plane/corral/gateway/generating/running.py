@@ -14,9 +14,15 @@ from corral.gateway.exchange import JSON_HEADER, STREAM_HEADERS
 from corral.gateway.generating.answer import Answer, Begin
 from corral.gateway.generating.choice import Choice, count_prompts, joined
 from corral.gateway.inference import Attempt
+from corral.gateway.threads import run_by_size
 from corral.routing.grpc_legs import GrpcLegs
 from corral.routing.leg import JUST_NOW, NOT_WAITING
 from corral.routing.tasks import run_all
+
+# Writing one logprob takes as long as tokenizing this many bytes.
+_LOGPROB_BYTES = 8
+# Packing more tokens than this for each of many choices in one go would stall other requests.
+_LONG_PROMPT_TOKENS = 4096
 
 
 async def generate(attempt: Attempt, engine: GrpcEngine, begin: Begin) -> None:
@@ -44,7 +50,11 @@ async def generate(attempt: Attempt, engine: GrpcEngine, begin: Begin) -> None:
     def whole() -> Any:
         return msgspec.json.encode(answer.writer.whole(answer.choices, list(map(joined, answer.deltas))))
 
-    body = whole() if answer.task.sampling.logprobs is None else await asyncio.to_thread(whole)
+    if (alternatives := answer.task.sampling.logprobs) is None:
+        body = whole()
+    else:
+        entries = answer.tokens + sum(len(deltas[0].prompt_logprobs) for deltas in answer.deltas)
+        body = await run_by_size(entries * (alternatives + 1) * _LOGPROB_BYTES, whole)
     await answer.reply.respond(200, body, [JSON_HEADER, attempt.routed_header])
 
 
@@ -68,6 +78,9 @@ async def _answer_for(attempt: Attempt, begin: Begin) -> Answer:
 
 async def _run(attempt: Attempt, answer: Answer, legs: GrpcLegs, choice: Choice) -> None:
     leg, trail = attempt.leg, attempt.trail
+    if len(choice.prompt.ids) + len(answer.task.sampling.logit_bias) > _LONG_PROMPT_TOKENS:
+        for _ in range(choice.index):
+            await asyncio.sleep(0)
     async with aclosing(legs.generate(answer.generation(choice))) as events:
         async for event in events:
             if isinstance(event, Tokens):

@@ -9,7 +9,7 @@ import msgspec
 from corral.domain.errors import InvalidRequest
 from corral.engines.generation import Constraint
 from corral.gateway.generating.fields import unsupported
-from corral.prompts.constraints import Schema, calls_schema, check_schema
+from corral.prompts.constraints import Schema, calls_schema, check_schemas
 from corral.prompts.parsing.base import ToolCall, load_json, make_call
 from corral.prompts.parsing.tool_formats import read_json
 
@@ -36,9 +36,8 @@ class ToolUse:
             raise InvalidRequest(
                 f"{wanted.param} leaves no way to call tools; set tool_choice to none", param=wanted.param
             )
-        parameters = {
-            name: {"type": "object"} | check_schema(schema, "tools") for name, schema in self.callable.items()
-        }
+        check_schemas(list(self.callable.values()), "tools")
+        parameters = {name: {"type": "object"} | schema for name, schema in self.callable.items()}
         if self.mode == "named":
             (schema,) = parameters.values()
         else:

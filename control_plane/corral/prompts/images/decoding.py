@@ -15,6 +15,8 @@ from corral.prompts.images.base import BadImage
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 # Resizing takes memory by the side's length too, which a count of pixels does not bound.
 _LONGEST_SIDE = 65_535
+# Each scan of a progressive JPEG is a pass over all its pixels, and may take only a few bytes. Encoders write ten.
+_MAX_JPEG_SCANS = 500
 _UPRIGHT_BY_ORIENTATION = {
     2: Transpose.FLIP_LEFT_RIGHT,
     3: Transpose.ROTATE_180,
@@ -35,6 +37,8 @@ def decode(file: bytes, max_pixels: int) -> Image.Image:
     try:
         picture = Image.open(io.BytesIO(file), formats=_FORMATS)
         _check_size(*picture.size, max_pixels)
+        if picture.format in ("JPEG", "MPO") and file.count(b"\xff\xda") > _MAX_JPEG_SCANS:
+            raise BadImage(f"has more than {_MAX_JPEG_SCANS} scans")
         picture.load()
         turn = _turn(picture)
         return _rgb(picture) if turn is None else _rgb(picture).transpose(turn)

@@ -4,15 +4,19 @@ import asyncio
 import binascii
 import errno
 import socket
+from collections.abc import Callable
 from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
 from urllib.parse import unquote_to_bytes
 
 import aiohttp
 
 from corral.domain.images import ImageSettings
+from corral.prompts.cancelling import stop_if_cancelled
 from corral.prompts.images.base import BadImage
 
 _MOST_REDIRECTS = 3
+_MAX_URL_CHARACTERS = 64 << 10
+_UNQUOTED_AT_ONCE = 64 << 10
 _HEADERS = {"Accept": "image/png,image/jpeg,image/webp,image/*;q=0.8,*/*;q=0.5", "Accept-Encoding": "identity"}
 _NOT_PUBLIC = "the address is not public"
 _GLOBAL_IPV6 = IPv6Network("2000::/3")
@@ -36,7 +40,7 @@ def read_data_url(url: str, max_bytes: int) -> bytes:
     # No spelling takes four characters a byte but one with escapes throughout.
     if len(payload) > 4 * max_bytes:
         raise _too_large(max_bytes)
-    data = unquote_to_bytes(payload)
+    data = _unquoted(payload) if b"%" in payload else payload
     if header.rstrip().lower().endswith(b"base64"):
         data = data.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
         try:
@@ -46,6 +50,19 @@ def read_data_url(url: str, max_bytes: int) -> bytes:
     if len(data) > max_bytes:
         raise _too_large(max_bytes)
     return data
+
+
+def _unquoted(payload: bytes) -> bytes:
+    """In pieces, since the standard library makes an object of each escape."""
+    pieces, start = [], 0
+    while start < len(payload):
+        stop_if_cancelled()
+        end = start + _UNQUOTED_AT_ONCE
+        if (escape := payload.rfind(b"%", end - 2, end)) >= 0:
+            end = escape
+        pieces.append(unquote_to_bytes(payload[start:end]))
+        start = end
+    return b"".join(pieces)
 
 
 def is_public(host: str) -> bool:
@@ -70,11 +87,13 @@ class Fetcher:
         self._settings = settings
         self._session: aiohttp.ClientSession | None = None
 
-    async def fetch(self, url: str) -> bytes:
+    async def fetch(self, url: str, on_bytes: Callable[[int], None] | None = None) -> bytes:
+        if len(url) > _MAX_URL_CHARACTERS:
+            raise _not_fetched(f"its URL is longer than {_MAX_URL_CHARACTERS} characters")
         seconds = self._settings.image_fetch_timeout_secs
         try:
             async with asyncio.timeout(seconds):
-                return await self._read(url)
+                return await self._read(url, on_bytes)
         except TimeoutError:
             cause = f"it took more than {seconds:g} s"
         except aiohttp.TooManyRedirects:
@@ -100,7 +119,7 @@ class Fetcher:
         if self._session:
             await self._session.close()
 
-    async def _read(self, url: str) -> bytes:
+    async def _read(self, url: str, on_bytes: Callable[[int], None] | None) -> bytes:
         max_bytes = self._settings.max_image_bytes
         self._session = self._session or self._new_session()
         async with self._session.get(url, max_redirects=_MOST_REDIRECTS + 1) as response:
@@ -113,12 +132,14 @@ class Fetcher:
                 data += chunk
                 if len(data) > max_bytes:
                     raise _too_large(max_bytes)
+                if on_bytes:
+                    on_bytes(len(chunk))
             return bytes(data)
 
     def _new_session(self) -> aiohttp.ClientSession:
         guard = None if self._settings.allow_private_image_urls else _public_socket
         return aiohttp.ClientSession(
-            # Unlimited, so that a slow site holds up nobody else. Requests are admitted before they get here.
+            # Unlimited, so that a slow site holds up nobody else.
             connector=aiohttp.TCPConnector(limit=0, socket_factory=guard),
             headers=_HEADERS,
             cookie_jar=aiohttp.DummyCookieJar(),

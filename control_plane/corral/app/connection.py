@@ -1,0 +1,239 @@
+"""A client's connection: uvicorn's HTTP/1.1, with limits on what it sends and on how long it takes."""
+
+import asyncio
+import fcntl
+import termios
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import msgspec
+from uvicorn.protocols.http.flow_control import FlowControl
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
+
+from corral.domain.errors import InvalidRequest
+from corral.gateway.exchange import REFUSAL, error_body
+
+_MAX_HEAD_BYTES = 64 << 10
+_MAX_HEADERS = 256
+_MIN_BODY_BYTES_PER_SEC = 500
+# The parser cannot be stopped, so it is fed this much at a time.
+_SLICE_BYTES = 4096
+# Tiny chunks are slow to parse, so other connections get a turn after this much.
+_TURN_BYTES = 64 << 10
+_CHECKS_PER_TIMEOUT = 8
+_LINGER_SECS = 5
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    read_secs: float
+    send_secs: float
+
+
+class _Flow(FlowControl):
+    """uvicorn resumes reading whenever the application asks for input, however much is waiting."""
+
+    has_backlog = False
+
+    def resume_reading(self) -> None:
+        if not self.has_backlog:
+            super().resume_reading()
+
+
+class Connection(HttpToolsProtocol):
+    """Time is counted in periodic checks, so a request sets no timer, and a stall of our own cuts no client."""
+
+    flow: _Flow
+
+    def __init__(self, *arguments: Any, timeouts: Timeouts, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._timeouts = timeouts
+        self._check_secs = min(timeouts.read_secs, timeouts.send_secs) / _CHECKS_PER_TIMEOUT
+        self._expecting: Literal["head", "body"] | None = "head"
+        self._secs_left = timeouts.read_secs
+        #: Of a head, or of what stands between a body's chunks.
+        self._head_bytes = 0
+        self._unparsed = b""
+        self._is_refused = False
+        #: The request that is being answered. `cycle` is the last one parsed, which may be pipelined behind it.
+        self._running: RequestResponseCycle | None = None
+        self._unsent_bytes = 0
+        self._stalled_secs = 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.flow = _Flow(transport)
+        self._timer = self.loop.call_later(self._check_secs, self._check)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        self._unparsed = b""
+        self._disconnect(self._running)
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_refused:
+            return
+        if self._unparsed or self.pipeline:
+            self._keep(self._unparsed + data)
+        else:
+            self._parse(data)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._expect_head()
+
+    def on_headers_complete(self) -> None:
+        if len(self.headers) > _MAX_HEADERS:
+            self._refuse(_head_too_large(f"more than {_MAX_HEADERS} headers"))
+        if self._is_refused:
+            return
+        super().on_headers_complete()
+        self._expecting, self._secs_left, self._head_bytes = "body", self._timeouts.read_secs, 0
+        if not self.pipeline:
+            self._running = self.cycle
+
+    def on_body(self, body: bytes) -> None:
+        if self._is_refused:
+            return
+        super().on_body(body)
+        self._head_bytes = 0
+        # The rest of a body that is already answered earns no more time.
+        if not self.cycle.response_complete:
+            self._secs_left = min(self._secs_left + len(body) / _MIN_BODY_BYTES_PER_SEC, self._timeouts.read_secs)
+
+    def on_message_complete(self) -> None:
+        if not self._is_refused:
+            super().on_message_complete()
+            self._expecting, self._head_bytes = None, 0
+
+    def on_response_complete(self) -> None:
+        self._running = self.pipeline[-1][0] if self.pipeline else None
+        super().on_response_complete()
+        if self._unparsed and not self.pipeline:
+            self.loop.call_soon(self._parse_backlog)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stalled_secs = 0
+
+    def _expect_head(self) -> None:
+        if self._expecting is None:
+            self._expecting, self._secs_left = "head", self._timeouts.read_secs
+
+    def _parse(self, data: bytes) -> None:
+        # Empty lines before a request count as its head, though the parser skips them.
+        self._expect_head()
+        at = 0
+        while at < min(len(data), _TURN_BYTES) and not self.pipeline:
+            piece = data[at : at + min(_SLICE_BYTES, _MAX_HEAD_BYTES - self._head_bytes)]
+            at += len(piece)
+            self._head_bytes += len(piece)
+            super().data_received(piece)
+            if self._head_bytes >= _MAX_HEAD_BYTES:
+                self._refuse(_head_too_large(f"more than {_MAX_HEAD_BYTES} bytes of URL and headers"))
+            if self._is_refused or self.transport.is_closing():
+                return
+        if at < len(data) or self.pipeline:
+            self._keep(data[at:])
+            if not self.pipeline:
+                self.loop.call_soon(self._parse_backlog)
+
+    def _keep(self, unparsed: bytes) -> None:
+        self._unparsed, self.flow.has_backlog = unparsed, len(unparsed) > _TURN_BYTES
+        if self.flow.has_backlog:
+            self.flow.pause_reading()
+        elif self.pipeline:
+            # Only reading shows that the client has left.
+            self.flow.resume_reading()
+
+    def _parse_backlog(self) -> None:
+        if self._unparsed and not (self.pipeline or self.transport.is_closing()):
+            data, self._unparsed, self.flow.has_backlog = self._unparsed, b"", False
+            if len(self.cycle.body if self.cycle else b"") <= _TURN_BYTES or self._running is None:
+                self.flow.resume_reading()
+            self._parse(data)
+
+    def _check(self) -> None:
+        self._timer = self.loop.call_later(self._check_secs, self._check)
+        if self._has_stopped_reading():
+            self.transport.abort()
+        elif self._is_refused or self.transport.is_closing():
+            return
+        elif self._waits_for_client():
+            self._secs_left -= self._check_secs
+            if self._secs_left < -self._check_secs / 2:
+                self._refuse(self._too_slow())
+        elif not (self._running or self.timeout_keep_alive_task):
+            # uvicorn sets none after a body that ended later than its response.
+            self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.transport.close)
+
+    def _waits_for_client(self) -> bool:
+        if self._expecting == "head":
+            return self._running is None
+        is_held_back = self.flow.read_paused or self.pipeline or (self.cycle and self.cycle.waiting_for_100_continue)
+        return self._expecting == "body" and not is_held_back
+
+    def _has_stopped_reading(self) -> bool:
+        if unsent := self.transport.get_write_buffer_size():
+            # The kernel's buffer is large, so a slow reader's progress shows there long before it does in ours.
+            with suppress(OSError):
+                descriptor = self.transport.get_extra_info("socket").fileno()
+                unsent += memoryview(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))).cast("i")[0]
+        self._stalled_secs = self._stalled_secs + self._check_secs if unsent and unsent == self._unsent_bytes else 0
+        self._unsent_bytes = unsent
+        return self._stalled_secs >= self._timeouts.send_secs
+
+    def _too_slow(self) -> InvalidRequest:
+        limit = f"{self._timeouts.read_secs:g} s (--header-read-timeout-secs)"
+        if self._expecting == "head":
+            message = f"The request's headers did not arrive within {limit}"
+        else:
+            message = f"The request's body fell behind {_MIN_BODY_BYTES_PER_SEC} bytes a second for {limit}"
+        return InvalidRequest(message, code="request_read_timeout", status=408)
+
+    def _refuse(self, error: InvalidRequest) -> None:
+        """Answers in the application's place, and reads no further request."""
+        if self._is_refused or self.transport.is_closing():
+            return
+        self._is_refused = True
+        self._keep(b"")
+        self.flow.resume_reading()
+        in_body = self._expecting == "body"
+        if self.pipeline and in_body:
+            self.transport.abort()
+            return
+        if self._running and not in_body:
+            # An earlier request's response must not be broken into.
+            self.cycle.keep_alive = False
+            return
+        if not (in_body and self.cycle.response_started):
+            self.transport.write(_response(error, self.scope["path"] if in_body else ""))
+        if in_body:
+            cast(dict[str, Any], self.scope)[REFUSAL] = error
+        self._disconnect(self._running)
+        # Closing with input unread would reset the connection, and the client could lose the answer.
+        self.transport.write_eof()
+        self.loop.call_later(_LINGER_SECS, self.transport.close)
+
+    def _disconnect(self, cycle: RequestResponseCycle | None) -> None:
+        if cycle:
+            cycle.disconnected, cycle.waiting_for_100_continue = True, False
+            cycle.message_event.set()
+
+    def shutdown(self) -> None:
+        if self._is_refused and (self._running is None or self._running.disconnected):
+            self.transport.close()
+        else:
+            super().shutdown()
+
+
+def _head_too_large(what: str) -> InvalidRequest:
+    return InvalidRequest(f"The request has {what}", code="headers_too_large", status=431)
+
+
+def _response(error: InvalidRequest, path: str) -> bytes:
+    body = msgspec.json.encode(error_body(error, path))
+    head = b"content-type: application/json\r\ncontent-length: %d\r\nx-smg-error-code: %b\r\nconnection: close\r\n\r\n"
+    return STATUS_LINE[error.status] + head % (len(body), error.code.encode()) + body
