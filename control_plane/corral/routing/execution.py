@@ -74,7 +74,8 @@ class Executor:
                 request.retries_left -= 1
             except (NotFound, Unavailable):
                 # A doubted worker that proves to be down adds nothing to "no worker is ready".
-                if failure is None or (isinstance(failure, TransportError) and request.failed[-1].worker.health_error):
+                was_down = any(target.worker.health_error for target in request.failed[-1:])
+                if failure is None or (isinstance(failure, TransportError) and was_down):
                     raise
                 raise failure from None
 
@@ -102,10 +103,10 @@ class Executor:
             request.trail.note_failed_try(plan.answering.target.worker, error)
             raise
         except EngineError as error:
-            plan.note_failure(error)
+            failed = plan.note_failure(error)
             # Only a transport failure is told in our own words.
             reason = error.message if isinstance(error, TransportError) else None
-            request.trail.note_failed_try(request.failed[-1].worker, error, reason)
+            request.trail.note_failed_try(failed.worker, error, reason)
             if victims := plan.possible_victims(error):
                 plan.release()
                 await self.router.poison.record_failure(request, victims)

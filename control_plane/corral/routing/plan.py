@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from corral.engines.base import EngineError, KeyRefused, NotDelivered, PeerFailed, TransportError
+from corral.engines.base import DeadConnection, EngineError, KeyRefused, NotDelivered, PeerFailed, TransportError
 from corral.engines.grpc import GrpcEngine
 from corral.engines.handoff import bootstrap_address
 from corral.routing.candidates import Candidates
@@ -55,7 +55,7 @@ class Plan:
 
     def possible_victims(self, error: EngineError) -> list[Target]:
         """The workers that had the request when this try failed, if the failure could be a crash."""
-        if not error.is_fault or isinstance(error, KeyRefused):
+        if not error.is_fault or isinstance(error, KeyRefused | DeadConnection):
             return []
         holding = [leg for leg in self.legs if leg.sent and not leg.succeeded]
         # A proxy, or what is left of a server, may go on answering errors for an engine that was dead before.
@@ -108,7 +108,7 @@ class Plan:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
-    def note_failure(self, error: EngineError) -> None:
+    def note_failure(self, error: EngineError) -> Target:
         """Count it against the worker that caused it, and keep the request's next try away from that worker."""
         if not (reader := self.prefill or self.answering).answered:
             self._lane.reading.policy.retract(reader.rank, self.request, self._match)
@@ -117,19 +117,22 @@ class Plan:
             self.request.broke_off = True
         if isinstance(error, PeerFailed) and self.prefill:
             self._note_failed_transfer(self.prefill, error)
-            return
+            return self.request.failed[-1]
         leg, is_timeout = self.failed_leg, error.code == "request_timeout"
         if is_timeout and self.prefill and not self.prefill.answered:
             leg = self.prefill
         if isinstance(error, TransportError) and self.prefill:
             error.who = f"{leg.target.worker.spec.worker_type} worker"
+        if isinstance(error, DeadConnection):
+            return leg.target  # which has just answered on a new connection
         self.request.failed.append(leg.target)
         if is_timeout and leg.answered:
-            return  # the slow one may be the client
+            return leg.target  # the slow one may be the client
         if error.is_fault and not isinstance(error, TransportError | KeyRefused):
             self.request.faults.append((leg.target, error))
         else:
             leg.target.record_failure(error)
+        return leg.target
 
     def note_success(self) -> None:
         self.answering.mark_succeeded()
