@@ -19,6 +19,7 @@ from tests.support.corral import MODEL
 from tests.support.http_engine import HttpEngine
 from tests.support.processes import Process
 from tests.support.servers import Postgres, Redis
+from tests.support.tiny_model import write_tiny_model
 from tests.support.waiting import wait_for
 
 _PORTS = 100
@@ -106,11 +107,12 @@ def latency() -> None:
 
 
 @main.command()
-@click.option("--faults", default=100, show_default=True)
+@click.option("--faults", default=1000, show_default=True)
 @click.option("--seed", default=1, show_default=True)
 def chaos(faults: int, seed: int) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        counts = Chaos(Path(folder), seed).run(faults)
+    Process.forks = True  # so that most of the run is not spent on starting processes
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as model:
+        counts = Chaos(Path(folder), write_tiny_model(Path(model)), seed).run(faults)
     click.echo("Every invariant held: " + ", ".join(f"{count} {name}" for name, count in sorted(counts.items())))
 
 
