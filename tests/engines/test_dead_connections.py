@@ -35,7 +35,7 @@ both_forms = pytest.mark.parametrize("drop_packets", [False, True] if sys.platfo
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(liveness, "CHECK_SECS", 0.05)
-    monkeypatch.setattr(liveness, "PING_SECS", 0.1)
+    monkeypatch.setattr(liveness, "PING_SECS", 0.3)
     monkeypatch.setattr(liveness, "_MIN_PAUSE_SECS", 0.2)
     monkeypatch.setattr(grpc_engines, "_KV_CHECK_SECS", 0.05)
 
@@ -130,7 +130,7 @@ async def test_a_silent_or_unread_grpc_stream_is_not_cut_by_either_side(serve, m
         silent = asyncio.create_task(responses(method_at(port), b"wait"))
         await asyncio.sleep(LONG_SECS)
         for _ in range(3):
-            time.sleep(0.4)
+            time.sleep(0.5)  # this process stalls
             await asyncio.sleep(0.01)
         go_on.set()
         assert await silent == [b"4"]
@@ -286,7 +286,7 @@ async def test_a_long_answer_is_neither_cut_nor_asked_for_twice(linked, manner):
         if manner == "closes them":
             response.force_close()
         elif manner == "stalls" and len(scripted.probes) == 2:
-            time.sleep(1)
+            time.sleep(LONG_SECS)  # the whole engine stalls
         return response
 
     scripted.routes["/corral-ping"] = answer_ping
@@ -330,7 +330,8 @@ async def test_a_witness_that_dies_alone_cuts_nothing_while_a_stream_flows(linke
 
 
 async def test_a_witness_is_kept_only_beside_the_connections_of_requests(linked, monkeypatch):
-    monkeypatch.setattr(http_client, "_KEEP_ALIVE_SECS", 0.2)
+    monkeypatch.setattr(http_client, "_KEEP_ALIVE_SECS", 0.5)
+    monkeypatch.setattr(liveness, "CHECK_SECS", 600)
     scripted, link, engine = linked
     await engine.check_health()
     assert link.accepted == 1

@@ -4,13 +4,16 @@ import asyncio
 from contextlib import closing
 
 import grpc
+import hpack
 import pytest
 
 from corral.domain.address import parse_address
 from corral.domain.workers import Endpoint
 from corral.engines import grpc_streaming
-from corral.engines.base import BadAnswer, TransportError
+from corral.engines.base import BadAnswer, EngineError, TransportError
 from corral.engines.grpc_streaming import RpcFailed, StreamingMethod
+from corral.engines.sglang import SglangGrpc
+from tests.engines.test_http2_frames import END_HEADERS, END_STREAM, HEADERS, frame
 
 LIMIT = 8 << 20
 
@@ -121,3 +124,20 @@ async def test_a_server_that_is_silent_or_speaks_something_else_is_a_transport_e
     address = parse_address(f"grpc://127.0.0.1:{server.sockets[0].getsockname()[1]}")
     with closing(server), pytest.raises(TransportError, match="no gRPC calls"):
         await responses(StreamingMethod(Endpoint(address), "/Test/Call", LIMIT))
+
+
+@pytest.mark.parametrize(("sent", "status"), [("401", 401), ("404", 501), ("502", 503), ("200", 502)])
+async def test_a_proxys_own_status_is_read_as_grpc_reads_it(sent, status):
+    async def refuse(reader, writer):
+        with closing(writer):
+            writer.write(frame(4, 0, 0, b""))  # SETTINGS
+            await reader.readuntil(b"HealthCheck")
+            writer.write(frame(HEADERS, END_STREAM | END_HEADERS, 1, hpack.Encoder().encode({":status": sent})))
+            await reader.read()
+
+    server = await asyncio.start_server(refuse, "127.0.0.1")
+    address = parse_address(f"grpc://127.0.0.1:{server.sockets[0].getsockname()[1]}")
+    with closing(server), pytest.raises(EngineError) as failed:
+        async with SglangGrpc(Endpoint(address)) as engine:
+            await engine.check_health()
+    assert failed.value.status == status

@@ -57,7 +57,7 @@ def test_http_requests_are_saved_or_ended(start_corral, http_engine, add_linked,
     assert content(unanswered.result()) == HTTP_ANSWER
     assert stream.finish().error["code"] == "worker_unreachable"
     assert time.monotonic() - began < LIMIT_SECS
-    assert "not ready" not in corral.request("GET", "/events").text
+    assert "not ready" not in str(corral.get("/events"))
     assert corral.worker(worker_id)["status"] == "ready"
 
 
