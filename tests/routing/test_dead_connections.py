@@ -25,9 +25,7 @@ def add_linked(cleanup):
     return add
 
 
-def test_grpc_requests_are_saved_whether_begun_or_not(
-    start_corral, grpc_engine, add_linked, in_background
-):
+def test_grpc_requests_are_saved_whether_begun_or_not(start_corral, grpc_engine, add_linked, in_background):
     corral, engine = start_corral("--policy", "round_robin"), grpc_engine()
     link, _ = add_linked(corral, engine)
     engine.gate.clear()
