@@ -1,6 +1,7 @@
 """A router whose open connections to a worker go silent, with the real waits."""
 
 import queue
+import re
 import time
 from contextlib import closing
 
@@ -30,7 +31,6 @@ def test_grpc_requests_are_saved_whether_begun_or_not(start_corral, grpc_engine,
     link, _ = add_linked(corral, engine)
     engine.gate.clear()
     stream = corral.open_stream()
-    corral.add(grpc_engine().url)
     link.go_dark()
     engine.gate.set()
     began, chats = time.monotonic(), [in_background(corral.chat) for _ in range(2)]
@@ -45,7 +45,6 @@ def test_http_requests_are_saved_or_ended(start_corral, http_engine, add_linked,
     engine.gate.clear()
     stream, unanswered = corral.open_stream(), in_background(corral.chat)
     wait_for(lambda: engine.running == 2)
-    corral.add(http_engine().url)
     engine.probes.clear()
     wait_for(lambda: sum(probe.path == "/corral-ping" for probe in engine.probes) > 1)
     link.go_dark()
@@ -57,6 +56,8 @@ def test_http_requests_are_saved_or_ended(start_corral, http_engine, add_linked,
     assert time.monotonic() - began < LIMIT_SECS
     assert "not ready" not in str(corral.get("/events"))
     assert corral.worker(worker_id)["status"] == "ready"
+    faults = re.findall(r"^corral_leg_faults_total\S* (\S+)", corral.request("GET", "/metrics").text, re.MULTILINE)
+    assert list(map(float, faults)) == [0]
 
 
 def test_kv_events_are_subscribed_to_again(start_corral, grpc_engine, add_linked):
