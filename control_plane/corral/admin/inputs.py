@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
-from litestar import Request
+from litestar import Request, _parsers
 from litestar.openapi.spec import OpenAPIMediaType, Operation, RequestBody
 from litestar.params import QueryParameter
 
@@ -50,6 +50,13 @@ async def refuse_unknown_query(request: AnyRequest) -> None:
     for name in request.query_params.keys() - known:
         message = f"Unknown query parameter {name[:100]!r}. {suggestion(name, known)}"
         raise InvalidRequest(message, code="unknown_field", param=name[:100])
+
+
+def forget_parsed_inputs() -> None:
+    """Litestar keeps the last 1,024 forms, queries and cookies that it parsed, whatever their size."""
+    for parse in vars(_parsers).values():
+        if hasattr(parse, "cache_clear"):
+            parse.cache_clear()
 
 
 def actor(request: AnyRequest) -> str:

@@ -7,6 +7,7 @@ from typing import Any, cast
 from litestar import Litestar
 
 from corral.admin import health
+from corral.admin.inputs import forget_parsed_inputs
 from corral.admin.ui.app import serves as ui_serves
 from corral.domain.access import Access, Caller, Need, bearer
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
@@ -14,6 +15,10 @@ from corral.gateway.app import Gateway
 from corral.gateway.exchange import Exchange, Receive, Scope, Send
 from corral.telemetry.observer import Observer
 from corral.telemetry.scraping import CONTENT_TYPE, Source, scrape
+
+# Anyone may post these forms, and a form is parsed on the event loop.
+_OPEN_FORMS = ("/ui/sign-in", "/ui/sign-out")
+_MAX_OPEN_FORM_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.ui and ui_serves(scope["path"]):
             # It checks access itself, since it has sessions, and answers a refusal with a page.
-            await self.ui(cast(Any, scope), receive if scope["method"] == "GET" else _whole_body(receive), send)
+            await _hand_over(self.ui, scope, receive, send)
             return
         exchange = Exchange(scope, receive, send)
         if Gateway.serves(exchange.path):
@@ -38,7 +43,7 @@ class Front:
                 await self._serve_metrics(exchange)
             else:
                 scope["state"] = {"caller": caller}
-                await self.admin(cast(Any, scope), _whole_body(receive), send)
+                await _hand_over(self.admin, scope, receive, send)
 
     async def _admit(self, need: Need, exchange: Exchange) -> Caller | None:
         """None once the client has been refused."""
@@ -67,20 +72,28 @@ class Front:
             await exchange.fail(InvalidRequest("/metrics takes GET", code="method_not_allowed", status=405))
 
 
-def _whole_body(receive: Receive) -> Receive:
-    """Litestar would take a body that is cut short for a fault of the server, and log a traceback."""
-    is_whole = False
+async def _hand_over(app: Litestar, scope: Scope, receive: Receive, send: Send) -> None:
+    # Litestar routes a path whatever its slashes.
+    is_open_form = "/" + "/".join(filter(None, scope["path"].split("/"))) in _OPEN_FORMS
+    size, is_whole = 0, False
 
     async def checked() -> Any:
-        nonlocal is_whole
+        nonlocal size, is_whole
         message = await receive()
         if message["type"] == "http.request":
-            is_whole = not message.get("more_body")
+            size, is_whole = size + len(message.get("body", b"")), not message.get("more_body")
         elif not is_whole:
+            # Litestar would take this for a fault of the server, and log a traceback.
             raise InvalidRequest("The body was cut short")
+        if is_open_form and size > _MAX_OPEN_FORM_BYTES:
+            message = f"The form is larger than {_MAX_OPEN_FORM_BYTES} bytes"
+            raise InvalidRequest(message, code="body_too_large", status=413)
         return message
 
-    return checked
+    try:
+        await app(cast(Any, scope), receive if scope["method"] == "GET" else checked, send)
+    finally:
+        forget_parsed_inputs()
 
 
 def _need(exchange: Exchange) -> Need:

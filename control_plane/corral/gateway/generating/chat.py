@@ -31,6 +31,7 @@ from corral.prompts.parsing.tools import ToolParser, WholeAnswerParser
 from corral.prompts.template import Message, TooLong
 
 _REFUSALS = {**OPENAI_REFUSALS, "echo": (False,)}
+_MAX_TOOLS = 10_000
 # More than any tag has.
 _ENDING_CHARACTERS = 256
 
@@ -93,6 +94,9 @@ class _Chat:
         refuse_fields(body, _REFUSALS)
         fields, model = decode_body(body, ChatRequest), reader.model
         self.fields, self.reader = fields, reader
+        if len(fields.tools or ()) > _MAX_TOOLS:
+            message = f"The request has more than {_MAX_TOOLS} tools"
+            raise InvalidRequest(message, code="context_length_exceeded", param="tools")
         self.habits = find_habits(reader.tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser)
         self.tools = read_tool_use(
             fields.tools or [], fields.tool_choice, is_parallel=fields.parallel_tool_calls is not False

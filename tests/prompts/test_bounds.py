@@ -1,0 +1,126 @@
+"""Long texts give the same tokens in pieces, and templates, stops and images take bounded work."""
+
+import json
+import random
+import threading
+import time
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import tokenizers
+from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, trainers
+
+from corral.domain.errors import InvalidRequest
+from corral.domain.workers import ServedModel
+from corral.gateway import tokenizing
+from corral.gateway.generating import chat, completions
+from corral.gateway.generating.prompts import PromptReader
+from corral.prompts import bundle, long_texts, template
+from corral.prompts.images.base import BadImage
+from corral.prompts.images.decoding import decode
+from corral.prompts.stops import StopMatcher
+from corral.prompts.template import ChatTemplate, TooLong
+from corral.prompts.tokenizer import Tokenizer
+from tests.prompts.vision import noise, saved
+
+PROSE = Path(json.decoder.__file__).read_text()
+WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+ALPHABETS = ("0123456789", "東京大学。", "abcde", " \n", " ", "a", "😀 x", ["<s>", "\n"])
+
+
+def mixed_text(chance, lengths=(5, 300, 4000)):
+    runs = ["".join(chance.choices(chance.choice(ALPHABETS), k=chance.choice(lengths))) for _ in range(10)]
+    return "".join(run + PROSE[chance.randrange(9000) :][: chance.choice(lengths)] for run in runs)
+
+
+def trained(kind):
+    options = {"vocab_size": 600, "special_tokens": ["<unk>", "<s>"], "show_progress": False}
+    backend, trainer = tokenizers.Tokenizer(models.BPE(unk_token="<unk>")), trainers.BpeTrainer(**options)
+    if kind == "byte-level":
+        split = pre_tokenizers.Split(Regex(WORDS), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    elif kind == "one word":
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        backend, trainer = (
+            tokenizers.Tokenizer(models.WordPiece(unk_token="<unk>")),
+            trainers.WordPieceTrainer(**options),
+        )
+        backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    backend.train_from_iterator([mixed_text(random.Random(seed), (5, 300)) for seed in range(20)], trainer)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A <s>", special_tokens=[("<s>", 1)])
+    return backend
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "one word", "word pieces"])
+def test_pieces_give_the_tokens_of_the_whole(kind, monkeypatch):
+    monkeypatch.setattr(long_texts, "_PIECE_CHARACTERS", 5000)
+    backend = trained(kind)
+    for seed in range(6):
+        text, special = mixed_text(random.Random(seed)), seed % 2 == 0
+        whole = backend.encode(text, add_special_tokens=special).ids
+        assert not long_texts.has_more_tokens(backend, text, len(whole))
+        assert long_texts.has_more_tokens(backend, text, len(whole) // 4)
+        ids = long_texts.encode_in_windows(backend, text, add_special_tokens=special, within_words=seed < 3)
+        assert ids.tolist() == whole
+
+
+def test_a_run_that_cannot_be_split_is_tokenized_only_as_a_prompt():
+    tokenizer, text = Tokenizer({"tokenizer.json": trained("word pieces").to_str().encode()}), "a" * 1_100_000
+    assert tokenizer.encode(text, add_special_tokens=False, most=10) == [0]
+    with pytest.raises(InvalidRequest, match="cannot be split"):
+        tokenizer.encode_unbounded(text, "prompt", add_special_tokens=False)
+
+
+def test_the_limits_of_a_batch():
+    tokenizer = Mock(size=20_000, **{"encode.return_value": [5] * 100_000, "decode.return_value": "a" * 9_000_000})
+    reader = PromptReader(ServedModel("model", "model"), tokenizer)
+    for fields, words in [
+        ({"prompt": ["a"] * 43}, "4200000 tokens"),
+        ({"prompt": [5], "n": 128, "logit_bias": dict.fromkeys(range(8193), 1)}, "1048576 entries"),
+    ]:
+        with pytest.raises(InvalidRequest, match=words):
+            completions.prepare(json.dumps(fields).encode(), reader)
+    with pytest.raises(InvalidRequest, match="16000000 characters"):
+        tokenizing._decode(reader, [[5] * 40_000], True)
+
+
+def test_a_templates_time_and_output(monkeypatch):
+    monkeypatch.setattr(template, "_MAX_CPU_SECS", 0.1)
+    squared = ChatTemplate("{% for a in messages %}{% for b in messages %}{% endfor %}{% endfor %}", {})
+    with pytest.raises(InvalidRequest, match=r"more than 0\.1 s"):
+        squared.render([{}] * 20_000, {})
+    monkeypatch.undo()
+    deep = [0] * 1000
+    for _ in range(100):
+        deep = [deep]
+    with pytest.raises(TooLong):
+        ChatTemplate("{{ messages | tojson(indent=4) | length }}", {}).render(deep, {}, 100_000)
+
+
+def test_a_slow_template_holds_up_no_other_chat(tiny_model, monkeypatch, in_background):
+    files = bundle.from_folder(tiny_model)
+    model, body = ServedModel("model", "model"), b'{"messages": [{"role": "user", "content": "a"}]}'
+    slow, started, gate = Tokenizer(files), threading.Event(), threading.Event()
+    monkeypatch.setattr(slow.template(), "render", lambda *_: started.set() or (gate.wait() and "a"))
+    in_background(chat.prepare, body, PromptReader(model, slow))
+    try:
+        assert started.wait(30)
+        assert in_background(chat.prepare, body, PromptReader(model, Tokenizer(files))).result(30)
+    finally:
+        gate.set()
+
+
+def test_stops_that_nearly_match_are_not_searched_again_for_each_token():
+    matcher = StopMatcher(["a" * 1000 + "b", *(f"a{number}".ljust(1024, "b") for number in range(63))])
+    started = time.thread_time()
+    assert "".join(matcher.push("a")[0] for _ in range(2000)) == "a" * 1000
+    assert time.thread_time() - started < 4
+
+
+def test_the_scans_of_a_jpeg():
+    file = saved(noise(16, 16), "JPEG", progressive=True)
+    assert decode(file, 1000).size == (16, 16)
+    with pytest.raises(BadImage, match="500 scans"):
+        decode(file[:-2] + file[file.rindex(b"\xff\xda") : -2] * 500 + file[-2:], 1000)
