@@ -178,6 +178,8 @@ def test_forms_and_queries_that_anyone_may_send(corral, connect):
     with costing_at_most(corral, megabytes=50, cpu_secs=20):
         for path in ("/ui/sign-in", "/ui/sign-out/"):
             assert corral.request("POST", path, headers=form, data=b"a&" * 1_000_000).status_code == 413
-        for number in range(60):
-            request = f"GET /health?{'ab&' * 20_000}{number} HTTP/1.1\r\nhost: localhost\r\n\r\n"
-            assert answer(connect(corral, request.encode()))[0] == 400
+        assert "2000 parameters" in corral.request("GET", "/health?" + "a&" * 2000).text
+        kept = connect(corral)
+        for number in range(500):
+            kept.sendall(f"GET /health?{'ab=cd&' * 1500}{number} HTTP/1.1\r\nhost: localhost\r\n\r\n".encode())
+            assert answer(kept)[0] == 400

@@ -19,6 +19,8 @@ from corral.telemetry.scraping import CONTENT_TYPE, Source, scrape
 # Anyone may post these forms, and a form is parsed on the event loop.
 _OPEN_FORMS = ("/ui/sign-in", "/ui/sign-out")
 _MAX_OPEN_FORM_BYTES = 32 << 10
+# Parsed, a tiny one takes forty times its size, for as long as its connection is open.
+_MAX_QUERY_FIELDS = 2000
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,9 @@ class Front:
 
 
 async def _hand_over(app: Litestar, scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["query_string"].count(b"&") >= _MAX_QUERY_FIELDS:
+        await Exchange(scope, receive, send).fail(InvalidRequest(f"A query may have {_MAX_QUERY_FIELDS} parameters"))
+        return
     # Litestar routes a path whatever its slashes.
     is_open_form = "/" + "/".join(filter(None, scope["path"].split("/"))) in _OPEN_FORMS
     size, is_whole = 0, False

@@ -38,7 +38,7 @@ def check_schemas(schemas: Sequence[Schema], param: str) -> None:
         if nodes > _MAX_SCHEMA_NODES:
             raise too_large(f"{_MAX_SCHEMA_NODES} objects and lists, of which deep ones count as several")
         if depth > _MAX_SCHEMA_DEPTH:
-            raise too_large(f"{_MAX_SCHEMA_DEPTH} levels")
+            raise InvalidRequest(f"The schema in {param} has more than {_MAX_SCHEMA_DEPTH} levels", code="invalid_json")
         if isinstance(value, dict):
             return {name: shortened(item, depth + 1, name, key) for name, item in value.items()}
         if isinstance(value, list):
