@@ -60,8 +60,10 @@ def test_pieces_give_the_tokens_of_the_whole(kind, monkeypatch):
     for seed in range(6):
         text, special = mixed_text(random.Random(seed)), seed % 2 == 0
         whole = backend.encode(text, add_special_tokens=special).ids
-        assert not long_texts.has_more_tokens(backend, text, len(whole))
-        assert long_texts.has_more_tokens(backend, text, len(whole) // 4)
+        with monkeypatch.context() as counting:
+            counting.setattr(long_texts, "MAX_WHOLE_BYTES", 0)
+            assert not long_texts.has_more_tokens(backend, text, len(whole))
+            assert long_texts.has_more_tokens(backend, text, len(whole) // 4)
         ids = long_texts.encode_in_windows(backend, text, add_special_tokens=special, within_words=seed < 3)
         assert ids.tolist() == whole
 

@@ -23,14 +23,17 @@ def is_long(text: str) -> bool:
 
 
 def has_more_tokens(backend: tokenizers.Tokenizer, text: str, most: int) -> bool:
-    """True is certain. False may be a near miss."""
-    count, bytes_per_character = 0, 1 if text.isascii() else 4
+    """True is certain. False means that tokenizing it all costs little, or no more than for a text that fits."""
+    affordable = max(most, MAX_WHOLE_BYTES) if len(text) <= 2 * MAX_WHOLE_BYTES else most
+    count, bytes_left = 0, len(text.encode())
     for start in range(0, len(text), _PIECE_CHARACTERS):
-        if count + (len(text) - start) * bytes_per_character <= most:
+        # A token has a byte at least.
+        if count + bytes_left <= affordable:
             return False
         stop_if_cancelled()
-        [piece] = backend.encode_batch_fast([text[start : start + _PIECE_CHARACTERS]], add_special_tokens=False)
-        count += max(len(piece) - _TOKENS_PER_CUT, 0)
+        piece = text[start : start + _PIECE_CHARACTERS]
+        count += max(len(backend.encode_batch_fast([piece], add_special_tokens=False)[0]) - _TOKENS_PER_CUT, 0)
+        bytes_left -= len(piece.encode())
         if count > most:
             return True
     return False
