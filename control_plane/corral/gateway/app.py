@@ -119,19 +119,16 @@ class Gateway:
                     request = await _parse(exchange, body)
                     trail.counts, trail.has_one_choice = self._router.counts_of(request.model), request.choices <= 1
                     inference = Inference(request, exchange, RequestImages(self._image_desk, memory))
-                    await self._admit_and_serve(inference, allowed, trail)
+                    if self._admission:
+                        await self._admission.enter()
+                    try:
+                        await self._serve(inference, allowed, trail)
+                    finally:
+                        inference.images.leave()
+                        if self._admission:
+                            self._admission.leave()
         finally:
             memory.release()
-
-    async def _admit_and_serve(self, inference: Inference, allowed: Sequence[str], trail: Trail) -> None:
-        if self._admission:
-            await self._admission.enter()
-        try:
-            await self._serve(inference, allowed, trail)
-        finally:
-            inference.images.leave()
-            if self._admission:
-                self._admission.leave()
 
     async def _serve(self, inference: Inference, allowed: Sequence[str], trail: Trail) -> None:
         request = inference.request

@@ -28,11 +28,14 @@ class JsonSize(NamedTuple):
         return None
 
 
+UNCOUNTED = JsonSize()
+
+
 def measure(body: bytes) -> JsonSize:
-    """Stops at the first limit that is passed. A body too short to pass any counts as empty."""
-    size, quotes, escape = JsonSize(), 0, b""
+    """Stops at the first limit that is passed. A body too short to pass any is not counted."""
     if len(body) <= 2 * MAX_CONTAINERS:
-        return size
+        return UNCOUNTED
+    size, quotes, escape = JsonSize(), 0, b""
     for start in range(0, len(body), _STEP_BYTES):
         stop_if_cancelled()
         piece = escape + body[start : start + _STEP_BYTES]

@@ -11,7 +11,7 @@ import msgspec
 
 from corral.domain.decoding import invalid_field, invalid_json
 from corral.domain.errors import InvalidRequest
-from corral.gateway.json_size import JsonSize, measure
+from corral.gateway.json_size import UNCOUNTED, JsonSize, measure
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6[1-9a-fA-F]|7[0-9aA])")
 
 def _start(value: msgspec.Raw) -> bytes:
     """All of a boolean or of a sane number."""
-    return bytes(memoryview(value)[:20])
+    return bytes(memoryview(value)[:20]) if value else b""
 
 
 class _SamplingParams(msgspec.Struct, gc=False):
@@ -81,7 +81,7 @@ class _Envelope(msgspec.Struct, gc=False):
         # A list of numbers is one prompt; a list of texts, or of such lists, is several.
         is_batch = len(prompt) < _MOST_COUNTED_BYTES and _BATCH.match(memoryview(prompt)) is not None
         prompts = len(decode_body(bytes(prompt), list[msgspec.Raw])) if is_batch else 1
-        has_params = _start(self.sampling_params).startswith(b"{")
+        has_params = self.sampling_params and _start(self.sampling_params).startswith(b"{")
         n = _start(msgspec.json.decode(self.sampling_params, type=_SamplingParams).n if has_params else self.n)
         return prompts * (int(n) if n.removeprefix(b"-").isdigit() else 1)
 
@@ -103,7 +103,7 @@ class InferenceRequest:
     model_span: tuple[int, int] | None = None
     #: False is certain; True is not.
     may_have_images: bool = False
-    size: JsonSize = JsonSize()  # noqa: RUF009
+    size: JsonSize = UNCOUNTED
 
     @classmethod
     def parse(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "InferenceRequest":
@@ -140,7 +140,7 @@ class InferenceRequest:
         return cls(path, query, headers, body, None)
 
     def check_size(self, *, is_decoded: bool) -> None:
-        if excess := self.size.excess(is_decoded=is_decoded):
+        if self.size is not UNCOUNTED and (excess := self.size.excess(is_decoded=is_decoded)):
             if 2 * len(self.prompt) > len(self.body):
                 raise InvalidRequest(f"The prompt is too long: its JSON has {excess}", code="context_length_exceeded")
             raise InvalidRequest(f"The body has {excess}", code="invalid_json")
