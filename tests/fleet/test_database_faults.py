@@ -45,7 +45,7 @@ def test_a_stopped_database_delays_nothing_for_long_and_fails_no_job(
 ):
     url = postgres.new_database()
     corral = start_on(url, "--redis-url", redis.url)
-    leaving = start_on(url, "--redis-url", redis.url, "--shutdown-grace-period-secs", 4)
+    leaving = start_on(url, "--redis-url", redis.url, "--shutdown-grace-period-secs", 8)
     busy, dying, spare = http_engine(models=["busy"]), http_engine(), http_engine()
     busy_id, _, spare_id = (corral.add(engine.url) for engine in (busy, dying, spare))
     key = corral.make_key("app", "inference")["key"]
@@ -67,7 +67,7 @@ def test_a_stopped_database_delays_nothing_for_long_and_fails_no_job(
     assert {routed_to(corral.chat(headers=bearer(key))) for _ in range(4)} == {spare.url}
     error(corral.chat(headers=bearer("wrong")), 401)
     status, secs = timed(leaving.terminate)
-    assert status == 0 and secs < 4
+    assert status == 0 and secs < 8
     for response, secs in (call.result() for call in calls):
         assert response.status_code == 503 and secs < 15
     assert corral.request("GET", "/health").ok

@@ -98,3 +98,17 @@ def test_a_backup_of_a_running_control_plane_restores_whole(start_corral, http_e
     corral = start_corral()
     assert corral.chat().ok
     corral.finish(corral.drain(worker_id))
+
+
+def test_after_a_restore_under_it_the_prober_asks_engines_for_their_models_again(start_corral, http_engine):
+    corral = start_corral("--health-check-interval-secs", 0.1, "--model-info-interval-secs", 9999)
+    engine = http_engine()
+    corral.add(engine.url)
+    probes = len(engine.probes)
+    wait_for(lambda: len(engine.probes) > probes + 3)
+    with closing(sqlite3.connect(corral.data_dir / "corral.db")) as live, closing(sqlite3.connect("")) as backup:
+        live.backup(backup)
+        corral.make_key("lost", "viewer")
+        engine.models = ["successor"]
+        backup.backup(live)
+    wait_for(lambda: corral.model_names() == ["successor"])

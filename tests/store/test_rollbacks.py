@@ -18,8 +18,9 @@ from corral.fleet.reporter import Reporter
 from corral.fleet.service import Fleet
 from corral.jobs.runner import Runner
 from corral.prompts import bundle
-from corral.store import events, jobs, keys, routers, snapshots, tokenizers, workers
-from corral.store.database import Database
+from corral.store import calls, events, jobs, keys, routers, snapshots, tokenizers, workers
+from corral.store.backends import open_url
+from corral.store.database import Database, StoreUnavailable
 from corral.store.sealing import Sealer
 from corral.store.sqlite import Sqlite
 from corral.store.tables import events as event_rows
@@ -159,6 +160,27 @@ async def test_a_dismissed_router_that_returns_takes_back_drained(database, flee
     fleet.router.in_flight = 0
     await fleet.router.sync()
     assert await fleet.status() == "drained"
+
+
+async def test_after_an_outage_stale_reports_fail_no_drain(database, database_url, fleet, monkeypatch):
+    fleet.router.in_flight = 1
+    await fleet.router.send()
+    job = (await fleet.drain(timeout_secs=0)).job
+    other = open_url(database_url)
+    with other.engine.begin() as connection, monkeypatch.context() as patch:
+        patch.setattr(calls, "TIMEOUT_SECS", 0.1)
+        other.begin_write(connection)
+        fleet.router.in_flight = 0
+        with pytest.raises(StoreUnavailable):
+            await fleet.router.send()
+    async with asyncio.timeout(60):
+        while not database.is_available:
+            await asyncio.sleep(0.02)
+    runner = Runner(database, [DRAIN], None, "runner")
+    await runner.run(job.id)
+    await fleet.router.sync()
+    await runner.run(job.id)
+    assert (await database.read(jobs.require, job.id)).state == "succeeded"
 
 
 async def test_a_claim_from_before_a_restore_commits_nothing(database, fleet, monkeypatch):

@@ -9,10 +9,9 @@ import sqlalchemy as sa
 
 from corral.domain.errors import StartupError
 from corral.fleet.feed import SnapshotFeed
-from corral.store import calls, events, migrating, postgres_connection
+from corral.store import calls, events, migrating
 from corral.store.backends import open_url, read_postgres_url
 from corral.store.database import Database, StoreUnavailable
-from corral.store.postgres_connection import BoundedConnection
 from corral.store.sealing import Sealer
 
 
@@ -33,10 +32,8 @@ async def eventually(call):
                 await asyncio.sleep(0.05)
 
 
-@pytest.fixture
-def short_silence(monkeypatch):
-    monkeypatch.setattr(postgres_connection, "SILENCE_SECS", 1.0)
-    monkeypatch.setattr(BoundedConnection, "silence_secs", 1.0)
+def shorten_silence(connection):
+    connection.connection.driver_connection.silence_secs = 0.5
 
 
 @pytest.fixture
@@ -89,9 +86,10 @@ async def test_callers_of_the_feed_share_one_timeout(on_postgres, postgres, monk
     await eventually(feed.current)
 
 
-async def test_a_server_that_stops_within_a_transaction_fails_it(short_silence, on_postgres, postgres):
+async def test_a_server_that_stops_within_a_transaction_fails_it(on_postgres, postgres):
     def interrupted(tx):
         mark(tx)
+        shorten_silence(tx._connection)
         postgres.pause()
         mark(tx)
 
@@ -108,12 +106,21 @@ async def test_dark_connections_are_replaced_and_no_call_fails(on_postgres, post
     assert await on_postgres.read(marks) == 2
 
 
-def test_a_migration_may_be_silent_only_while_the_server_works(short_silence, postgres, monkeypatch, cleanup):
-    monkeypatch.setattr(migrating, "upgrade", lambda connection: connection.execute(sa.text("SELECT pg_sleep(1.5)")))
-    open_url(postgres.new_database()).engine.dispose()
+def test_a_migration_may_be_silent_only_while_the_server_works(postgres, monkeypatch, cleanup):
+    def slow(connection):
+        shorten_silence(connection)
+        connection.exec_driver_sql("SELECT pg_sleep(1.2)")
+        connection.connection.driver_connection.silence_secs = 60
 
+    def stuck(connection):
+        shorten_silence(connection)
+        postgres.pause()
+        connection.exec_driver_sql("SELECT 1")
+
+    monkeypatch.setattr(migrating, "upgrade", slow)
+    open_url(postgres.new_database()).engine.dispose()
     cleanup.callback(postgres.resume)
-    monkeypatch.setattr(migrating, "upgrade", lambda c: (postgres.pause(), c.execute(sa.text("SELECT 1"))))
+    monkeypatch.setattr(migrating, "upgrade", stuck)
     with pytest.raises(StartupError, match="no answer"):
         open_url(postgres.new_database() + "?connect_timeout=2")
 

@@ -61,8 +61,7 @@ class Postgres(Backend):
                 with connection.begin():
                     is_current = migrating.is_current(connection)
                 if not is_current:
-                    with connection.begin():
-                        self._migrate(connection, name)
+                    self._migrate(connection, name)
         except sa.exc.DBAPIError as error:
             raise StartupError(f"Cannot open the database {name}: {self.explain(error)}") from None
 
@@ -92,6 +91,7 @@ class Postgres(Backend):
         connection.exec_driver_sql(f"SELECT {_WRITE_LOCK}")
         migrating.refuse_unknown_schema(connection, name)
         migrating.upgrade(connection)
+        connection.commit()
         driver.is_working = None
 
     def _is_active(self, pid: int) -> bool:
