@@ -16,6 +16,7 @@ from corral.fleet import commands, processes
 from corral.fleet.feed import SnapshotFeed
 from corral.fleet.reporter import Reporter
 from corral.fleet.service import Fleet
+from corral.jobs.periodic import stop
 from corral.jobs.runner import Runner
 from corral.prompts import bundle
 from corral.store import calls, events, jobs, keys, routers, snapshots, tokenizers, workers
@@ -104,6 +105,20 @@ async def test_a_snapshot_converges_whatever_the_new_revision_number(database, c
     assert snapshot == await database.read(snapshots.load, Snapshot())
     assert "lost" not in snapshot.keys and snapshot.keys["kept"].revoked_at is None
     assert snapshot.rollbacks == 1
+
+
+async def test_a_process_that_notices_a_rollback_holds_drains(database):
+    feed, backup = SnapshotFeed(database, None), await database.read(dump)
+    holding = asyncio.create_task(feed.hold_drains_after_rollbacks())
+    await database.write(add_key, "lost")
+    await feed.current()
+    await database.write(restore, backup)
+    assert not await database.write(routers.drains_are_held)
+    await feed.current()
+    async with asyncio.timeout(60):
+        while not await database.write(routers.drains_are_held):
+            await asyncio.sleep(0.02)
+    await stop([holding])
 
 
 async def test_a_revision_of_the_lost_history_proves_no_drain(database, fleet):

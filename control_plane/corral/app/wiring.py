@@ -79,7 +79,7 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         feed = SnapshotFeed(database, router.apply if router else None)
         process.metrics.append(feed.metrics)
         await feed.current()
-        process.run_in_background(feed.run())
+        process.run_in_background(feed.run(), feed.hold_drains_after_rollbacks())
         connect_wake_ups(process, feed, start_jobs(process, feed) if "jobs" in settings.parts else None)
 
         own_traffic = router.traffic if router else lambda worker_id: Traffic()

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from corral.domain.snapshot import Snapshot
 from corral.jobs.periodic import repeat
-from corral.store import snapshots
+from corral.store import routers, snapshots
 from corral.store.database import Changes, Database, StoreUnavailable
 from corral.telemetry.fleet import fleet_metrics
 from corral.telemetry.metrics import Metric
@@ -24,10 +24,11 @@ class SnapshotFeed:
         self.snapshot = Snapshot()
         self._confirmed_at = self._failed_at = time.monotonic()
         self._failure: str | None = None
+        self._rollbacks_held_for = 0
         self._database = database
         self._deliver = deliver
         self._lock = asyncio.Lock()
-        self._nudge = asyncio.Event()
+        self._nudge, self._rolled_back = asyncio.Event(), asyncio.Event()
         database.on_commit(self._on_commit)
 
     async def current(self) -> Snapshot:
@@ -62,6 +63,7 @@ class SnapshotFeed:
                 await self._deliver(snapshot)
             if snapshot.rollbacks > self.snapshot.rollbacks:
                 log.warning("The database no longer has revision %d, so it was read whole", self.snapshot.revision)
+                self._rolled_back.set()
             self.snapshot = snapshot
         self._confirmed_at, self._failure = began_at, None
 
@@ -70,6 +72,15 @@ class SnapshotFeed:
         changes = (await self.current()).revision - known.revision
         # Each snapshot costs time in proportion to the fleet, so the heavier a burst, the more of it shares one.
         await asyncio.sleep(min(changes * _PAUSE_PER_CHANGE_SECS, _POLL_SECS))
+
+    async def hold_drains_after_rollbacks(self) -> NoReturn:
+        """The rows of routers may have been lost too. A loop of its own, so that a locked database stalls no read."""
+        await repeat(self._hold_drains, _POLL_SECS, self._rolled_back)
+
+    async def _hold_drains(self) -> None:
+        if (rollbacks := self.snapshot.rollbacks) > self._rollbacks_held_for:
+            await self._database.write(routers.hold_drains, "the database has lost revisions")
+            self._rollbacks_held_for = rollbacks
 
     def _on_commit(self, changes: Changes) -> None:
         if changes.revision is not None:

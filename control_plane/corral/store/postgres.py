@@ -23,12 +23,14 @@ _IS_WHOLE = " AND ".join(
         f" >= {len(traffic.foreign_keys)}",
     ]
 )
+# The incarnation changes with the server's process, and when the registry is made again or truncated.
 _BEGIN = f"""
     SELECT {_IS_WHOLE}, extract(epoch FROM clock_timestamp())::float8, concat_ws(
         '/',
         extract(epoch FROM pg_postmaster_start_time()),
         (SELECT oid FROM pg_database WHERE datname = current_database()),
-        to_regclass('registry')::oid
+        to_regclass('registry')::oid,
+        pg_relation_filenode(to_regclass('registry'))
     )"""
 _BEGIN_WRITE = f"{_BEGIN} FROM {_WRITE_LOCK}"
 _IS_ACTIVE = sa.text("SELECT 1 FROM pg_stat_activity WHERE pid = :pid AND state = 'active'")
@@ -87,7 +89,7 @@ class Postgres(Backend):
         assert isinstance(driver, BoundedConnection)
         pid = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar_one()
         driver.is_working = partial(self._is_active, pid)
-        connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
+        connection.exec_driver_sql("SET LOCAL lock_timeout = '30min'")
         connection.exec_driver_sql(f"SELECT {_WRITE_LOCK}")
         migrating.refuse_unknown_schema(connection, name)
         migrating.upgrade(connection)
