@@ -5,11 +5,12 @@ import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
 from corral.domain.errors import Unavailable
@@ -48,12 +49,13 @@ class Call:
 
 
 class CallQueue:
-    """Hands batches of calls to `run`. Its threads are daemons, so that one that is stuck cannot keep the process."""
+    """Each call wakes a thread, which runs `on_call`. They are daemons, so a stuck one cannot keep the process."""
 
-    def __init__(self, name: str, run: Callable[[list[Call]], None], *, threads: int, batch_size: int) -> None:
-        self._name, self._run, self._batch_size = name, run, batch_size
+    def __init__(self, name: str, on_call: Callable[[], None], *, threads: int) -> None:
+        self._name, self._on_call = name, on_call
         self._loop = asyncio.get_running_loop()
-        self._queue: SimpleQueue[Call | None] = SimpleQueue()
+        self._queued: deque[Call] = deque()
+        self._wake_ups: SimpleQueue[bool] = SimpleQueue()
         self._unanswered: set[Call] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._progress_at = self._failed_at = self._recovered_at = -math.inf
@@ -71,7 +73,8 @@ class CallQueue:
     def submit(self, work: Callable[[Any], Any]) -> Call:
         call = Call(work, self._loop.create_future())
         self._unanswered.add(call)
-        self._queue.put(call)
+        self._queued.append(call)
+        self._wake_ups.put(True)
         self._timer = self._timer or self._loop.call_later(_CHECK_SECS, self._refuse_overdue)
         return call
 
@@ -84,35 +87,36 @@ class CallQueue:
     def close(self) -> None:
         """Let the threads finish what is queued, unless they are stuck."""
         for _ in self._threads:
-            self._queue.put(None)
+            self._wake_ups.put(False)
         deadline = time.monotonic() + (_CHECK_SECS if self.outage else self._shutdown_timeout_secs or TIMEOUT_SECS)
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
 
-    def _serve(self) -> None:
-        while first := self._queue.get():
-            if not (batch := self._take_batch(first)):
-                continue
-            failure = None
-            try:
-                self._run(batch)
-            except Exception as error:
-                failure = error
-                for call in batch:
-                    call.error = error
-            if isinstance(failure, StoreUnavailable):
-                self._failed_at = time.monotonic()
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._answer, batch, failure)
+    def run_batch(self, run: Callable[[list[Call]], None], size: int) -> None:
+        """On one of the threads: run the next calls, if any are left, and have them answered."""
+        if not (batch := self._take_batch(size)):
+            return
+        failure = None
+        try:
+            run(batch)
+        except Exception as error:
+            failure = error
+            for call in batch:
+                call.error = error
+        if isinstance(failure, StoreUnavailable):
+            self._failed_at = time.monotonic()
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._answer, batch, failure)
 
-    def _take_batch(self, first: Call) -> list[Call]:
-        batch = [first]
-        with suppress(Empty):
-            while len(batch) < self._batch_size:
-                if (call := self._queue.get_nowait()) is None:
-                    self._queue.put(None)
-                    break
-                batch.append(call)
+    def _serve(self) -> None:
+        while self._wake_ups.get():
+            self._on_call()
+
+    def _take_batch(self, size: int) -> list[Call]:
+        batch: list[Call] = []
+        with suppress(IndexError):
+            while len(batch) < size:
+                batch.append(self._queued.popleft())
         # One that sat out another's failure must not begin a long wait of its own.
         for call in batch:
             if call.queued_at + _OUTAGE_TIMEOUT_SECS < self._failed_at:

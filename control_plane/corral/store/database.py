@@ -103,9 +103,8 @@ class Database:
     def __init__(self, backend: Backend, sealer: Sealer) -> None:
         self._backend = backend
         self._sealer = sealer
-        # Writes that queued up share one commit, since flushing to disk is most of their cost.
-        self._writes = CallQueue("writes", self._commit, threads=1, batch_size=_MAX_WRITES_PER_COMMIT)
-        self._reads = CallQueue("reads", self._query, threads=2, batch_size=1)
+        self._writes = CallQueue("writes", self._commit_queued, threads=1)
+        self._reads = CallQueue("reads", self._query_queued, threads=2)
         self._listeners: list[Callable[[Changes], None]] = []
 
     @property
@@ -135,6 +134,13 @@ class Database:
         self._writes.close()
         self._reads.close()
         self._backend.engine.dispose()
+
+    def _query_queued(self) -> None:
+        self._reads.run_batch(self._query, 1)
+
+    def _commit_queued(self) -> None:
+        """Writes that queued up share one commit, since flushing to disk is most of their cost."""
+        self._writes.run_batch(self._commit, _MAX_WRITES_PER_COMMIT)
 
     def _query(self, batch: list[Call]) -> None:
         (call,) = batch
