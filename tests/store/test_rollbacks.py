@@ -16,10 +16,12 @@ from corral.fleet import commands, processes
 from corral.fleet.feed import SnapshotFeed
 from corral.fleet.reporter import Reporter
 from corral.fleet.service import Fleet
+from corral.jobs.periodic import stop
 from corral.jobs.runner import Runner
 from corral.prompts import bundle
-from corral.store import events, jobs, keys, routers, snapshots, tokenizers, workers
-from corral.store.database import Database
+from corral.store import calls, events, jobs, keys, routers, snapshots, tokenizers, workers
+from corral.store.backends import open_url
+from corral.store.database import Database, StoreUnavailable
 from corral.store.sealing import Sealer
 from corral.store.sqlite import Sqlite
 from corral.store.tables import events as event_rows
@@ -105,6 +107,20 @@ async def test_a_snapshot_converges_whatever_the_new_revision_number(database, c
     assert snapshot.rollbacks == 1
 
 
+async def test_a_process_that_notices_a_rollback_holds_drains(database):
+    feed, backup = SnapshotFeed(database, None), await database.read(dump)
+    holding = asyncio.create_task(feed.hold_drains_after_rollbacks())
+    await database.write(add_key, "lost")
+    await feed.current()
+    await database.write(restore, backup)
+    assert not await database.write(routers.drains_are_held)
+    await feed.current()
+    async with asyncio.timeout(60):
+        while not await database.write(routers.drains_are_held):
+            await asyncio.sleep(0.02)
+    await stop([holding])
+
+
 async def test_a_revision_of_the_lost_history_proves_no_drain(database, fleet):
     backup = await database.read(dump)
     for number in range(5):
@@ -159,6 +175,27 @@ async def test_a_dismissed_router_that_returns_takes_back_drained(database, flee
     fleet.router.in_flight = 0
     await fleet.router.sync()
     assert await fleet.status() == "drained"
+
+
+async def test_after_an_outage_stale_reports_fail_no_drain(database, database_url, fleet, monkeypatch):
+    fleet.router.in_flight = 1
+    await fleet.router.send()
+    job = (await fleet.drain(timeout_secs=0)).job
+    other = open_url(database_url)
+    with other.engine.begin() as connection, monkeypatch.context() as patch:
+        patch.setattr(calls, "TIMEOUT_SECS", 0.1)
+        other.begin_write(connection)
+        fleet.router.in_flight = 0
+        with pytest.raises(StoreUnavailable):
+            await fleet.router.send()
+    async with asyncio.timeout(60):
+        while not database.is_available:
+            await asyncio.sleep(0.02)
+    runner = Runner(database, [DRAIN], None, "runner")
+    await runner.run(job.id)
+    await fleet.router.sync()
+    await runner.run(job.id)
+    assert (await database.read(jobs.require, job.id)).state == "succeeded"
 
 
 async def test_a_claim_from_before_a_restore_commits_nothing(database, fleet, monkeypatch):
