@@ -153,3 +153,20 @@ def setting(database_url, http_engine):
 @given(moves=st.lists(st.tuples(st.sampled_from(MOVES), st.integers(0, 3)), min_size=15, max_size=40))
 def test_no_order_of_commands_cuts_a_request_or_strands_a_job(setting, moves):
     asyncio.run(play(*setting, moves))
+
+
+async def test_requests_on_a_worker_that_a_restore_lost_hold_up_its_successors_drain(database, http_engine):
+    http = HttpPool()
+    world = World(database, http, [http_engine().url] * 2)
+    await world.begin()
+    await database.write(workers.delete, world.requests[0].target.worker.id)
+    for move in ("add", "run_job", "drain"):
+        await world.move(move, 0)
+    for expected in ("draining", "drained"):
+        for n in range(2):
+            await world.sync(n)
+            await world.report(n)
+        assert [worker.status for worker in (await world.snapshot()).workers.values()] == [expected]
+        while world.requests:
+            await world.end_request(0)
+    await http.close()

@@ -94,7 +94,8 @@ async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket,
 async def _stop_when(signalled: asyncio.Event, server: uvicorn.Server, plane: ControlPlane, grace_secs: float) -> None:
     await signalled.wait()
     signalled.clear()
-    server.should_exit = plane.fleet.is_stopping = True
+    server.should_exit = True
+    plane.fleet.stopping.set()
     gateway = plane.front.gateway
     if gateway and (count := gateway.open_requests):
         click.echo(f"Stopping once {count} open request(s) have ended. Signal again to cut them.", err=True)

@@ -1,11 +1,9 @@
 """Putting one control plane process together, and taking it apart."""
 
 import asyncio
-import os
-import signal
 import uuid
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -57,22 +55,21 @@ class ControlPlane:
 async def control_plane(settings: Settings, data_dir: DataDir, address: Address) -> AsyncIterator[ControlPlane]:
     async with AsyncExitStack() as stack:
         tracer = _start_tracer(settings, stack) if settings.enable_trace else None
-        with _exiting_on_signals():
-            backend = open_url(settings.database_url) if settings.database_url else Sqlite(data_dir.database)
-            database = Database(backend, Sealer(settings.secret_key or data_dir.secret_key()))
-            stack.callback(database.close)
-            database.on_commit(events.log_committed)
-            http = HttpPool(settings.health_check_endpoint)
-            stack.push_async_callback(http.close)
-            process = Process(str(uuid.uuid4()), settings, database, http, stack)
-            presence = Presence(
-                database,
-                data_dir,
-                process.id,
-                owns_database=not settings.database_url,
-                detached=backend.detached_routers,
-            )
-            await stack.enter_async_context(presence.held())
+        backend = open_url(settings.database_url) if settings.database_url else Sqlite(data_dir.database)
+        database = Database(backend, Sealer(settings.secret_key or data_dir.secret_key()))
+        stack.callback(database.close)
+        database.on_commit(events.log_committed)
+        http = HttpPool(settings.health_check_endpoint)
+        stack.push_async_callback(http.close)
+        process = Process(str(uuid.uuid4()), settings, database, http, stack)
+        presence = Presence(
+            database,
+            data_dir,
+            process.id,
+            owns_database=not settings.database_url,
+            detached=backend.detached_routers,
+        )
+        await stack.enter_async_context(presence.held())
         process.run_in_background(repeat(presence.check, TICK_SECS))
 
         router = await start_router(process, address) if "router" in settings.parts else None
@@ -96,17 +93,6 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         observer = Observer(router.counts if router else RequestCounts(), tracer)
         front = Front(access, start_gateway(process, router) if router else None, admin, ui, observer, process.metrics)
         yield ControlPlane(front, fleet, address.url)
-
-
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Opening the database can wait for long, and blocks the event loop. So far there is nothing to undo."""
-    earlier = {number: signal.signal(number, lambda *_: os._exit(0)) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
 
 
 async def _hurry_at_shutdown(fleet: Fleet, grace_secs: float) -> None:

@@ -15,7 +15,7 @@ from corral.engines import catalog
 from corral.engines.base import EngineError, EngineInfo
 from corral.engines.detection import DESCRIBE_TIMEOUT_SECS, deadline
 from corral.engines.http import HttpPool
-from corral.fleet import refreshing
+from corral.fleet import commands, refreshing
 from corral.fleet.feed import SnapshotFeed
 from corral.jobs.periodic import repeat
 from corral.store import events, leases, workers
@@ -133,6 +133,8 @@ class Prober:
             streak.hits, streak.misses, streak.described_at = 0, streak.misses + 1, None
             if streak.misses >= settings.failure_threshold and worker.health_error != error.message:
                 await self._database.write(_set_health, worker, error.message)
+                if error.status in (401, 403):  # the engine may by now want the key that it refused earlier
+                    await self._database.write(commands.retry_failed_update, worker.id)
             return
         streak.hits, streak.misses = streak.hits + 1, 0
         if info and not refreshing.is_current(worker, info):

@@ -48,11 +48,6 @@ class Fleet:
     def is_stopping(self) -> bool:
         return self.stopping.is_set()
 
-    @is_stopping.setter
-    def is_stopping(self, value: bool) -> None:
-        if value:
-            self.stopping.set()
-
     async def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Whatever the result shows, this process's router already acts on."""
         result = await self.database.read(query, *args, **kwargs)

@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from corral.domain.errors import CorralError, InvalidRequest, NotFound, Unavailable
 from corral.domain.policies import Parameters, PolicyName
 from corral.domain.routers import RouterReport
@@ -136,6 +138,14 @@ class Router:
 
     def report(self) -> RouterReport:
         traffic = {worker_id: target.traffic for worker_id, target in self._targets.items()}
+        # A restore can lose a worker that still has requests. They count for whichever worker has its address next.
+        for gone in self.shared.busy:
+            if self._targets.get(gone.worker.id) is not gone:
+                identity = gone.worker.endpoint.address.identity
+                for worker_id, target in self._targets.items():
+                    if target.worker.endpoint.address.identity == identity:
+                        own = traffic[worker_id]
+                        traffic[worker_id] = replace(own, in_flight=own.in_flight + gone.in_flight)
         return RouterReport(self.snapshot.revision, traffic)
 
     def traffic(self, worker_id: str) -> Traffic:

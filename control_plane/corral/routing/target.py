@@ -151,7 +151,9 @@ class Target:
             rank.cost = worker.spec.cost
         came_back = worker.status == "ready" and before.status != "ready"
         self.incarnation += came_back
-        if came_back or (worker.generation, worker.facts) != (before.generation, before.facts):
+        # After a restore, the same generation can have another key.
+        is_same = (worker.generation, worker.facts, worker.api_key) == (before.generation, before.facts, before.api_key)
+        if came_back or not is_same:
             was_closed, self._breaker = self._is_closed, Breaker(self._shared.breaker_settings)
             self._report_closing(was_closed)
             self.was_found_dead = False
