@@ -101,3 +101,10 @@ def test_a_server_cannot_make_the_router_hold_much(cause):
     streams, was_dropped = receive(TOO_MUCH[cause])
     assert was_dropped
     assert cause in streams[0].failure.message
+
+
+async def test_a_ping_on_a_closed_connection_ends_at_once():
+    connection = Connection()
+    connection.connection_made(Mock(spec=["write", "abort", "is_closing"]))
+    connection.connection_lost(None)
+    assert connection.ping().done()

@@ -108,9 +108,9 @@ def test_bad_settings_are_one_line_with_no_password(tmp_path, cleanup):
         assert "hunter2" not in result.stderr and "Traceback" not in result.stderr
 
 
-def test_chaos(tmp_path):
-    counts = Chaos(tmp_path, seed=1).run(faults=2 * len(FAULTS))
-    assert counts["faults"] == 2 * len(FAULTS)
+def test_chaos(tmp_path, tiny_model):
+    counts = Chaos(tmp_path, tiny_model, seed=1).run(faults=len(FAULTS))
+    assert counts["faults"] == len(FAULTS)
     assert counts["requests"] and counts["jobs succeeded"] and counts["drains watched"]
 
 

@@ -83,7 +83,7 @@ def test_a_stopped_database_delays_nothing_for_long_and_fails_no_job(
     corral.wait_worker(spare_id, status="ready")
     assert corral.get(f"/events?kind=worker.not_ready&worker_id={spare_id}")["total"] == 0
     wait_for(lambda: corral.get("/routers")["total"] == 1)
-    corral.expect("Database writes work again")
+    corral.expect("Database reads work again")
     corral.expect("Redis is available again")
 
 

@@ -31,7 +31,9 @@ def test_a_releases_database_and_fleet_files_open(sample, database_url, start_co
     )
     restore(dump, database_url)
     said = json.loads(said)
-    corral = start_corral("--database-url", database_url, "--secret-key", SECRET_KEY, "--disable-health-check")
+    # The open jobs have been waiting for their engines since the sample was made.
+    patient = ("--disable-health-check", "--worker-startup-timeout-secs", 10**10)
+    corral = start_corral("--database-url", database_url, "--secret-key", SECRET_KEY, *patient)
 
     assert_kept(by_id(said["workers"], LIVE_FIELDS), by_id(corral.get("/workers")["workers"]))
     assert_kept(by_id(said["keys"]), by_id(corral.get("/keys")["keys"]))

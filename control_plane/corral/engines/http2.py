@@ -153,11 +153,11 @@ class Connection(asyncio.Protocol):
         It sends empty SETTINGS, which a server must acknowledge. gRPC servers hang up on a client that sends PING more
         often than they allow, by default once in 5 minutes.
         """
-        self._answer = self.loop.create_future()
+        answer = self._answer = self.loop.create_future()
         self.write(_SETTINGS, 0, 0, b"")
         if self.is_closed:
             self._end_ping()
-        return self._answer
+        return answer
 
     def record_sent(self, size: int) -> None:
         self._sent_since_ping += size

@@ -55,13 +55,10 @@ class Plan:
 
     def possible_victims(self, error: EngineError) -> list[Target]:
         """The workers that had the request when this try failed, if the failure could be a crash."""
-        if not error.is_fault or isinstance(error, KeyRefused | DeadConnection):
+        if not error.is_fault or isinstance(error, KeyRefused | DeadConnection | NotDelivered):
             return []
-        holding = [leg for leg in self.legs if leg.sent and not leg.succeeded]
-        # A proxy, or what is left of a server, may go on answering errors for an engine that was dead before.
-        if self.failed_leg.target.was_found_dead or isinstance(error, NotDelivered):
-            return [leg.target for leg in holding if leg is not self.failed_leg]
-        return [leg.target for leg in holding]
+        # A proxy, or what is left of a server, may go on answering for an engine that was dead before.
+        return [leg.target for leg in self.legs if leg.sent and not (leg.succeeded or leg.target.was_found_dead)]
 
     def reserve_encoders(self, content_hashes: list[bytes]) -> list[Leg]:
         """One for each image, or none if the prefill worker is to take the pixels."""

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 TIMEOUT_SECS = 11.0
 # The same once an outage is known, so that the timeouts of one request's several calls do not add up.
 _OUTAGE_TIMEOUT_SECS = 2.0
+# A stall that ends before any call is refused has silenced routers all the same.
+_STALL_SECS = 3.0
 _CHECK_SECS = 0.1
 
 
@@ -146,9 +148,11 @@ class CallQueue:
             timeout = self._shutdown_timeout_secs or TIMEOUT_SECS
         silence = StoreUnavailable.because(f"it is locked, or gave no answer in {timeout:.2g} s").message
         for call in list(self._unanswered):
-            is_overdue = now - max(call.queued_at, self._progress_at) > timeout
+            waited = now - max(call.queued_at, self._progress_at)
+            if waited > _STALL_SECS:
+                self._recovered_at = now
             # A transaction that has begun is bounded by its connection, and only a shutdown does not wait for that.
-            if is_overdue and (call.turn.cancel() or is_stopping):
+            if waited > timeout and (call.turn.cancel() or is_stopping):
                 self._set_outage(self.outage or silence)
             elif not call.turn.cancelled():
                 continue
