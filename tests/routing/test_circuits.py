@@ -2,6 +2,7 @@
 
 import grpc
 import pytest
+from aiohttp import web
 
 from tests.support.corral import NO_PROBES, routed_to
 from tests.support.http_engine import BODY, answering
@@ -31,6 +32,19 @@ def test_requests_that_fail_everywhere_open_no_circuit(corral, http_engine, in_b
     assert {reply.result().status_code for reply in sent} == {500}
     assert circuits(corral) == ["closed"] * 4
     assert corral.chat().ok
+
+
+def test_the_same_holds_when_every_engine_hangs_up(start_corral, http_engine):
+    async def hang_up(request):
+        request.transport.abort()
+        return web.Response()
+
+    corral = start_corral(*NO_PROBES, "--cb-failure-threshold", 1)
+    for engine in [http_engine() for _ in range(2)]:
+        engine.on_chat(hang_up)
+        corral.add(engine.url)
+    assert corral.chat().status_code == 502
+    assert circuits(corral) == ["closed"] * 2
 
 
 def test_the_same_holds_over_grpc(start_corral, grpc_engine):

@@ -1,5 +1,6 @@
 """Requests that crash the engines that they reach."""
 
+import signal
 import threading
 from contextlib import closing
 
@@ -73,6 +74,57 @@ def test_a_request_that_crashes_engines_gets_two_of_them_at_any_router(start_cor
     # With no worker, a router that has not yet heard of the request answers 503, and can do no harm.
     corral.finish(corral.accept("POST", "/maintenance", {"action": "drain", "pool": "default"}))
     wait_for(lambda: other_router.chat(messages=POISON).status_code == 422)
+
+
+@pytest.mark.parametrize(("status", "secs"), [(500, 0.5), (503, 0)])
+def test_an_engine_may_answer_first_and_die_later(start_corral, http_engine, status, secs):
+    corral, engines = start_corral(*NO_PROBES), [http_engine() for _ in range(4)]
+    for engine in engines:
+
+        async def answer_and_die(request, engine=engine):
+            dying = threading.Timer(secs, engine.routes.update, [{"/health": answering(503)}])
+            dying.start()
+            return web.Response(status=status)
+
+        engine.on_chat(answer_and_die)
+        corral.add(engine.url)
+    assert error(corral.chat(messages=POISON), 422)["code"] == "poison_request"
+    assert sum(len(engine.requests) for engine in engines) == 2
+
+
+def test_equal_requests_that_each_meet_one_death_are_served(start_corral, http_engine, in_background):
+    corral, doomed, good = (
+        start_corral(*NO_PROBES, "--policy", "round_robin"),
+        [http_engine() for _ in "ab"],
+        http_engine(),
+    )
+    corral.add(good.url, priority=0)
+    for engine in doomed:
+        corral.add(engine.url)
+    for engine in (*doomed, good):
+        engine.gate.clear()
+    chats = [in_background(corral.chat) for _ in doomed]
+    wait_for(lambda: all(engine.running for engine in doomed))
+    corral.signal(signal.SIGSTOP)  # so that it finds both dead at once
+    for engine in doomed:
+        engine.stop()
+    corral.signal(signal.SIGCONT)
+    wait_for(lambda: good.running == 2 or any(chat.done() for chat in chats))
+    good.gate.set()
+    assert [content(chat.result()) for chat in chats] == [good.answer] * 2
+
+
+def test_a_slow_health_check_is_no_death(start_corral, http_engine):
+    corral, engines = start_corral(*NO_PROBES), [http_engine() for _ in range(2)]
+    for engine in engines:
+        corral.add(engine.url)
+        engine.on_chat(answering(500))
+        engine.gate.clear()
+        engine.routes["/health"] = lambda request, engine=engine: engine.pass_gate()
+        engine.probes.clear()
+    assert corral.chat().status_code == 500
+    wait_for(lambda: all(sum(probe.path == "/health" for probe in engine.probes) > 1 for engine in engines))
+    assert corral.chat().status_code == 500
 
 
 def test_a_clients_own_retries_count_where_the_router_cannot_retry(corral, http_engine):

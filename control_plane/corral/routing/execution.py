@@ -83,6 +83,7 @@ class Executor:
         scope, route = asyncio.timeout_at(deadline), self.router.find_route(request)
         plan = Plan(route, route.choose_lane(request), request, scope)
         request.trail.note_try()
+        began_at = time.monotonic()
         try:
             try:
                 async with scope:
@@ -109,7 +110,7 @@ class Executor:
             request.trail.note_failed_try(failed.worker, error, reason)
             if victims := plan.possible_victims(error):
                 plan.release()
-                await self.router.poison.record_failure(request, victims)
+                await self.router.poison.record_failure(request, victims, began_at, was_refused=error.status == 503)
             raise
         else:
             plan.note_success()

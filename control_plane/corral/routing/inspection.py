@@ -1,19 +1,21 @@
 """Asking an engine what a failed request cannot tell: whether it has died, and whether it still has the model."""
 
 import asyncio
+import time
+from collections import deque
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from corral.domain.workers import ServedModel, Worker
-from corral.engines.base import Engine, EngineError, EngineInfo, TransportError
+from corral.engines.base import Engine, EngineError, EngineInfo
 from corral.engines.detection import deadline
 from corral.routing.leg import Leg
 from corral.routing.target import Shared, Target
 
 T = TypeVar("T")
 
-# A process that is crashing may answer for a moment longer.
-_EXIT_SECS = 0.25
+# An engine that is crashing may pass its health check for some seconds more.
+_WATCH_SECS, _POLL_SECS = 5.0, 0.25
 _HEALTH_TIMEOUT_SECS = 3.0
 _DESCRIBE_TIMEOUT_SECS = 2.0
 
@@ -31,14 +33,21 @@ class Inspector:
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._health_checks: dict[Target, asyncio.Task[bool]] = {}
+        #: For each worker that is being watched, the answers that are due and until when, oldest first.
+        self._watches: dict[Target, deque[tuple[asyncio.Future[bool], float]]] = {}
         self._descriptions: dict[Target, asyncio.Task[EngineInfo | None]] = {}
         self._running: set[asyncio.Task[Any]] = set()
 
-    def has_died(self, target: Target) -> asyncio.Task[bool]:
-        if target not in self._health_checks:
-            self._health_checks[target] = self._start(self._check_health(target))
-        return self._health_checks[target]
+    def dies_soon(self, target: Target) -> asyncio.Future[bool]:
+        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+        if target.worker.health_error:
+            answer.set_result(True)
+            return answer
+        if target not in self._watches:
+            self._watches[target] = deque()
+            self._start(self._watch(target))
+        self._watches[target].append((answer, time.monotonic() + _WATCH_SECS))
+        return answer
 
     async def has_lost_model(self, leg: Leg) -> bool:
         """False if the engine does not say."""
@@ -63,15 +72,26 @@ class Inspector:
         task.add_done_callback(self._running.discard)
         return task
 
-    async def _check_health(self, target: Target) -> bool:
-        await asyncio.sleep(_EXIT_SECS)
-        del self._health_checks[target]  # a later failure needs a later answer
+    async def _watch(self, target: Target) -> None:
+        due = self._watches[target]
         try:
-            async with self._connect(target) as engine, deadline(_HEALTH_TIMEOUT_SECS):
+            while due:
+                await asyncio.sleep(_POLL_SECS)
+                is_dead = await self._is_dead(target)
+                target.was_found_dead |= is_dead
+                while due and (is_dead or due[0][1] < time.monotonic()):
+                    due.popleft()[0].set_result(is_dead)
+        finally:
+            del self._watches[target]
+
+    async def _is_dead(self, target: Target) -> bool:
+        try:
+            async with self._connect(target) as engine, asyncio.timeout(_HEALTH_TIMEOUT_SECS):
                 await engine.check_health()
-        except EngineError:
-            target.was_found_dead = True
-            return True
+        except EngineError as error:
+            return error.status >= 500
+        except TimeoutError:  # it may only be busy, which is for the prober to judge
+            return target.worker.health_error is not None
         return False
 
     async def _describe(self, target: Target) -> EngineInfo | None:
@@ -80,7 +100,7 @@ class Inspector:
             async with self._connect(target) as engine, deadline(_DESCRIBE_TIMEOUT_SECS):
                 info = await engine.describe()
         except EngineError as error:
-            target.was_found_dead |= isinstance(error, TransportError)
+            target.was_found_dead |= error.status >= 500
             return None
         finally:
             del self._descriptions[target]

@@ -55,7 +55,9 @@ class Plan:
 
     def possible_victims(self, error: EngineError) -> list[Target]:
         """The workers that had the request when this try failed, if the failure could be a crash."""
-        if not error.is_fault or isinstance(error, KeyRefused | DeadConnection | NotDelivered):
+        # A proxy reports a crash as a 503, whose code tells it from Corral's own.
+        may_be_crash = error.is_fault or (error.status == 503 and error.code == EngineError.code)
+        if not may_be_crash or isinstance(error, KeyRefused | DeadConnection | NotDelivered):
             return []
         # A proxy, or what is left of a server, may go on answering for an engine that was dead before.
         return [leg.target for leg in self.legs if leg.sent and not (leg.succeeded or leg.target.was_found_dead)]
@@ -125,7 +127,9 @@ class Plan:
         self.request.failed.append(leg.target)
         if is_timeout and leg.answered:
             return leg.target  # the slow one may be the client
-        if error.is_fault and not isinstance(error, TransportError | KeyRefused):
+        if isinstance(error, TransportError):
+            leg.target.record_disconnection()
+        if error.is_fault and not isinstance(error, NotDelivered | KeyRefused):
             self.request.faults.append((leg.target, error))
         else:
             leg.target.record_failure(error)

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
 
 from blake3 import blake3
 
@@ -13,10 +15,11 @@ from corral.routing.inspection import Inspector
 from corral.routing.request import RouteRequest
 from corral.routing.target import Target
 
-MAX_DEATHS = 2
 #: How long a death counts against a body, and how long the body is then refused.
 BLOCK_SECS = 300.0
-_MAX_SUSPECTS = 10_000
+_MAX_SUSPECTS, _MAX_FAILURES = 10_000, 16
+# A 503 is nearly always back-pressure, whose retries must not wait long.
+_WAIT_SECS, _REFUSAL_WAIT_SECS = 2.0, 0.5
 
 
 class PoisonRequest(CorralError):
@@ -26,16 +29,29 @@ class PoisonRequest(CorralError):
 
     def __init__(self) -> None:
         super().__init__(
-            f"This request was in flight at {MAX_DEATHS} workers that died, and may have crashed them. It is not "
+            "This request was in flight at two workers that died, and may have crashed them. It is not "
             f"retried, and the same body is refused for {BLOCK_SECS / 60:g} minutes"
         )
 
 
-@dataclass
-class _Suspect:
-    expires_at: float
-    #: Whether each worker that failed it has died, by target and incarnation.
-    checks: dict[tuple[Target, int], asyncio.Task[bool]] = field(default_factory=dict)
+@dataclass(frozen=True)
+class _Failure:
+    """Of one try at one worker."""
+
+    target: Target
+    incarnation: int
+    began_at: float
+    failed_at: float
+    has_died: asyncio.Future[bool]
+
+    @property
+    def may_be_death(self) -> bool:
+        return not self.has_died.done() or self.has_died.result()
+
+    def follows(self, earlier: "_Failure") -> bool:
+        """False for equal requests that ran side by side, each of which has met only one death."""
+        is_another_worker = (self.target, self.incarnation) != (earlier.target, earlier.incarnation)
+        return is_another_worker and (self.began_at == earlier.began_at or self.began_at >= earlier.failed_at)
 
 
 class PoisonGuard:
@@ -45,7 +61,7 @@ class PoisonGuard:
         self._inspector = inspector
         self._incidents = incidents
         #: By fingerprint, oldest first. While both are empty, no body is hashed.
-        self._suspects: dict[str, _Suspect] = {}
+        self._suspects: dict[str, list[_Failure]] = {}
         self._blocked_until: dict[str, float] = {}
 
     def refuse_if_blocked(self, request: RouteRequest) -> None:
@@ -56,27 +72,25 @@ class PoisonGuard:
         if self._suspects:
             self._suspects.pop(_fingerprint(request), None)
 
-    async def record_failure(self, request: RouteRequest, held_by: Sequence[Target]) -> None:
-        """Raises once too many of the workers that had the request have died."""
-        fingerprint, request.is_suspect = _fingerprint(request), True
-        checks = self._suspects.setdefault(fingerprint, _Suspect(time.monotonic() + BLOCK_SECS)).checks
+    async def record_failure(
+        self, request: RouteRequest, held_by: Sequence[Target], began_at: float, *, was_refused: bool
+    ) -> None:
+        """Raises if two of the workers that had the request have died."""
+        fingerprint, request.is_suspect, now = _fingerprint(request), True, time.monotonic()
+        failures = self._suspects.setdefault(fingerprint, [])
         if len(self._suspects) > _MAX_SUSPECTS:
             del self._suspects[next(iter(self._suspects))]
-        for target in held_by:
-            earlier = checks.get(key := (target, target.incarnation))
-            if not (earlier and earlier.done() and earlier.result()):
-                checks[key] = self._inspector.has_died(target)
-        # A first failure's retry need not wait for the answer.
-        if len(possible := {key: check for key, check in checks.items() if _may_be_dead(check)}) < MAX_DEATHS:
-            return
-        await asyncio.wait(possible.values())
-        if len(dead := [target.worker for (target, _), check in possible.items() if check.result()]) < MAX_DEATHS:
-            return
-        if self._blocked_until.get(fingerprint, 0) < time.monotonic():
-            self._blocked_until[fingerprint] = time.monotonic() + BLOCK_SECS
-            if self._incidents:
-                self._incidents.request_blocked(fingerprint, BLOCK_SECS, request.trail.id, dead)
-        raise PoisonRequest
+        new = [_Failure(one, one.incarnation, began_at, now, self._inspector.dies_soon(one)) for one in held_by]
+        failures[:] = [*(failure for failure in failures if failure.may_be_death), *new][-_MAX_FAILURES:]
+        judge = partial(self._judge, fingerprint, request.trail.id)
+        for failure in new:
+            failure.has_died.add_done_callback(judge)
+        # Before a third worker is risked, the first two get time to die. Once is enough to show that it is harmless.
+        if not request.has_waited_for_deaths and any(failure.failed_at <= began_at for failure in failures):
+            request.has_waited_for_deaths, secs = True, _REFUSAL_WAIT_SECS if was_refused else _WAIT_SECS
+            await asyncio.wait([failure.has_died for failure in failures], timeout=secs)
+            judge(None)
+        self.refuse_if_blocked(request)
 
     def sync(self, blocked: Mapping[str, float]) -> None:
         """Take in what all routers have blocked, with the seconds left, and forget what has expired."""
@@ -84,14 +98,24 @@ class PoisonGuard:
         known = {fingerprint: now + secs for fingerprint, secs in blocked.items()} | self._blocked_until
         self._blocked_until = {fingerprint: until for fingerprint, until in known.items() if until > now}
         self._suspects = {
-            fingerprint: suspect
-            for fingerprint, suspect in self._suspects.items()
-            if suspect.expires_at > now and any(map(_may_be_dead, suspect.checks.values()))
+            fingerprint: failures
+            for fingerprint, failures in self._suspects.items()
+            if any(one.may_be_death and now - one.failed_at < BLOCK_SECS for one in failures)
         }
 
+    def _judge(self, fingerprint: str, request_id: str, _news: object) -> None:
+        deaths = [one for one in self._suspects.get(fingerprint, ()) if one.has_died.done() and one.may_be_death]
+        if pair := _find_pair(deaths):
+            del self._suspects[fingerprint]
+            self._blocked_until[fingerprint] = time.monotonic() + BLOCK_SECS
+            if self._incidents:
+                self._incidents.request_blocked(
+                    fingerprint, BLOCK_SECS, request_id, [one.target.worker for one in pair]
+                )
 
-def _may_be_dead(check: asyncio.Task[bool]) -> bool:
-    return not check.done() or check.result()
+
+def _find_pair(failures: Sequence[_Failure]) -> tuple[_Failure, _Failure] | None:
+    return next(((first, second) for first, second in combinations(failures, 2) if second.follows(first)), None)
 
 
 def _fingerprint(request: RouteRequest) -> str:

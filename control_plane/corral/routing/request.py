@@ -39,6 +39,7 @@ class RouteRequest:
     ignores_circuits: bool = False
     #: Whether it may have crashed a worker.
     is_suspect: bool = False
+    has_waited_for_deaths: bool = False
     #: Of the body, once that was needed.
     fingerprint: str = ""
     retries_left: int = 0

@@ -197,10 +197,11 @@ class Target:
             self._shared.troubled.remove(self)
             self._report_closing(was_closed)
 
+    def record_disconnection(self) -> None:
+        self.answered_at, self.may_have_changed = -math.inf, True
+        self.forget_cache()
+
     def record_failure(self, error: EngineError) -> None:
-        if isinstance(error, TransportError):
-            self.answered_at, self.may_have_changed = -math.inf, True
-            self.forget_cache()
         if error.is_fault:
             self.faults_total += 1
             was_closed = self._is_closed

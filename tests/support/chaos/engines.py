@@ -42,9 +42,9 @@ class _Faulty:
             self._engine.start()
             self.is_up = True
 
-    def go_dark(self):
+    def go_dark(self, drop_packets):
         with self._ledger.during(self._ledger.darkenings, self):
-            self._link.go_dark()
+            self._link.go_dark(drop_packets)
 
     def close(self):
         self._link.close()

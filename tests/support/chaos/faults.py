@@ -1,6 +1,7 @@
 """Each fault is a function of the run and a source of chance. It leaves running whatever it stopped."""
 
 import signal
+import time
 import uuid
 from contextlib import contextmanager
 
@@ -28,7 +29,7 @@ def stop_a_runner(run, chance):
 
 def stop_a_router(run, chance):
     with _stopped(chance.choice(run.cluster.routers)):
-        run.let_requests_pass()
+        run.counts["long stops of a router"] += _let_time_pass(run, chance) == _LONG_SECS
 
 
 def delete_lock_files(run, chance):
@@ -61,7 +62,7 @@ def stop_postgresql(run, chance):
 
 
 def darken_connections(run, chance):
-    chance.choice(run.engines).go_dark()
+    chance.choice(run.engines).go_dark(drop_packets=chance.random() < 0.5)
 
 
 def kill_an_engine(run, chance):
@@ -103,7 +104,7 @@ def _kill_and_replace(cluster, processes, part, chance, killed=None):
     index = chance.randrange(len(processes))
     doomed = processes[index]
     if killed is not None:
-        killed.add(doomed)
+        killed[doomed] = time.monotonic()
     doomed.kill()
     processes[index] = cluster.start(part, doomed.data_dir)
 
@@ -132,4 +133,5 @@ def _pause(run, server, chance):
 
 
 def _let_time_pass(run, chance):
-    run.let_requests_pass(_LONG_SECS if chance.random() < _LONG_SHARE else 1)
+    run.let_requests_pass(secs := _LONG_SECS if chance.random() < _LONG_SHARE else 1)
+    return secs

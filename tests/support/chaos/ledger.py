@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 _NOTICE_SECS = 1
+# A router may be stopped for 12 s, and a dark connection takes about 5 s to find.
+_SLOWEST_SECS = 40
 
 
 @dataclass(eq=False)
@@ -29,6 +31,7 @@ class Sent:
 
     id: str
     router: object
+    model: str
     #: An HTTP worker's stream, which no other worker can go on with.
     cannot_move: bool
     started_at: float = field(default_factory=time.monotonic)
@@ -47,7 +50,9 @@ class Period:
 
 class Ledger:
     def __init__(self):
-        self.sent, self.killed_routers, self.wrong_model = [], set(), []
+        self.sent, self.wrong_model = [], []
+        #: By router, when it was killed.
+        self.killed_routers = {}
         #: By request id, in order.
         self.arrivals = defaultdict(list)
         #: While each engine was dying, while its connections were going dark, and while it was said to be safe to stop.
@@ -67,7 +72,9 @@ class Ledger:
         """Counts, and the violations."""
         counts, violations = Counter(requests=len(self.sent)), [f"{one} got another model" for one in self.wrong_model]
         for request in self.sent:
-            if request.failure is None:
+            if request.ended_at - request.started_at > _SLOWEST_SECS:
+                violations.append(f"{request} took too long, after {self.arrivals[request.id]}")
+            elif request.failure is None:
                 counts["requests saved by a retry"] += len(self.arrivals[request.id]) > 1
             elif excuse := self._excuse(request):
                 counts[f"requests lost {excuse}"] += 1
@@ -83,7 +90,10 @@ class Ledger:
         return counts, violations
 
     def _excuse(self, request):
-        if request.router in self.killed_routers and request.failure == "connection lost":
+        if (
+            self.killed_routers.get(request.router, math.inf) < request.ended_at
+            and request.failure == "connection lost"
+        ):
             return "with their router"
         deaths, darkenings = self._met(request, self.deaths), self._met(request, self.darkenings)
         if request.cannot_move and request.had_begun and deaths + darkenings:
@@ -92,7 +102,11 @@ class Ledger:
         nearby = [
             one for one in self.deaths if request.started_at - _NOTICE_SECS < one.end and one.start < request.ended_at
         ]
-        if deaths and len(nearby) >= 2 and request.failure == "poison_request":
+        if (
+            deaths
+            and sum(one.engine.model == request.model for one in nearby) >= 2
+            and request.failure == "poison_request"
+        ):
             return "beside a poison request, at two deaths"
         return None
 

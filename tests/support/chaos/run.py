@@ -119,7 +119,7 @@ class Chaos:
             # As a load balancer would, it sends none to a router that is known to be dead.
             router = chance.choice([one for one in self.cluster.routers if one not in self.ledger.killed_routers])
             model, stream = chance.choice(self.models), chance.random() < 0.5
-            self.ledger.sent.append(sent := Sent(f"chat-{number}", router, stream and model == self.models[0]))
+            self.ledger.sent.append(sent := Sent(f"chat-{number}", router, model, stream and model == self.models[0]))
             sending.append(self._pool.submit(self._chat, sent, model, stream))
         for request in sending:
             request.result()
@@ -183,7 +183,9 @@ class Chaos:
         )
         for accepted in self._accepted:
             job = wait_for(lambda accepted=accepted: (job := api.job(accepted))["finished_at"] and job)
-            assert job["state"] == "succeeded" or "superseded" in job["error"], job
+            # A drain rightly fails while a router stays silent past its lease.
+            is_unproven = "has gone silent" in (job["error"] or "") and self.counts["long stops of a router"]
+            assert job["state"] == "succeeded" or "superseded" in job["error"] or is_unproven, job
             self.counts[f"jobs {job['state']}"] += 1
         wait_for(lambda: {worker["status"] for worker in self._workers()} <= {"ready", "drained"})
 
