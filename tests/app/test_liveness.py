@@ -46,8 +46,8 @@ def test_only_the_very_lock_shows_a_death_in_another_container(other, tmp_path):
     assert other.verdict(tmp_path / "empty", silent_secs=LONG_AGO) == "unknown"
     other.locks.release()
     assert other.verdict() == "stopped"
-    other.record = replace(other.record, lock=replace(other.record.lock, ctime_ns=1))  # the inode was used again
-    assert other.verdict(silent_secs=LONG_AGO) == "unknown"
+    other.record = replace(other.record, lock=replace(other.record.lock, ctime_ns=1))  # as after a chmod
+    assert [other.verdict(silent_secs=secs) for secs in (1, LONG_AGO)] == ["unknown", "detached"]
 
 
 def test_a_lock_that_was_moved_away_stays_held(other, tmp_path):

@@ -96,3 +96,11 @@ def test_serving_loads_no_torch():
 def refuses_connections(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+def test_a_database_file_that_is_shared_without_its_folder_is_refused(corral, tmp_path):
+    (other := tmp_path / "other").mkdir()
+    (other / "corral.db").hardlink_to(corral.data_dir / "corral.db")
+    refused = run_corral("serve", "--only", "router", "--port", 0, "--data-dir", other)
+    assert refused.returncode == 1 and "whole folder" in refused.stderr
+    assert corral.get("/routers")["total"] == 1

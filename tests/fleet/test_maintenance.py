@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.corral import MODEL, bearer, error, steps
 from tests.support.traffic import traffic
+from tests.support.visitor import Visitor, text
 from tests.support.waiting import wait_for
 
 
@@ -156,3 +157,24 @@ def test_a_forced_bulk_drain_waits_for_a_separate_drain_and_cuts_nothing_there(c
     assert stream.finish().text == engine.answer
     corral.finish(own)
     corral.finish(rolling)
+
+
+def test_a_colleague_may_finish_a_bulk_drain_but_not_take_it_over(guarded, http_engine):
+    worker_id = guarded.add(http_engine().url, pool="chat")
+    own, colleague = guarded.headers, bearer(guarded.make_key("colleague", "admin")["key"])
+    for repeats_the_drain in (False, True):
+        guarded.headers = own
+        bulk(guarded, "drain", pool="chat", reason="do not resume")
+        guarded.headers = colleague
+        if repeats_the_drain:
+            assert bulk(guarded, "drain", pool="chat", reason="upgrade") == [worker_id]
+        assert bulk(guarded, "resume") == [worker_id] * repeats_the_drain
+    guarded.wait_worker(worker_id, status="drained", drain_reason="do not resume")
+
+
+def test_resuming_a_whole_table_in_the_ui_leaves_a_worker_with_a_reason(corral, engines):
+    corral.finish(corral.drain(engines[0].id, reason="do not resume"))
+    corral.finish(corral.drain(engines[1].id))
+    assert engines[0].url in text(Visitor(corral).post("/ui/workers/bulk", verb="resume", all="true"))
+    corral.wait_worker(engines[1].id, status="ready")
+    assert corral.worker(engines[0].id)["status"] == "drained"

@@ -111,3 +111,55 @@ def test_an_alias_moves_once_its_new_model_is_served(corral, http_engine):
     corral.finish(applied)
     assert routed_to(corral.chat("default")) == new.url
     assert statuses(corral) == {new.url: "ready"}
+
+
+def test_a_replacement_in_another_pool_is_waited_for_and_missed(corral, http_engine):
+    old, new = http_engine(), http_engine(started=False)
+    apply(corral, fleet(old.url))
+    green = {"pools": {"green": {"workers": [new.url]}}}
+    corral.accept("PUT", "/fleet", green)
+    wait_until_held(corral, applied := prune(corral, green), new)
+    corral.accept("DELETE", f"/workers/{corral.get('/workers?pool=green')['workers'][0]['id']}")
+    corral.finish(applied, "failed")
+    assert content(corral.chat()) == old.answer
+
+
+@pytest.mark.parametrize("case", ["a renamed pool", "two applies", "both models have settings"])
+def test_other_ways_to_get_the_wrong_model(corral, http_engine, case):
+    old, new = http_engine(), http_engine(models=["other"])
+    apply(corral, fleet(old.url))
+    document = {"pools": {"green" if case == "a renamed pool" else "chat": {"workers": [new.url]}}}
+    if case == "two applies":
+        apply(corral, document)
+    elif case == "both models have settings":
+        document["models"] = {name: {"policy": "random"} for name in (MODEL, "other")}
+    corral.finish(prune(corral, document), "failed")
+    assert content(corral.chat()) == old.answer
+
+
+def test_a_model_is_retired_beside_an_old_failed_worker_and_a_growing_pool(corral, http_engine):
+    retired, locked, other, more = http_engine(), http_engine(api_key="key"), *(http_engine(models=["b"]) for _ in "ab")
+    corral.finish(corral.accept("PUT", "/fleet", fleet(locked.url)), "failed")
+    apply(corral, fleet(locked.url, retired.url, other.url))
+    corral.finish(prune(corral, fleet(locked.url, other.url, more.url)))
+    assert retired.url not in statuses(corral)
+
+
+def test_an_alias_waits_for_a_new_worker_whose_spec_has_it(corral, http_engine):
+    old, new = http_engine(), http_engine(models=["next"], started=False)
+    apply(corral, fleet(old.url, **{MODEL: {"aliases": ["default"]}}))
+    applied = prune(corral, fleet({"url": new.url, "models": [{"id": "next", "aliases": ["default"]}]}))
+    wait_until_held(corral, applied, new, "await_first_tries")
+    assert routed_to(corral.chat("default")) == old.url
+    new.start()
+    corral.finish(applied)
+    assert routed_to(corral.chat("default")) == new.url
+
+
+def test_flags_may_change_the_model(start_corral, http_engine):
+    old, new = http_engine(), http_engine(models=["other"])
+    first = start_corral("--worker-urls", old.url)
+    wait_for(first.model_names)
+    first.terminate()
+    second = start_corral("--worker-urls", new.url)
+    wait_for(lambda: statuses(second) == {new.url: "ready"})

@@ -154,3 +154,13 @@ def test_a_file_can_take_back_a_change_that_awaits_its_probe(corral, http_engine
     assert content(corral.chat()) == engine.answer
     corral.finish(corral.accept("PUT", "/fleet", right))
     assert corral.get("/fleet")["pools"] == right["pools"]
+
+
+def test_a_drain_does_not_put_an_unprobed_scheme_in_force(corral, http_engine):
+    engine = http_engine()
+    path = f"/workers/{corral.add(engine.url)}"
+    change = corral.accept("PUT", path, {"url": f"grpc://{engine.authority}"})
+    for verb in ("drain", "resume"):
+        corral.finish(corral.accept("POST", f"{path}/{verb}"))
+    corral.finish(change, "cancelled")
+    assert content(corral.chat()) == engine.answer

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from corral.app import host
 from corral.domain.processes import LockFile, ProcessRecord, Verdict
 from corral.store.routers import LEASE_SECS
@@ -35,6 +37,13 @@ def judge(other: Evidence, own: ProcessRecord, *, owns_database: bool) -> Verdic
         return "detached"
     if lock and other.silent_secs is not None and other.silent_secs > LEASE_SECS:
         if record is None and lock.is_unrecorded_original:
+            return "detached"
+        # A chmod or chown of the volume changes the ctime. While the process lives, no other file gets its inode.
+        if (
+            record
+            and _shares_kernel(record, own)
+            and replace(lock.identity, ctime_ns=record.lock.ctime_ns) == record.lock
+        ):
             return "detached"
         if record and _was_rebooted(record, own, lock) and other.silent_secs > host.uptime_secs():
             return "detached"

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from corral.domain.address import parse_address
 from corral.domain.errors import Conflict, CorralError
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import DrainOptions, ModelSettings, WorkerSpec
 from corral.fleet import children, commands, replacements
-from corral.fleet.replacements import Hold
+from corral.fleet.replacements import Hold, Intent
 from corral.fleetfile import diff
 from corral.fleetfile.diff import Diff, Plan, Registry
 from corral.fleetfile.format import DesiredFleet
@@ -56,9 +57,7 @@ def preview(tx: Transaction, known: Snapshot, application: Application) -> Plan:
 def apply(tx: Transaction, known: Snapshot, application: Application, actor: str) -> tuple[Diff, Job | None]:
     """There is no job if there is nothing to change."""
     plan, source = preview(tx, known, application), application.source
-    # Applying a file again must not get round the wait for the workers that its first try added.
-    last = jobs.latest(tx, APPLY.name)
-    new = job_items.read(tx, last.id, "new", str) if last and last.state != "succeeded" else []
+    new = _inherited_workers(tx, application.desired)
     # Whatever an earlier apply has yet to change, this one's plan has decided anew.
     for earlier in jobs.open_for_workflow(tx, APPLY.name):
         if earlier.params["source"] == source and job_items.clear(tx, earlier.id, except_kind="new"):
@@ -69,8 +68,9 @@ def apply(tx: Transaction, known: Snapshot, application: Application, actor: str
 
     counts = {name: len(getattr(changes, name)) for name in ("added", "changed", "removed", "models")}
     params = {"source": source, "actor": actor, "allow_outage": application.allow_outage, **counts}
+    params["unlisted"] = len(changes.unlisted)
     job = transitions.enqueue(tx, APPLY, None, params)
-    if changes.removed or changes.models:
+    if changes.removed or changes.unlisted or changes.models:
         job_items.put(tx, job.id, "new", sorted({*new, *(change.url for change in changes.added)}))
     seal = tx.sealer.seal
     upserts = [_Upsert(u.spec, u.api_key and seal(u.api_key), u.api_key_env) for u in plan.upserts]
@@ -82,10 +82,18 @@ def apply(tx: Transaction, known: Snapshot, application: Application, actor: str
     return changes, job
 
 
+def _inherited_workers(tx: Transaction, desired: DesiredFleet) -> list[str]:
+    """Those that the last apply added, if it left old ones in place. Its successor must wait for them too."""
+    last = jobs.latest(tx, APPLY.name)
+    if last is None or (last.state == "succeeded" and not last.params.get("unlisted")):
+        return []
+    return [url for url in job_items.read(tx, last.id, "new", str) if parse_address(url).identity in desired.workers]
+
+
 @in_transaction
 def apply_model_settings(tx: Transaction, context: StepContext) -> Outcome:
     """Set policies and aliases. An alias that moves to a model of new workers is left until they serve."""
-    _set_models(tx, context.job)
+    _set_models(tx, context.job, is_expanded=False)
     return Done({"models": context.job.params["models"]})
 
 
@@ -111,7 +119,7 @@ def await_first_tries(tx: Transaction, context: StepContext) -> Outcome:
     job = context.job
     if job.params["removed"] and not _allows_outage(job) and (starting := job_families.count_untried(tx, job.id)):
         return Wait(children.POLL_SECS, f"{starting} workers are being probed")
-    return _set_models(tx, job) or Done()
+    return _set_models(tx, job, is_expanded=True) or Done()
 
 
 @in_transaction
@@ -122,9 +130,8 @@ def prune_workers(tx: Transaction, context: StepContext) -> Outcome:
         return Done({"jobs": job.params["removed"]})
     snapshot, source = snapshots.load(tx, Snapshot()), job.params["source"]
     removals = [worker_id for worker_id in removals if worker_id in snapshot.workers]
-    held, holds = replacements.held_removals(
-        snapshot, {*removals, *jobs.busy_workers(tx, REMOVE.name)}, _new_workers(tx, job, snapshot), source
-    )
+    leaving = {*removals, *jobs.busy_workers(tx, REMOVE.name)}
+    held, holds = replacements.held_removals(snapshot, leaving, _intent(tx, job, snapshot, leaving))
     batch = [worker_id for worker_id in removals if _allows_outage(job) or worker_id not in held][:_BATCH]
     options = DrainOptions(reason=f"no longer listed in the {source}")
     for worker_id in batch:
@@ -137,7 +144,7 @@ def prune_workers(tx: Transaction, context: StepContext) -> Outcome:
     return Wait(0, "starting child jobs") if batch else _wait_or_fail(holds, snapshot)
 
 
-def _set_models(tx: Transaction, job: Job) -> Outcome | None:
+def _set_models(tx: Transaction, job: Job, *, is_expanded: bool) -> Outcome | None:
     """Store the settings that can take effect now. Gives the wait, or the failure, of any that cannot."""
     if not (changes := dict(job_items.take(tx, job.id, "models", tuple[str, ModelSettings]))):
         return None
@@ -145,19 +152,27 @@ def _set_models(tx: Transaction, job: Job) -> Outcome | None:
     snapshot = snapshots.load(tx, Snapshot()) if may_wait else Snapshot()
     moves = replacements.early_alias_moves(snapshot, changes)
     held = {name for pair in moves.values() for name in pair}
+    if not is_expanded:
+        # An alias that is dropped may be in the spec of a worker that has yet to be added.
+        stored = snapshot.model_settings
+        held |= {name for name in changes.keys() & stored.keys() if {*stored[name].aliases} - {*changes[name].aliases}}
     for name in changes.keys() - held:
         models.put(tx, name, changes[name], job.params["source"])
+    job_items.put(tx, job.id, "models", [change for change in changes.items() if change[0] in held])
     if not moves:
         return None
-    job_items.put(tx, job.id, "models", [change for change in changes.items() if change[0] in held])
-    new = _new_workers(tx, job, snapshot)
+    new = _intent(tx, job, snapshot, ()).new
     holds = [replacements.held_alias(snapshot, alias, target, new) for alias, (_, target) in moves.items()]
     return _wait_or_fail(holds, snapshot)
 
 
-def _new_workers(tx: Transaction, job: Job, snapshot: Snapshot) -> set[str]:
-    urls = set(job_items.read(tx, job.id, "new", str))
-    return {worker.id for worker in snapshot.workers.values() if worker.spec.url in urls}
+def _intent(tx: Transaction, job: Job, snapshot: Snapshot, leaving: Collection[str]) -> Intent:
+    source, urls = job.params["source"], job_items.read(tx, job.id, "new", str)
+    ids = {parse_address(w.spec.url).identity: w.id for w in snapshot.workers.values()} if urls else {}
+    found = {url: ids.get(parse_address(url).identity) for url in urls}
+    new = {worker_id for worker_id in found.values() if worker_id and worker_id not in leaving}
+    missing = [url for url, worker_id in found.items() if worker_id not in new]
+    return Intent(source, new, missing, {name for name, owner in models.sources(tx).items() if owner == source})
 
 
 def _allows_outage(job: Job) -> bool:
@@ -167,7 +182,8 @@ def _allows_outage(job: Job) -> bool:
 def _wait_or_fail(holds: list[Hold], snapshot: Snapshot) -> Outcome:
     if waiting := next((hold for hold in holds if hold.may_clear), None):
         return Wait(max(children.POLL_SECS, len(snapshot.workers) * _POLL_SECS_PER_WORKER), waiting.reason)
-    return Fail(f"{holds[0].reason}. The old workers go on serving; to go ahead anyway, apply with --allow-outage")
+    advice = "To go ahead anyway, apply with --allow-outage, or remove the old workers by name"
+    return Fail(f"{holds[0].reason}. The old workers go on serving. {advice}")
 
 
 def _on_retry(tx: Transaction, job: Job) -> None:

@@ -224,8 +224,10 @@ def _take_out(
     if not worker.is_out_of_service:
         fields.update({"lifecycle": "draining", "drain_revision": tx.bump_revision()})
     if worker.staged:
-        # It can harm no request now, and a resume will probe it.
-        workers.commit_staged(tx, worker.id)
+        # An engine is often drained to be given its new key, which a resume will probe. The rest goes with its job.
+        fields.update({"staged": None, "api_key_env": worker.staged.api_key_env})
+        if worker.staged.api_key != worker.api_key:
+            fields["api_key"] = worker.staged.api_key
     worker = _supersede(tx, worker, workflow, owner.actor, **fields)
     kind, what = ("worker.removing", "is being removed") if workflow is REMOVE else ("worker.draining", "is draining")
     detail = (" by force" if options.force else "") + (f": {options.reason}" if options.reason else "")

@@ -27,11 +27,20 @@ def skipped_among(workers: Iterable[Worker], wanted: Maintenance, actor: str) ->
     return [Skipped(worker.id, worker.spec.url, _explain(worker)) for worker in others]
 
 
+def is_held_by_name(worker: Worker) -> bool:
+    """Whether it was drained by itself, with a reason."""
+    return bool(
+        worker.is_out_of_service and worker.drain_reason and not (worker.drain_owner and worker.drain_owner.selector)
+    )
+
+
 def _may_touch(worker: Worker, wanted: Maintenance, selector: Selector, actor: str) -> bool:
     # A drain from before owners were recorded has none.
     owner = worker.drain_owner or DrainOwner(actor)
     if owner.selector == selector:
-        return True
+        # A colleague may finish the job. But one who drains the same workers has a job of their own.
+        is_own_job = bool(worker.drain_reason) if wanted.action == "drain" else owner.was_skipped
+        return owner.actor == actor or not is_own_job
     if wanted.action == "drain" or owner.was_skipped:
         return False
     if wanted.worker_ids is not None or (owner.selector and _includes(owner.selector, selector)):

@@ -76,7 +76,8 @@ def take_turns(tx: Transaction, context: StepContext) -> Outcome:
     if due:
         return Wait(0, "starting child jobs")
     named = ", ".join(f"{worker.spec.url} ({worker.status})" for worker in holding[:_NAMED_IN_NOTE])
-    return Wait(children.POLL_SECS, f"{left} worker(s) wait for one of these to be ready: {named}")
+    advice = ". Those drained separately count too" if wanted.action == "drain" and skipped else ""
+    return Wait(children.POLL_SECS, f"{left} worker(s) wait for one of these to be ready: {named}{advice}")
 
 
 def _skip_others(tx: Transaction, job: Job, wanted: Maintenance, waiting: list[Worker]) -> dict[str, Skipped]:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from corral.domain.snapshot import Model, Snapshot
-from corral.domain.specs import ModelSettings
+from corral.domain.specs import FLAGS_SOURCE, ModelSettings
 from corral.domain.workers import Worker
 
 _NAMED = 3
@@ -19,13 +19,24 @@ class Hold:
     may_clear: bool
 
 
-def held_removals(
-    snapshot: Snapshot, leaving: Collection[str], new: Collection[str], source: str
-) -> tuple[set[str], list[Hold]]:
-    """Those of the leaving workers that must stay for now. `new` has the ids of the workers that the apply added."""
-    listed = [w for w in snapshot.workers.values() if w.id not in leaving and (w.id in new or w.source == source)]
+@dataclass(frozen=True)
+class Intent:
+    """What an apply asked for, besides its removals."""
+
+    source: str
+    #: The ids of the workers that it added, and the URLs of those among them that someone has since removed.
+    new: Collection[str]
+    missing: Sequence[str]
+    #: The models that its file has settings for.
+    declared: Collection[str]
+
+
+def held_removals(snapshot: Snapshot, leaving: Collection[str], intent: Intent) -> tuple[set[str], list[Hold]]:
+    """Those of the leaving workers that must stay for now."""
+    staying = (worker for worker in snapshot.workers.values() if worker.id not in leaving)
+    listed = [worker for worker in staying if worker.id in intent.new or worker.source == intent.source]
     unsettled = [worker for worker in listed if worker.status != "ready" or worker.staged]
-    added = [worker for worker in listed if worker.id in new]
+    added = [worker for worker in listed if worker.id in intent.new]
     held: set[str] = set()
     holds = []
     for model in snapshot.models.values():
@@ -33,8 +44,10 @@ def held_removals(
         if not old:
             continue
         rest = Model(model.id, model.settings, tuple(worker for worker in model.workers if worker.id not in leaving))
-        awaited = _awaited(model, rest, old, unsettled, new)
-        hold = _waiting(f"the old workers of {model.id}", awaited) if awaited else _mismatch(snapshot, rest, old, added)
+        awaited = _awaited(model, rest, old, unsettled, intent.new)
+        hold = (
+            _waiting(f"the old workers of {model.id}", awaited) if awaited else _mismatch(snapshot, rest, added, intent)
+        )
         if hold:
             held.update(worker.id for worker in old)
             holds.append(hold)
@@ -43,13 +56,22 @@ def held_removals(
 
 def early_alias_moves(snapshot: Snapshot, changes: Mapping[str, ModelSettings]) -> dict[str, tuple[str, str]]:
     """The aliases that would go from a model that is served to one that is not, each with those two."""
+    starting = (model for w in snapshot.workers.values() if w.lifecycle != "active" for model in w.spec.models)
+    wanted = [
+        *((alias, model.id) for model in starting for alias in model.aliases if _drops(snapshot, changes, alias)),
+        *((alias, name) for name, settings in changes.items() for alias in settings.aliases),
+    ]
     return {
         alias: (current.id, name)
-        for name, settings in changes.items()
+        for alias, name in wanted
         if name not in snapshot.models or snapshot.models[name].unready_reason
-        for alias in settings.aliases
         if (current := snapshot.find_model(alias)) and not current.unready_reason
     }
+
+
+def _drops(snapshot: Snapshot, changes: Mapping[str, ModelSettings], alias: str) -> bool:
+    settings = changes.get(snapshot.aliases.get(alias, ""))
+    return settings is not None and alias not in settings.aliases
 
 
 def held_alias(snapshot: Snapshot, alias: str, model_id: str, new: Collection[str]) -> Hold:
@@ -72,23 +94,27 @@ def _awaited(
         if not _may_serve(worker, model.id):
             return False
         if rest.unready_reason:
-            return is_near or worker.id in new
+            is_newer = worker.created_at > min(one.created_at for one in old)
+            return is_newer or worker.lifecycle == "pending" or model.id in worker.model_ids
         return is_near and worker.id in new and worker.spec.worker_type in roles
 
     return list(filter(is_awaited, unsettled))
 
 
-def _mismatch(snapshot: Snapshot, rest: Model, old: Sequence[Worker], added: Sequence[Worker]) -> Hold | None:
-    """New workers are up where the old ones were, and the model would still be left unserved."""
+def _mismatch(snapshot: Snapshot, rest: Model, added: Sequence[Worker], intent: Intent) -> Hold | None:
+    """No new worker is still to come, and the model would be left unserved."""
     if not rest.unready_reason:
         return None
-    pools = {worker.spec.pool for worker in old}
+    if intent.missing:
+        return Hold(f"{rest.id} would have no worker, since {intent.missing[0]} was removed", may_clear=False)
+    if any(rest.id in worker.model_ids for worker in added):
+        return Hold(f"the new workers of {rest.id} cannot serve it: {rest.unready_reason}", may_clear=False)
+    known = {(w.spec.pool, name) for w in snapshot.workers.values() if w.id not in intent.new for name in w.model_ids}
     for worker in added:
-        if rest.id in worker.model_ids:
-            return Hold(f"the new workers of {rest.id} cannot serve it: {rest.unready_reason}", may_clear=False)
-        # A file that names the other model means to change models.
-        is_meant = worker.spec.models or any(name in snapshot.model_settings for name in worker.model_ids)
-        if worker.spec.pool in pools and not is_meant:
+        is_expected = any(name in intent.declared or (worker.spec.pool, name) in known for name in worker.model_ids)
+        # Flags cannot name a model, so with them any is meant.
+        is_meant = is_expected or worker.spec.models or intent.source == FLAGS_SOURCE
+        if rest.id in intent.declared or not is_meant:
             served = ", ".join(worker.model_ids)
             return Hold(f"{rest.id} would have no worker, since {worker.spec.url} serves {served}", may_clear=False)
     return None

@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from corral.domain.errors import CorralError
+from corral.store.calls import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,8 @@ async def repeat(work: Callable[[], Awaitable[object]], secs: float, nudge: asyn
         try:
             await work()
             last_failure = None
+        except StoreUnavailable:
+            pass  # the outage is logged where it is found
         except Exception as error:
             if repr(error) != last_failure:
                 log.error("Background work failed: %s", error, exc_info=not isinstance(error, CorralError))

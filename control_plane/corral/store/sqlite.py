@@ -28,6 +28,7 @@ class Sqlite(Backend):
                 self._kept = ExitStack()
                 sa.event.listen(self.engine, "engine_disposed", lambda _: self._kept.close())
                 self._files = SqliteFiles(path)
+                self._kept.callback(self._files.release_database_file)
                 self._kept.callback(self._files.close)
                 self._files.open(self._open)
                 with self.engine.begin() as connection:
@@ -56,10 +57,7 @@ class Sqlite(Backend):
         return super().is_outage(error) or getattr(error.orig, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
 
     def _open(self) -> None:
-        if self._path.exists():
-            _refuse_unknown_schema(self._path)
-        else:
-            self._path.touch(mode=0o600)
+        _refuse_unknown_schema(self._path)
         _switch_to_wal(self._path)
         self.detached_routers = _routers_if_unused(self._path)
         # While it is open, SQLite keeps its three files in place, and others see that the database is in use.

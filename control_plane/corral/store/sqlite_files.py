@@ -8,12 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from corral.domain.errors import StartupError
 
 _LOCK_TIMEOUT_SECS = 20
 # The write-ahead log also comes and goes as processes start and stop, so a difference counts only if it lasts.
 _SETTLE_SECS = 1.0
+# A process that is stopping holds the database's file a little longer than the lock beside it.
+_EXIT_SECS = 3.0
 _RETRY_SECS = 0.02
 
 
@@ -25,11 +28,14 @@ class SqliteFiles:
         self._lock_path = self._path.with_name(f".{self._path.name}.users")
         self._lock = self._lock_path.open("a+", errors="surrogateescape")
         self._opened: str | None = None
+        self._database_file: BinaryIO | None = None
 
     def open(self, open_database: Callable[[], None]) -> None:
         """Call the function, which must keep the files open, unless running processes use earlier ones."""
         deadline = time.monotonic() + _SETTLE_SECS
-        while any(text.partition(" ")[0] != self._inodes() for text in self._take_lock() if text):
+        while (others := [*filter(None, self._take_lock())]) and any(
+            text.partition(" ")[0] != self._inodes() for text in others
+        ):
             if time.monotonic() > deadline:
                 raise StartupError(
                     f"{self._path} was deleted or replaced while Corral was running on it. "
@@ -37,6 +43,7 @@ class SqliteFiles:
                 )
             fcntl.flock(self._lock, fcntl.LOCK_UN)
             time.sleep(_RETRY_SECS)
+        self._claim_database_file(is_first_in_folder=not others)
         open_database()
         self._opened = self._inodes()
         self._lock.truncate(0)
@@ -49,6 +56,29 @@ class SqliteFiles:
     def close(self) -> None:
         self._opened = None
         self._lock.close()
+
+    def release_database_file(self) -> None:
+        """After the last connection has closed, since closing any descriptor of a file drops SQLite's locks on it."""
+        if self._database_file:
+            self._database_file.close()
+
+    def _claim_database_file(self, *, is_first_in_folder: bool) -> None:
+        """A process that sees only the file, through a mount or a link, would keep a write-ahead log of its own."""
+        if not self._path.exists():
+            self._path.touch(mode=0o600)
+        self._database_file = file = self._path.open("rb")
+        deadline = time.monotonic() + _EXIT_SECS
+        while True:
+            with suppress(BlockingIOError):
+                fcntl.flock(file, (fcntl.LOCK_EX if is_first_in_folder else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+                break
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"Another Corral process uses {self._path} from another folder. "
+                    "Share the database's whole folder and not the file alone, or use PostgreSQL"
+                )
+            time.sleep(_RETRY_SECS)
+        fcntl.flock(file, fcntl.LOCK_SH)
 
     def _take_lock(self) -> list[str]:
         """Alone if it is free, and else shared. Returns what other running processes have written in theirs."""

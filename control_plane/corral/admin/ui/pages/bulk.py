@@ -8,6 +8,7 @@ from corral.admin.ui.visit import PULSE, Page, Redirect, Visit
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import Maintenance
 from corral.fleet import maintenance
+from corral.fleet.drain_owners import is_held_by_name
 
 
 @action("/workers/bulk")
@@ -22,6 +23,11 @@ async def bulk(visit: Visit, form: Form) -> Page | Redirect:
         rows = [row for row in rows if row.worker.id in ticked]
     if not rows:
         raise InvalidRequest("Select some workers first")
+    # Ticking a whole table is not naming a worker, as `worker_ids` would be.
+    held = {} if is_drain else {row.worker.id: row.worker.spec.url for row in rows if is_held_by_name(row.worker)}
+    left_alone = f"Drained separately with a reason, so resume each on its own page: {', '.join([*held.values()][:10])}"
+    if not (rows := [row for row in rows if row.worker.id not in held]):
+        raise InvalidRequest(left_alone)
     required = {"action": "drain" if is_drain else "resume", "worker_ids": [row.worker.id for row in rows]}
     wanted = form.convert(required, form.filled(*DRAIN_FIELDS, "max_unavailable"), Maintenance)
     snapshot = await fleet.with_circuits()
@@ -31,7 +37,7 @@ async def bulk(visit: Visit, form: Form) -> Page | Redirect:
     if form.is_sound and (form["reviewed"] or not is_drain):
         with form.catching():
             job, _ = await fleet.run(maintenance.start, snapshot, wanted, visit.caller.name)
-            return Redirect(f"/ui/jobs/{job.id}")
+            return Redirect(f"/ui/jobs/{job.id}", left_alone) if held else Redirect(f"/ui/jobs/{job.id}")
     if not is_drain:
         raise InvalidRequest(form.problem or "A resume takes no options")
     context = {"rows": rows, "form": form, "warning": warning, "default_secs": fleet.drain_timeout_secs}
