@@ -12,7 +12,7 @@ import pytest
 
 from corral.domain.errors import ClientLeft
 from corral.gateway import json_size
-from corral.gateway.threads import run_by_size
+from corral.gateway.threads import CLIENT, run_by_size
 from corral.prompts.cancelling import stop_if_cancelled
 from tests.gateway.costs import costing_at_most
 from tests.prompts.vision import user
@@ -145,6 +145,25 @@ async def test_large_work_holds_up_no_small_work_and_ends_with_its_client():
             assert await run_by_size(1 << 30, lambda: ran) == ["stopped"]
     finally:
         stopped.set()
+
+
+async def test_a_backlog_holds_up_neither_another_client_nor_a_small_or_new_job():
+    started, gate, ran = threading.Event(), threading.Event(), []
+
+    async def run(client, name, size=1 << 30):
+        CLIENT.set(client)
+        await run_by_size(size, partial(ran.append, name))
+
+    # Work of this size has one thread.
+    first = asyncio.create_task(run_by_size(1 << 30, lambda: started.set() or gate.wait(60)))
+    assert await asyncio.to_thread(started.wait, 60)
+    backlog = [run("a", number) for number in range(40)]
+    others = [run("b", "other"), run("a", "small", 1 << 29)]
+    jobs = asyncio.gather(first, *backlog[:20], *others, *backlog[20:], run("a", "new"))
+    await asyncio.sleep(0)
+    gate.set()
+    await jobs
+    assert set(ran[:4]) == {"other", "small", "new", 0}
 
 
 def test_a_slow_image_url_holds_no_slot(start_corral, tiny_vision_model, cleanup):

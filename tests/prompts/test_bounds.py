@@ -21,7 +21,7 @@ from corral.prompts.images.base import BadImage
 from corral.prompts.images.decoding import decode
 from corral.prompts.stops import StopMatcher
 from corral.prompts.template import ChatTemplate, TooLong
-from corral.prompts.tokenizer import Tokenizer
+from corral.prompts.tokenizer import Tokenizer, TooManyTokens
 from tests.prompts.vision import noise, saved
 
 PROSE = Path(json.decoder.__file__).read_text()
@@ -61,11 +61,28 @@ def test_pieces_give_the_tokens_of_the_whole(kind, monkeypatch):
         text, special = mixed_text(random.Random(seed)), seed % 2 == 0
         whole = backend.encode(text, add_special_tokens=special).ids
         with monkeypatch.context() as counting:
-            counting.setattr(long_texts, "MAX_WHOLE_BYTES", 0)
+            counting.setattr(long_texts, "MAX_WHOLE_BYTES", 5000)
             assert not long_texts.has_more_tokens(backend, text, len(whole))
             assert long_texts.has_more_tokens(backend, text, len(whole) // 4)
         ids = long_texts.encode_in_windows(backend, text, add_special_tokens=special, within_words=seed < 3)
         assert ids.tolist() == whole
+
+
+def test_a_text_is_tokenized_once_if_it_fits_and_only_in_part_if_it_is_far_past_the_context(monkeypatch):
+    tokenizer = Tokenizer({"tokenizer.json": trained("byte-level").to_str().encode()})
+    prose = (PROSE * 40)[:380_000]
+    whole = tokenizer.encode(prose, add_special_tokens=False)
+    monkeypatch.setattr(tokenizer, "_backend", backend := Mock(wraps=tokenizer._backend))
+
+    def tokenized():
+        return sum(len(call.args[0][0]) for call in backend.encode_batch_fast.call_args_list)
+
+    assert tokenizer.encode(prose, add_special_tokens=False, most=len(whole)) == whole
+    assert tokenized() < 1.05 * len(prose)
+    backend.reset_mock()
+    with pytest.raises(TooManyTokens):
+        tokenizer.encode("1234567890" * 25_000, add_special_tokens=False, most=8192)
+    assert tokenized() < 70_000
 
 
 def test_a_run_that_cannot_be_split_is_tokenized_only_as_a_prompt():

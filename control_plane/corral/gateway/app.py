@@ -15,7 +15,7 @@ from corral.gateway.inference import Attempt, Inference
 from corral.gateway.memory import MemoryLimit, RequestMemory
 from corral.gateway.posting import WorkerResponse
 from corral.gateway.request import InferenceRequest
-from corral.gateway.threads import run_by_size
+from corral.gateway.threads import CLIENT, run_by_size
 from corral.routing.admission import Admission
 from corral.routing.execution import Executor
 from corral.routing.prefixes import PromptBytes
@@ -70,6 +70,7 @@ class Gateway:
 
     async def handle(self, exchange: Exchange, caller: Caller) -> None:
         self._open.add(exchange)
+        CLIENT.set((caller.name, exchange.client_host))
         try:
             await self._dispatch(exchange, caller.models)
         except ClientLeft:

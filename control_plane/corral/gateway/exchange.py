@@ -63,6 +63,7 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.query: str = scope["query_string"].decode("latin-1")
+        self.client_host: str | None = client[0] if (client := scope.get("client")) else None
         self.headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
         self.trail = Trail(self.headers.get(ID_HEADER))
         #: Once true, the status is sent and nothing can be taken back.

@@ -13,6 +13,12 @@ _PIECE_CHARACTERS = 32 << 10
 _TOKENS_PER_CUT = 100
 #: A text of up to this size is tokenized at once.
 MAX_WHOLE_BYTES = 256 << 10
+#: Up to this size, a text that a sample misjudges can still be tokenized at once.
+MAX_SAMPLED_BYTES = 512 << 10
+_SAMPLE_CHARACTERS, _SAMPLE_STRIDE = 64, 4096
+# Times the context. A prompt that is nearer is tokenized, so that its refusal can say how long it is.
+_FAR_PAST = 2
+_MIN_PIECE_BYTES = 4096
 # Windows overlap by four of these. Their ends may be tokenized wrongly, so the middle two are compared.
 _MARGIN = 512
 _MAX_WORD_TOKENS = 64
@@ -22,21 +28,33 @@ def is_long(text: str) -> bool:
     return len(text) > MAX_WHOLE_BYTES or (len(text) > MAX_WHOLE_BYTES // 4 and len(text.encode()) > MAX_WHOLE_BYTES)
 
 
+def is_worth_counting(backend: tokenizers.Tokenizer, text: str, most: int) -> bool:
+    """Before it is tokenized: if that could take much memory, or if a sample says that it is far past `most` tokens."""
+    if len(text) <= max(_FAR_PAST * most, _MIN_PIECE_BYTES) and not is_long(text):
+        return False
+    if len(text) > MAX_SAMPLED_BYTES or len(text.encode()) > MAX_SAMPLED_BYTES:
+        return True
+    sample = "".join(text[at : at + _SAMPLE_CHARACTERS] for at in range(0, len(text), _SAMPLE_STRIDE))
+    return _count(backend, sample) * len(text) // len(sample) > min(_FAR_PAST * most, MAX_WHOLE_BYTES)
+
+
 def has_more_tokens(backend: tokenizers.Tokenizer, text: str, most: int) -> bool:
-    """True is certain. False means that tokenizing it all costs little, or no more than for a text that fits."""
-    affordable = max(most, MAX_WHOLE_BYTES) if len(text) <= 2 * MAX_WHOLE_BYTES else most
-    count, bytes_left = 0, len(text.encode())
-    for start in range(0, len(text), _PIECE_CHARACTERS):
-        # A token has a byte at least.
-        if count + bytes_left <= affordable:
-            return False
+    """True is certain. False means that tokenizing it all costs about as much as for a text that fits."""
+    data, start, count = text.encode(), 0, 0
+    size = max(most + 2 * _TOKENS_PER_CUT, _MIN_PIECE_BYTES)
+    # A token has a byte at least.
+    while count <= most < count + len(data) - start:
         stop_if_cancelled()
-        piece = text[start : start + _PIECE_CHARACTERS]
-        count += max(len(backend.encode_batch_fast([piece], add_special_tokens=False)[0]) - _TOKENS_PER_CUT, 0)
-        bytes_left -= len(piece.encode())
-        if count > most:
-            return True
-    return False
+        size = min(size, MAX_WHOLE_BYTES)
+        piece = data[start : start + size].decode(errors="ignore")
+        count += max(_count(backend, piece) - _TOKENS_PER_CUT, 0)
+        # Pieces grow, since each cut makes the count less exact.
+        start, size = start + size, 2 * size
+    return count > most
+
+
+def _count(backend: tokenizers.Tokenizer, text: str) -> int:
+    return len(backend.encode_batch_fast([text], add_special_tokens=False)[0])
 
 
 def encode_in_windows(

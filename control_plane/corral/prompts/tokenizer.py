@@ -63,8 +63,12 @@ class Tokenizer:
         return found
 
     def encode(self, text: str, *, add_special_tokens: bool, most: int | None = None) -> list[int]:
-        """A long text that is well past `most` tokens raises TooManyTokens."""
-        if most is not None and long_texts.is_long(text) and long_texts.has_more_tokens(self._backend, text, most):
+        """A text that is well past `most` tokens raises TooManyTokens."""
+        if (
+            most is not None
+            and long_texts.is_worth_counting(self._backend, text, most)
+            and long_texts.has_more_tokens(self._backend, text, most)
+        ):
             raise TooManyTokens
         if len(text) > _WINDOWED_CHARACTERS and (
             joined := long_texts.encode_in_windows(
