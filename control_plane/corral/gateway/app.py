@@ -112,7 +112,7 @@ class Gateway:
             raise _no_such_route(path)
 
     async def _infer(self, exchange: Exchange, allowed: Sequence[str]) -> None:
-        memory = RequestMemory(self._memory)
+        memory = RequestMemory(self._memory, exchange.interrupt)
         try:
             with Tally(self._router.meter, trail := exchange.trail):
                 body = await exchange.read_body(self._max_body_bytes, memory)

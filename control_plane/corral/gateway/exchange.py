@@ -82,15 +82,30 @@ class Exchange:
             raise _too_large(limit)
         # Joining chunks would hold the body twice.
         with io.BytesIO() as body:
-            while (message := await self._receive())["type"] != "http.disconnect":
+
+            async def read_chunk() -> bool:
+                """Whether more follows."""
+                if (message := await self._receive())["type"] == "http.disconnect":
+                    raise self._asgi_scope.get(REFUSAL) or ClientLeft()
                 chunk = message.get("body", b"")
                 if body.tell() + len(chunk) > limit:
                     raise _too_large(limit)
                 memory.add(len(chunk))
                 body.write(chunk)
-                if not message.get("more_body"):
-                    return body.getvalue()
-        raise self._asgi_scope.get(REFUSAL) or ClientLeft()
+                return bool(message.get("more_body"))
+
+            # Most bodies come in one chunk, and are spared the cost of a timeout.
+            if await read_chunk():
+                try:
+                    async with asyncio.timeout(None) as self._scope:
+                        while await read_chunk():
+                            pass
+                except TimeoutError as error:
+                    raise self._interruption or error from None
+                finally:
+                    self._scope = None
+            memory.end_upload()
+            return body.getvalue()
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:

@@ -1,5 +1,7 @@
 """A limit on the bytes that all open requests hold together: their bodies, and the images fetched for them."""
 
+from collections.abc import Callable
+
 from corral.routing.admission import Overloaded
 
 _MIN_LIMIT_BYTES = 1 << 30
@@ -14,27 +16,61 @@ class MemoryLimit:
     def __init__(self, max_body_bytes: int) -> None:
         self.limit = max(_MIN_LIMIT_BYTES, _LARGEST_BODIES * max_body_bytes)
         self.used = 0
+        #: Those that count and whose bodies are still arriving, oldest first.
+        self.uploads: dict[RequestMemory, None] = {}
 
 
 class RequestMemory:
     """One request's share. Bytes count as they arrive, so a client that only declares a size holds nothing."""
 
-    def __init__(self, shared: MemoryLimit) -> None:
+    def __init__(self, shared: MemoryLimit, interrupt: Callable[[Exception], None]) -> None:
         self._shared = shared
+        self._interrupt = interrupt
         self._size = 0
         self._counted = 0
+        self._is_uploading = True
+        self._is_evicted = False
 
     def add(self, size: int) -> None:
+        if self._is_evicted:
+            raise _evicted()
         self._size += size
         if self._size <= _FREE_BYTES:
             return
         shared, new = self._shared, self._size - self._counted
         limit = shared.limit // 2 if self._size > _LARGE_BYTES else shared.limit
-        if shared.used + new > limit:
+        if shared.used + new > limit and not self._evict_uploads(shared.used + new - limit):
             raise Overloaded(f"The router is at its limit of {limit >> 20} MiB for the bodies of open requests")
         shared.used += new
         self._counted = self._size
+        if self._is_uploading:
+            shared.uploads[self] = None
+
+    def end_upload(self) -> None:
+        self._is_uploading = False
+        self._shared.uploads.pop(self, None)
 
     def release(self) -> None:
+        self.end_upload()
         self._shared.used -= self._counted
         self._size = self._counted = 0
+
+    def _evict_uploads(self, needed: int) -> bool:
+        """Older ones, or stalled uploads would lock everyone out. None is ended unless that makes enough room."""
+        chosen = []
+        for upload in self._shared.uploads:
+            if upload is self or needed <= 0:
+                break
+            chosen.append(upload)
+            needed -= upload._counted
+        if needed > 0:
+            return False
+        for upload in chosen:
+            upload._is_evicted = True
+            upload.release()
+            upload._interrupt(_evicted())
+        return True
+
+
+def _evicted() -> Overloaded:
+    return Overloaded("The router is at its limit for the bodies of open requests, and this upload was the oldest")
