@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from http.client import HTTPResponse
 
+import psutil
 import pytest
 from aiohttp import web
 
@@ -44,6 +45,30 @@ def answer(connection):
 
 def until_closed(connection):
     return b"".join(iter(lambda: connection.recv(1 << 20), b""))
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_NOFILE"), reason="only Linux can change another process's limits")
+def test_connections_that_wait_make_room_at_the_file_limit(start_corral, http_engine, connect):
+    corral, engine = start_corral(*NO_PROBES, "--header-read-timeout-secs", 600), http_engine()
+    corral.add(engine.url)
+    psutil.Process(corral.pid).rlimit(psutil.RLIMIT_NOFILE, (256, 256))
+    chat = post(CHAT, len(BODY)) + BODY
+    engine.gate.clear()
+    busy = [connect(corral, chat)]
+    wait_for(lambda: len(engine.requests) == 1)
+    idle = [connect(corral) for _ in range(300)]
+    assert until_closed(idle[0]) == b""
+    idle[-1].sendall(HEALTH + b"\r\n")
+    assert answer(idle[-1])[0] == 200
+    for _ in range(70):
+        assert b"100 Continue" in connect(corral, post(CHAT, 9999, "expect: 100-continue\r\n")).recv(100)
+    while len(busy) < 64:
+        busy.append(connect(corral, chat))
+        wait_for(lambda: len(engine.requests) == len(busy))
+    assert answer(connect(corral, chat)) == (429, "overloaded")
+    engine.gate.set()
+    assert {answer(connection)[0] for connection in busy} == {200}
+    assert corral.chat().ok
 
 
 def test_the_size_of_a_head(corral, connect):

@@ -2,17 +2,21 @@
 
 import asyncio
 import fcntl
+import resource
 import termios
+from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Literal, cast
 
 import msgspec
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from corral.domain.errors import InvalidRequest
+from corral.domain.errors import CorralError, InvalidRequest
 from corral.gateway.exchange import REFUSAL, error_body
+from corral.routing.admission import Overloaded
 
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_HEADERS = 256
@@ -23,12 +27,50 @@ _SLICE_BYTES = 4096
 _TURN_BYTES = 64 << 10
 _CHECKS_PER_TIMEOUT = 8
 _LINGER_SECS = 5
+# For the database, logs and probes.
+_RESERVED_FILES = 128
 
 
 @dataclass(frozen=True)
 class Timeouts:
     read_secs: float
     send_secs: float
+
+
+class Clients:
+    """A server's connections, which must not use up its files."""
+
+    def __init__(self) -> None:
+        self.open: set[Connection] = set()
+        #: Those with no request, and those whose request's body is still arriving. The oldest are first.
+        self.idle: OrderedDict[Connection, None] = OrderedDict()
+        self.uploading: OrderedDict[Connection, None] = OrderedDict()
+
+    def admit(self, connection: "Connection") -> bool:
+        """At the limit, another is closed for it. False if all are being answered."""
+        most = _most_connections()
+        while len(self.open) >= most and (oldest := self._oldest_waiting()):
+            self.forget(oldest)
+            oldest.transport.abort()
+        self.open.add(connection)
+        self.idle[connection] = None
+        return len(self.open) <= most
+
+    def forget(self, connection: "Connection") -> None:
+        self.open.discard(connection)
+        self.idle.pop(connection, None)
+        self.uploading.pop(connection, None)
+
+    def _oldest_waiting(self) -> "Connection | None":
+        # The end of a response may not have been sent yet.
+        waiting = chain(self.idle, self.uploading)
+        return next((one for one in waiting if not one.transport.get_write_buffer_size()), None)
+
+
+def _most_connections() -> int:
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # Each may need another to a worker.
+    return max(files - _RESERVED_FILES, files // 2) // 2
 
 
 class _Flow(FlowControl):
@@ -46,9 +88,10 @@ class Connection(HttpToolsProtocol):
 
     flow: _Flow
 
-    def __init__(self, *arguments: Any, timeouts: Timeouts, **options: Any) -> None:
+    def __init__(self, *arguments: Any, timeouts: Timeouts, clients: Clients, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._timeouts = timeouts
+        self._clients = clients
         self._check_secs = min(timeouts.read_secs, timeouts.send_secs) / _CHECKS_PER_TIMEOUT
         self._expecting: Literal["head", "body"] | None = "head"
         self._secs_left = timeouts.read_secs
@@ -65,8 +108,11 @@ class Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self.flow = _Flow(transport)
         self._timer = self.loop.call_later(self._check_secs, self._check)
+        if not self._clients.admit(self):
+            self._refuse(Overloaded(f"The server is at its limit of {_most_connections()} connections"))
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self._clients.forget(self)
         self._timer.cancel()
         self._unparsed = b""
         self._disconnect(self._running)
@@ -93,6 +139,8 @@ class Connection(HttpToolsProtocol):
         self._expecting, self._secs_left, self._head_bytes = "body", self._timeouts.read_secs, 0
         if not self.pipeline:
             self._running = self.cycle
+            self._clients.idle.pop(self, None)
+            self._clients.uploading[self] = None
 
     def on_body(self, body: bytes) -> None:
         if self._is_refused:
@@ -107,10 +155,16 @@ class Connection(HttpToolsProtocol):
         if not self._is_refused:
             super().on_message_complete()
             self._expecting, self._head_bytes = None, 0
+            self._clients.uploading.pop(self, None)
 
     def on_response_complete(self) -> None:
         self._running = self.pipeline[-1][0] if self.pipeline else None
         super().on_response_complete()
+        if self in self._clients.open:
+            if self._running is None:
+                self._clients.idle[self] = None
+            elif self._expecting == "body" and not self.pipeline:
+                self._clients.uploading[self] = None
         if self._unparsed and not self.pipeline:
             self.loop.call_soon(self._parse_backlog)
 
@@ -193,7 +247,7 @@ class Connection(HttpToolsProtocol):
             message = f"The request's body fell behind {_MIN_BODY_BYTES_PER_SEC} bytes a second for {limit}"
         return InvalidRequest(message, code="request_read_timeout", status=408)
 
-    def _refuse(self, error: InvalidRequest) -> None:
+    def _refuse(self, error: CorralError) -> None:
         """Answers in the application's place, and reads no further request."""
         if self._is_refused or self.transport.is_closing():
             return
@@ -233,7 +287,7 @@ def _head_too_large(what: str) -> InvalidRequest:
     return InvalidRequest(f"The request has {what}", code="headers_too_large", status=431)
 
 
-def _response(error: InvalidRequest, path: str) -> bytes:
+def _response(error: CorralError, path: str) -> bytes:
     body = msgspec.json.encode(error_body(error, path))
     head = b"content-type: application/json\r\ncontent-length: %d\r\nx-smg-error-code: %b\r\nconnection: close\r\n\r\n"
     return STATUS_LINE[error.status] + head % (len(body), error.code.encode()) + body

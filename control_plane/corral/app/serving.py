@@ -15,7 +15,7 @@ import click
 import uvicorn
 import uvloop
 
-from corral.app.connection import Connection, Timeouts
+from corral.app.connection import Clients, Connection, Timeouts
 from corral.app.data_dir import DataDir
 from corral.app.settings import Settings
 from corral.app.signals import interruptible_start
@@ -71,7 +71,7 @@ async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket,
             uvicorn.Config(
                 plane.front,
                 interface="asgi3",
-                http=cast(type[Connection], partial(Connection, timeouts=timeouts)),
+                http=cast(type[Connection], partial(Connection, timeouts=timeouts, clients=Clients())),
                 ws="none",
                 lifespan="off",
                 log_config=None,
