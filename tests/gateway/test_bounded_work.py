@@ -12,6 +12,7 @@ import pytest
 
 from corral.domain.errors import ClientLeft
 from corral.gateway import json_size
+from corral.gateway.request import InferenceRequest
 from corral.gateway.threads import CLIENT, run_by_size
 from corral.prompts.cancelling import stop_if_cancelled
 from tests.gateway.costs import costing_at_most
@@ -71,6 +72,39 @@ def test_a_prompt_past_the_context_is_refused_cheaply(ask):
         assert error(ask(path, fields), 400)["code"] == "context_length_exceeded"
     refused = ask("/v1/messages", {"messages": says(DIGITS), "max_tokens": 1})
     assert "context length is 200000" in refused.json()["error"]["message"]
+
+
+def test_a_prompt_is_refused_cheaply_if_it_leaves_no_room_or_is_wide_when_decoded(ask):
+    for path, fields in [(CHAT, {"messages": says(" " * 3_900_000)}), (COMPLETIONS, {"prompt": "-" * 3_900_000})]:
+        refusal = error(ask(path, fields | {"max_tokens": 199_900}), 400)
+        assert "more than 100 tokens and max_tokens is 199900" in refusal["message"]
+    wide = "a" * 40_000_000 + "😀"
+    for path, fields in [
+        ("/v1/messages", {"messages": says(wide), "max_tokens": 1}),
+        ("/v1/messages/count_tokens", {"messages": says(wide)}),
+        (CHAT, {"messages": says(wide)}),
+        ("/v1/tokenize", {"prompt": wide}),
+    ]:
+        assert "The request has more than" in ask(path, fields).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_an_escape_or_a_wide_character_counts_once_at_most(ensure_ascii):
+    body = json.dumps(["aé東\n" * 1000, 12345, "😀" * 1000], ensure_ascii=ensure_ascii).encode()
+    assert 4000 <= json_size.count_characters(body) <= 5000
+
+
+def test_images_do_not_count_as_text():
+    file = "A" * 100_000
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": file}}
+    for part, counts in [
+        ({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{file}"}}, False),
+        ({"type": "tool_result", "content": [image]}, False),
+        ({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{file}😀"}}, True),
+        ({"type": "text", "text": f"data:image/png;base64,{file}"}, True),
+    ]:
+        body = json.dumps({"messages": [*HELLO, user(image, part)]}).encode()
+        assert InferenceRequest.parse(CHAT, "", {}, body).has_more_text(1000) == counts
 
 
 def test_texts_past_the_context_are_counted_and_tokenized_in_little_memory(ask):

@@ -9,7 +9,7 @@ import msgspec
 
 from corral.engines.base import EngineError
 from corral.gateway.exchange import JSON_HEADER, Reply
-from corral.gateway.generating.prompts import PromptReader
+from corral.gateway.generating.prompts import ALWAYS_TOKENIZED_CHARACTERS, PromptReader
 from corral.gateway.image_desk import RequestImages
 from corral.gateway.request import ESCAPED_LETTER, InferenceRequest
 from corral.gateway.threads import run_by_size
@@ -33,6 +33,8 @@ _SCHEMA_OBJECT_BYTES = 256
 _SCHEMA_FIELDS = (b'schema"', b'"tool_choice"', b'"json_object"')
 # Past this, size alone makes a request one of the slow ones.
 _SEARCHED_BODY_BYTES = 256 << 10
+_PROMPT_FIELDS = {"/v1/embeddings": "input", "/generate": "text"}
+_CHATS = ("/v1/chat/completions", "/v1/messages")
 
 
 @dataclass(slots=True)
@@ -52,10 +54,22 @@ class Inference:
         model, tokenizer, max_tiles = reading
         if tokenizer is None:
             raise EngineError("The worker's stored tokenizer no longer loads; resume the worker to fetch it again")
+        await self.check_text(reading)
         if self.request.path != "/v1/chat/completions" or not self.request.may_have_images:
             return PromptReader(model, tokenizer)
         self.request.check_size(is_decoded=True)
         return PromptReader(model, tokenizer, await self.images.load(self.request.body, model, tokenizer, max_tiles))
+
+    async def check_text(self, reading: Reading) -> None:
+        """Before the body is decoded: with one emoji, each copy of a text takes four bytes for every character."""
+        request = self.request
+        if len(request.body) <= ALWAYS_TOKENIZED_CHARACTERS or reading.tokenizer is None:
+            return
+        reader, is_chat = PromptReader(reading.model, reading.tokenizer), request.path.startswith(_CHATS)
+        most = reader.max_body_characters(is_chat=is_chat)
+        if len(request.body) > most and await self.compute(request.has_more_text, most):
+            param = "messages" if is_chat else _PROMPT_FIELDS.get(request.path, "prompt")
+            raise reader.too_long(f"The request has more than {most} characters", param)
 
     async def compute(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Work that grows with the request's size, which must not hold up other requests."""

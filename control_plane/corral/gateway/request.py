@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ import msgspec
 
 from corral.domain.decoding import invalid_field, invalid_json
 from corral.domain.errors import InvalidRequest
-from corral.gateway.json_size import UNCOUNTED, JsonSize, measure
+from corral.gateway.json_size import UNCOUNTED, JsonSize, count_characters, measure
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ _MODEL_PART = rb'\r\n%b(?i:content-disposition): *form-data; *name="?model"?\r\n
 _NOTHING = msgspec.Raw()
 _FILE_START = re.compile(rb';base64,|"data": ?"')
 _IMAGE_TOKENS, _MOST_IMAGES = 256, 256
+_MAX_TYPE_BYTES = 64
 _IMAGE_TYPE = re.compile(rb'"type"\s*+:\s*+"image(?:_url)?"')
 #: JSON may spell any letter of a field's name as an escape.
 ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6[1-9a-fA-F]|7[0-9aA])")
@@ -84,6 +86,18 @@ class _Envelope(msgspec.Struct, gc=False):
         has_params = self.sampling_params and _start(self.sampling_params).startswith(b"{")
         n = _start(msgspec.json.decode(self.sampling_params, type=_SamplingParams).n if has_params else self.n)
         return prompts * (int(n) if n.removeprefix(b"-").isdigit() else 1)
+
+
+class _Part(msgspec.Struct, gc=False):
+    """A message, or a part of one."""
+
+    type: msgspec.Raw = _NOTHING
+    content: msgspec.Raw = _NOTHING
+    image_url: msgspec.Raw = _NOTHING
+    source: msgspec.Raw = _NOTHING
+
+    def is_image(self) -> bool:
+        return 0 < len(self.type) < _MAX_TYPE_BYTES and msgspec.json.decode(self.type) in ("image", "image_url")
 
 
 @dataclass(slots=True)
@@ -145,6 +159,12 @@ class InferenceRequest:
                 raise InvalidRequest(f"The prompt is too long: its JSON has {excess}", code="context_length_exceeded")
             raise InvalidRequest(f"The body has {excess}", code="invalid_json")
 
+    def has_more_text(self, characters: int) -> bool:
+        """In the body's strings, images aside. They are not decoded."""
+        images = _images(decode_body(self.body, _Envelope).messages) if self.may_have_images else ()
+        most = characters + sum(len(image) for image in map(bytes, images) if _is_narrow(image))
+        return len(self.body) > most and count_characters(self.body) > most
+
     def body_for(self, model: str, added: Mapping[str, Any]) -> bytes:
         """The body under another model name, with every other value as the client wrote it. UNSET removes a field."""
         if self.model_span:
@@ -159,6 +179,19 @@ class InferenceRequest:
 def may_have_images(body: bytes) -> bool:
     """Of a chat or a Messages request. False is certain; True is not."""
     return bool((b'"image' in body and _IMAGE_TYPE.search(body)) or (b"\\" in body and ESCAPED_LETTER.search(body)))
+
+
+def _images(parts: msgspec.Raw, levels: int = 3) -> Iterator[msgspec.Raw]:
+    """The levels are messages, their parts, and those of a tool's result."""
+    if levels and _start(parts).startswith(b"["):
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            for part in msgspec.json.decode(parts, type=list[_Part]):
+                yield from [part.image_url or part.source] if part.is_image() else _images(part.content, levels - 1)
+
+
+def _is_narrow(text: bytes) -> bool:
+    """Whether this JSON takes a byte for each character once it is decoded, as a real image's does."""
+    return text.isascii() and text.count(b"\\u") == text.count(b"\\u00")
 
 
 def _without_files(prompt: bytes | memoryview) -> bytes:

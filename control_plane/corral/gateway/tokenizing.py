@@ -31,6 +31,7 @@ class DetokenizeRequest(Struct):
 
 
 async def tokenize(attempt: Attempt) -> None:
+    await attempt.inference.check_text(attempt.plan.reading)
     request = await attempt.inference.compute(decode_body, attempt.request.body, TokenizeRequest)
     texts, special = [request.prompt] if isinstance(request.prompt, str) else request.prompt, request.add_special_tokens
     if sum(map(len, texts)) > ALWAYS_TOKENIZED_CHARACTERS:

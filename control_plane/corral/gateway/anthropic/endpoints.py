@@ -22,6 +22,7 @@ from corral.routing.route import Reading
 
 
 async def begin_message(inference: Inference, reading: Reading) -> Answer:
+    await inference.check_text(reading)
     return await begin(await _as_chat(inference, None), reading, chat.prepare)
 
 
@@ -32,6 +33,8 @@ async def relay_message(attempt: Attempt, engine: HttpEngine) -> None:
 
 async def count_tokens(attempt: Attempt) -> None:
     engine, inference = attempt.leg.engine, attempt.inference
+    if not isinstance(engine, HttpEngine):
+        await inference.check_text(attempt.plan.reading)
     _, request = await inference.compute(_translate, inference.request, engine, is_count=True)
     as_chat = Attempt(replace(inference, request=request), attempt.plan)
     if isinstance(engine, HttpEngine):

@@ -54,8 +54,10 @@ class ChatRequest(OpenAiFields):
 
 def prepare(body: bytes, reader: PromptReader) -> tuple[Task, ChatWriter]:
     chat = _Chat(body, reader)
+    fields = chat.fields
+    asked = fields.max_completion_tokens or fields.max_tokens
     # A chat template writes its own special tokens.
-    fields, unexpanded = chat.fields, reader.encode(chat.prompt_text, "messages", add_special_tokens=False)
+    unexpanded = reader.encode(chat.prompt_text, "messages", add_special_tokens=False, asked=asked)
     ids, images = expand(unexpanded, reader.images, reader.tokenizer)
     if fields.top_logprobs and not fields.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
@@ -68,7 +70,7 @@ def prepare(body: bytes, reader: PromptReader) -> tuple[Task, ChatWriter]:
         logprobs=(fields.top_logprobs or 0) if fields.logprobs else None,
         stop_token_ids=(*(fields.stop_token_ids or ()), *turn_ends),
     )
-    max_tokens = reader.fit(ids, "messages", fields.max_completion_tokens or fields.max_tokens)
+    max_tokens = reader.fit(ids, "messages", asked)
     prompt = Prompt(ids, max_tokens, None, images, unexpanded)
     task = Task(
         reader,

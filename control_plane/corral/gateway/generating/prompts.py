@@ -10,6 +10,7 @@ from corral.domain.images import Image
 from corral.domain.workers import ServedModel
 from corral.gateway.generating.fields import TokenId
 from corral.prompts.images.base import LoadedImage
+from corral.prompts.long_texts import MAX_SAMPLED_BYTES
 from corral.prompts.tokenizer import Tokenizer, TooManyTokens
 
 # Tokenizing takes about a second for each million characters, so hopeless prompts are not tokenized.
@@ -18,6 +19,8 @@ _MOST_CHARACTERS_PER_TOKEN = 32
 # Over all the prompts of a batch.
 _MAX_BATCH_CHARACTERS = 16_000_000
 _MAX_BATCH_TOKENS = 4_200_000
+# Of keys, schemas and the like.
+_MAX_OTHER_CHARACTERS = 4_000_000
 _MAX_CHOICES = 256
 
 #: One text, one list of tokens, or a list of either.
@@ -50,25 +53,40 @@ class PromptReader:
     def max_characters(self) -> int:
         return max(ALWAYS_TOKENIZED_CHARACTERS, (self.model.context_length or 0) * _MOST_CHARACTERS_PER_TOKEN)
 
+    def max_body_characters(self, *, is_chat: bool) -> int:
+        prompts = self.max_characters if is_chat else max(_MAX_BATCH_CHARACTERS, self.max_characters)
+        return prompts + _MAX_OTHER_CHARACTERS
+
     def check_characters(self, count: int, param: str) -> None:
         if count > self.max_characters:
             raise self.too_long(f"The prompt has {count} characters", param)
 
-    def encode(self, given: str | list[int], param: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self, given: str | list[int], param: str, *, add_special_tokens: bool, asked: int | None = None
+    ) -> list[int]:
+        """`asked` is the number of tokens to generate."""
         if isinstance(given, str):
             self.check_characters(len(given), param)
             most = self.model.context_length or _MAX_BATCH_TOKENS
+            # A shorter text costs little, and `fit` tells the client its exact size.
+            if asked and self.model.context_length and len(given) > MAX_SAMPLED_BYTES:
+                most = max(most - asked, 0)
+                size = f"The prompt has more than {most} tokens and max_tokens is {asked}"
+            else:
+                size = f"The prompt has more than {most} tokens"
             try:
                 ids = self.tokenizer.encode(given, add_special_tokens=add_special_tokens, most=most)
             except TooManyTokens:
-                raise self.too_long(f"The prompt has more than {most} tokens", param) from None
+                raise self.too_long(size, param) from None
         else:
             self.check_tokens(ids := given, param)
         if not ids:
             raise InvalidRequest(f"The {param} must not be empty", param=param)
         return ids
 
-    def encode_each(self, prompts: Sequence[str | list[int]], param: str, *, special: bool) -> Iterator["array[int]"]:
+    def encode_each(
+        self, prompts: Sequence[str | list[int]], param: str, *, special: bool, asked: int | None = None
+    ) -> Iterator["array[int]"]:
         """Packed, since a later prompt may yet be refused."""
         characters = [len(one) for one in prompts if isinstance(one, str)]
         self.check_characters(max(characters, default=0), param)
@@ -76,7 +94,7 @@ class PromptReader:
             raise _batch_too_long(f"{most} characters", param)
         tokens, most = 0, max(_MAX_BATCH_TOKENS, self.model.context_length or 0)
         for one in prompts:
-            ids = array("I", self.encode(one, param, add_special_tokens=special))
+            ids = array("I", self.encode(one, param, add_special_tokens=special, asked=asked))
             yield ids
             if (tokens := tokens + len(ids)) > most:
                 raise _batch_too_long(f"{most} tokens", param)
@@ -96,7 +114,7 @@ class PromptReader:
 
     def read(self, given: PromptField, param: str, asked: int | None, default: int, *, special: bool) -> list[Prompt]:
         prompts, packed = split_prompts(given, param), []
-        for ids in self.encode_each(prompts, param, special=special):
+        for ids in self.encode_each(prompts, param, special=special, asked=asked):
             packed.append((ids, self.fit(ids, param, asked, default)))
             check_choices(len(prompts))
         return [
