@@ -12,7 +12,8 @@ import pytest
 
 from corral.domain.errors import ClientLeft
 from corral.gateway import json_size
-from corral.gateway.threads import run_by_size
+from corral.gateway.request import InferenceRequest
+from corral.gateway.threads import CLIENT, run_by_size
 from corral.prompts.cancelling import stop_if_cancelled
 from tests.gateway.costs import costing_at_most
 from tests.prompts.vision import user
@@ -71,6 +72,39 @@ def test_a_prompt_past_the_context_is_refused_cheaply(ask):
         assert error(ask(path, fields), 400)["code"] == "context_length_exceeded"
     refused = ask("/v1/messages", {"messages": says(DIGITS), "max_tokens": 1})
     assert "context length is 200000" in refused.json()["error"]["message"]
+
+
+def test_a_prompt_is_refused_cheaply_if_it_leaves_no_room_or_is_wide_when_decoded(ask):
+    for path, fields in [(CHAT, {"messages": says(" " * 3_900_000)}), (COMPLETIONS, {"prompt": "-" * 3_900_000})]:
+        refusal = error(ask(path, fields | {"max_tokens": 199_900}), 400)
+        assert "more than 100 tokens and max_tokens is 199900" in refusal["message"]
+    wide = "a" * 40_000_000 + "😀"
+    for path, fields in [
+        ("/v1/messages", {"messages": says(wide), "max_tokens": 1}),
+        ("/v1/messages/count_tokens", {"messages": says(wide)}),
+        (CHAT, {"messages": says(wide)}),
+        ("/v1/tokenize", {"prompt": wide}),
+    ]:
+        assert "The request has more than" in ask(path, fields).json()["error"]["message"]
+
+
+@pytest.mark.parametrize("ensure_ascii", [True, False])
+def test_an_escape_or_a_wide_character_counts_once_at_most(ensure_ascii):
+    body = json.dumps(["aé東\n" * 1000, 12345, "😀" * 1000], ensure_ascii=ensure_ascii).encode()
+    assert 4000 <= json_size.count_characters(body) <= 5000
+
+
+def test_images_do_not_count_as_text():
+    file = "A" * 100_000
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": file}}
+    for part, counts in [
+        ({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{file}"}}, False),
+        ({"type": "tool_result", "content": [image]}, False),
+        ({"type": "image_url", "image_url": {"url": f"data:image/png;base64,{file}😀"}}, True),
+        ({"type": "text", "text": f"data:image/png;base64,{file}"}, True),
+    ]:
+        body = json.dumps({"messages": [*HELLO, user(image, part)]}).encode()
+        assert InferenceRequest.parse(CHAT, "", {}, body).has_more_text(1000) == counts
 
 
 def test_texts_past_the_context_are_counted_and_tokenized_in_little_memory(ask):
@@ -145,6 +179,25 @@ async def test_large_work_holds_up_no_small_work_and_ends_with_its_client():
             assert await run_by_size(1 << 30, lambda: ran) == ["stopped"]
     finally:
         stopped.set()
+
+
+async def test_a_backlog_holds_up_neither_another_client_nor_a_small_or_new_job():
+    started, gate, ran = threading.Event(), threading.Event(), []
+
+    async def run(client, name, size=1 << 30):
+        CLIENT.set(client)
+        await run_by_size(size, partial(ran.append, name))
+
+    # Work of this size has one thread.
+    first = asyncio.create_task(run_by_size(1 << 30, lambda: started.set() or gate.wait(60)))
+    assert await asyncio.to_thread(started.wait, 60)
+    backlog = [run("a", number) for number in range(40)]
+    others = [run("b", "other"), run("a", "small", 1 << 29)]
+    jobs = asyncio.gather(first, *backlog[:20], *others, *backlog[20:], run("a", "new"))
+    await asyncio.sleep(0)
+    gate.set()
+    await jobs
+    assert set(ran[:4]) == {"other", "small", "new", 0}
 
 
 def test_a_slow_image_url_holds_no_slot(start_corral, tiny_vision_model, cleanup):

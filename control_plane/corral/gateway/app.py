@@ -15,7 +15,7 @@ from corral.gateway.inference import Attempt, Inference
 from corral.gateway.memory import MemoryLimit, RequestMemory
 from corral.gateway.posting import WorkerResponse
 from corral.gateway.request import InferenceRequest
-from corral.gateway.threads import run_by_size
+from corral.gateway.threads import CLIENT, run_by_size
 from corral.routing.admission import Admission
 from corral.routing.execution import Executor
 from corral.routing.prefixes import PromptBytes
@@ -70,6 +70,7 @@ class Gateway:
 
     async def handle(self, exchange: Exchange, caller: Caller) -> None:
         self._open.add(exchange)
+        CLIENT.set((caller.name, exchange.client_host))
         try:
             await self._dispatch(exchange, caller.models)
         except ClientLeft:
@@ -111,7 +112,7 @@ class Gateway:
             raise _no_such_route(path)
 
     async def _infer(self, exchange: Exchange, allowed: Sequence[str]) -> None:
-        memory = RequestMemory(self._memory)
+        memory = RequestMemory(self._memory, exchange.interrupt)
         try:
             with Tally(self._router.meter, trail := exchange.trail):
                 body = await exchange.read_body(self._max_body_bytes, memory)

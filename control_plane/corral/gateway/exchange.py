@@ -63,6 +63,7 @@ class Exchange:
         self.method: str = scope["method"]
         self.path: str = scope["path"]
         self.query: str = scope["query_string"].decode("latin-1")
+        self.client_host: str | None = client[0] if (client := scope.get("client")) else None
         self.headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
         self.trail = Trail(self.headers.get(ID_HEADER))
         #: Once true, the status is sent and nothing can be taken back.
@@ -81,15 +82,30 @@ class Exchange:
             raise _too_large(limit)
         # Joining chunks would hold the body twice.
         with io.BytesIO() as body:
-            while (message := await self._receive())["type"] != "http.disconnect":
+
+            async def read_chunk() -> bool:
+                """Whether more follows."""
+                if (message := await self._receive())["type"] == "http.disconnect":
+                    raise self._asgi_scope.get(REFUSAL) or ClientLeft()
                 chunk = message.get("body", b"")
                 if body.tell() + len(chunk) > limit:
                     raise _too_large(limit)
                 memory.add(len(chunk))
                 body.write(chunk)
-                if not message.get("more_body"):
-                    return body.getvalue()
-        raise self._asgi_scope.get(REFUSAL) or ClientLeft()
+                return bool(message.get("more_body"))
+
+            # Most bodies come in one chunk, and are spared the cost of a timeout.
+            if await read_chunk():
+                try:
+                    async with asyncio.timeout(None) as self._scope:
+                        while await read_chunk():
+                            pass
+                except TimeoutError as error:
+                    raise self._interruption or error from None
+                finally:
+                    self._scope = None
+            memory.end_upload()
+            return body.getvalue()
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
