@@ -69,3 +69,7 @@ def stall_before_first_token(engine):
         engine.gate_after = 0
     else:
         engine.on_chat(headers_only)
+
+
+def test_a_huge_model_name_is_refused_before_it_is_decoded(corral):
+    assert error(corral.chat("m" * 70_000), 400)["param"] == "model"

@@ -21,8 +21,7 @@ GENERATING = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/respo
 # Counting more would stall other requests. A larger batch's stream counts as whole after fewer choices.
 _MOST_COUNTED_BYTES = 1 << 20
 _BATCH = re.compile(rb'\[\s*+["\[]')
-# No model's name is as long, and errors quote it.
-_MAX_MODEL_CHARACTERS = 1024
+_MAX_MODEL_BYTES = 64 << 10
 # A search holds the GIL, so a long body is searched this much at a time.
 _SEARCH_BYTES = 1 << 20
 _BOUNDARY = re.compile(r'multipart/form-data\s*;.*\bboundary="?([^";]{1,256})', re.IGNORECASE)
@@ -50,6 +49,10 @@ def _start(value: msgspec.Raw) -> bytes:
     return bytes(memoryview(value)[:20]) if value else b""
 
 
+class _Named(msgspec.Struct, gc=False):
+    model: str | None
+
+
 class _SamplingParams(msgspec.Struct, gc=False):
     n: msgspec.Raw = _NOTHING
 
@@ -57,7 +60,7 @@ class _SamplingParams(msgspec.Struct, gc=False):
 class _Envelope(msgspec.Struct, gc=False):
     """Raw, since a client may put millions of values in any field."""
 
-    model: str | None = None
+    model: msgspec.Raw = _NOTHING
     n: msgspec.Raw = _NOTHING
     prompt: msgspec.Raw = _NOTHING
     text: msgspec.Raw = _NOTHING
@@ -70,6 +73,11 @@ class _Envelope(msgspec.Struct, gc=False):
     stream: msgspec.Raw = _NOTHING
     sampling_params: msgspec.Raw = _NOTHING
     data_parallel_rank: msgspec.Raw = _NOTHING
+
+    def model_name(self) -> str | None:
+        if len(self.model) > _MAX_MODEL_BYTES:
+            raise InvalidRequest(f"model is longer than {_MAX_MODEL_BYTES} bytes", code="invalid_value", param="model")
+        return decode_body(b'{"model":%b}' % bytes(self.model or b"null"), _Named).model
 
     def prompt_text(self) -> bytes | memoryview:
         """In the order that a chat template writes it."""
@@ -127,7 +135,7 @@ class InferenceRequest:
             query,
             headers,
             body,
-            envelope.model and envelope.model[:_MAX_MODEL_CHARACTERS],
+            envelope.model_name(),
             envelope.count_choices(),
             _start(envelope.data_parallel_rank) not in (b"", b"null"),
             _start(envelope.stream) == b"true",
