@@ -37,6 +37,18 @@ def _serialize(document: Any) -> bytes:
     return json.dumps(document, default=str).encode()  # arq's default is pickle, which runs what it reads
 
 
+class _Worker(Worker):
+    """arq tidies up after a job in a task that nobody awaits, where a lost connection would be logged as a bug."""
+
+    async def finish_job(self, *arguments: Any, **options: Any) -> None:
+        with suppress(redis.exceptions.RedisError, OSError):
+            await super().finish_job(*arguments, **options)
+
+    async def finish_failed_job(self, *arguments: Any, **options: Any) -> None:
+        with suppress(redis.exceptions.RedisError, OSError):
+            await super().finish_failed_job(*arguments, **options)
+
+
 class RedisLink:
     """A Dispatcher that reaches the runners of every process."""
 
@@ -123,7 +135,7 @@ class RedisLink:
             for job_id, delay_secs in args:
                 self._own_runner.dispatch(job_id, delay_secs)
 
-        worker = Worker(
+        worker = _Worker(
             [func(wake, name=_FUNCTION)],
             redis_pool=self._redis,
             queue_name=_QUEUE,

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -64,6 +65,11 @@ class FaultyHttp(_Faulty):
         super().__init__(ledger, engine, model, "http")
 
     async def _chat(self, request):
+        with suppress(ConnectionResetError):
+            return await self._answer(request)
+        return web.Response()
+
+    async def _answer(self, request):
         self._engine.requests.clear()  # or a long run would keep them all
         body = json.loads(request[BODY])
         if body["model"] != self._serving:

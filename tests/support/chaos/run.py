@@ -60,8 +60,10 @@ class Chaos:
                 for thread in self._threads:
                     thread.result()
             self._check_jobs()
-        counts, violations = self.ledger.verdict()
-        assert not violations, "\n".join([f"{len(violations)} violations:", *violations[:20]])
+            # Before the processes' logs are checked, so that a long run's verdict is not lost to a traceback there.
+            counts, violations = self.ledger.verdict()
+            print(f"{len(violations)} violations, in {dict(self.counts + counts)}", flush=True)
+            assert not violations, "\n".join(violations[:20])
         return self.counts + counts
 
     def let_requests_pass(self, secs=1):
