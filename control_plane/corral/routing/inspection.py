@@ -55,6 +55,8 @@ class Inspector:
         if target not in self._descriptions:
             self._descriptions[target] = self._start(self._describe(target))
         if (info := await asyncio.shield(self._descriptions[target])) is None:
+            # This request will make the connection, and the next must not take that for an answer.
+            target.may_have_changed |= leg.engine.must_reconnect
             return False
         listed = {model.id for model in info.models}
         # Until a refresh has caught up, each request asks again.

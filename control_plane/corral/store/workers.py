@@ -159,7 +159,10 @@ def from_row(tx: Transaction, row: sa.Row[*tuple[Any, ...]]) -> Worker:
 
 
 def _write(tx: Transaction, worker_id: str, **values: Any) -> Worker:
-    return from_row(tx, tx.execute(_UPDATE, {**values, "worker_id": worker_id, "revision": tx.bump_revision()}).one())
+    row = tx.execute(_UPDATE, {**values, "worker_id": worker_id, "revision": tx.bump_revision()}).first()
+    if row is None:  # a runner that was stopped for long may come back to a worker that is gone
+        raise not_found(worker_id)
+    return from_row(tx, row)
 
 
 def _changed_spec(spec: WorkerSpec, change: StagedChange) -> WorkerSpec:

@@ -48,13 +48,13 @@ class Chaos:
         self._in_doubt = set()
         self.ledger, self.counts = Ledger(), Counter()
 
-    def run(self, faults):
+    def run(self, faults, kinds=FAULTS):
         with ExitStack() as stack:
             self._set_up(stack)
             with ThreadPoolExecutor(1000) as self._pool:
                 self._threads = [self._pool.submit(self._operate), self._pool.submit(self._send_requests)]
                 try:
-                    self._inject(faults)
+                    self._inject(faults, kinds)
                 finally:
                     self._stop.set()
                 for thread in self._threads:
@@ -94,9 +94,9 @@ class Chaos:
             cluster.api.add(engine.url)
         wait_for(lambda: all(len(router.model_names()) == len(self.models) for router in cluster.routers))
 
-    def _inject(self, faults):
+    def _inject(self, faults, kinds):
         chance = random.Random(self._seed)
-        order = [fault for _ in range(0, faults, len(FAULTS)) for fault in chance.sample(FAULTS, len(FAULTS))]
+        order = [fault for _ in range(0, faults, len(kinds)) for fault in chance.sample(kinds, len(kinds))]
         for fault in order[:faults]:
             self._let_commands_pass()
             if any(thread.done() for thread in self._threads):
