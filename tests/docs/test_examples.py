@@ -6,7 +6,7 @@ import re
 import shlex
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import anthropic
 import click
@@ -21,19 +21,20 @@ from tests.support.processes import BIN, ROOT, environment
 from tests.support.reference import SMOLLM
 
 PAGES = {path: path.read_text() for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
+TUTORIAL = ROOT / "docs/tutorial.md"
 DEFAULT_URL = "http://127.0.0.1:30000"
 #: Examples that start servers or need other programs are only parsed here. Other tests run their like.
 STARTS_SOMETHING = re.compile(r"corral (serve|up|worker)\b|\b(docker|make|kubectl|pip|pytest) ")
 
 
-def blocks(language):
-    return [block for text in PAGES.values() for block in re.findall(rf"^```{language}\n(.*?)^```", text, re.M | re.S)]
+def blocks(language, paths=PAGES):
+    return [block for path in paths for block in re.findall(rf"^```{language}\n(.*?)^```", PAGES[path], re.M | re.S)]
 
 
-def run_shell(script, corral, folder, **variables):
+def run_shell(script, url, folder, **variables):
     """What it starts in the background ends with it."""
-    env = environment({"PATH": f"{BIN}:{os.environ['PATH']}", "CORRAL_SERVER": corral.url, **variables})
-    script = script.replace(DEFAULT_URL, corral.url).replace("curl ", "curl --fail-with-body --noproxy '*' ")
+    env = environment({"PATH": f"{BIN}:{os.environ['PATH']}", "CORRAL_SERVER": url, **variables})
+    script = script.replace(DEFAULT_URL, url).replace("curl ", "curl --fail-with-body --noproxy '*' ")
     with (folder / "output").open("w+") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         shell = subprocess.Popen(["bash", "-ec", script], cwd=folder, env=env, start_new_session=True, **streams)
@@ -48,14 +49,40 @@ def run_shell(script, corral, folder, **variables):
 
 
 def test_the_readme_leads_to_an_answer_an_added_worker_and_a_drain(start_corral, tiny_model, tmp_path, cleanup):
-    [script] = [block for block in blocks("sh") if ". .venv/bin/activate" in block]
+    [script] = [block for block in blocks("sh", [ROOT / "README.md"]) if ". .venv/bin/activate" in block]
     corral, port = start_corral("--model", tiny_model, "--topology", 1, command="up"), HeldPort()
     cleanup.callback(port.close)
     corral.expect("Ctrl-C stops")
     script = script.replace(". .venv/bin/activate", "").replace("50051", str(port.port))
-    printed = run_shell(script.replace(SMOLLM, str(tiny_model)), corral, tmp_path, CORRAL_MODEL=tiny_model)
+    printed = run_shell(script.replace(SMOLLM, str(tiny_model)), corral.url, tmp_path, CORRAL_MODEL=tiny_model)
     assert '"object":"chat.completion"' in printed
     assert [worker["status"] for worker in corral.get("/workers")["workers"]] == ["ready", "drained"]
+
+
+def test_the_tutorial_upgrades_an_engine_with_no_failed_request(tiny_model, tmp_path, cleanup):
+    server, first, second = (cleanup.enter_context(closing(HeldPort())) for _ in range(3))
+    install, *steps = blocks("sh", [TUTORIAL])
+    assert "make setup" in install
+    # In place of a reader's pauses: after each step the client, if it runs, gets a few more responses.
+    pause = """
+        if [ -n "$client" ] && [ ! -e stop ]; then
+          touch statuses.log; goal=$(($(wc -l < statuses.log) + 4))
+          while [ "$(wc -l < statuses.log)" -lt $goal ]; do kill -0 $client; sleep 0.02; done
+          pauses=$((pauses + 1)); corral workers --json > "$TMPDIR/workers-$pauses.json"
+        fi
+    """
+    script = pause.join(steps).replace(SMOLLM, str(tiny_model))
+    script = script.replace("corral serve", f"corral serve --port {server.port}")
+    script = re.sub(r"\b5005[12]\b", lambda port: str((first if port[0] == "50051" else second).port), script)
+    printed = run_shell(script, f"http://{server.authority}", tmp_path, CORRAL_MODEL=tiny_model, TMPDIR=tmp_path)
+
+    assert '"object":"chat.completion"' in printed
+    [log] = tmp_path.glob("*/statuses.log")
+    assert set(log.read_text().split()) == {"200"}
+    listings = [json.loads(path.read_text())["workers"] for path in sorted(tmp_path.glob("workers-*.json"))]
+    upgraded = [worker for workers in listings for worker in workers if worker["url"] == f"grpc://{first.authority}"]
+    assert [worker["status"] for worker in upgraded] == ["ready", "drained", "ready"]
+    assert 0 < upgraded[1]["requests_total"] < upgraded[2]["requests_total"]
 
 
 def test_the_examples_for_a_running_corral(corral, http_engine, grpc_engine, tmp_path):
@@ -69,11 +96,12 @@ def test_the_examples_for_a_running_corral(corral, http_engine, grpc_engine, tmp
     pool = {"workers": [{"url": f"{spare.url}/shard1", "labels": {"zone": "b"}}]}
     (tmp_path / "fleet.yaml").write_text(json.dumps({"pools": {"chat": pool}}))
     (tmp_path / "docs").mkdir()
-    scripts = [block for block in blocks("sh") if not STARTS_SOMETHING.search(block)]
+    reference_pages = [path for path in PAGES if path != TUTORIAL]
+    scripts = [block for block in blocks("sh", reference_pages) if not STARTS_SOMETHING.search(block)]
     assert len(scripts) > 4
     # Keys last, since one that is made closes inference to the other examples.
     for script in sorted(scripts, key=lambda script: "corral keys" in script):
-        run_shell(script.replace("http://gpu1:8000", spare.url), corral, tmp_path)
+        run_shell(script.replace("http://gpu1:8000", spare.url), corral.url, tmp_path)
 
 
 def test_the_fleet_files_and_specs_are_accepted(start_corral, tmp_path):
@@ -91,7 +119,7 @@ def test_the_fleet_files_and_specs_are_accepted(start_corral, tmp_path):
 
 def test_every_server_command_parses():
     text = "".join(blocks("sh")).replace("\\\n", " ").replace("$CORRAL ", f"{DEFAULT_URL} ")
-    lines = re.findall(r"^(?:\w+=\S+ )*corral ((?:serve|up|worker) [^&\n]*)", text, re.M)
+    lines = re.findall(r"^(?:\w+=\S+ )*corral ((?:serve|up|worker) [^&>\n]*)", text, re.M)
     assert len(lines) > 8
     for name, *arguments in (shlex.split(line, comments=True) for line in lines):
         main.get_command(click.Context(main), name).make_context(name, arguments)
@@ -103,7 +131,7 @@ def test_every_link_leads_somewhere(path):
         file = (path.parent / target).resolve() if target else path
         assert file.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", file.read_text(), re.M)
+            headings = re.findall(r'^(?:#+ |<a id=")([^"\n]*)', file.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], anchor
 
 
