@@ -104,7 +104,6 @@ async def test_grpc_calls_on_a_dead_connection_fail_and_the_next_one_works(serve
         link.go_dark(drop_packets)
         calls = begun.read(), responses(method), responses(method, bytes(32 << 20))
         assert list(map(type, await asyncio.gather(*calls, return_exceptions=True))) == [DeadConnection] * 3
-    assert not method.is_connected
     assert await responses(method) == [b"0"]
 
 
@@ -177,7 +176,6 @@ async def test_every_call_to_an_engine_outlives_a_dead_connection(grpc_engine, l
     link = link_to(scripted.port)
     async with catalog.connect(endpoint("grpc", link.port), "sglang", HttpPool()) as engine:
         assert await engine.read_loads()
-        assert engine.must_reconnect
         link.go_dark()
         engine.abort_in_background("left")
         embedded, loads, info = await asyncio.gather(
@@ -248,13 +246,14 @@ async def test_a_request_on_a_dead_kept_connection_fails_and_the_next_one_works(
 
 
 @both_forms
-async def test_only_the_requests_from_before_the_darkness_are_cut(linked, drop_packets):
+async def test_requests_from_after_the_darkness_are_not_cut(linked, drop_packets):
     scripted, link, engine = linked
     scripted.gate.clear()
     before = asyncio.gather(chat(engine), chat(engine, stream=True), return_exceptions=True)
     await until(lambda: scripted.running == 2)
     await pinged(scripted)
     link.go_dark(drop_packets)
+    await pinged(scripted)  # on new connections, so the router has begun to doubt the old ones
     after = asyncio.create_task(chat(engine))
     assert list(map(type, await before)) == [DeadConnection] * 2
     await pinged(scripted)
@@ -263,6 +262,24 @@ async def test_only_the_requests_from_before_the_darkness_are_cut(linked, drop_p
     with pytest.raises(DeadConnection):
         await after
     assert len(scripted.requests) == 3
+
+
+async def test_a_connection_that_dies_before_the_witness_is_pinged_for_it_is_cut(linked):
+    scripted, link, engine = linked
+    scripted.gate.clear()
+    first = asyncio.create_task(chat(engine))
+    await pinged(scripted)
+
+    async def hang_once(request):
+        del scripted.routes["/corral-ping"]
+        await asyncio.Future()
+
+    scripted.routes["/corral-ping"] = hang_once
+    await until(lambda: "/corral-ping" not in scripted.routes)
+    second = asyncio.create_task(chat(engine))
+    await until(lambda: scripted.running == 2)
+    link.go_dark()
+    assert list(map(type, await asyncio.gather(first, second, return_exceptions=True))) == [DeadConnection] * 2
 
 
 async def test_a_first_request_is_watched_as_soon_as_it_arrives(linked):

@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.support.chaos import FAULTS, Chaos, faults
+from tests.support.chaos import FAULTS, Chaos
 from tests.support.cluster import Cluster
 from tests.support.corral import content, error, steps
 from tests.support.ports import HeldPort
@@ -109,11 +109,8 @@ def test_bad_settings_are_one_line_with_no_password(tmp_path, cleanup):
 
 
 def test_chaos(tmp_path, tiny_model):
-    # These have tests of their own. At a random moment, each can hit one of the races that docs/performance.md lists.
-    racy = (faults.darken_connections, faults.swap_a_model, faults.send_poison)
-    kinds = [fault for fault in FAULTS if fault not in racy]
-    counts = Chaos(tmp_path, tiny_model, seed=1).run(len(kinds), kinds)
-    assert counts["faults"] == len(kinds)
+    counts = Chaos(tmp_path, tiny_model, seed=1).run(len(FAULTS))
+    assert counts["faults"] == len(FAULTS)
     assert counts["requests"] and counts["jobs succeeded"] and counts["drains watched"]
 
 

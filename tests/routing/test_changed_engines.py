@@ -1,5 +1,6 @@
 """An engine that comes back with another model, before any probe has noticed."""
 
+import grpc
 import pytest
 
 from tests.support.corral import MODEL, NO_PROBES, error, routed_to
@@ -36,6 +37,17 @@ def test_with_no_other_worker_it_is_a_503_until_the_model_is_known_to_be_gone(co
     error(corral.chat(), 503)
     corral.wait_worker(worker_id, status="ready", model_id="successor")
     assert error(corral.chat(), 404)["code"] == "model_not_found"
+
+
+def test_a_grpc_engine_that_does_not_name_its_model_gets_no_request(corral, grpc_engine):
+    swapped, steady = grpc_engine(), grpc_engine()
+    corral.add(swapped.url, priority=60)
+    corral.add(steady.url)
+    assert routed_to(corral.chat()) == swapped.url
+    swapped.GetModelInfo = lambda request, context: context.abort(grpc.StatusCode.INTERNAL, "still loading")
+    restart_with(swapped, "successor")
+    assert [routed_to(corral.chat()) for _ in range(3)] == [steady.url] * 3
+    assert len(swapped.seen) == 1
 
 
 @pytest.mark.parametrize("listed", [[MODEL], []])

@@ -114,6 +114,27 @@ def test_equal_requests_that_each_meet_one_death_are_served(start_corral, http_e
     assert [content(chat.result()) for chat in chats] == [good.answer] * 2
 
 
+def test_requests_that_met_one_death_together_are_retried_apart(start_corral, http_engine, in_background):
+    corral, doomed, others = (
+        start_corral(*NO_PROBES, "--policy", "manual"),
+        http_engine(),
+        [http_engine() for _ in "ab"],
+    )
+    corral.add(doomed.url, priority=60)
+    for engine in others:
+        corral.add(engine.url)
+    for engine in (doomed, *others):
+        engine.gate.clear()
+    chats = [in_background(corral.chat, MODEL, {"x-smg-routing-key": "one"}, user=user) for user in "ab"]
+    wait_for(lambda: doomed.running == 2)
+    doomed.stop()
+    wait_for(lambda: sum(engine.running for engine in others) == 2)
+    assert [engine.running for engine in others] == [1, 1]
+    for engine in others:
+        engine.gate.set()
+    assert all(chat.result().ok for chat in chats)
+
+
 def test_a_slow_health_check_is_no_death(start_corral, http_engine):
     corral, engines = start_corral(*NO_PROBES), [http_engine() for _ in range(2)]
     for engine in engines:

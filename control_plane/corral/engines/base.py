@@ -68,6 +68,16 @@ class KeyRefused(EngineError):
         super().__init__("The worker refused its api_key, or wants one")
 
 
+class ModelGone(EngineError):
+    """Another engine has taken the worker's port."""
+
+    status = 503
+    code = "no_available_workers"
+
+    def __init__(self, model_id: str) -> None:
+        super().__init__(f"The worker no longer serves the model {model_id}, and no other could take the request")
+
+
 class EngineInfo(Struct, frozen=True):
     models: tuple[EngineModel, ...]
     version: str | None = None
@@ -110,11 +120,8 @@ class Engine(ABC):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
-
-    @property
-    def must_reconnect(self) -> bool:
-        """Whether it keeps a connection for requests, and has none now. Another engine may be listening by then."""
-        return False
+        #: Where requests name no model, each new connection is first checked to lead to this one.
+        self.required_model: str | None = None
 
     @abstractmethod
     async def check_health(self) -> None: ...

@@ -24,6 +24,8 @@ from corral.engines.base import (
     EngineError,
     EngineInfo,
     KeyRefused,
+    ModelGone,
+    NotDelivered,
     PeerFailed,
     RankLoad,
     TransportError,
@@ -43,6 +45,7 @@ from corral.engines.channels import (
 from corral.engines.generation import Feature, Finish, Generation, Logprob, PixelForm, Sampling, Tokens
 from corral.engines.grpc_fields import launch_arguments
 from corral.engines.grpc_streaming import Channel, NoStatus, RpcFailed, StreamingMethod
+from corral.engines.http2 import Connection
 from corral.engines.media import Packer
 
 _MAX_ARCHIVE_BYTES = 128 << 20
@@ -67,15 +70,11 @@ class GrpcEngine(Engine):
     def __init__(self, endpoint: Endpoint, message_mb: int = DEFAULT_MESSAGE_MB) -> None:
         super().__init__(endpoint)
         self._message_mb = message_mb
-        self._channel = Channel(endpoint.address)
+        self._channel = Channel(endpoint.address, verify=self._verify_model)
         (service,) = self.messages.DESCRIPTOR.services_by_name.values()
         self._methods: Mapping[str, MethodDescriptor] = service.methods_by_name
         self._generate = self._bind(self._methods["Generate"], self._channel)
         self._aborts: set[asyncio.Task[None]] = set()
-
-    @property
-    def must_reconnect(self) -> bool:
-        return not self._generate.is_connected
 
     @abstractmethod
     def generate_request(self, generation: Generation) -> Any:
@@ -295,12 +294,18 @@ class GrpcEngine(Engine):
         raise Unsupported(f"{self.title} cannot {optional}")
 
     async def call_unary(
-        self, method: MethodDescriptor, request: Any, *, for_client: bool, context: Mapping[str, str] | None
+        self,
+        method: MethodDescriptor,
+        request: Any,
+        *,
+        for_client: bool,
+        context: Mapping[str, str] | None = None,
+        connection: Connection | None = None,
     ) -> Any:
         bound = self._bind(method, self._channel)
         with (
             self._rpc_errors(method, for_client=for_client),
-            closing(bound.call(request.SerializeToString(), context)) as call,
+            closing(bound.call(request.SerializeToString(), context, connection)) as call,
         ):
             message = await call.read()
             if message is None or await call.read() is not None:
@@ -314,6 +319,21 @@ class GrpcEngine(Engine):
                     await asyncio.gather(*self._aborts)
         finally:
             await self._channel.close()
+
+    async def _verify_model(self, connection: Connection) -> None:
+        if self.required_model is None:
+            return
+        method, request = self._methods["GetModelInfo"], self.messages.GetModelInfoRequest()
+        try:
+            info = await self.call_unary(method, request, for_client=True, connection=connection)
+        except (KeyRefused, DeadConnection):
+            raise
+        except EngineError as error:
+            raise (
+                ModelGone(self.required_model) if error.status == UNIMPLEMENTED else NotDelivered(error.message)
+            ) from None
+        if self.read_model(info).id != self.required_model:
+            raise ModelGone(self.required_model)
 
     def _bind(self, method: MethodDescriptor, channel: Channel) -> StreamingMethod:
         path = f"/{method.containing_service.full_name}/{method.name}"

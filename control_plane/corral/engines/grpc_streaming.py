@@ -1,9 +1,9 @@
 """gRPC calls on our own HTTP/2 client. grpcio costs more for each message, and hides the state of its connections."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from urllib.parse import unquote
 
 from grpc import StatusCode
@@ -12,7 +12,7 @@ from hpack.hpack import encode_integer
 from corral.domain.address import Address
 from corral.domain.workers import Endpoint
 from corral.engines import liveness
-from corral.engines.base import BadAnswer, NotDelivered, TransportError
+from corral.engines.base import BadAnswer, EngineError, NotDelivered, TransportError
 from corral.engines.http2 import Connection, Stream, Unprocessed
 from corral.engines.sockets import CONNECT_TIMEOUT_SECS, connect
 
@@ -37,21 +37,33 @@ class NoStatus(TransportError):
 
 
 class Channel:
-    """The connections to one server. One that has calls and is silent for `check_secs` is pinged."""
+    """The connections to one server. One that has calls and is silent for `check_secs` is pinged.
 
-    def __init__(self, address: Address, check_secs: float | None = None) -> None:
+    `verify` runs on each new connection before any other call. If it raises, so do the calls that wait.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        check_secs: float | None = None,
+        verify: Callable[[Connection], Awaitable[None]] | None = None,
+    ) -> None:
         self._address = address
+        self._verify = verify
+        self._unverified: Connection | None = None
         self._check_secs = check_secs or liveness.CHECK_SECS
         self._watches: dict[Connection, asyncio.Task[None]] = {}
-        self._connecting: asyncio.Task[TransportError | None] | None = None
+        self._connecting: asyncio.Task[EngineError | None] | None = None
 
     async def connection(self) -> Connection:
         """One with room for a stream."""
-        while not (connection := next((one for one in self._watches if one.has_room), None)):
+        while not (
+            connection := next((one for one in self._watches if one.has_room and one is not self._unverified), None)
+        ):
             if self._connecting is None or self._connecting.done():
                 self._connecting = asyncio.create_task(self._add_connection())
             if failure := await asyncio.shield(self._connecting):
-                raise NotDelivered(failure.message)
+                raise failure
         return connection
 
     async def close(self) -> None:
@@ -64,13 +76,20 @@ class Channel:
             watch.cancel()
         await asyncio.gather(*watches, return_exceptions=True)
 
-    async def _add_connection(self) -> TransportError | None:
+    async def _add_connection(self) -> EngineError | None:
         try:
-            connection = await self._connect()
+            connection = self._unverified = await self._connect()
         except TransportError as error:
-            return error
+            return NotDelivered(error.message)
         watch = self._watches[connection] = asyncio.create_task(self._watch(connection))
         watch.add_done_callback(lambda _: self._watches.pop(connection))
+        try:
+            if self._verify:
+                await self._verify(connection)
+        except EngineError as error:
+            connection.close()
+            return error
+        self._unverified = None
         return None
 
     async def _connect(self) -> Connection:
@@ -116,16 +135,10 @@ class StreamingMethod:
     """One method of one server, with one request and any number of responses."""
 
     def __init__(self, endpoint: Endpoint, path: str, limit: int, channel: Channel | None = None) -> None:
-        self.limit = limit
+        self._limit = limit
         self._endpoint = endpoint
         self._path = path
         self._channel = channel or Channel(endpoint.address)
-        self._used: list[Connection] = []
-
-    @property
-    def is_connected(self) -> bool:
-        """Whether a connection that this method has used still takes calls."""
-        return any(not connection.is_leaving for connection in self._used)
 
     @cached_property
     def _head(self) -> bytes:
@@ -143,17 +156,21 @@ class StreamingMethod:
         # Kept out of the header table, so that the same bytes serve every call on any connection.
         return _header_block(headers)
 
-    def call(self, request: bytes, metadata: Mapping[str, str] | None = None) -> "Call":
-        if len(request) > self.limit:
-            raise RpcFailed(StatusCode.RESOURCE_EXHAUSTED, f"Message larger than max ({len(request)} vs. {self.limit})")
+    def call(
+        self, request: bytes, metadata: Mapping[str, str] | None = None, connection: Connection | None = None
+    ) -> "Call":
+        """On any of the channel's connections, unless one is given."""
+        if len(request) > self._limit:
+            raise RpcFailed(
+                StatusCode.RESOURCE_EXHAUSTED, f"Message larger than max ({len(request)} vs. {self._limit})"
+            )
         head = self._head + _header_block(metadata) if metadata else self._head
-        return Call(self, head, b"\0" + len(request).to_bytes(4) + request)
+        return Call(partial(self._begin, head, connection), self._limit, b"\0" + len(request).to_bytes(4) + request)
 
-    async def begin(self, head: bytes, body: bytes) -> Stream:
-        connection = await self._channel.connection()
-        if connection not in self._used:
-            self._used = [*(one for one in self._used if not one.is_leaving), connection]
-        stream = connection.open_stream()
+    async def _begin(self, head: bytes, connection: Connection | None, body: bytes) -> Stream:
+        if connection and connection.is_leaving:
+            raise NotDelivered("it is closing the connection")
+        stream = (connection or await self._channel.connection()).open_stream()
         try:
             await stream.send(head, body)
         except BaseException:
@@ -166,9 +183,9 @@ class StreamingMethod:
 
 
 class Call:
-    def __init__(self, method: StreamingMethod, head: bytes, body: bytes) -> None:
-        self._method = method
-        self._head = head
+    def __init__(self, send: Callable[[bytes], Awaitable[Stream]], limit: int, body: bytes) -> None:
+        self._send = send
+        self._limit = limit
         #: Kept until the server has shown that it has it, and no longer, since images make it large.
         self._body: bytes | None = body
         self._stream: Stream | None = None
@@ -181,7 +198,7 @@ class Call:
         while True:
             if len(buffer) >= _PREFIX_BYTES:
                 size = int.from_bytes(buffer[1:_PREFIX_BYTES])
-                if buffer[0] or size > self._method.limit:
+                if buffer[0] or size > self._limit:
                     raise BadAnswer("It sent a message that is compressed, or larger than --grpc-max-message-mb")
                 if len(buffer) >= (end := _PREFIX_BYTES + size):
                     message = bytes(buffer[_PREFIX_BYTES:end])
@@ -210,7 +227,7 @@ class Call:
     async def _begin(self) -> Stream:
         assert self._body
         self.close()
-        self._stream = await self._method.begin(self._head, self._body)
+        self._stream = await self._send(self._body)
         return self._stream
 
 

@@ -22,8 +22,8 @@ _MAX_ANSWER_BYTES = 1 << 20
 class Witness:
     """A spare connection to one origin. If it dies, so did the connections that were open when it last worked.
 
-    It lasts while it has connections to watch, or until a ping is late. Then `hand_over` takes those that it cannot
-    speak for, and later those that it has not found dead.
+    It lasts while it has connections to watch, or until a ping is late. Then `hand_over` takes those that it has
+    not found dead.
     """
 
     def __init__(
@@ -108,21 +108,17 @@ class Witness:
 
     async def _settle(self, answer: asyncio.Task[bool], asked_at: float) -> None:
         self.takes_more = False
-        for response in list(self._watched):
-            if response.is_idle:
-                response.close()
-            elif response.opened_at > self._worked_at:
-                self._watched.remove(response)
-                self._hand_over(response)
+        for response in [one for one in self._watched if one.is_idle]:
+            response.close()
         suspects = list(self._watched)
-        if not suspects:
-            return
         is_dead = await liveness.is_dead(answer, self._ping_anew)
-        # One that still carries data shows that the witness died alone. What a slow client reads may be old, though.
-        late = asked_at + liveness.PING_SECS
-        is_dead &= not any(one.active_at > late and not one.was_paused for one in suspects)
+        # What a slow client reads may have come long before.
+        alive = {one for one in suspects if one.active_at > asked_at + liveness.PING_SECS and not one.was_paused}
+        # One that is as old as the witness's last answer, and still carries data, shows that the witness died alone.
+        is_dead &= not any(one.opened_at <= self._worked_at for one in alive)
         for response in list(self._watched):
-            if is_dead:
+            # A newer one that is silent may have opened just before the fault. A needless retry is better than a hang.
+            if is_dead and response not in alive:
                 response.fail(liveness.dead_connection())
             else:
                 self._hand_over(response)

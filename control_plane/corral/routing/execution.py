@@ -5,8 +5,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from corral.domain.errors import NotFound, Unavailable
-from corral.engines.base import EngineError, TransportError, Unsupported
-from corral.routing.inspection import ModelGone
+from corral.engines.base import EngineError, ModelGone, TransportError, Unsupported
 from corral.routing.leg import Leg
 from corral.routing.plan import Plan
 from corral.routing.poison import PoisonRequest
@@ -15,8 +14,6 @@ from corral.routing.retries import RetryBudget, RetrySettings
 from corral.routing.router import Router
 
 Call = Callable[[Plan], Awaitable[None]]
-
-_TRUST_SECS = 1.0
 
 
 class Executor:
@@ -89,10 +86,13 @@ class Executor:
                 async with scope:
                     try:
                         # Asking first shows whether a suspect's next worker was dead before the request came.
-                        unverified = [leg for leg in plan.legs if request.is_suspect or _may_have_changed(leg)]
-                        await (self._verify_and_call(plan, unverified, call) if unverified else call(plan))
+                        for leg in plan.legs:
+                            if request.is_suspect or leg.target.may_have_changed:
+                                await self._require_model(plan, leg)
+                        await call(plan)
                     except EngineError as error:
-                        if error.status == 404:  # which may be about the route, or about the model
+                        # A 404 may be about the route or about the model. Asking also has the worker refreshed.
+                        if error.status == 404 or (isinstance(error, ModelGone) and plan.failed_leg.sent):
                             await self._require_model(plan, plan.failed_leg)
                         raise
             except Exception as error:
@@ -118,25 +118,10 @@ class Executor:
         finally:
             plan.release()
 
-    async def _verify_and_call(self, plan: Plan, unverified: list[Leg], call: Call) -> None:
-        """Many engines answer under any model's name, and a gRPC request names none."""
-        for leg in unverified:
-            await self._require_model(plan, leg)
-        await call(plan)
-        for leg in unverified:
-            if leg.engine.must_reconnect:
-                leg.target.trusted_until = time.monotonic() + _TRUST_SECS
-
     async def _require_model(self, plan: Plan, leg: Leg) -> None:
         with plan.blaming(leg):
-            if await self.router.inspector.has_lost_model(leg):
-                raise ModelGone(leg.model.id)
+            await self.router.inspector.require_model(leg)
 
     def _timeout(self) -> EngineError:
         message = f"The request did not finish within {self.timeout_secs:g} s"
         return EngineError(message, status=504, code="request_timeout")
-
-
-def _may_have_changed(leg: Leg) -> bool:
-    target = leg.target
-    return target.may_have_changed or (leg.engine.must_reconnect and time.monotonic() > target.trusted_until)

@@ -6,9 +6,7 @@ from collections import deque
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from corral.domain.workers import ServedModel, Worker
-from corral.engines.base import Engine, EngineError, EngineInfo
-from corral.engines.detection import deadline
+from corral.engines.base import Engine, EngineError, EngineInfo, ModelGone, NotDelivered, TransportError
 from corral.routing.leg import Leg
 from corral.routing.target import Shared, Target
 
@@ -20,14 +18,6 @@ _HEALTH_TIMEOUT_SECS = 3.0
 _DESCRIBE_TIMEOUT_SECS = 2.0
 
 
-class ModelGone(EngineError):
-    status = 503
-    code = "no_available_workers"
-
-    def __init__(self, model_id: str) -> None:
-        super().__init__(f"The worker no longer serves the model {model_id}, and no other could take the request")
-
-
 class Inspector:
     """Requests that ask at the same time share one call."""
 
@@ -35,7 +25,7 @@ class Inspector:
         self._shared = shared
         #: For each worker that is being watched, the answers that are due and until when, oldest first.
         self._watches: dict[Target, deque[tuple[asyncio.Future[bool], float]]] = {}
-        self._descriptions: dict[Target, asyncio.Task[EngineInfo | None]] = {}
+        self._descriptions: dict[Target, asyncio.Task[EngineInfo | TransportError | None]] = {}
         self._running: set[asyncio.Task[Any]] = set()
 
     def dies_soon(self, target: Target) -> asyncio.Future[bool]:
@@ -49,19 +39,23 @@ class Inspector:
         self._watches[target].append((answer, time.monotonic() + _WATCH_SECS))
         return answer
 
-    async def has_lost_model(self, leg: Leg) -> bool:
-        """False if the engine does not say."""
+    async def require_model(self, leg: Leg) -> None:
+        """Raises if the engine cannot be reached, or no longer lists the model. One that is slow to answer passes."""
         target = leg.target
         if target not in self._descriptions:
             self._descriptions[target] = self._start(self._describe(target))
-        if (info := await asyncio.shield(self._descriptions[target])) is None:
-            # This request will make the connection, and the next must not take that for an answer.
-            target.may_have_changed |= leg.engine.must_reconnect
-            return False
-        listed = {model.id for model in info.models}
-        # Until a refresh has caught up, each request asks again.
-        target.may_have_changed = any(_is_gone(model, target.worker, listed) for model in target.worker.models)
-        return _is_gone(leg.model, target.worker, listed)
+        info = await asyncio.shield(self._descriptions[target])
+        if isinstance(info, TransportError):
+            if not leg.sent:
+                leg.mark_sent()  # it counts as a try at this worker, as a refused connection does
+            raise NotDelivered(info.message)
+        if info is not None:
+            listed = {model.id for model in info.models}
+            gone = [model.id for model in target.listed_models if model.engine_name not in listed]
+            # Until a refresh has caught up, each request asks again.
+            target.may_have_changed = bool(gone)
+            if leg.model.id in gone:
+                raise ModelGone(leg.model.id)
 
     async def close(self) -> None:
         for task in self._running:
@@ -96,13 +90,15 @@ class Inspector:
             return target.worker.health_error is not None
         return False
 
-    async def _describe(self, target: Target) -> EngineInfo | None:
+    async def _describe(self, target: Target) -> EngineInfo | TransportError | None:
         worker = target.worker
         try:
-            async with self._connect(target) as engine, deadline(_DESCRIBE_TIMEOUT_SECS):
+            async with self._connect(target) as engine, asyncio.timeout(_DESCRIBE_TIMEOUT_SECS):
                 info = await engine.describe()
         except EngineError as error:
             target.was_found_dead |= error.status >= 500
+            return error if isinstance(error, TransportError) else None
+        except TimeoutError:
             return None
         finally:
             del self._descriptions[target]
@@ -115,10 +111,3 @@ class Inspector:
     def _connect(self, target: Target) -> Engine:
         assert target.worker.facts
         return self._shared.connect(target.worker.endpoint, target.worker.facts.runtime_type)
-
-
-def _is_gone(model: ServedModel, worker: Worker, listed: set[str]) -> bool:
-    """A spec may name a model that the engine has never listed."""
-    assert worker.facts
-    was_listed = model.id in worker.facts.bindings or all(named.id != model.id for named in worker.spec.models)
-    return was_listed and model.engine_name not in listed

@@ -31,7 +31,11 @@ class Pool:
             return self._all_but(_NOBODY)
         suspects = self.ready if request.unable else (*self._troubled, *request.failed)
         out = frozenset(target for target in suspects if not request.may_use(target))
-        return self._all_but(out.union(target for target in self._troubled if target.is_resting)) or self._all_but(out)
+        avoided = {target for target in self._troubled if target.is_resting}
+        if request.is_suspect:
+            # If two suspects met at a worker that died, both would be refused as poison.
+            avoided.update(target for target in self.ready if any(leg.plan.request.is_suspect for leg in target.legs))
+        return self._all_but(out | avoided) or self._all_but(out)
 
     def choose(self, request: RouteRequest) -> Rank:
         return self.policy.place(self.candidates(request), request)

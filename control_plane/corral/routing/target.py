@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING
 
-from corral.domain.workers import Endpoint, Traffic, Worker
+from corral.domain.workers import Endpoint, ServedModel, Traffic, Worker
 from corral.engines.base import Engine, EngineError, KeyRefused, TransportError
 from corral.routing.breaker import Breaker, BreakerSettings
 from corral.routing.incidents import Incidents
@@ -84,8 +84,6 @@ class Target:
         self.was_found_dead = False
         #: Another engine may have taken its port, so the next request first asks for its models.
         self.may_have_changed = False
-        #: Until when a missing connection is no reason to ask, for requests that never make one.
-        self.trusted_until = -math.inf
         self._shared = shared
         self._breaker = Breaker(shared.breaker_settings)
         self.legs: set[Leg] = set()
@@ -122,7 +120,15 @@ class Target:
         if self._engine is None:
             assert self.worker.facts
             self._engine = self._shared.connect(self.worker.endpoint, self.worker.facts.runtime_type)
+            self._engine.required_model = next((model.engine_name for model in self.listed_models), None)
         return self._engine
+
+    @property
+    def listed_models(self) -> list[ServedModel]:
+        """Those that the engine listed at its last probe. A spec may also name models that it does not list."""
+        assert self.worker.facts
+        unlisted = {named.id for named in self.worker.spec.models} - self.worker.facts.bindings.keys()
+        return [model for model in self.worker.models if model.id not in unlisted]
 
     @contextmanager
     def borrowed(self) -> Iterator[Engine]:

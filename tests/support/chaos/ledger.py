@@ -98,15 +98,16 @@ class Ledger:
         deaths, darkenings = self._met(request, self.deaths), self._met(request, self.darkenings)
         if request.cannot_move and request.had_begun and deaths + darkenings:
             return "in the middle of an HTTP worker's stream"
-        # To the router, a worker that died just before the request came is like one that died of it.
+        # To the router, a worker that died just before the request came is like one that died of it. So is one that
+        # died with the request in its socket, where no arrival is recorded. One death must come after the request.
         nearby = [
-            one for one in self.deaths if request.started_at - _NOTICE_SECS < one.end and one.start < request.ended_at
+            one.end
+            for one in self.deaths
+            if one.engine.model == request.model
+            and request.started_at - _NOTICE_SECS < one.end
+            and one.start < request.ended_at
         ]
-        if (
-            deaths
-            and sum(one.engine.model == request.model for one in nearby) >= 2
-            and request.failure == "poison_request"
-        ):
+        if request.failure == "poison_request" and len(nearby) >= 2 and max(nearby) > request.started_at:
             return "beside a poison request, at two deaths"
         return None
 
