@@ -10,12 +10,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from corral_worker.cache.pages import pages_for
+from corral_worker.engine.cuda_graphs import cuda_capture
+from corral_worker.engine.page_pool import pages_for
+from corral_worker.engine.request import Request
 from corral_worker.kernels.torch_ops import TorchKernels
 from corral_worker.kernels.triton_ops import TritonKernels
-from corral_worker.runner.graphs import cuda_capture
-from corral_worker.scheduler.request import Request
-from corral_worker.scheduler.sampling import Sampling
+from corral_worker.sampling_params import SamplingParams
 from tests.worker.kernels.synthetic import make_config, make_runner, run_to_end, scattered
 
 GPU, DTYPE = torch.device("cuda"), torch.bfloat16
@@ -70,7 +70,7 @@ def tokens_per_sec(kernels: Any, count: int) -> float:
         runner.capture_graphs(cuda_capture(), count, _PROMPT_TOKENS + _NEW_TOKENS)
     for new_tokens in (2, _NEW_TOKENS):  # the first run only warms up
         prompts = torch.randint(config.vocab_size, (count, _PROMPT_TOKENS)).tolist()
-        requests = [Request("r", prompt, new_tokens, sampling=Sampling(temperature=0)) for prompt in prompts]
+        requests = [Request("r", prompt, new_tokens, sampling=SamplingParams(temperature=0)) for prompt in prompts]
         started = time.perf_counter()
         made = sum(map(len, run_to_end(runner, requests, pages, 4096)))
     assert made == count * _NEW_TOKENS

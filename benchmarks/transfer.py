@@ -1,7 +1,7 @@
-"""The rate at which a parcel moves between two processes, against a plain socket copy in the same run.
+"""The rate at which a payload moves between two processes, against a plain socket copy in the same run.
 
 Each figure is the median of several rounds, from asking for the bytes to holding them in new memory. The socket is
-connected already, and blocks. A back end's time includes its rendezvous and receipt.
+connected already, and blocks. A backend's time includes its rendezvous and receipt.
 """
 
 import argparse
@@ -17,14 +17,16 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from corral_worker.transfer.backends import BACKENDS, create_receiver, start_source
-from corral_worker.transfer.base import Parcel
-from corral_worker.transfer.plain import PIECE_BYTES
+from corral_worker.disaggregation.backends import BACKENDS
+from corral_worker.disaggregation.backends.tcp import CHUNK_BYTES
+from corral_worker.disaggregation.base import Payload
+from corral_worker.disaggregation.receiver import Receiver
+from corral_worker.disaggregation.sender import Sender
 
 HOST = "127.0.0.1"
 
 
-def run_source(pipe: Connection, backends: list[str], largest: int) -> None:
+def run_sender(pipe: Connection, backends: list[str], largest: int) -> None:
     data = np.random.default_rng(0).integers(0, 256, largest, np.uint8).data
     listener = socket.create_server((HOST, 0))
 
@@ -33,18 +35,18 @@ def run_source(pipe: Connection, backends: list[str], largest: int) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while size := connection.recv(8, socket.MSG_WAITALL):
             wanted = data[: int.from_bytes(size)]
-            for start in range(0, len(wanted), PIECE_BYTES):  # one call for a large parcel is slower
-                connection.sendall(wanted[start : start + PIECE_BYTES])
+            for start in range(0, len(wanted), CHUNK_BYTES):  # one call for a large payload is slower
+                connection.sendall(wanted[start : start + CHUNK_BYTES])
 
     async def serve_rooms() -> None:
-        sources = {backend: await start_source(backend, HOST, 0) for backend in backends}
-        pipe.send({"socket": listener.getsockname()[1]} | {name: source.port for name, source in sources.items()})
+        senders = {backend: await Sender.start(backend, HOST, 0) for backend in backends}
+        pipe.send({"socket": listener.getsockname()[1]} | {name: sender.port for name, sender in senders.items()})
         while order := await asyncio.to_thread(pipe.recv):
             backend, room, size = order
-            sources[backend].open(room).fill(Parcel({}, [data[:size]]))
+            senders[backend].rooms.open(room).fill(Payload({}, [data[:size]]))
             pipe.send(None)
-        for source in sources.values():
-            await source.close()
+        for sender in senders.values():
+            await sender.close()
 
     threading.Thread(target=serve_socket, daemon=True).start()
     asyncio.run(serve_rooms())
@@ -54,15 +56,15 @@ def copy_by_socket(connection: socket.socket, size: int) -> memoryview:
     connection.sendall(size.to_bytes(8))
     rest = buffer = np.empty(size, np.uint8).data
     while rest:
-        rest = rest[connection.recv_into(rest[:PIECE_BYTES]) :]
+        rest = rest[connection.recv_into(rest[:CHUNK_BYTES]) :]
     return buffer
 
 
 async def measure(pipe: Connection, backends: list[str], sizes: list[int], rounds: int) -> None:
     ports = pipe.recv()
-    receivers = {backend: create_receiver(backend, HOST) for backend in backends}
+    receivers = {backend: Receiver(backend, HOST) for backend in backends}
     connection = socket.create_connection((HOST, ports["socket"]))
-    print("| Parcel | Way | ms | MB/s | Of the socket's rate |\n|---|---|---|---|---|")
+    print("| Payload | Way | ms | MB/s | Of the socket's rate |\n|---|---|---|---|---|")
     room = 0
     for size in sizes:
         times: dict[str, list[float]] = {way: [] for way in ports}
@@ -103,12 +105,12 @@ def main() -> None:
 
     context = multiprocessing.get_context("spawn")
     pipe, far_end = context.Pipe()
-    source = context.Process(target=run_source, args=(far_end, options.backends, max(sizes)), daemon=True)
-    source.start()
+    sender = context.Process(target=run_sender, args=(far_end, options.backends, max(sizes)), daemon=True)
+    sender.start()
     far_end.close()
     asyncio.run(measure(pipe, options.backends, sizes, options.rounds))
     pipe.send(None)
-    source.join()
+    sender.join()
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The little that the control plane and the worker must do alike."""
+"""Code that the control plane and the worker share."""

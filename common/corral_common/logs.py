@@ -1,4 +1,4 @@
-"""The log's two formats."""
+"""Logging setup, in text or JSON."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ def set_up_logging(package: str, format: str, level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if format == "json" else _Text("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     own = logging.getLevelNamesMapping()[level.upper()]
-    # Below warnings, libraries log headers and SQL parameters, and so keys.
+    # Below WARNING, libraries log headers and SQL parameters, which may contain keys.
     logging.basicConfig(level=max(own, logging.WARNING), handlers=[handler])
     logging.getLogger(package).setLevel(own)
     logging.captureWarnings(format == "json")

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63orral_protos/transfer.proto\x12\x12\x63orral.transfer.v1\"\xa5\x01\n\x0fReceiverMessage\x12*\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x19.corral.transfer.v1.ClaimH\x00\x12.\n\x07waiting\x18\x02 \x01(\x0b\x32\x1b.corral.transfer.v1.WaitingH\x00\x12.\n\x07receipt\x18\x03 \x01(\x0b\x32\x1b.corral.transfer.v1.ReceiptH\x00\x42\x06\n\x04kind\"\xa3\x01\n\rSourceMessage\x12.\n\x07waiting\x18\x01 \x01(\x0b\x32\x1b.corral.transfer.v1.WaitingH\x00\x12*\n\x05offer\x18\x02 \x01(\x0b\x32\x19.corral.transfer.v1.OfferH\x00\x12.\n\x07outcome\x18\x03 \x01(\x0b\x32\x1b.corral.transfer.v1.OutcomeH\x00\x42\x06\n\x04kind\"&\n\x05\x43laim\x12\x0c\n\x04room\x18\x01 \x01(\x03\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\"\t\n\x07Waiting\"}\n\x05Offer\x12\x13\n\x0bheader_json\x18\x01 \x01(\t\x12\r\n\x05sizes\x18\x02 \x03(\x04\x12\x10\n\x06ticket\x18\x03 \x01(\x0cH\x00\x12\x35\n\x08mooncake\x18\x04 \x01(\x0b\x32!.corral.transfer.v1.MooncakeRouteH\x00\x42\x07\n\x05route\"0\n\rMooncakeRoute\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\x04\"\t\n\x07Receipt\"\'\n\x07Outcome\x12\x12\n\x05\x65rror\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x08\n\x06_error2^\n\x08Transfer\x12R\n\x04Take\x12#.corral.transfer.v1.ReceiverMessage\x1a!.corral.transfer.v1.SourceMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63orral_protos/transfer.proto\x12\x12\x63orral.transfer.v1\"\xa5\x01\n\x0fReceiverMessage\x12*\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x19.corral.transfer.v1.ClaimH\x00\x12.\n\x07waiting\x18\x02 \x01(\x0b\x32\x1b.corral.transfer.v1.WaitingH\x00\x12.\n\x07receipt\x18\x03 \x01(\x0b\x32\x1b.corral.transfer.v1.ReceiptH\x00\x42\x06\n\x04kind\"\xa3\x01\n\rSourceMessage\x12.\n\x07waiting\x18\x01 \x01(\x0b\x32\x1b.corral.transfer.v1.WaitingH\x00\x12*\n\x05offer\x18\x02 \x01(\x0b\x32\x19.corral.transfer.v1.OfferH\x00\x12.\n\x07outcome\x18\x03 \x01(\x0b\x32\x1b.corral.transfer.v1.OutcomeH\x00\x42\x06\n\x04kind\"&\n\x05\x43laim\x12\x0c\n\x04room\x18\x01 \x01(\x03\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\"\t\n\x07Waiting\"}\n\x05Offer\x12\x13\n\x0bheader_json\x18\x01 \x01(\t\x12\r\n\x05sizes\x18\x02 \x03(\x04\x12\x10\n\x06ticket\x18\x03 \x01(\x0cH\x00\x12\x35\n\x08mooncake\x18\x04 \x01(\x0b\x32!.corral.transfer.v1.MooncakeRouteH\x00\x42\x07\n\x05route\"0\n\rMooncakeRoute\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\x04\"\t\n\x07Receipt\"=\n\x07Outcome\x12\x12\n\x05\x65rror\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0c\x66\x61iled_peers\x18\x02 \x03(\tB\x08\n\x06_error2^\n\x08Transfer\x12R\n\x04Take\x12#.corral.transfer.v1.ReceiverMessage\x1a!.corral.transfer.v1.SourceMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,7 +46,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECEIPT']._serialized_start=614
   _globals['_RECEIPT']._serialized_end=623
   _globals['_OUTCOME']._serialized_start=625
-  _globals['_OUTCOME']._serialized_end=664
-  _globals['_TRANSFER']._serialized_start=666
-  _globals['_TRANSFER']._serialized_end=760
+  _globals['_OUTCOME']._serialized_end=686
+  _globals['_TRANSFER']._serialized_start=688
+  _globals['_TRANSFER']._serialized_end=782
 # @@protoc_insertion_point(module_scope)

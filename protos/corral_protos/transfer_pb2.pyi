@@ -63,7 +63,9 @@ class Receipt(_message.Message):
     def __init__(self) -> None: ...
 
 class Outcome(_message.Message):
-    __slots__ = ("error",)
+    __slots__ = ("error", "failed_peers")
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    FAILED_PEERS_FIELD_NUMBER: _ClassVar[int]
     error: str
-    def __init__(self, error: _Optional[str] = ...) -> None: ...
+    failed_peers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, error: _Optional[str] = ..., failed_peers: _Optional[_Iterable[str]] = ...) -> None: ...

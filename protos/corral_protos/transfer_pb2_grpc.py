@@ -45,7 +45,7 @@ class TransferServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Take(self, request_iterator, context):
-        """One call hands over one room's parcel. The receiver sends a Claim, and the source an Offer once it has the parcel.
+        """One call hands over one room's payload. The receiver sends a Claim, and the source an Offer once it has the payload.
         The receiver fetches the bytes and sends a Receipt. They are good only if the source then sends an Outcome with
         no error. An Outcome with one can come at any time. Then the receiver ends the call; ending it early frees the room.
         """

@@ -21,16 +21,16 @@ _PICTURES_MADE = Counter()
 # While the file exists, the tower does not finish a tile.
 GATED_TOWER = """
 import os, time
-from corral_worker.runner.tower import TowerRunner
+from corral_worker.engine.runner import VisionRunner
 
-run = TowerRunner.run
+run = VisionRunner.run
 
 def gated(self, pixels):
     while os.path.exists({gate!r}):
         time.sleep(0.01)
     return run(self, pixels)
 
-TowerRunner.run = gated
+VisionRunner.run = gated
 """
 
 

@@ -9,21 +9,20 @@ from typing import Any
 
 import torch
 
-from corral_worker.cache.pages import PagePool
-from corral_worker.cache.storage import allocate_cache
+from corral_worker.engine.engine import Engine
+from corral_worker.engine.kv_cache import allocate_cache
+from corral_worker.engine.page_pool import PagePool
+from corral_worker.engine.request import Request
+from corral_worker.engine.runner import ModelRunner
+from corral_worker.engine.scheduler import Scheduler
 from corral_worker.kernels.torch_ops import TorchKernels
+from corral_worker.models.checkpoint import Checkpoint, Weights
 from corral_worker.models.config import read_config
-from corral_worker.models.files import ModelFiles
 from corral_worker.models.llama import Llama
-from corral_worker.models.weights import Weights
-from corral_worker.runner.runner import ModelRunner
-from corral_worker.scheduler.engine import Engine
-from corral_worker.scheduler.request import Request
-from corral_worker.scheduler.sampling import Sampling
-from corral_worker.scheduler.scheduler import Scheduler
+from corral_worker.sampling_params import SamplingParams
 
 CPU = torch.device("cpu")
-GREEDY = Sampling(temperature=0)
+GREEDY = SamplingParams(temperature=0)
 
 
 def copy_model(source: Path, target: Path, **config: Any) -> Path:
@@ -42,7 +41,7 @@ def random_prompt(length: int) -> list[int]:
 
 def load(model: Path | str, pages: int = 64) -> tuple[Llama, Sequence[torch.Tensor]]:
     """The cache is full of NaN, so reading a slot that was never written shows."""
-    files = ModelFiles(str(model))
+    files = Checkpoint(str(model))
     config = read_config(files.folder)
     caches = [cache.fill_(torch.nan) for cache in allocate_cache(config, pages, torch.float32, CPU)]
     return Llama(config, Weights(files.weights(), torch.float32, CPU), TorchKernels()), caches
@@ -58,7 +57,7 @@ def generate(
     """Run the requests to their end. Returns the most that were ever preempted at once."""
     scheduler = Scheduler(PagePool(pages), max_running, step_tokens)
     runner = ModelRunner(*load(model, pages))
-    engine = Engine(scheduler, runner.run, runner.spill)
+    engine = Engine(scheduler, runner.run, runner.swap_out)
     for request in requests:
         engine.add(request)
     preempted = 0

@@ -148,6 +148,17 @@ async def refusal(call: Awaitable[Any], code: grpc.StatusCode) -> str:
     return caught.value.details()
 
 
+async def failed_peers(call: Awaitable[Any], text: str = "") -> list[str]:
+    """The peers in an ABORTED call's trailer. Its message must have `text`, and for 0.1's routers the peers too."""
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        await call
+    assert caught.value.code() == grpc.StatusCode.ABORTED, caught.value.details()
+    trailer = dict(tuple(caught.value.trailing_metadata())).get("corral-failed-peer")
+    peers = [] if trailer is None else trailer.split(",")
+    assert all(part in caught.value.details() for part in (text, *peers)), caught.value.details()
+    return peers
+
+
 async def _until(ask: Callable[[], Awaitable[Any]], done: Callable[[Any], bool]) -> None:
     async with asyncio.timeout(PATIENCE_SECS):
         while not done(await ask()):

@@ -1,5 +1,6 @@
 """The `corral worker` command. Importing it needs only click, so the control plane can mount it."""
 
+import json
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -30,9 +31,9 @@ def _checked_url(context: click.Context, parameter: click.Parameter, value: str 
 
 
 def _checked_key(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
-    key = value and value.strip()  # one read from a file often ends in a newline
+    key = value and value.strip()  # a key read from a file often ends in a newline
     if key and not key.isprintable():
-        raise click.BadParameter("it holds a control character")
+        raise click.BadParameter("it contains a control character")
     return key
 
 
@@ -43,7 +44,7 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
     "--role",
     type=click.Choice(ROLES, case_sensitive=False),
     default="regular",
-    help="The part of each request that this worker does; regular does all.",
+    help="The stage of each request that this worker runs; regular runs all of them.",
 )
 @_option("--host", default="127.0.0.1", help="The address to listen on.")
 @_option("--port", type=click.IntRange(0, 65535), default=50051, help="0 picks a free one.")
@@ -63,7 +64,7 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
     "--room-timeout-secs",
     type=click.FloatRange(min=0, min_open=True),
     default=120.0,
-    help="How long embeddings and KV wait to be claimed, and a claim for its request.",
+    help="How long either side of a transfer of embeddings or KV waits for the other.",
 )
 @_option(
     "--transfer-buffer-mb",
@@ -75,7 +76,7 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
 @_option(
     "--embedding-cache-mb", type=click.IntRange(min=0), default=256, help="Image embeddings kept for later requests."
 )
-@_option("--grpc-max-message-mb", type=click.IntRange(1, 2047), default=256, help="The largest request.")
+@_option("--grpc-max-message-mb", type=click.IntRange(1, 2047), default=256, help="The size limit of a request.")
 @_option("--device", default="auto", help="auto, cpu, cuda or cuda:N.")
 @_option("--threads", type=POSITIVE, show_default="the available cores", help="CPU threads for the model.")
 @_option(
@@ -84,22 +85,24 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
     default="auto",
     help="auto is Triton on a GPU. On a CPU, triton runs in its slow interpreter.",
 )
-@_option("--disable-cuda-graphs", is_flag=True, help="Launch each decode's kernels one by one.")
+@_option("--disable-cuda-graphs", is_flag=True, help="Run decode steps eagerly.")
 @_option("--cache-mb", type=POSITIVE, show_default="from free memory", help="The size of the KV cache in MiB.")
 @_option(
     "--memory-share",
     type=click.FloatRange(0, 1, min_open=True),
     default=1.0,
-    help="Without --cache-mb, this worker's part of a device that it shares.",
+    help="Without --cache-mb, the fraction of a shared device's memory to use.",
 )
 @_option(
     "--context-length",
     type=click.IntRange(min=2),
     show_default="the model's",
-    help="Prompt and output tokens.",
+    help="The limit on prompt plus output tokens.",
 )
 @_option("--max-running-requests", type=POSITIVE, default=64, help="Requests in the batch at once.")
-@_option("--max-waiting-requests", type=click.IntRange(min=0), default=1024, help="Requests queued behind them.")
+@_option(
+    "--max-waiting-requests", type=click.IntRange(min=0), default=1024, help="Requests that may queue for the batch."
+)
 @_option(
     "--shutdown-grace-secs",
     type=click.FloatRange(min=0),
@@ -137,7 +140,8 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
     help="info has a line for each request.",
 )
 @_option("--exit-with-stdin", is_flag=True, hidden=True)
-def main(exit_with_stdin: bool, log_format: str, log_level: str, **options: Any) -> None:
+@click.option("--print-json", is_flag=True, hidden=True)  # for a parent process that needs the URL
+def main(exit_with_stdin: bool, print_json: bool, log_format: str, log_level: str, **options: Any) -> None:
     """Serve one model over gRPC."""
     if options["advertise_url"] and not options["register"]:
         raise click.UsageError("--advertise-url needs --register")
@@ -168,9 +172,12 @@ def main(exit_with_stdin: bool, log_format: str, log_level: str, **options: Any)
 
     from corral_worker.server.lifecycle import serve
 
+    def print_url(url: str) -> None:
+        print(json.dumps({"url": url}) if print_json else f"listening on {url}", flush=True)
+
     try:
-        # Not asyncio.run: it cancels open health watches on its way out, and gRPC prints a traceback each.
-        asyncio.new_event_loop().run_until_complete(serve(settings))
+        # Not asyncio.run: on exit it cancels open health watches, and gRPC prints a traceback for each.
+        asyncio.new_event_loop().run_until_complete(serve(settings, print_url))
     except StartupError as error:
         click.echo(f"Error: {describe(error)}", err=True)
         process.exit_now(1)

@@ -2,18 +2,18 @@
 
 
 class StartupError(Exception):
-    """The worker cannot serve."""
+    """The worker cannot start."""
 
 
 class InvalidRequest(ValueError):
-    """The message names the field at fault."""
+    """The request is malformed. The message names the field."""
 
 
 class QueueFull(Exception):
-    """The request is fine, but there is no room for it now."""
+    """The request is valid, but the worker has no capacity for it now."""
 
 
 def describe(error: BaseException) -> str:
-    """Any error as one line."""
+    """Format an error as one line."""
     text = " ".join(str(error).split())
     return text if isinstance(error, StartupError) else f"{type(error).__name__}: {text}"

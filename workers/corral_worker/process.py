@@ -1,4 +1,4 @@
-"""What must be set up in the process before torch and gRPC are imported, and how it ends."""
+"""Process-wide setup, which must precede the import of torch and gRPC, and process exit."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ from typing import NoReturn
 
 
 def available_cores() -> int:
-    """The cores that this process may use, going by its affinity and its container's CPU quota."""
+    """The cores that this process may use, given its affinity and its container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     try:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
@@ -20,12 +20,12 @@ def available_cores() -> int:
 
 
 def limit_threads(threads: int) -> None:
-    """The math libraries read these once, as they load."""
+    """The math libraries read these variables once, on import."""
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # NumPy's pool, which nothing here uses
-    # An OpenMP thread that spins between ops takes a core from the worker next door.
+    # An OpenMP thread that spins between ops takes a core from other workers on this machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    # oneDNN keeps compiled code for each batch size that it meets, by default hundreds of MB of it.
+    # oneDNN caches compiled code for every batch size, which by default grows to hundreds of MB.
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(cache, "64")
 
@@ -37,7 +37,7 @@ def quiet_libraries(log_format: str) -> None:
 
 
 def watch_stdin() -> None:
-    """Exit when stdin closes, which it does however the parent dies."""
+    """Exit when stdin closes, which happens whenever the parent process ends, even by SIGKILL."""
 
     def watch() -> None:
         with contextlib.suppress(OSError):

@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Settings:
-    """The command line, with its defaults worked out."""
+    """The flags of `corral worker`, with their defaults resolved."""
 
     model: str
     served_model_name: str

@@ -1,6 +1,7 @@
 """Worker processes that `corral up` starts on this machine."""
 
 import asyncio
+import json
 import os
 import re
 import sys
@@ -11,9 +12,9 @@ from pathlib import Path
 from corral.domain.errors import StartupError
 from corral.domain.specs import Role
 
-_LISTENING = "listening on "
+_COMMAND = (sys.executable, "-P", "-m", "corral_worker", "--exit-with-stdin", "--print-json")
 _STOP_SECS = 10
-_MOST_WORKERS = 64
+MAX_WORKERS = 64
 _ROLES: dict[str, Role] = {"e": "encode", "p": "prefill", "d": "decode"}
 
 
@@ -29,8 +30,8 @@ def parse_topology(text: str) -> tuple[Role, ...]:
             raise ValueError(f"{text!r} has no {' and no '.join(missing)} worker, so it could serve nothing")
     else:
         raise ValueError(f"{text!r} is neither a number of workers nor a count for each role, such as 1p1d or 2e1p1d")
-    if not 1 <= sum(counts.values()) <= _MOST_WORKERS:
-        raise ValueError(f"{text!r} is not from 1 to {_MOST_WORKERS} workers")
+    if not 1 <= sum(counts.values()) <= MAX_WORKERS:
+        raise ValueError(f"{text!r} is not from 1 to {MAX_WORKERS} workers")
     return tuple(role for role, count in counts.items() for _ in range(count))
 
 
@@ -89,8 +90,9 @@ class LocalWorker:
         log_path = log_dir / f"{name.replace(' ', '-')}.log"
         with log_path.open("w") as log:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "corral_worker", "--exit-with-stdin", *plan.arguments(index)),
-                # The pipe closes however this process ends, and the worker goes with it.
+                *_COMMAND,
+                *plan.arguments(index),
+                # The worker exits when this pipe closes, so it never outlives this process.
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=log,
@@ -101,14 +103,14 @@ class LocalWorker:
         return cls(name, plan.roles[index], process, log_path)
 
     async def url(self) -> str:
+        """Wait until the worker has bound its port. Raises `StartupError` if it exits first."""
         assert self.process.stdout
-        line = (await self.process.stdout.readline()).decode()
-        if not line.startswith(_LISTENING):
+        if not (line := await self.process.stdout.readline()):
             raise await self.failure()
-        return line.removeprefix(_LISTENING).strip()
+        return str(json.loads(line)["url"])
 
     async def failure(self) -> StartupError:
-        """Wait for the process to end, and give its last words."""
+        """Wait for the process to end, and return the error that it printed, or else its exit status."""
         status = await self.process.wait()
         last_line = self.log_path.read_text(errors="replace").strip().rpartition("\n")[2]
         if last_line.startswith("Error: "):

@@ -4,15 +4,16 @@ import zlib
 
 import torch
 
-from corral_worker.cache.pages import PAGE_SIZE, PagePool, pages_for
-from corral_worker.cache.storage import allocate_cache
+from corral_worker.engine.batch import build_batch
+from corral_worker.engine.engine import Engine
+from corral_worker.engine.kv_cache import allocate_cache
+from corral_worker.engine.page_pool import PagePool, pages_for
+from corral_worker.engine.request import Chunk, Request
+from corral_worker.engine.runner import ModelRunner
+from corral_worker.engine.scheduler import Scheduler
+from corral_worker.kernels import PAGE_SIZE
 from corral_worker.models.config import parse_config
 from corral_worker.models.llama import Llama
-from corral_worker.runner.batch import build_batch
-from corral_worker.runner.runner import ModelRunner
-from corral_worker.scheduler.engine import Engine
-from corral_worker.scheduler.request import Chunk, Request
-from corral_worker.scheduler.scheduler import Scheduler
 
 
 class RandomWeights:

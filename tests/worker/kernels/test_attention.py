@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from corral_worker.cache.pages import PAGE_SIZE, pages_for
-from corral_worker.kernels.torch_attention import GatheredAttention
-from corral_worker.runner.batch import build_batch
-from corral_worker.scheduler.request import Chunk, Request
+from corral_worker.engine.batch import build_batch
+from corral_worker.engine.page_pool import pages_for
+from corral_worker.engine.request import Chunk, Request
+from corral_worker.kernels import PAGE_SIZE
+from corral_worker.kernels.torch_ops import GatheredAttention
 
 CPU = torch.device("cpu")
 # (new tokens, all tokens): page edges, resumed prefills, and decodes too unlike to share one group

@@ -3,11 +3,11 @@ from random import Random
 import pytest
 import torch
 
+from corral_worker.engine.cuda_graphs import cuda_capture
+from corral_worker.engine.request import Chunk, Image, Request
 from corral_worker.kernels.torch_ops import TorchKernels
-from corral_worker.runner.convert import to_raw
-from corral_worker.runner.graphs import cuda_capture
-from corral_worker.scheduler.request import Chunk, Image, Request
-from corral_worker.scheduler.sampling import Sampling
+from corral_worker.raw import RawTensor
+from corral_worker.sampling_params import SamplingParams
 from tests.worker.kernels.conftest import DEVICE
 from tests.worker.kernels.synthetic import make_config, make_runner, run_to_end
 
@@ -19,7 +19,7 @@ def greedy(config, kernels, capture=None):
     if capture:
         runner.capture_graphs(capture, 3, 64)
     plans = [(40, 3), (15, 6), (33, 5)]
-    requests = [Request("r", list(range(length)), new, sampling=Sampling(temperature=0)) for length, new in plans]
+    requests = [Request("r", list(range(length)), new, sampling=SamplingParams(temperature=0)) for length, new in plans]
     outputs = run_to_end(runner, requests, PAGES, step_tokens=30)
     assert list(map(len, outputs)) == [3, 6, 5] and requests[2].cached_tokens == 32
     return outputs
@@ -48,9 +48,9 @@ def test_a_prompt_that_ends_in_an_image_is_not_replayed_as_a_word(triton_kernels
         runner = make_runner(make_config(), kernels, torch.float32, DEVICE, PAGES)
         if capture:
             runner.capture_graphs(capture, 1, 64)
-        embedding = to_raw(torch.randn(1, 1, 64, generator=torch.Generator().manual_seed(0)))
+        embedding = RawTensor.from_torch(torch.randn(1, 1, 64, generator=torch.Generator().manual_seed(0)))
         request = Request(
-            "r", [3], 1, sampling=Sampling(temperature=0), logprobs=0, images=[Image(b"", [0], embedding)]
+            "r", [3], 1, sampling=SamplingParams(temperature=0), logprobs=0, images=[Image(b"", [0], embedding)]
         )
         return runner.run([Chunk(request, [3], 0, [0], samples=True)])[request].logprob
 
@@ -61,7 +61,7 @@ def test_a_prompt_that_ends_in_an_image_is_not_replayed_as_a_word(triton_kernels
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="the sampler's own tests run on the CPU")
 def test_every_kind_of_sampling_repeats_under_a_seed(triton_kernels, dtype):
     def outputs():
-        sampling = Sampling(0.9, 0.9, 20, 0.01, 0.5, 0.5, 1.2, {7: -100})
+        sampling = SamplingParams(0.9, 0.9, 20, 0.01, 0.5, 0.5, 1.2, {7: -100})
         requests = [Request("r", [1, 2, 3], 8, 8, frozenset({9}), sampling, Random(seed), 2) for seed in range(3)]
         return run_to_end(make_runner(make_config(), triton_kernels, dtype, DEVICE, PAGES), requests, PAGES, 30)
 

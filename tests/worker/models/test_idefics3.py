@@ -4,12 +4,11 @@ import pytest
 import torch
 from PIL import Image as Picture
 
+from corral_worker.engine.request import Image, Request
+from corral_worker.models.checkpoint import Checkpoint, Weights
 from corral_worker.models.config import read_config
-from corral_worker.models.files import ModelFiles
 from corral_worker.models.idefics3 import Idefics3Tower
-from corral_worker.models.weights import Weights
-from corral_worker.runner.convert import to_raw
-from corral_worker.scheduler.request import Image, Request
+from corral_worker.raw import RawTensor
 from tests.support.reference import SMOLVLM
 from tests.worker.images import inline
 from tests.worker.local import CPU, GREEDY, generate
@@ -43,7 +42,7 @@ def test_greedy_tokens_match_transformers_however_tiles_fall_into_steps(vision):
     prompt, offsets, pixels, tokens, _ = ask_transformers(vision, [Picture.fromarray(noise.numpy())], "What?", 40)
     config = read_config(vision)
     weights = Weights([vision / "model.safetensors"], torch.float32, CPU)
-    embedding = to_raw(Idefics3Tower(config.vision, config.hidden_size, weights)(pixels))
+    embedding = RawTensor.from_torch(Idefics3Tower(config.vision, config.hidden_size, weights)(pixels))
     assert len(offsets) == 9 and len(tokens) == 40
 
     for step_tokens in (1, 7, 1024):
@@ -57,7 +56,7 @@ def test_greedy_tokens_match_transformers_however_tiles_fall_into_steps(vision):
 
 @pytest.mark.parametrize("model", ["tiny", SMOLVLM])
 async def test_a_worker_answers_as_transformers_does(launch, vision, model):
-    files = ModelFiles(str(vision) if model == "tiny" else model)
+    files = Checkpoint(str(vision) if model == "tiny" else model)
     files.weights()
     client = launch.client("--model", files.folder, "--cache-mb", 32)
     picture = Picture.new("RGB", (300, 200), "red")

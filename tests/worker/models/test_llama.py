@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from corral_worker.cli import DEFAULT_MODEL
-from corral_worker.runner.batch import build_batch
-from corral_worker.scheduler.request import Chunk, Request
+from corral_worker.engine.batch import build_batch
+from corral_worker.engine.request import Chunk, Request
 from tests.worker.local import (
     CPU,
     GREEDY,

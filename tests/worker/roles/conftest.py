@@ -6,19 +6,19 @@ import pytest
 
 from tests.worker.images import GATED_TOWER
 from tests.worker.process import WorkerProcess
-from tests.worker.roles.team import Member, Team
+from tests.worker.roles.group import Group, RoleClient
 
-SOURCE = ("--bootstrap-port", "0")
+SENDER = ("--bootstrap-port", "0")
 MOONCAKE = ("--transfer-backend", "mooncake")
 SHORT_QUEUE = ("--max-running-requests", "2", "--max-waiting-requests", "2")
 WORKERS = {
     "single": ("--grpc-max-message-mb", "1"),
-    "encode": ("--role", "encode", *SOURCE, *SHORT_QUEUE),
-    "prefill": ("--role", "prefill", *SOURCE),
+    "encode": ("--role", "encode", *SENDER, *SHORT_QUEUE),
+    "prefill": ("--role", "prefill", *SENDER),
     # 2,048 tokens in each.
     "decode": ("--role", "decode", "--cache-mb", "1", "--transfer-buffer-mb", "1"),
-    "mooncake encode": ("--role", "encode", *SOURCE, *MOONCAKE),
-    "mooncake prefill": ("--role", "prefill", "--language-only", *SOURCE, *MOONCAKE),
+    "mooncake encode": ("--role", "encode", *SENDER, *MOONCAKE),
+    "mooncake prefill": ("--role", "prefill", "--language-only", *SENDER, *MOONCAKE),
     "mooncake decode": ("--role", "decode", *MOONCAKE),
 }
 
@@ -39,7 +39,7 @@ def processes():
 @pytest.fixture
 async def shared(processes, vision, gate):
     """Gives workers by their names above, starting those that no test has needed yet."""
-    members = []
+    workers = []
 
     async def get(*names):
         for name in set(names) - set(processes):
@@ -47,14 +47,14 @@ async def shared(processes, vision, gate):
                 pytest.importorskip("mooncake.engine", reason="Mooncake needs libibverbs1", exc_type=ImportError)
             prelude = GATED_TOWER.format(gate=str(gate))
             processes[name] = WorkerProcess("--model", str(vision), *WORKERS[name], prelude=prelude)
-        members.extend(Member(processes[name]) for name in names)
-        return await asyncio.gather(*(member.ready() for member in members[-len(names) :]))
+        workers.extend(RoleClient(processes[name]) for name in names)
+        return await asyncio.gather(*(worker.ready() for worker in workers[-len(names) :]))
 
     yield get
-    for member in members:
-        await member.until_idle()
-        await member.channel.close()
-        assert "Traceback" not in member.process.stderr, member.process.stderr
+    for worker in workers:
+        await worker.until_idle()
+        await worker.channel.close()
+        assert "Traceback" not in worker.process.stderr, worker.process.stderr
 
 
 @pytest.fixture
@@ -63,25 +63,25 @@ async def single(shared):
 
 
 @pytest.fixture
-async def team(shared):
-    return Team(*await shared("prefill", "decode", "encode"))
+async def group(shared):
+    return Group(*await shared("prefill", "decode", "encode"))
 
 
 @pytest.fixture(params=["", "mooncake "], ids=["grpc", "mooncake"])
-async def any_team(shared, request):
-    return Team(*await shared(*(request.param + role for role in ("prefill", "decode", "encode"))))
+async def any_group(shared, request):
+    return Group(*await shared(*(request.param + role for role in ("prefill", "decode", "encode"))))
 
 
 @pytest.fixture
 async def own(launch, vision):
     """Starts a worker that the test may harm."""
-    members = []
+    workers = []
 
     async def start(role, *arguments, model=vision, **options):
-        ports = SOURCE if role in ("encode", "prefill") else ()
-        members.append(Member(launch.process("--model", model, "--role", role, *ports, *arguments, **options)))
-        return await members[-1].ready()
+        ports = SENDER if role in ("encode", "prefill") else ()
+        workers.append(RoleClient(launch.process("--model", model, "--role", role, *ports, *arguments, **options)))
+        return await workers[-1].ready()
 
     yield start
-    for member in members:
-        await member.channel.close()
+    for worker in workers:
+        await worker.channel.close()

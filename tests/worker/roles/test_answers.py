@@ -18,7 +18,7 @@ from tests.support.tiny_vision_model import TILE_TOKENS
 from tests.worker.images import closed, picture, with_images
 from tests.worker.local import random_prompt
 from tests.worker.process import read_all, refusal, request
-from tests.worker.roles.team import answer
+from tests.worker.roles.group import answer
 
 EOS = 2
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
@@ -44,23 +44,23 @@ async def assert_same(responses, single, message):
     assert answer(responses) == expected
 
 
-async def test_text_is_the_same_however_it_is_sampled(any_team, single):
+async def test_text_is_the_same_however_it_is_sampled(any_group, single):
     for fields in SAMPLINGS:
         message = request(random_prompt(21), **fields)
-        await assert_same(await any_team.run(message), single, message)
+        await assert_same(await any_group.run(message), single, message)
     # One token, the edges of a page, and more than one step.
     for length in (1, 15, 16, 17, 32, 700):
         message = request(random_prompt(length), return_logprob=True)
-        await assert_same(await any_team.run(message), single, message)
+        await assert_same(await any_group.run(message), single, message)
 
 
-async def test_each_role_does_its_own_part_of_an_image_request(any_team, single):
+async def test_each_role_does_its_own_part_of_an_image_request(any_group, single):
     message = with_images(picture(3), picture(), return_logprob=True)
-    await assert_same(await any_team.run(message), single, message)
+    await assert_same(await any_group.run(message), single, message)
 
-    await any_team.until_idle()
-    encodes = sorted(any_team.encode.records(message.request_id), key=lambda record: record.request_id)
-    (prefill,), (decode,) = (member.records(message.request_id) for member in (any_team.prefill, any_team.decode))
+    await any_group.until_idle()
+    encodes = sorted(any_group.encode.records(message.request_id), key=lambda record: record.request_id)
+    (prefill,), (decode,) = (worker.records(message.request_id) for worker in (any_group.prefill, any_group.decode))
     length, tile_bytes = len(message.tokenized.input_ids), TILE_TOKENS * STATE_BYTES
     assert {record.outcome for record in (*encodes, prefill, decode)} == {"completed"}
     assert [(r.role, r.images_encoded, r.bytes_sent) for r in encodes] == [
@@ -72,57 +72,59 @@ async def test_each_role_does_its_own_part_of_an_image_request(any_team, single)
     assert prefill.bytes_sent == decode.bytes_received == length * TOKEN_BYTES + STATE_BYTES
 
 
-async def test_prefill_takes_the_pixels_if_it_has_a_tower(team, single, shared):
+async def test_prefill_takes_the_pixels_if_it_has_a_tower(group, single, shared):
     message = with_images(picture(2), text=(), return_logprob=True)
-    await assert_same(await replace(team, encode=None).run(message), single, message)
-    assert team.prefill.records(message.request_id)[0].images_encoded == 1
+    await assert_same(await replace(group, encode=None).run(message), single, message)
+    assert group.prefill.records(message.request_id)[0].images_encoded == 1
 
     (blind,) = await shared("mooncake prefill")
-    legs = replace(team, prefill=blind, encode=None).split(message)
+    legs = replace(group, prefill=blind, encode=None).split(message)
     assert "--language-only" in await refusal(blind.start(legs.prefill), StatusCode.INVALID_ARGUMENT)
 
 
-async def test_the_legs_may_arrive_in_any_order(any_team, single):
-    team = any_team
+async def test_the_legs_may_arrive_in_any_order(any_group, single):
+    group = any_group
     for order in permutations(("encode", "prefill", "decode")):
         message = with_images(picture())
-        legs, calls = team.split(message), {}
+        legs, calls = group.split(message), {}
         for role in order:
-            member = getattr(team, role)
-            calls[role] = member.start(getattr(legs, role)) if role != "encode" else await member.encode(*legs.encode)
-            while not member.records(message.request_id):
+            worker = getattr(group, role)
+            calls[role] = worker.start(getattr(legs, role)) if role != "encode" else await worker.encode(*legs.encode)
+            while not worker.records(message.request_id):
                 await asyncio.sleep(0.01)  # between polls
         await assert_same(await calls["decode"], single, message)
         (last,) = await calls["prefill"]
         assert last.HasField("complete") and not last.complete.output_ids
 
 
-async def test_the_prefix_cache_tells_images_apart_and_a_cached_image_frees_its_room(team, single):
+async def test_the_prefix_cache_tells_images_apart_and_a_cached_image_frees_its_room(group, single):
     first, second, text = picture(4), picture(4), random_prompt(20)
     cached, outputs = [], []
     for pixels in (first, second, first):
         message = with_images(pixels, text=text, return_logprob=True)
-        legs = team.split(message)
-        await team.encode.encode(*legs.encode)
-        (prefilled,), responses = await asyncio.gather(team.prefill.start(legs.prefill), team.decode.start(legs.decode))
+        legs = group.split(message)
+        await group.encode.encode(*legs.encode)
+        (prefilled,), responses = await asyncio.gather(
+            group.prefill.start(legs.prefill), group.decode.start(legs.decode)
+        )
         await assert_same(responses, single, message)
-        await team.until_idle()
+        await group.until_idle()
         assert prefilled.complete.cached_tokens == responses[-1].complete.cached_tokens
         cached.append(prefilled.complete.cached_tokens)
         outputs.append(answer(responses)[0]["logprobs"])
     assert cached == [0, 0, 32]
     assert outputs[1] != pytest.approx(outputs[0], abs=1e-3) and outputs[2] == pytest.approx(outputs[0], abs=1e-4)
-    (record,) = team.encode.records(message.request_id)
+    (record,) = group.encode.records(message.request_id)
     assert (record.outcome, record.images_encoded, record.embedding_cache_hits) == ("completed", 0, 1)
 
 
-async def test_one_embedding_can_be_in_several_rooms_at_once(any_team, single):
+async def test_one_embedding_can_be_in_several_rooms_at_once(any_group, single):
     pixels = picture()
     for _ in range(3):
         messages = [with_images(pixels, pixels) for _ in range(2)]
-        for message, responses in zip(messages, await asyncio.gather(*map(any_team.run, messages)), strict=True):
+        for message, responses in zip(messages, await asyncio.gather(*map(any_group.run, messages)), strict=True):
             await assert_same(responses, single, message)
-        await any_team.encode.until_idle()
+        await any_group.encode.until_idle()
 
 
 async def test_requests_for_one_image_share_the_tower_which_blocks_nothing_else(single, gate):
@@ -144,46 +146,46 @@ async def test_requests_for_one_image_share_the_tower_which_blocks_nothing_else(
     assert single.records("flushed")[0].images_encoded == 1
 
 
-async def test_many_rooms_get_through_a_small_decode_worker_in_any_order(team, single):
+async def test_many_rooms_get_through_a_small_decode_worker_in_any_order(group, single):
     """Together they need four times its cache and its buffer. Prefill starts with those it has no room for."""
     # Whatever the batch, these tokens lead by far more than any rounding; their logprobs still depend on the KV.
     fields = {"max_new_tokens": 60, "logit_bias": {"77": 100}, "return_logprob": True}
     messages = [request(random_prompt(280 + i), request_id=f"many-{i}", **fields) for i in range(24)]
-    legs = [team.split(message) for message in messages]
-    decodes = [team.decode.start(leg.decode) for leg in legs]
-    await team.decode.until_holding(waiting=24)
-    assert 0 < team.decode.holdings().buffered_bytes <= 2**20
-    await asyncio.gather(*(team.prefill.start(leg.prefill) for leg in reversed(legs)))
+    legs = [group.split(message) for message in messages]
+    decodes = [group.decode.start(leg.decode) for leg in legs]
+    await group.decode.until_holding(waiting=24)
+    assert 0 < group.decode.holdings().buffered_bytes <= 2**20
+    await asyncio.gather(*(group.prefill.start(leg.prefill) for leg in reversed(legs)))
     await asyncio.gather(*map(assert_same, await asyncio.gather(*decodes), [single] * 24, messages))
-    assert {record.computed_prompt_tokens for record in team.decode.records("many-")} == {0}
+    assert {record.computed_prompt_tokens for record in group.decode.records("many-")} == {0}
 
 
-async def test_every_role_describes_itself(team, single):
-    members = {"null": single, "encode": team.encode, "prefill": team.prefill, "decode": team.decode}
+async def test_every_role_describes_itself(group, single):
+    workers = {"null": single, "encode": group.encode, "prefill": group.prefill, "decode": group.decode}
     namespace = f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}:{Path('/dev/shm').stat().st_dev}"
     weights = {}
-    for mode, member in members.items():
-        arguments = member.info.server_args
+    for mode, worker in workers.items():
+        arguments = worker.info.server_args
         assert (arguments["disaggregation_mode"], arguments["disaggregation_transfer_backend"]) == (mode, "grpc")
         assert arguments["language_only"] == (mode == "decode")
-        assert bool(member.bootstrap_port) == (mode in ("encode", "prefill"))
-        assert member.info.scheduler_info["shm_namespace_id"] == namespace
-        model = await member.stub.GetModelInfo(pb.GetModelInfoRequest())
+        assert bool(worker.bootstrap_port) == (mode in ("encode", "prefill"))
+        assert worker.info.scheduler_info["shm_namespace_id"] == namespace
+        model = await worker.stub.GetModelInfo(pb.GetModelInfoRequest())
         assert (model.supports_vision, model.multimodal_encoder_dtype, model.model_type) == (
             True,
             "float32",
             "idefics3",
         )
-        chunks = await read_all(member.stub.GetTokenizer(common_pb2.GetTokenizerRequest()))
+        chunks = await read_all(worker.stub.GetTokenizer(common_pb2.GetTokenizerRequest()))
         names = zipfile.ZipFile(io.BytesIO(b"".join(chunk.data for chunk in chunks))).namelist()
         assert {"config.json", "preprocessor_config.json", "processor_config.json"} <= set(names)
-        weights[mode] = (await member.load()).memory.weight_gb
+        weights[mode] = (await worker.load()).memory.weight_gb
     assert min(weights.values()) > 0 and weights["encode"] + weights["decode"] == pytest.approx(weights["null"])
 
 
-async def test_the_real_smg_can_be_the_router(team, single, vision, cleanup):
-    prefill, decode, whole = (f"grpc://{m.process.address}" for m in (team.prefill, team.decode, single))
-    split = Smg("--pd-disaggregation", "--prefill", prefill, team.prefill.bootstrap_port, "--decode", decode)
+async def test_the_real_smg_can_be_the_router(group, single, vision, cleanup):
+    prefill, decode, whole = (f"grpc://{m.process.address}" for m in (group.prefill, group.decode, single))
+    split = Smg("--pd-disaggregation", "--prefill", prefill, group.prefill.bootstrap_port, "--decode", decode)
     cleanup.callback(split.kill)
     plain = Smg("--worker-urls", whole)
     cleanup.callback(plain.kill)
@@ -198,4 +200,4 @@ async def test_the_real_smg_can_be_the_router(team, single, vision, cleanup):
         streamed = "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
         answers.append((whole["choices"][0]["message"]["content"], streamed, whole["usage"]["completion_tokens"]))
     assert answers[0] == answers[1] and all(answers[0])
-    assert [record.computed_prompt_tokens for record in team.decode.records("chatcmpl-")] == [0, 0]
+    assert [record.computed_prompt_tokens for record in group.decode.records("chatcmpl-")] == [0, 0]

@@ -10,7 +10,7 @@ from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 
 from tests.worker.images import closed, inline, move_to_shm, picture, with_images
 from tests.worker.process import refusal, request
-from tests.worker.roles.team import answer, encode_request
+from tests.worker.roles.group import answer, encode_request
 
 INVALID = StatusCode.INVALID_ARGUMENT
 
@@ -61,21 +61,21 @@ BAD_FOR_THE_PROMPT = [
 ]
 
 
-async def test_bad_items_are_refused_by_name(single, team):
+async def test_bad_items_are_refused_by_name(single, group):
     for spoil, complaint in BAD_ITEMS + BAD_FOR_THE_PROMPT:
         message = with_images(picture(2))
         spoil(item := message.mm_inputs.items[0])
         assert complaint in await refusal(single.start(message), INVALID)
         if (spoil, complaint) in BAD_ITEMS:
-            assert complaint in await refusal(team.encode.encode(encode_request(item)), INVALID)
+            assert complaint in await refusal(group.encode.encode(encode_request(item)), INVALID)
     await refusal(single.start(with_images(picture(100))), StatusCode.RESOURCE_EXHAUSTED)  # over its message limit
 
 
-async def test_every_form_of_the_same_pixels_gives_the_same_answer(single, team, cleanup):
+async def test_every_form_of_the_same_pixels_gives_the_same_answer(single, group, cleanup):
     image = picture(2)
     expected = answer(await single.start(with_images(image, return_logprob=True)))
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
-        for run in (single.start, team.run):
+        for run in (single.start, group.run):
             message = with_images(image.to(dtype), return_logprob=True)
             item = message.mm_inputs.items[0]
             item.content_hash = os.urandom(32)  # or the cache would answer
@@ -87,19 +87,19 @@ async def test_every_form_of_the_same_pixels_gives_the_same_answer(single, team,
             assert not any(file.exists() for file in files)
 
 
-async def test_shared_files_are_removed_however_the_request_ends(single, team, gate, cleanup):
+async def test_shared_files_are_removed_however_the_request_ends(single, group, gate, cleanup):
     def in_shm(**fields):
         message = with_images(picture(), **fields)
         return message, move_to_shm(message.mm_inputs.items[0].encoder_input, cleanup)
 
-    for member, fields, code in (
+    for worker, fields, code in (
         (single, {"temperature": -1}, INVALID),
         (single, {"request_id": ""}, INVALID),
-        (team.decode, {}, INVALID),
-        (team.encode, {}, StatusCode.UNIMPLEMENTED),
+        (group.decode, {}, INVALID),
+        (group.encode, {}, StatusCode.UNIMPLEMENTED),
     ):
         message, file = in_shm(**fields)
-        await refusal(member.start(message), code)
+        await refusal(worker.start(message), code)
         assert not file.exists()
 
     message, file = in_shm()
@@ -108,7 +108,7 @@ async def test_shared_files_are_removed_however_the_request_ends(single, team, g
 
     message, file = in_shm()
     os.truncate(file, 100)
-    assert "has no 12288 bytes" in await refusal(single.start(message), INVALID)
+    assert "does not have 12288 bytes" in await refusal(single.start(message), INVALID)
     assert not file.exists()
 
     message, file = in_shm()
@@ -134,25 +134,25 @@ async def test_a_shared_name_leads_nowhere_else(single, cleanup, tmp_path):
     file.symlink_to(outside)
     assert "cannot read" in await refusal(single.start(message), INVALID)
     os.mkfifo(file)
-    assert "has no 12288 bytes" in await refusal(single.start(message), INVALID)
+    assert "does not have 12288 bytes" in await refusal(single.start(message), INVALID)
     assert outside.exists()
 
 
-async def test_each_role_says_which_bootstrap_info_it_lacks(team):
-    for member in (team.prefill, team.decode):
-        assert "needs kv_bootstrap_info" in await refusal(member.start(request()), INVALID)
-    assert "bootstrap_host" in await refusal(team.decode.start(request(kv_bootstrap_info={})), INVALID)
+async def test_each_role_says_which_bootstrap_info_it_lacks(group):
+    for worker in (group.prefill, group.decode):
+        assert "needs kv_bootstrap_info" in await refusal(worker.start(request()), INVALID)
+    assert "bootstrap_host" in await refusal(group.decode.start(request(kv_bootstrap_info={})), INVALID)
 
-    legs = team.split(with_images(picture()))
+    legs = group.split(with_images(picture()))
     legs.prefill.encode_bootstrap_info.items[0].item_index = 1
-    assert "item_index 1" in await refusal(team.prefill.start(legs.prefill), INVALID)
+    assert "item_index 1" in await refusal(group.prefill.start(legs.prefill), INVALID)
     legs.prefill.ClearField("encode_bootstrap_info")
-    assert "no pixels" in await refusal(team.prefill.start(legs.prefill), INVALID)
+    assert "no pixels" in await refusal(group.prefill.start(legs.prefill), INVALID)
 
     (first,) = legs.encode
-    await team.encode.encode(first)
+    await group.encode.encode(first)
     second = encode_request(first.mm_inputs.items[0], room=first.items[0].bootstrap_room)
-    assert "bootstrap_room" in await refusal(team.encode.encode(second), INVALID)
+    assert "bootstrap_room" in await refusal(group.encode.encode(second), INVALID)
     second.ClearField("items")
-    assert "bootstrap_room" in await refusal(team.encode.encode(second), INVALID)
-    assert await team.encode.abort(first.request_id), "the refusals left the room to its owner"
+    assert "bootstrap_room" in await refusal(group.encode.encode(second), INVALID)
+    assert await group.encode.abort(first.request_id), "the refusals left the room to its owner"

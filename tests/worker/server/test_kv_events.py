@@ -1,11 +1,11 @@
-from corral_worker.cache.blocks import Block, Evicted
+from corral_worker.engine.page_pool import Block, Evicted
 from corral_worker.server import kv_events
-from corral_worker.server.kv_events import KvEvents
+from corral_worker.server.kv_events import KvEventPublisher
 
 
 def test_a_large_snapshot_comes_in_numbered_chunks_with_parents_first(monkeypatch):
     monkeypatch.setattr(kv_events, "_SNAPSHOT_CHUNK_BLOCKS", 2)
-    events, chain = KvEvents(), [Block.after(None, [0] * 16)]
+    events, chain = KvEventPublisher(), [Block.after(None, [0] * 16)]
     for token in range(1, 6):
         chain.append(Block.after(chain[-1], [token] * 16))
     for event in [*reversed(chain), Evicted(chain[4].hash)]:
@@ -22,8 +22,8 @@ def test_a_large_snapshot_comes_in_numbered_chunks_with_parents_first(monkeypatc
 
 
 def test_a_subscriber_that_does_not_read_is_dropped(monkeypatch):
-    monkeypatch.setattr(kv_events, "_MOST_UNREAD_BATCHES", 2)
-    events = KvEvents()
+    monkeypatch.setattr(kv_events, "MAX_UNREAD_BATCHES", 2)
+    events = KvEventPublisher()
     with events.subscribe() as (_, changes):
         for number in range(9):
             events.publish([Evicted(number), Evicted(-1)])

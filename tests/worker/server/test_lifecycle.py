@@ -10,7 +10,7 @@ from tests.worker.process import PATIENCE_SECS, read_all, refusal, request
 # A step that holds the request "stuck" never ends, and one that holds "fatal" raises.
 FAULTY_RUNNER = """
 import threading
-from corral_worker.runner.runner import ModelRunner
+from corral_worker.engine.runner import ModelRunner
 
 run = ModelRunner.run
 

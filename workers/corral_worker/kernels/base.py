@@ -1,4 +1,4 @@
-"""The interface between models and the code that does their arithmetic."""
+"""The interface between models and kernels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class ImageRows(NamedTuple):
-    """The tokens of a batch that stand for parts of images."""
+    """A batch's image placeholder tokens, and the embeddings that replace them."""
 
     rows: Tensor  # [image tokens]
     embeddings: Tensor  # [image tokens, hidden_size]
@@ -16,14 +16,14 @@ class ImageRows(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """The new tokens of several sequences, laid end to end. The sequences that have just one come first."""
+    """The new tokens of several sequences, concatenated. Decodes (one new token) come before prefills."""
 
     tokens: Tensor  # [tokens]
-    positions: Tensor  # [tokens], each within its sequence
-    slots: Tensor  # [tokens], where in the cache each one's key and value go
-    page_table: Tensor  # [sequences, most pages]; what lies past a sequence's last page means nothing
-    first_rows: Tensor  # [sequences + 1], where each one's tokens begin
-    logit_rows: Tensor  # the tokens that a next one is sampled after
+    positions: Tensor  # [tokens], each token's position in its sequence
+    slots: Tensor  # [tokens], the cache slot for each token's key and value
+    page_table: Tensor  # [sequences, max pages]; entries past a sequence's last page are padding
+    first_rows: Tensor  # [sequences + 1], the cumulative sum of query_lengths
+    logit_rows: Tensor  # the rows to compute logits for
     query_lengths: list[int]  # new tokens of each sequence
     context_lengths: list[int]  # all tokens of each sequence, the new ones included
     images: ImageRows | None = None
@@ -41,7 +41,7 @@ class Rotation(NamedTuple):
 
 
 class HeadNorm(NamedTuple):
-    """An RMSNorm of each query and key head, ahead of the rotation."""
+    """An RMSNorm of each query and key head, before the rotary embedding."""
 
     weight: Tensor  # [heads + kv_heads, head_size]
     eps: float
@@ -52,7 +52,7 @@ PagedAttention = Callable[[Tensor, Tensor], Tensor]
 
 
 class Kernels(Protocol):
-    """A layer's cache is laid out as `cache.storage.allocate_cache` says."""
+    """A layer's cache is laid out as `engine.kv_cache.allocate_cache` describes."""
 
     name: str
 

@@ -1,4 +1,4 @@
-"""What `config.json` and `generation_config.json` say about a model."""
+"""Parses a model's `config.json` and `generation_config.json`."""
 
 import json
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from corral_worker.errors import StartupError
-from corral_worker.scheduler.sampling import Sampling
+from corral_worker.sampling_params import SamplingParams
 
 IDEFICS3 = "Idefics3ForConditionalGeneration"
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", IDEFICS3)
@@ -16,9 +16,11 @@ SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penal
 
 @dataclass(frozen=True)
 class RopeScaling:
+    """Its repr is hashed into the checkpoint's fingerprint, so a rename breaks transfers between versions."""
+
     factor: float
-    low_turns: float
-    high_turns: float
+    low_turns: float  # low_freq_factor
+    high_turns: float  # high_freq_factor
     original_context: int
 
 
@@ -31,7 +33,7 @@ class VisionConfig:
     norm_eps: float
     tile_size: int
     patch_size: int
-    merge: int  # a token stands for this many patches each way
+    merge: int  # the pixel shuffle's scale factor: merge x merge patches become one token
     image_token: int
 
     @property
@@ -103,13 +105,13 @@ def parse_config(config: dict[str, Any], generation: dict[str, Any]) -> ModelCon
     if config.get("use_sliding_window"):
         raise StartupError("unsupported sliding-window attention; supported: full attention")
 
-    # Before transformers 5, `rope_theta` and `rope_scaling` stood where `rope_parameters` does.
+    # transformers 5 replaced `rope_theta` and `rope_scaling` with `rope_parameters`.
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     is_qwen2 = architecture == "Qwen2ForCausalLM"
     heads = int(config["num_attention_heads"])
     vocab_size = int(config["vocab_size"])
     defaults = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
-    Sampling(**defaults)  # a bad default would otherwise be blamed on each client
+    SamplingParams(**defaults)  # validate now, or a bad default would fail every request
     eos_tokens = _token_set(config.get("eos_token_id")) | _token_set(generation.get("eos_token_id"))
     return ModelConfig(
         architecture=architecture,
@@ -140,7 +142,7 @@ def parse_config(config: dict[str, Any], generation: dict[str, Any]) -> ModelCon
 
 
 def _vision(config: dict[str, Any]) -> VisionConfig:
-    """Checkpoints leave out what has transformers' default value."""
+    """The fallbacks are transformers' defaults, which checkpoints omit."""
     tower = config["vision_config"]
     _require("vision activation", tower.get("hidden_act", "gelu_pytorch_tanh"), ("gelu_pytorch_tanh",))
     vision = VisionConfig(
@@ -163,7 +165,7 @@ def _language_model(config: dict[str, Any], generation: dict[str, Any]) -> dict[
     text: dict[str, Any] = config["text_config"]
     _require("language model", text.get("model_type", "llama"), ("llama",))
     whole = {name: config.get(name) for name in ("model_type", "tie_word_embeddings", "dtype", "torch_dtype")}
-    # The inner one is left over from the language model before it learned to see.
+    # text_config's EOS token is the base language model's, and may be wrong for the vision model.
     return text | whole | {"eos_token_id": generation.get("eos_token_id", text.get("eos_token_id"))}
 
 

@@ -3,9 +3,8 @@
 from torch import Tensor
 from torch.nn import functional
 
-from corral_worker.kernels.linear import Linear
 from corral_worker.models.config import VisionConfig
-from corral_worker.models.layers import WeightSource, load_linear
+from corral_worker.models.layers import Linear, WeightSource, load_linear
 
 _TOWER = "model.vision_model"
 
@@ -33,7 +32,7 @@ class Layer:
         self._down = load_linear(weights, f"{prefix}.mlp", inner, {"fc2": hidden}, bias=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`x` is `[tiles, patches, hidden]`. A patch attends to all of its own tile."""
+        """`x` is `[tiles, patches, hidden]`. Attention is bidirectional within each tile."""
         qkv = self._qkv(self._attention_norm(x)).view(*x.shape[:2], 3, self._heads, -1)
         queries, keys, values = qkv.permute(2, 0, 3, 1, 4)
         x = x + self._out(functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2))
@@ -62,6 +61,6 @@ class Idefics3Tower:
         x = self._patches(patches.reshape(tiles, side * side, -1)) + self._positions
         for layer in self._layers:
             x = layer(x)
-        # Each square of `merge` by `merge` patches becomes one token.
+        # Pixel shuffle: each square of `merge` by `merge` patches becomes one token.
         squares = self._norm(x).view(tiles, side // merge, merge, side // merge, merge, -1).transpose(2, 3)
         return self._connector(squares.reshape(tiles, self._config.tile_tokens, -1))

@@ -1,15 +1,41 @@
-"""Parts that architectures share."""
+"""Layers that the architectures share."""
 
 import math
+import platform
 from collections.abc import Mapping
 from typing import Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from corral_worker.kernels.base import Rotation
-from corral_worker.kernels.linear import Linear
 from corral_worker.models.config import ModelConfig, RopeScaling
+
+_TYPICAL_BATCH_ROWS = 16
+
+
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        # Prepack for oneDNN. Otherwise every call repacks the weight, which dominates a small batch's time.
+        self._is_packed = weight.is_cpu and weight.dtype == torch.float32 and _can_pack()
+        self._weight = (
+            torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH_ROWS) if self._is_packed else weight
+        )
+        self._bias = bias
+        self._outputs = len(weight)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self._is_packed:
+            return functional.linear(x, self._weight, self._bias)
+        if not len(x):
+            return x.new_empty(0, self._outputs)
+        out: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "none", [], "")
+        return out
+
+
+def _can_pack() -> bool:
+    return platform.machine() == "x86_64" and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 
 
 class WeightSource(Protocol):
@@ -20,7 +46,7 @@ class WeightSource(Protocol):
 
 
 def load_linear(weights: WeightSource, prefix: str, inputs: int, outputs: Mapping[str, int], bias: bool) -> Linear:
-    """Stack the projections named in `outputs`, which share an input, into one matrix product."""
+    """Fuse the projections named in `outputs`, which share an input, into one layer."""
     matrices = [weights.take(f"{prefix}.{name}.weight", size, inputs) for name, size in outputs.items()]
     if not bias:
         return Linear(torch.cat(matrices))
@@ -29,12 +55,12 @@ def load_linear(weights: WeightSource, prefix: str, inputs: int, outputs: Mappin
 
 
 class Rotary:
-    """The angles of the rotary embedding, worked out once a step for all layers."""
+    """The rotary embedding's cos and sin, computed once per step for all layers."""
 
     def __init__(self, config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
         exponents = torch.arange(0, config.head_size, 2, dtype=torch.float32, device=device) / config.head_size
         frequencies = 1.0 / config.rope_theta**exponents
-        self._frequencies = _stretched(frequencies, config.rope_scaling) if config.rope_scaling else frequencies
+        self._frequencies = _llama3_scaled(frequencies, config.rope_scaling) if config.rope_scaling else frequencies
         self._dtype = dtype
 
     def __call__(self, positions: Tensor) -> Rotation:
@@ -43,8 +69,8 @@ class Rotary:
         return Rotation(torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1))
 
 
-def _stretched(frequencies: Tensor, scaling: RopeScaling) -> Tensor:
-    """Llama 3 slows the waves that turn only a few times over its first context, and keeps the fast ones."""
+def _llama3_scaled(frequencies: Tensor, scaling: RopeScaling) -> Tensor:
+    """Llama 3's RoPE scaling: divide low frequencies by the factor, keep high ones, and interpolate between."""
     turns = frequencies * scaling.original_context / (2 * math.pi)
     kept = ((turns - scaling.low_turns) / (scaling.high_turns - scaling.low_turns)).clamp(0, 1)
     return frequencies * (kept + (1 - kept) / scaling.factor)

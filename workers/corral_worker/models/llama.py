@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from corral_worker.kernels.base import Batch, HeadNorm, Kernels, PagedAttention, Rotation
-from corral_worker.kernels.linear import Linear
 from corral_worker.models.config import ModelConfig
-from corral_worker.models.layers import Rotary, WeightSource, load_linear
+from corral_worker.models.layers import Linear, Rotary, WeightSource, load_linear
 
 
 class Attention:
@@ -68,12 +67,12 @@ class Llama:
 
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """Store the batch's keys and values, and return float32 logits for its `logit_rows`."""
-        return self.logits(self.final_states(batch, caches))
+        return self.logits(self.hidden_states(batch, caches))
 
     def logits(self, states: Tensor) -> Tensor:
         return self._head(states).float()
 
-    def final_states(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
+    def hidden_states(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         add_norm = self._kernels.add_rms_norm
         rotation = self._rotary(batch.positions)
         attend = self._kernels.paged_attention(batch)

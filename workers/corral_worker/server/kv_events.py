@@ -1,4 +1,4 @@
-"""Tells subscribers which prefixes are cached. Runs on the event loop only."""
+"""Publishes changes of the prefix cache, for cache-aware routers."""
 
 import asyncio
 import contextlib
@@ -8,17 +8,17 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from smg_grpc_proto.generated import common_pb2 as pb
 
-from corral_worker.cache.blocks import Block, CacheEvent, Cleared, Evicted
-from corral_worker.cache.pages import PAGE_SIZE
+from corral_worker.engine.page_pool import Block, CacheEvent, Cleared, Evicted
+from corral_worker.kernels import PAGE_SIZE
 
 _SNAPSHOT_CHUNK_BLOCKS = 4096
-_MOST_UNREAD_BATCHES = 4096
+MAX_UNREAD_BATCHES = 4096
 
 #: None ends the subscription of a reader that has fallen too far behind.
 Subscription = asyncio.Queue[pb.KvEventBatch | None]
 
 
-class KvEvents:
+class KvEventPublisher:
     def __init__(self) -> None:
         self._sequence = 1
         self._cached: dict[int, Block] = {}
@@ -37,7 +37,7 @@ class KvEvents:
         self._sequence += 1
         batch = _batch(self._sequence, events) if self._subscriptions else None
         for queue in list(self._subscriptions):
-            if queue.qsize() < _MOST_UNREAD_BATCHES:
+            if queue.qsize() < MAX_UNREAD_BATCHES:
                 queue.put_nowait(batch)
             else:
                 queue.put_nowait(None)
@@ -45,7 +45,7 @@ class KvEvents:
 
     @contextlib.contextmanager
     def subscribe(self) -> Iterator[tuple[Iterator[pb.KvEventBatch], Subscription]]:
-        """A snapshot of the cache, and every change after it. No history is kept, so there is no other start."""
+        """Yields a snapshot of the cache, and a queue of later changes. No history is kept, so there is no replay."""
         queue: Subscription = asyncio.Queue()
         self._subscriptions.add(queue)
         try:
@@ -63,7 +63,7 @@ def _snapshot(sequence: int, cached: list[Block]) -> Iterator[pb.KvEventBatch]:
     while stack:
         events.append(block := stack.pop())
         stack += children[block.hash]
-    # The chunks take the numbers up to `sequence`, so there cannot be more of them.
+    # The last chunk's number is `sequence` and the first's at least 1, which limits how many there can be.
     size = max(_SNAPSHOT_CHUNK_BLOCKS, -(-len(events) // sequence))
     starts = range(0, len(events), size)
     for index, start in enumerate(starts):

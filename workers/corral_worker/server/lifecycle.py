@@ -1,61 +1,56 @@
-"""The life of a worker: bind, register, load, serve, drain."""
+"""The worker's main coroutine: bind, register, load, serve, drain."""
 
 import asyncio
 import logging
 import signal
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 
-import grpc
-from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+from grpc import StatusCode
 
+from corral_worker.disaggregation.base import TransferLimits
+from corral_worker.disaggregation.receiver import Receiver
+from corral_worker.disaggregation.sender import Sender
+from corral_worker.engine.model import LoadedModel
+from corral_worker.engine.request import EngineOutput
 from corral_worker.errors import StartupError, describe
 from corral_worker.process import exit_now
 from corral_worker.registration.addresses import default_advertised_url
 from corral_worker.registration.client import Client
 from corral_worker.registration.membership import Membership
-from corral_worker.scheduler.request import Update
-from corral_worker.server import listener
-from corral_worker.server.calls import Calls
-from corral_worker.server.health import Health
-from corral_worker.server.model import LoadedModel
-from corral_worker.server.service import Services
-from corral_worker.server.worker import Links, Worker
+from corral_worker.server.context import RequestTracker
+from corral_worker.server.metrics import Metrics
+from corral_worker.server.roles import WORKERS
+from corral_worker.server.service import Service
 from corral_worker.settings import Settings
-from corral_worker.transfer.backends import create_receiver, start_source
-from corral_worker.transfer.base import Limits
 
 log = logging.getLogger(__name__)
 
-# For the last statuses to be sent. A health watch never ends by itself.
+# At shutdown, how long the last statuses get to be sent. It is a limit, since a health watch never ends by itself.
 FLUSH_SECS = 1.0
 
+#: The model has loaded, the engine thread has failed, a signal has come, or registration has ended.
 Event = LoadedModel | BaseException | signal.Signals | asyncio.Task[None]
 
 
-async def serve(settings: Settings) -> None:
+async def serve(settings: Settings, on_listening: Callable[[str], None]) -> None:
     """Return after a signal, once requests have ended. Raises `StartupError` if it cannot load or register."""
     loop = asyncio.get_running_loop()
     events: asyncio.Queue[Event] = asyncio.Queue()
     _watch_signals(loop, events)
 
-    health = Health()
-    await health.set(False, f"loading {settings.model}")
-    calls = Calls(settings.role, capacity=settings.max_running_requests + settings.max_waiting_requests)
-    services = Services(health)
-    server = listener.create_server(settings.grpc_max_message_mb)
-    services.add_to(server)
-    add_HealthServicer_to_server(health.standard_service, server)
-    address = listener.bind(server, settings.host, settings.port)
+    service = Service(settings)
+    await service.set_health(False, f"loading {settings.model}")
+    server, address = service.bind()
     if settings.metrics_port is not None:
-        from corral_worker.server.metrics import serve_metrics
-
-        services.metrics = serve_metrics(settings, settings.metrics_port, health, lambda: services.worker)
+        service.metrics = Metrics(settings, service.gauges)
+        service.metrics.serve(settings.host, settings.metrics_port)
     await server.start()
-    links = await _open_links(settings)
-    if links.source:
-        settings = replace(settings, bootstrap_port=links.source.port)
-    print(f"listening on grpc://{address}", flush=True)
+    sender, receiver = await _start_transfers(settings)
+    if sender:
+        settings = replace(settings, bootstrap_port=sender.port)
+    on_listening(f"grpc://{address}")
 
     membership = joining = None
     if settings.register:
@@ -66,71 +61,65 @@ async def serve(settings: Settings) -> None:
         joining.add_done_callback(events.put_nowait)
 
     log.info("loading %s", settings.model)
-    arguments = (settings, loop, events, calls, services)
-    threading.Thread(target=_run_engine, args=arguments, name="engine", daemon=True).start()
+    threading.Thread(target=_run_engine, args=(settings, loop, events, service), name="engine", daemon=True).start()
     try:
         while not isinstance(event := await events.get(), signal.Signals):
             if isinstance(event, asyncio.Task):
                 event.result()  # raises if the control plane refused this worker
             elif isinstance(event, LoadedModel):
-                services.worker = Worker(settings, event, calls, links)
-                await health.set(True, "serving")
+                service.worker = WORKERS[settings.role](settings, event, service.tracker, sender, receiver)
+                await service.set_health(True, "serving")
                 _log_ready(settings, event)
-            elif services.worker is None:
+            elif service.worker is None:
                 raise _as_startup_error(settings, event)
             else:
                 log.error("the engine failed; restart this worker", exc_info=event)
-                calls.abort_all(grpc.StatusCode.INTERNAL, _failure(event))
-                await health.set(False, _failure(event))
-        # One grace for both waits, so that whoever sent the signal knows how long to allow.
+                service.tracker.abort_all(StatusCode.INTERNAL, _failure_message(event))
+                await service.set_health(False, _failure_message(event))
+        # Both waits share one deadline, so that the grace period bounds the whole shutdown.
         deadline = loop.time() + settings.shutdown_grace_secs
         if membership and joining:
             joining.cancel()
             await membership.leave(deadline)
-        await health.set(False, "shutting down")
-        await _drain(calls, deadline, settings.shutdown_grace_secs)
+        await service.set_health(False, "shutting down")
+        await _drain(service.tracker, deadline, settings.shutdown_grace_secs)
     finally:
-        if links.source:
-            await links.source.close()
+        if sender:
+            await sender.close()
         await server.stop(FLUSH_SECS)
 
 
-async def _open_links(settings: Settings) -> Links:
-    backend, host, limits = settings.transfer_backend, settings.host, Limits(timeout_secs=settings.room_timeout_secs)
-    port = settings.bootstrap_port
-    return Links(
-        source=None if port is None else await start_source(backend, host, port, limits),
-        receiver=create_receiver(backend, host, limits) if settings.role in ("prefill", "decode") else None,
-    )
+async def _start_transfers(settings: Settings) -> tuple[Sender | None, Receiver | None]:
+    backend, host, port = settings.transfer_backend, settings.host, settings.bootstrap_port
+    limits = TransferLimits(timeout_secs=settings.room_timeout_secs)
+    sender = None if port is None else await Sender.start(backend, host, port, limits)
+    return sender, Receiver(backend, host, limits) if settings.role in ("prefill", "decode") else None
 
 
 def _run_engine(
-    settings: Settings,
-    loop: asyncio.AbstractEventLoop,
-    events: asyncio.Queue[Event],
-    calls: Calls,
-    services: Services,
+    settings: Settings, loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event], service: Service
 ) -> None:
-    """All of the language model's work is on this one thread, so the event loop stays free."""
+    """The engine thread. It loads and runs the language model, so that the event loop stays responsive."""
 
-    def after_step(updates: list[Update]) -> None:
-        assert services.worker  # or no request would have run
-        services.worker.after_step(updates)
+    def handle_step(outputs: list[EngineOutput]) -> None:
+        assert service.worker and service.worker.engine  # or no request would have run
+        service.worker.engine.handle_step(outputs)
 
     try:
-        from corral_worker.server.startup import load_model
+        from corral_worker.engine.loader import load_model
 
         model = load_model(settings)
         loop.call_soon_threadsafe(events.put_nowait, model)
-        if model.engine:
-            model.engine.run(lambda updates: loop.call_soon_threadsafe(after_step, updates))
+        while model.engine:
+            loop.call_soon_threadsafe(handle_step, model.engine.step())
     except BaseException as error:
         loop.call_soon_threadsafe(events.put_nowait, error)
-        # While draining, `serve` reads no more events.
-        loop.call_soon_threadsafe(calls.abort_all, grpc.StatusCode.INTERNAL, _failure(error))
+        # Also abort from here, because `serve` reads no more events once it is draining.
+        loop.call_soon_threadsafe(service.tracker.abort_all, StatusCode.INTERNAL, _failure_message(error))
 
 
 def _watch_signals(loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event]) -> None:
+    """The first signal starts a graceful shutdown, and the second exits at once."""
     signalled = False
 
     def handle(number: signal.Signals) -> None:
@@ -144,14 +133,14 @@ def _watch_signals(loop: asyncio.AbstractEventLoop, events: asyncio.Queue[Event]
         loop.add_signal_handler(number, handle, number)
 
 
-async def _drain(calls: Calls, deadline: float, grace_secs: float) -> None:
+async def _drain(tracker: RequestTracker, deadline: float, grace_secs: float) -> None:
     log.info("shutting down")
     try:
         async with asyncio.timeout_at(deadline):
-            await calls.wait_closed()
+            await tracker.wait_closed()
     except TimeoutError:
         log.warning("ending the requests that are still running after %g s", grace_secs)
-        calls.abort_all(grpc.StatusCode.UNAVAILABLE, "the worker shut down before the request finished")
+        tracker.abort_all(StatusCode.UNAVAILABLE, "the worker shut down before the request finished")
 
 
 def _as_startup_error(settings: Settings, error: BaseException) -> StartupError:
@@ -160,7 +149,7 @@ def _as_startup_error(settings: Settings, error: BaseException) -> StartupError:
     return StartupError(f"cannot load {settings.model}: {describe(error)}")
 
 
-def _failure(error: BaseException) -> str:
+def _failure_message(error: BaseException) -> str:
     return f"the engine failed: {describe(error)[:500]}"  # gRPC limits the size of a status
 
 

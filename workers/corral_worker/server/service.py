@@ -1,12 +1,15 @@
-"""The gRPC services. The methods left out answer UNIMPLEMENTED."""
+"""The gRPC services. Methods that are not defined here return UNIMPLEMENTED."""
 
 import contextlib
 import logging
+import re
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import grpc
+from grpc import StatusCode
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from smg_grpc_proto.generated import common_pb2, tokenspeed_encoder_pb2_grpc, tokenspeed_scheduler_pb2_grpc
 from smg_grpc_proto.generated import tokenspeed_encoder_pb2 as encoder_pb
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
@@ -14,130 +17,156 @@ from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 from corral_common.logs import fields
 from corral_protos import worker_admin_pb2 as admin_pb
 from corral_protos import worker_admin_pb2_grpc
-from corral_worker.errors import InvalidRequest, QueueFull
-from corral_worker.server import reports
-from corral_worker.server.calls import CallFailed, failure_of
-from corral_worker.server.health import Health
-from corral_worker.server.roles.base import Exchange
-from corral_worker.server.roles.encode import Encode
-from corral_worker.server.shared_memory import SharedFiles
-from corral_worker.server.tokenizer import split_archive
-from corral_worker.server.trail import Trail
+from corral_worker.errors import InvalidRequest, QueueFull, StartupError
+from corral_worker.server import info
+from corral_worker.server.context import RequestContext, RequestError, RequestTracker, as_request_error
+from corral_worker.server.metrics import Metrics
 from corral_worker.server.worker import Worker
-
-if TYPE_CHECKING:
-    from corral_worker.server.metrics import CallMetrics
+from corral_worker.settings import Settings
+from corral_worker.sockets import check_bindable, join_host_port
 
 log = logging.getLogger(__name__)
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["TokenSpeedScheduler"].full_name
+FAILED_PEER_TRAILER = "corral-failed-peer"
+# A request may give any text as a host, but gRPC metadata must be short and printable ASCII.
+_TRAILER_VALUE = re.compile(r"[!-~]{1,300}")
+SERVER_OPTIONS = (
+    # With SO_REUSEPORT, a second worker would silently share the port.
+    ("grpc.so_reuseport", 0),
+    # Routers ping idle connections as often as every 10 s. By default gRPC disconnects them for that.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+)
 
 
-class Services(
+class Service(
     tokenspeed_scheduler_pb2_grpc.TokenSpeedSchedulerServicer,
     tokenspeed_encoder_pb2_grpc.TokenSpeedEncoderServicer,
     worker_admin_pb2_grpc.WorkerAdminServicer,
 ):
-    def __init__(self, health: Health) -> None:
-        self.worker: Worker | None = None
-        self.metrics: CallMetrics | None = None
-        self._health = health
+    def __init__(self, settings: Settings) -> None:
+        self.worker: Worker | None = None  # set once the model has loaded
+        self.metrics: Metrics | None = None
+        self.tracker = RequestTracker(capacity=settings.max_running_requests + settings.max_waiting_requests)
+        self._settings = settings
+        self._health = pb.HealthCheckResponse(healthy=False, message="starting")
+        self._standard_health = health.aio.HealthServicer()  # type: ignore[attr-defined]
         self._started = datetime.now(UTC)
 
-    def add_to(self, server: grpc.aio.Server) -> None:
+    def bind(self) -> tuple[grpc.aio.Server, str]:
+        """Returns the server, not started yet, and its address with the port that it got."""
+        host, port = self._settings.host, self._settings.port
+        max_message = ("grpc.max_receive_message_length", self._settings.grpc_max_message_mb << 20)
+        server = grpc.aio.server(options=(*SERVER_OPTIONS, max_message))
         tokenspeed_scheduler_pb2_grpc.add_TokenSpeedSchedulerServicer_to_server(self, server)
         tokenspeed_encoder_pb2_grpc.add_TokenSpeedEncoderServicer_to_server(self, server)
         worker_admin_pb2_grpc.add_WorkerAdminServicer_to_server(self, server)
+        health_pb2_grpc.add_HealthServicer_to_server(self._standard_health, server)
+        try:
+            # gRPC gives no reason for a failed bind, and succeeds if just one of a name's addresses is free.
+            check_bindable(host, port)
+            return server, join_host_port(host, server.add_insecure_port(join_host_port(host, port)))
+        except (OSError, RuntimeError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise StartupError(f"cannot listen on {join_host_port(host, port)}: {reason}") from error
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        # Not a generator, because gRPC would leave a cancelled one suspended, with its request running.
-        async with self._serving(request.mm_inputs, context) as (worker, files, trail):
-            if isinstance(worker.role, Encode):
-                raise CallFailed(grpc.StatusCode.UNIMPLEMENTED, "an encode worker does not generate")
-            choices = 1 if worker.settings.role == "prefill" else request.sampling_params.n or 1
-            with worker.calls.open(request.request_id, choices, trail) as call:
-                await worker.role.generate(Exchange(call, request, files, context.write))
+    async def set_health(self, healthy: bool, message: str) -> None:
+        """For both `HealthCheck` and `grpc.health.v1`. An unhealthy worker admits no requests."""
+        self._health = pb.HealthCheckResponse(healthy=healthy, message=message)
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", SERVICE_NAME):
+            await self._standard_health.set(name, statuses.SERVING if healthy else statuses.NOT_SERVING)
 
-    async def Encode(self, request: encoder_pb.EncodeRequest, context: Context) -> encoder_pb.EncodeResponse:
-        async with self._serving(request.mm_inputs, context) as (worker, _, trail):
-            if not isinstance(worker.role, Encode):
-                raise CallFailed(grpc.StatusCode.UNIMPLEMENTED, f"a {worker.settings.role} worker takes no Encode")
-            await worker.role.accept(request, trail)
+    def gauges(self) -> dict[str, float]:
+        return {"serving": self._health.healthy} | (info.gauges(self.worker) if self.worker else {})
+
+    async def Generate(self, request: pb.GenerateRequest, call: Call) -> None:
+        # Not a generator, because gRPC would leave a cancelled one suspended, with its request still running.
+        async with self._handle(request, call) as (worker, ctx):
+            await worker.generate(ctx, request, call.write)
+
+    async def Encode(self, request: encoder_pb.EncodeRequest, call: Call) -> encoder_pb.EncodeResponse:
+        async with self._handle(request, call) as (worker, ctx):
+            await worker.encode(ctx, request)
         return encoder_pb.EncodeResponse(accepted=True)
 
-    async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        found = (await self._loaded(context)).calls.abort(request.request_id)
+    async def Abort(self, request: pb.AbortRequest, call: Call) -> pb.AbortResponse:
+        await self._require_loaded(call)
+        found = self.tracker.abort(request.request_id)
         return pb.AbortResponse(success=found, message="aborted" if found else "no such request")
 
-    async def HealthCheck(self, request: pb.HealthCheckRequest, context: Context) -> pb.HealthCheckResponse:
-        return pb.HealthCheckResponse(healthy=self._health.serving, message=self._health.message)
+    async def HealthCheck(self, request: pb.HealthCheckRequest, call: Call) -> pb.HealthCheckResponse:
+        return self._health
 
-    async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        worker = await self._loaded(context)
-        return reports.model_info(worker.settings, worker.model)
+    async def GetModelInfo(self, request: pb.GetModelInfoRequest, call: Call) -> pb.GetModelInfoResponse:
+        return info.model_info(await self._require_loaded(call))
 
-    async def GetServerInfo(self, request: pb.GetServerInfoRequest, context: Context) -> pb.GetServerInfoResponse:
-        worker = await self._loaded(context)
-        return reports.server_info(worker.settings, worker.model, worker.load(), self._started)
+    async def GetServerInfo(self, request: pb.GetServerInfoRequest, call: Call) -> pb.GetServerInfoResponse:
+        return info.server_info(await self._require_loaded(call), self._started)
 
-    async def GetLoads(self, request: pb.GetLoadsRequest, context: Context) -> pb.GetLoadsResponse:
-        worker = await self._loaded(context)
+    async def GetLoads(self, request: pb.GetLoadsRequest, call: Call) -> pb.GetLoadsResponse:
+        worker = await self._require_loaded(call)
         if request.dp_rank:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "dp_rank must be 0: there is one rank")
-        return reports.loads(worker.settings, worker.model, worker.load())
+            await call.abort(StatusCode.INVALID_ARGUMENT, "dp_rank must be 0: there is one rank")
+        return info.loads(worker)
 
-    async def GetTokenizer(self, request: common_pb2.GetTokenizerRequest, context: Context) -> None:
-        model = (await self._loaded(context)).model
+    async def GetTokenizer(self, request: common_pb2.GetTokenizerRequest, call: Call) -> None:
+        model = (await self._require_loaded(call)).model
         if model.tokenizer_archive is None:
-            await context.abort(grpc.StatusCode.NOT_FOUND, f"model {model.path} has no tokenizer files")
-        for chunk in split_archive(model.tokenizer_archive):
-            await context.write(chunk)
+            await call.abort(StatusCode.NOT_FOUND, f"model {model.path} has no tokenizer files")
+        for chunk in info.tokenizer_chunks(model.tokenizer_archive):
+            await call.write(chunk)
 
-    async def FlushCache(
-        self, request: common_pb2.FlushCacheRequest, context: Context
-    ) -> common_pb2.FlushCacheResponse:
-        (await self._loaded(context)).flush_caches()
+    async def FlushCache(self, request: common_pb2.FlushCacheRequest, call: Call) -> common_pb2.FlushCacheResponse:
+        (await self._require_loaded(call)).flush_caches()
         return common_pb2.FlushCacheResponse(success=True, message="flushed")
 
-    async def SubscribeKvEvents(self, request: common_pb2.SubscribeKvEventsRequest, context: Context) -> None:
-        worker = await self._loaded(context)
-        if worker.model.engine is None:
-            await context.abort(grpc.StatusCode.UNIMPLEMENTED, "an encode worker has no KV cache")
-        with worker.kv_events.subscribe() as (snapshot, changes):
+    async def SubscribeKvEvents(self, request: common_pb2.SubscribeKvEventsRequest, call: Call) -> None:
+        engine = (await self._require_loaded(call)).engine
+        if engine is None:
+            await call.abort(StatusCode.UNIMPLEMENTED, "an encode worker has no KV cache")
+        with engine.kv_events.subscribe() as (snapshot, changes):
             for chunk in snapshot:
-                await context.write(chunk)
+                await call.write(chunk)
             while batch := await changes.get():
-                await context.write(batch)
-        await context.abort(grpc.StatusCode.DATA_LOSS, "this subscriber fell too far behind; subscribe again")
+                await call.write(batch)
+        await call.abort(StatusCode.DATA_LOSS, "this subscriber fell too far behind; subscribe again")
 
-    async def ListRecords(self, request: admin_pb.ListRecordsRequest, context: Context) -> admin_pb.ListRecordsResponse:
-        return admin_pb.ListRecordsResponse(records=(await self._loaded(context)).calls.records(request.id_prefix))
+    async def ListRecords(self, request: admin_pb.ListRecordsRequest, call: Call) -> admin_pb.ListRecordsResponse:
+        await self._require_loaded(call)
+        records = [record for record in self.tracker.records if record.request_id.startswith(request.id_prefix)]
+        return admin_pb.ListRecordsResponse(records=records)
 
-    async def GetHoldings(self, request: admin_pb.GetHoldingsRequest, context: Context) -> admin_pb.Holdings:
-        return (await self._loaded(context)).holdings()
+    async def GetHoldings(self, request: admin_pb.GetHoldingsRequest, call: Call) -> admin_pb.Holdings:
+        return (await self._require_loaded(call)).holdings()
 
     @contextlib.asynccontextmanager
-    async def _serving(
-        self, inputs: pb.MultimodalInputs, context: Context
-    ) -> AsyncIterator[tuple[Worker, SharedFiles, Trail]]:
-        """Turns the block's error into a status. The request's shared files are gone before the caller hears."""
-        files, trail = SharedFiles(inputs), Trail(context.invocation_metadata() or (), self.metrics)
+    async def _handle(
+        self, request: pb.GenerateRequest | encoder_pb.EncodeRequest, call: Call
+    ) -> AsyncIterator[tuple[Worker, RequestContext]]:
+        """Turns the block's error into a gRPC status, after removing the request's /dev/shm files."""
+        ctx = RequestContext(request, self._settings.role, call.invocation_metadata() or (), self.metrics)
         try:
             try:
-                if self.worker is None or not self._health.serving:
-                    raise CallFailed(grpc.StatusCode.UNAVAILABLE, self._health.message)
-                yield self.worker, files, trail
+                if self.worker is None or not self._health.healthy:
+                    raise RequestError(StatusCode.UNAVAILABLE, self._health.message)
+                yield self.worker, ctx
             finally:
-                files.remove()
-        except grpc.aio.BaseError:  # the client has left, and can be told nothing
+                ctx.shm_files.remove()
+        except grpc.aio.BaseError:  # the client has disconnected, so no status can be sent
             raise
         except Exception as error:
-            if not isinstance(error, CallFailed | InvalidRequest | QueueFull):
-                log.exception("a request failed", extra=fields(request_id=trail.request_id))
-            failure = failure_of(error)
-            await context.abort(failure.code, str(failure))
+            if not isinstance(error, RequestError | InvalidRequest | QueueFull):
+                log.exception("a request failed", extra=fields(request_id=ctx.client_request_id))
+            failure = as_request_error(error)
+            # One entry, since a client may keep only the last of repeated ones.
+            peers = ",".join(filter(_TRAILER_VALUE.fullmatch, failure.failed_peers))
+            await call.abort(failure.code, str(failure), ((FAILED_PEER_TRAILER, peers),) if peers else ())
 
-    async def _loaded(self, context: Context) -> Worker:
+    async def _require_loaded(self, call: Call) -> Worker:
         if self.worker is None:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, self._health.message)
+            await call.abort(StatusCode.UNAVAILABLE, self._health.message)
         return self.worker

@@ -1,87 +1,124 @@
-"""A loaded model, put to work in its role. Runs on the event loop only."""
+"""A loaded model that serves requests. `Worker` is the regular role; `roles` overrides it for the others."""
 
-from dataclasses import dataclass, replace
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+
+from grpc import StatusCode
+from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import EncodeRequest
+from smg_grpc_proto.generated.tokenspeed_scheduler_pb2 import GenerateRequest
 
 from corral_protos.worker_admin_pb2 import Holdings
-from corral_worker.cache.pages import PAGE_SIZE
-from corral_worker.scheduler.engine import Load
-from corral_worker.scheduler.request import Update
-from corral_worker.server.calls import Calls
-from corral_worker.server.embeddings import Embeddings
-from corral_worker.server.kv_events import KvEvents
-from corral_worker.server.model import LoadedModel
-from corral_worker.server.roles.budget import Budget
-from corral_worker.server.roles.decode import Decode
-from corral_worker.server.roles.encode import Encode
-from corral_worker.server.roles.prefill import Prefill
-from corral_worker.server.roles.regular import Regular
-from corral_worker.server.streams import Streams
+from corral_worker.disaggregation.buffer import TransferBuffer
+from corral_worker.disaggregation.receiver import Receiver
+from corral_worker.disaggregation.sender import Sender
+from corral_worker.engine.engine import Load
+from corral_worker.engine.model import LoadedModel
+from corral_worker.engine.request import Image, Request
+from corral_worker.errors import InvalidRequest
+from corral_worker.kernels import PAGE_SIZE
+from corral_worker.multimodal.encoder import ImageEncoder
+from corral_worker.multimodal.inputs import read_pixels
+from corral_worker.raw import RawTensor
+from corral_worker.server.context import RequestContext, RequestError, RequestTracker
+from corral_worker.server.engine_client import EngineClient
+from corral_worker.server.parsing import is_slow_to_parse, parse_request
+from corral_worker.server.responses import ResponseStream, Write
 from corral_worker.settings import Settings
-from corral_worker.transfer.base import Receiver, Source
 
-_LEAST_DEFAULT_BUFFER_BYTES = 1 << 30
-
-
-@dataclass(frozen=True)
-class Links:
-    """To other workers. Encode has a source, decode a receiver, and prefill both."""
-
-    source: Source | None
-    receiver: Receiver | None
+MIN_DEFAULT_BUFFER_BYTES = 1 << 30
 
 
 class Worker:
-    def __init__(self, settings: Settings, model: LoadedModel, calls: Calls, links: Links) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        model: LoadedModel,
+        tracker: RequestTracker,
+        sender: Sender | None,
+        receiver: Receiver | None,
+    ) -> None:
+        """Encode and prefill workers have a `sender`. Prefill and decode workers have a `receiver`."""
         self.settings = settings
         self.model = model
-        self.calls = calls
-        self.kv_events = KvEvents()
-        self._source = links.source
-        self._streams = Streams(model.engine) if model.engine else None
-        self._embeddings = Embeddings(model.tower, settings.embedding_cache_mb << 20) if model.tower else None
-        given = settings.transfer_buffer_mb
-        buffer_bytes = given << 20 if given else max(model.cache_bytes, _LEAST_DEFAULT_BUFFER_BYTES)
-        self._incoming = Budget(buffer_bytes)
+        self.engine = EngineClient(model.engine) if model.engine else None
+        self._encoder = ImageEncoder(model.tower, settings.embedding_cache_mb << 20) if model.tower else None
+        self._tracker = tracker
+        self._sender = sender
+        self._receiver = receiver
+        buffer_bytes = (settings.transfer_buffer_mb or 0) << 20
+        self._buffer = TransferBuffer(buffer_bytes or max(model.cache_bytes, MIN_DEFAULT_BUFFER_BYTES))
 
-        self.role: Regular | Encode | Prefill | Decode
-        if self._streams is None:
-            assert self._embeddings and links.source
-            self.role = Encode(model, calls, self._embeddings, links.source)
-        elif links.receiver is None:
-            self.role = Regular(model, self._streams, self._embeddings)
-        elif links.source is None:
-            self.role = Decode(model, self._streams, links.receiver, self._incoming)
-        else:
-            self.role = Prefill(model, self._streams, self._embeddings, links.source, links.receiver, buffer_bytes)
+    async def generate(self, ctx: RequestContext, message: GenerateRequest, write: Write) -> None:
+        assert self.engine
+        with self._tracker.admit(ctx, message.sampling_params.n or 1):
+            for field in ("kv_bootstrap_info", "encode_bootstrap_info"):
+                if message.HasField(field):
+                    raise InvalidRequest(f"a regular worker does not accept {field}; see --role")
+            requests, pixels = await self._parse(ctx, message, local_images=range(len(message.mm_inputs.items)))
+            await self._embed_images(ctx, requests[0].images, pixels, remote={})
+            await self.engine.generate(ctx, ResponseStream(message, requests, write))
 
-    def after_step(self, updates: list[Update]) -> None:
-        assert self.model.engine and self._streams
-        self.kv_events.publish(self.model.engine.take_cache_events())
-        self._streams.deliver(updates)
+    async def encode(self, ctx: RequestContext, message: EncodeRequest) -> None:
+        raise RequestError(StatusCode.UNIMPLEMENTED, f"a {self.settings.role} worker does not serve Encode")
 
     def flush_caches(self) -> None:
-        if self._embeddings:
-            self._embeddings.flush()
-        if engine := self.model.engine:
-            engine.flush_cache()
-            self.kv_events.publish(engine.take_cache_events())
+        if self._encoder:
+            self._encoder.flush()
+        if self.engine:
+            self.engine.flush_cache()
 
     def load(self) -> Load:
-        """Whatever is accepted and not running counts as waiting, be it for an image or for another worker."""
-        places = self.calls.places
-        load = self.model.engine.load() if self.model.engine else Load(running=min(places, self._queued_pixels(), 1))
-        return replace(load, waiting=places - load.running)
+        """Every admitted request that is not running counts as waiting, also for an image or for another worker."""
+        admitted, engine = self._tracker.unfinished, self.model.engine
+        load = engine.load() if engine else Load(running=1 if admitted and self._queued_pixel_bytes() else 0)
+        return replace(load, waiting=admitted - load.running)
 
     def holdings(self) -> Holdings:
         load = self.load()
-        rooms, outgoing = (self._source.rooms, self._source.bytes_held) if self._source else (0, 0)
+        rooms, outgoing_bytes = (len(self._sender.rooms), self._sender.rooms.bytes_held) if self._sender else (0, 0)
         return Holdings(
             pages=load.used_tokens // PAGE_SIZE,
             rooms=rooms,
             running=load.running,
             waiting=load.waiting,
-            buffered_bytes=self._queued_pixels() + outgoing + self._incoming.used,
+            buffered_bytes=self._queued_pixel_bytes() + outgoing_bytes + self._buffer.used,
         )
 
-    def _queued_pixels(self) -> int:
-        return self._embeddings.queued_bytes if self._embeddings else 0
+    async def _parse(
+        self, ctx: RequestContext, message: GenerateRequest, local_images: Collection[int]
+    ) -> tuple[list[Request], dict[int, RawTensor]]:
+        """Returns the engine's requests, and the pixels of the images at the indexes in `local_images`."""
+
+        def parse() -> tuple[list[Request], dict[int, RawTensor]]:
+            requests = parse_request(message, self.model, prefill_only=self.settings.role == "prefill")
+            if local_images and not self._encoder:
+                raise InvalidRequest("this worker is --language-only: each image needs encode_bootstrap_info")
+            return requests, {index: read_pixels(message.mm_inputs, index, self.model.config) for index in local_images}
+
+        ctx.record.prompt_tokens = len(message.tokenized.input_ids)
+        (parsed,) = await ctx.gather(asyncio.to_thread(parse)) if is_slow_to_parse(message) else [parse()]
+        ctx.shm_files.remove()
+        return parsed
+
+    async def _embed_images(
+        self,
+        ctx: RequestContext,
+        images: Sequence[Image],
+        pixels: dict[int, RawTensor],
+        remote: Mapping[int, Callable[[], Awaitable[RawTensor]]],
+    ) -> None:
+        """Set each image's embedding, from its `pixels` or its `remote` fetch. Empties `pixels`, to free them early."""
+        pending: dict[int, Awaitable[RawTensor]] = {}
+        with contextlib.ExitStack() as queued:
+            for index in list(pixels):
+                assert self._encoder
+                pending[index] = future = self._encoder.submit(images[index].hash, pixels.pop(index), ctx.record)
+                queued.callback(future.cancel)
+            pending |= {index: fetch() for index, fetch in remote.items()}
+            for index, embedding in zip(pending, await ctx.gather(*pending.values()), strict=True):
+                images[index].embedding = embedding
+
+    def _queued_pixel_bytes(self) -> int:
+        return self._encoder.queued_bytes if self._encoder else 0

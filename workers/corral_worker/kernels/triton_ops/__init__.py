@@ -1,19 +1,19 @@
-"""The ops as Triton kernels. They read no length on the host for a decode, so a CUDA graph can replay one."""
+"""The kernels in Triton. A decode reads its lengths on the device, so that a CUDA graph can replay it."""
 
 from functools import partial
 
 from torch import Tensor
 
 from corral_worker.kernels.base import Batch, PagedAttention
-from corral_worker.kernels.triton_ops import decode, prefill, rotary, rows
+from corral_worker.kernels.triton_ops import decode, elementwise, prefill, rotary
 
 
 class TritonKernels:
     name = "triton"
 
-    add_rms_norm = staticmethod(rows.add_rms_norm)
+    add_rms_norm = staticmethod(elementwise.add_rms_norm)
     rotate_and_store = staticmethod(rotary.rotate_and_store)
-    silu_and_multiply = staticmethod(rows.silu_and_multiply)
+    silu_and_multiply = staticmethod(elementwise.silu_and_multiply)
 
     def paged_attention(self, batch: Batch) -> PagedAttention:
         return partial(_attend, batch, batch.decodes)

@@ -1,4 +1,4 @@
-"""The inner loop of both attention kernels: an online softmax over keys and values that lie in pages."""
+"""The inner loop of both attention kernels: an online softmax over paged keys and values."""
 
 import math
 
@@ -6,31 +6,31 @@ import torch
 import triton
 import triton.language as tl
 
-from corral_worker.cache.pages import PAGE_SIZE
+from corral_worker.kernels import PAGE_SIZE
 
 _PAGE_SIZE = tl.constexpr(PAGE_SIZE)
 
 
 def score_scale(head_size: int) -> float:
-    """For a softmax in base 2."""
+    """The attention scale, times log2(e) because the kernels use exp2."""
     return math.log2(math.e) / math.sqrt(head_size)
 
 
 def padded(size: int) -> int:
-    """A side of a matrix product is a power of two, and at least 16."""
+    """`tl.dot` needs each dimension to be a power of two, and at least 16."""
     return max(1 << (size - 1).bit_length(), 16)
 
 
 def pipeline_stages(dtype: torch.dtype) -> int:
-    """More stages load keys and values further ahead, into shared memory, of which AMD's GPUs have less."""
+    """Stages prefetch into shared memory. AMD GPUs have too little for that, and float32 needs too much."""
     return 1 if torch.version.hip or dtype.itemsize > 2 else 3
 
 
 @triton.jit
 def attend_span(
     out: tl.tensor,
-    peak: tl.tensor,
-    mass: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     queries: tl.tensor,
     last_visible: tl.tensor,
     head_keys: tl.tensor,
@@ -41,18 +41,18 @@ def attend_span(
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
-    IS_RAGGED: tl.constexpr,
+    IS_MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Fold positions `start` to `end` into each row's weighted sum, highest score and sum of weights.
+    """Accumulate key positions `start` to `end` into each row's output, maximum score and softmax denominator.
 
-    Unless it is ragged, the span is whole blocks that every row sees. Every row must see its first position.
+    Without `IS_MASKED`, the span must be whole blocks, visible to every row. `start` must be visible to every row.
     """
     columns = tl.arange(0, queries.shape[1])[None, :]
     for block in range(start, end, KEY_BLOCK):
         positions = block + tl.arange(0, KEY_BLOCK)
         inside = columns < HEAD_SIZE
-        if IS_RAGGED:
-            # A slot past the end may hold NaN, which a weight of 0 would not hide.
+        if IS_MASKED:
+            # A slot past the end may hold NaN, and 0 * NaN is NaN.
             inside = inside & (positions < end)[:, None]
             page = tl.load(pages + positions // _PAGE_SIZE, positions < end, 0)
         else:
@@ -60,11 +60,11 @@ def attend_span(
         slots = page * _PAGE_SIZE + positions % _PAGE_SIZE
         keys_at = head_keys + slots[:, None] * (2 * KV_HEADS * HEAD_SIZE) + columns
         scores = tl.dot(queries, tl.trans(tl.load(keys_at, inside, 0)), input_precision="ieee") * scale
-        if IS_RAGGED:
+        if IS_MASKED:
             scores = tl.where(positions[None, :] <= last_visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         values = tl.load(keys_at + KV_HEADS * HEAD_SIZE, inside, 0)
-        out = tl.dot(weights.to(values.dtype), values, out * fade[:, None], input_precision="ieee")
-        peak, mass = new_peak, mass * fade + tl.sum(weights, 1)
-    return out, peak, mass
+        out = tl.dot(weights.to(values.dtype), values, out * rescale[:, None], input_precision="ieee")
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
+    return out, row_max, row_sum

@@ -1,4 +1,4 @@
-"""Flash attention for sequences with several new tokens. All keys come from the cache, so a prefix needs no care."""
+"""Paged flash attention for prefills. All keys are read from the cache, so a cached prefix is no special case."""
 
 import triton
 import triton.language as tl
@@ -46,22 +46,22 @@ def _attend(
     query = tl.load(queries + first_row * query_stride + (rows * query_stride + head * HEAD_SIZE + columns), inside, 0)
     keys, pages = cache + head // GROUP * HEAD_SIZE, page_table + sequence * table_stride
     total = tl.zeros((QUERY_BLOCK, HEAD_BLOCK), tl.float32)
-    peak, mass = tl.full((QUERY_BLOCK,), float("-inf"), tl.float32), tl.zeros((QUERY_BLOCK,), tl.float32)
+    row_max, row_sum = tl.full((QUERY_BLOCK,), float("-inf"), tl.float32), tl.zeros((QUERY_BLOCK,), tl.float32)
     last_visible = first_position + rows
-    total, peak, mass = attend_span(
-        total, peak, mass, query, last_visible, keys, pages, 0, seen_by_all, scale,
-        KV_HEADS, HEAD_SIZE, KEY_BLOCK, IS_RAGGED=False,
+    total, row_max, row_sum = attend_span(
+        total, row_max, row_sum, query, last_visible, keys, pages, 0, seen_by_all, scale,
+        KV_HEADS, HEAD_SIZE, KEY_BLOCK, IS_MASKED=False,
     )  # fmt: skip
-    total, peak, mass = attend_span(
-        total, peak, mass, query, last_visible, keys, pages, seen_by_all, end, scale,
-        KV_HEADS, HEAD_SIZE, KEY_BLOCK, IS_RAGGED=True,
+    total, row_max, row_sum = attend_span(
+        total, row_max, row_sum, query, last_visible, keys, pages, seen_by_all, end, scale,
+        KV_HEADS, HEAD_SIZE, KEY_BLOCK, IS_MASKED=True,
     )  # fmt: skip
     width = KV_HEADS * GROUP * HEAD_SIZE
-    tl.store(out + first_row * width + (rows * width + head * HEAD_SIZE + columns), total / mass[:, None], inside)
+    tl.store(out + first_row * width + (rows * width + head * HEAD_SIZE + columns), total / row_sum[:, None], inside)
 
 
 def attend(batch: Batch, first_sequence: int, queries: Tensor, cache: Tensor, out: Tensor) -> None:
-    """Fill the rows of `out` that belong to the sequences from that one on."""
+    """Write attention for the sequences from `first_sequence` on, the batch's prefills, to their rows of `out`."""
     _, heads, head_size = queries.shape
     kv_heads, lengths = cache.shape[1] // 2, batch.query_lengths[first_sequence:]
     # As many queries as fit in registers: 128 of 64 half-precision values.

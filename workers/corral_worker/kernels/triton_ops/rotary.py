@@ -1,4 +1,4 @@
-"""The rotary embedding, fused with the heads' norm and the store into the cache."""
+"""The rotary embedding, fused with the QK norm and the KV cache write."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from corral_worker.kernels.base import HeadNorm, Rotation
 
-_HEADS_AT_ONCE = 16
+_HEAD_BLOCK = 16
 
 
 @triton.jit
@@ -28,22 +28,22 @@ def _rotate_and_store(
     heads = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     columns = tl.arange(0, HALF_BLOCK)[None, :]
     inside = (heads < HEADS + 2 * KV_HEADS) & (columns < HALF)
-    turns = inside & (heads < HEADS + KV_HEADS)
+    is_rotated = inside & (heads < HEADS + KV_HEADS)
     place = heads * 2 * HALF + columns
     source = qkv + token * (HEADS + 2 * KV_HEADS) * 2 * HALF + place
     low, high = tl.load(source, inside, 0).to(tl.float32), tl.load(source + HALF, inside, 0).to(tl.float32)
 
     if norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + eps)[:, None]
-        low = tl.where(turns, low * scale * tl.load(norm + place, turns, 0).to(tl.float32), low)
-        high = tl.where(turns, high * scale * tl.load(norm + place + HALF, turns, 0).to(tl.float32), high)
-    # The second half of a row of sines is the one that is not negated.
+        low = tl.where(is_rotated, low * scale * tl.load(norm + place, is_rotated, 0).to(tl.float32), low)
+        high = tl.where(is_rotated, high * scale * tl.load(norm + place + HALF, is_rotated, 0).to(tl.float32), high)
+    # Read the second half of each row, since `Rotation.sin` is negated in the first.
     angles = (2 * token + 1) * HALF + columns
     c, s = (
         tl.load(cos + angles, columns < HALF, 0).to(tl.float32),
         tl.load(sin + angles, columns < HALF, 0).to(tl.float32),
     )
-    new_low, new_high = tl.where(turns, low * c - high * s, low), tl.where(turns, high * c + low * s, high)
+    new_low, new_high = tl.where(is_rotated, low * c - high * s, low), tl.where(is_rotated, high * c + low * s, high)
 
     is_query = inside & (heads < HEADS)
     tl.store(source, new_low, is_query)
@@ -59,6 +59,6 @@ def rotate_and_store(qkv: Tensor, norm: HeadNorm | None, rotation: Rotation, cac
     kv_heads, half = cache.shape[1] // 2, head_size // 2
     heads = all_heads - 2 * kv_heads
     weight, eps = norm or (None, 0.0)
-    shape = (heads, kv_heads, half, triton.next_power_of_2(half), _HEADS_AT_ONCE)
-    _rotate_and_store[tokens, triton.cdiv(all_heads, _HEADS_AT_ONCE)](qkv, weight, *rotation, cache, slots, eps, *shape)
+    shape = (heads, kv_heads, half, triton.next_power_of_2(half), _HEAD_BLOCK)
+    _rotate_and_store[tokens, triton.cdiv(all_heads, _HEAD_BLOCK)](qkv, weight, *rotation, cache, slots, eps, *shape)
     return qkv[:, :heads]

@@ -1,0 +1,151 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corral_worker.engine.page_pool import Block, Evicted, PagePool
+from corral_worker.engine.request import HostKV, Image, Request, SampledToken
+from corral_worker.engine.scheduler import Scheduler
+from corral_worker.kernels import PAGE_SIZE
+
+POOL_PAGES = 5
+
+
+def slots_of(pages, count):
+    return [(pages[at // PAGE_SIZE], at % PAGE_SIZE) for at in range(count)]
+
+
+def run_on_paper(chunks, swap_outs, cache):
+    """Stand in for the model: a slot holds all the tokens up to its own, as keys depend on them all."""
+    for host_kv, pages in swap_outs:
+        host_kv.kv = [cache[slot] for slot in slots_of(pages, host_kv.tokens)]
+    for chunk in chunks:
+        known = chunk.swap_in.tokens if chunk.swap_in else chunk.start
+        tokens = (chunk.request.prompt + chunk.request.output)[:known] + chunk.tokens
+        slots = slots_of(chunk.pages, len(tokens))
+        prefixes = [tokens[: at + 1] for at in range(len(tokens))]
+        written = chunk.swap_in.kv if chunk.swap_in else prefixes
+        cache.update(zip(slots[chunk.start :], written[chunk.start :], strict=True))
+        assert [cache[slot] for slot in slots] == prefixes
+    return {chunk.request: SampledToken(chunk.request.length) for chunk in chunks if chunk.samples}
+
+
+def follow(hashes, events):
+    for event in events:
+        if isinstance(event, Block):
+            assert event.hash not in hashes and event.parent in {None, *hashes}
+            hashes.add(event.hash)
+        elif isinstance(event, Evicted):
+            hashes.remove(event.hash)
+        else:
+            hashes.clear()
+    return hashes
+
+
+def finish(scheduler, *prompts):
+    requests = [Request("r", prompt, 1) for prompt in prompts]
+    for request in requests:
+        scheduler.add(request)
+    while chunks := scheduler.schedule():
+        scheduler.commit(chunks, {chunk.request: SampledToken(0) for chunk in chunks})
+    return [request.cached_tokens for request in requests]
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    # A prompt length, an output length, the step it arrives in, and the step it is aborted in.
+    plans=st.lists(
+        st.tuples(st.integers(1, 40), st.integers(1, 40), st.integers(0, 20), st.none() | st.integers(0, 60)),
+        max_size=8,
+    ),
+    max_running=st.integers(1, 6),
+    step_tokens=st.integers(1, 64),
+    # Where each prompt parts from the others, and the steps in which the cache is flushed.
+    forks=st.lists(st.integers(0, 60), min_size=8, max_size=8),
+    flushes=st.sets(st.integers(0, 60), max_size=2),
+    imported=st.booleans(),
+)
+def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, forks, flushes, imported):
+    pool = PagePool(POOL_PAGES)
+    scheduler = Scheduler(pool, max_running, step_tokens)
+    requests = {
+        Request(str(i), [99 + i if at == forks[i] else at for at in range(plan[0])], plan[1]): plan[2:]
+        for i, plan in enumerate(plans)
+    }
+    for request in requests if imported else ():
+        prefixes = [request.prompt[: at + 1] for at in range(request.length)]
+        request.remote_prefill, request.host_kv = True, HostKV(request.length, prefixes)
+    aborted, cache, announced = set(), {}, set()
+
+    step = 0
+    while step <= 20 or not scheduler.idle:
+        assert step < 5000, "no progress"
+        for request, (arrival, _) in requests.items():
+            if arrival == step:
+                scheduler.add(request)
+        chunks = scheduler.schedule()
+        assert chunks or scheduler.idle
+        assert len(chunks) <= max_running
+        assert sum(len(chunk.tokens) for chunk in chunks) <= step_tokens
+        for request, (arrival, abort) in requests.items():
+            if abort == step >= arrival:  # in the middle of the step
+                scheduler.remove(request)
+                aborted.add(request)
+        if step in flushes:
+            pool.flush()
+        updates = scheduler.commit(chunks, run_on_paper(chunks, scheduler.take_swap_outs(), cache))
+        assert not aborted & {update.request for update in updates}
+
+        held = [page for request in requests for page in request.pages]
+        assert len(set(held)) == pool.used
+        assert set(held) <= set(range(POOL_PAGES))
+        announced = follow(announced, pool.take_events())
+        step += 1
+
+    for request in requests.keys() - aborted:
+        assert request.output == [len(request.prompt) + at for at in range(request.max_new_tokens)]
+        assert not (imported and request.computed_prompt_tokens)
+    everything = []
+    assert pool.grow(everything, POOL_PAGES * PAGE_SIZE)
+    assert sorted(everything) == list(range(POOL_PAGES))
+    assert follow(announced, pool.take_events()) == set()
+
+
+def test_a_long_prompt_does_not_stall_a_decode():
+    scheduler = Scheduler(PagePool(20), max_running=4, step_tokens=10)
+    short, long = Request("short", [1], 5), Request("long", [1] * 100, 5)
+    scheduler.add(short)
+    scheduler.add(long)
+    for _ in range(5):
+        chunks = scheduler.schedule()
+        assert [(chunk.request, len(chunk.tokens)) for chunk in chunks] == [(short, 1), (long, 9)]
+        scheduler.commit(chunks, {short: SampledToken(7)})
+
+
+def test_released_pages_are_used_before_fresh_ones():
+    pool, first, second = PagePool(1000), [], []
+    pool.grow(first, 3 * PAGE_SIZE)
+    pool.release(first)
+    pool.grow(second, 4 * PAGE_SIZE)
+    assert sorted(second) == [0, 1, 2, 3]
+
+
+def test_a_prefix_is_computed_once_even_for_requests_that_come_together():
+    scheduler = Scheduler(PagePool(20), max_running=4, step_tokens=500)
+    assert finish(scheduler, [1] * 40, [1] * 40, [1] * 20 + [2] * 20, [2] + [1] * 39) == [0, 32, 16, 0]
+    assert finish(scheduler, [1] * 32, [1] * 33) == [16, 32], "the last token is always computed"
+
+
+def test_blocks_differ_from_the_page_in_which_another_image_begins():
+    def hashes(*images):
+        return [block.hash for block in Request("r", [3] * 65, 1, images=images).blocks()]
+
+    red = hashes(Image(b"red", [30]))
+    assert red == hashes(Image(b"red", [30]))
+    for other in (hashes(), hashes(Image(b"blue", [30])), hashes(Image(b"red", [31]))):
+        assert [a == b for a, b in zip(red, other, strict=True)] == [True, False, False, False]
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    scheduler = Scheduler(PagePool(6), max_running=1, step_tokens=500)
+    old, new = [1] * 33, [2] * 33
+    assert finish(scheduler, new, old, new, [3] * 33) == [0, 0, 32, 0]
+    assert [scheduler.uncached_tokens(Request("r", prompt, 1)) for prompt in (old, new)] == [17, 1]

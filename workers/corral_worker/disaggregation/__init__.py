@@ -1,0 +1,5 @@
+"""Moves image embeddings and KV between workers. Everything here runs on the event loop.
+
+The router gives both workers the same room number, which is good for one payload. The `Sender` opens the room and
+later fills it. The `Receiver` claims it, before or after that, over gRPC. A transfer backend then moves the bytes.
+"""

@@ -1,0 +1,1 @@
+"""The inference engine: `engine` steps `scheduler` and `runner`, and `loader` builds them."""

@@ -1,0 +1,1 @@
+"""Image inputs: validating them, reading their pixels, and computing their embeddings."""

@@ -1,1 +1,0 @@
-"""Turns a scheduled step into tensors, runs the model, and samples."""

@@ -1,1 +1,0 @@
-"""Which tokens of which requests run in each step. Nothing here handles a tensor."""

@@ -1,1 +1,0 @@
-"""What a worker of each role does with a request."""
