@@ -8,7 +8,7 @@ import click
 import uvloop
 
 from benchmarks.routing.client import keep_busy
-from benchmarks.routing.processes import Router, corral_flags_option, start_engines, start_router
+from benchmarks.routing.processes import BASELINE_TARGET, Router, corral_flags_option, start_engines, start_router
 from benchmarks.routing.report import paired_ratio, spread
 
 CLIENTS = 32
@@ -44,7 +44,9 @@ def alternate(routers: dict[str, Router], measure: Callable[[Router], float], ru
 
 @click.command()
 @click.option("--measure", "measures", type=click.Choice(list(_TARGETS)), multiple=True, default=list(_TARGETS))
-@click.option("--router", "names", type=click.Choice(["corral", "smg"]), multiple=True, default=["corral", "smg"])
+@click.option(
+    "--router", "names", type=click.Choice(["corral", "baseline", "smg"]), multiple=True, default=["corral", "smg"]
+)
 @click.option("--runs", type=click.IntRange(1), default=5)
 @click.option("--requests", type=click.IntRange(500), default=3000, help="Unstreamed requests in a run.")
 @click.option("--tokens", type=click.IntRange(50), default=300, help="Tokens in each stream of a run.")
@@ -59,7 +61,7 @@ def cpu(
         protocol, unit = measure.split("-")
         with ExitStack() as stack:
             urls, _ = stack.enter_context(start_engines(f"paced_{protocol}", _WORKERS, _TOKEN_SECS))
-            flags = {"corral": corral_flags, "smg": []}
+            flags = {"corral": corral_flags, "baseline": corral_flags, "smg": []}
             routers = {name: stack.enter_context(start_router(name, urls, flags[name])) for name in names}
             if pids:
                 click.echo(", ".join(f"{name} has pid {router.pid}" for name, router in routers.items()))
@@ -68,6 +70,7 @@ def cpu(
             else:
                 results = alternate(routers, partial(token_micros, tokens=tokens), runs)
         line = f"{measure:<14}" + "".join(f"{name} {spread(values):<20}" for name, values in results.items())
-        if len(results) == 2:
-            line += f"ratio {paired_ratio(results['corral'], results['smg'], _TARGETS[measure])}"
+        for peer, target in {"smg": _TARGETS[measure], "baseline": BASELINE_TARGET}.items():
+            if {"corral", peer} <= results.keys():
+                line += f"\n  corral / {peer}: {paired_ratio(results['corral'], results[peer], target)}"
         click.echo(line)

@@ -1,5 +1,6 @@
 """Routers and engines as real processes, and what the OS says they use."""
 
+import os
 import shlex
 import sys
 import tempfile
@@ -14,9 +15,12 @@ import psutil
 
 from benchmarks.routing.chats import MODEL
 from tests.support.corral import Corral
-from tests.support.processes import Process
+from tests.support.processes import CORRAL, Process
 from tests.support.smg import Smg
 from tests.support.waiting import wait_for
+
+#: The most that Corral may take, as a multiple of the baseline's time.
+BASELINE_TARGET = 1.05
 
 corral_flags_option = click.option(
     "--corral-flags",
@@ -46,13 +50,14 @@ class Router:
 
 @contextmanager
 def start_router(name: str, urls: Sequence[str], flags: Sequence[object] = ()) -> Iterator[Router]:
-    """`corral` or `smg`, with all these workers ready."""
+    """`corral`, `baseline` or `smg`, with all these workers ready."""
     arguments = [*flags, "--worker-urls", *urls]
     with ExitStack() as stack:
-        if name == "corral":
-            server = Corral(Path(stack.enter_context(tempfile.TemporaryDirectory())), *arguments)
-        else:
+        if name == "smg":
             server = Smg(*arguments)
+        else:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            server = Corral(folder, *arguments, program=CORRAL if name == "corral" else _baseline())
         stack.callback(server.kill)
         wait_for(lambda: _count_ready(server) == len(urls), lambda: f"the workers of {name}:\n{server.output}", 300)
         if name == "smg" and urls[0].startswith("grpc"):
@@ -72,6 +77,12 @@ def start_engines(module: str, *arguments: object) -> Iterator[tuple[list[str], 
 
 def load_polling(secs: int) -> list[object]:
     return ["--load-monitor-interval", secs]
+
+
+def _baseline() -> list[str]:
+    if not (program := os.environ.get("BASELINE")):
+        raise click.UsageError("Set BASELINE to the `corral` program of the version to compare with.")
+    return [program]
 
 
 def _count_ready(server: Any) -> int:

@@ -19,7 +19,14 @@ from benchmarks.routing.chats import chat
 from benchmarks.routing.client import Client, Reply
 from benchmarks.routing.engines.simulated import Tally
 from benchmarks.routing.plot import draw
-from benchmarks.routing.processes import Router, corral_flags_option, load_polling, start_engines, start_router
+from benchmarks.routing.processes import (
+    BASELINE_TARGET,
+    Router,
+    corral_flags_option,
+    load_polling,
+    start_engines,
+    start_router,
+)
 from benchmarks.routing.report import verdict
 from benchmarks.routing.trace import Row, read_rows
 
@@ -29,7 +36,8 @@ _SPEEDUP = 15
 _BURST_SECS = 3
 #: In real seconds, at p99. A simulated request waits 15 times as long.
 _TOO_LATE_SECS = 0.02
-_MEAN_TARGET, _P99_TARGET = 0.6, 1
+#: For the mean and the p99, as multiples of each peer's.
+_TARGETS = {"smg": (0.6, 1.0), "baseline": (BASELINE_TARGET, BASELINE_TARGET)}
 _COLUMNS = ("mean", "p50", "p99", "inside", "mean", "hits", "failed", "client", "engines")
 
 
@@ -54,7 +62,12 @@ SETTINGS = {
     "fast-engines": Setting(label="fast engines", engine={"cache_blocks": 8000, "prefill_tokens_per_sec": 12_000}),
 }
 #: Each one's program and flags.
-_CONTENDERS = {"corral": ("corral", []), "smg": ("smg", []), "round-robin": ("smg", ["--policy", "round_robin"])}
+_CONTENDERS = {
+    "corral": ("corral", []),
+    "baseline": ("baseline", []),
+    "smg": ("smg", []),
+    "round-robin": ("smg", ["--policy", "round_robin"]),
+}
 
 
 @dataclass
@@ -80,7 +93,7 @@ class Result:
 @contextmanager
 def start_fleet(name: str, setting: Setting, corral_flags: list[str]) -> Iterator[Fleet]:
     program, own_flags = _CONTENDERS[name]
-    flags = [*load_polling(1), *own_flags, *(corral_flags if program == "corral" else ())]
+    flags = [*load_polling(1), *own_flags, *(corral_flags if program != "smg" else ())]
     with ExitStack() as stack:
         urls, engines = stack.enter_context(start_engines("simulated", _ENGINES, _SPEEDUP, json.dumps(setting.engine)))
         yield Fleet([stack.enter_context(start_router(program, urls, flags)) for _ in range(setting.routers)], engines)
@@ -151,13 +164,15 @@ def show(results: dict[str, Result]) -> None:
             click.echo(f"  the first failure: {result.failures[0]}")
     if any(result.failures for result in results.values()):
         click.echo("No verdict: the times leave out the requests that failed.")
-    elif "corral" in results and "smg" in results:
-        ours, theirs = results["corral"].first_token_secs, results["smg"].first_token_secs
-        mean, p99 = np.mean(ours) / np.mean(theirs), np.percentile(ours, 99) / np.percentile(theirs, 99)
-        click.echo(
-            f"corral / smg: mean {mean:.2f}, {verdict(float(mean), _MEAN_TARGET)};"
-            f" p99 {p99:.2f}, {verdict(float(p99), _P99_TARGET)}"
-        )
+        return
+    for peer, (mean_target, p99_target) in _TARGETS.items():
+        if {"corral", peer} <= results.keys():
+            ours, theirs = results["corral"].first_token_secs, results[peer].first_token_secs
+            mean, p99 = np.mean(ours) / np.mean(theirs), np.percentile(ours, 99) / np.percentile(theirs, 99)
+            click.echo(
+                f"corral / {peer}: mean {mean:.2f}, {verdict(float(mean), mean_target)};"
+                f" p99 {p99:.2f}, {verdict(float(p99), p99_target)}"
+            )
 
 
 @click.command()

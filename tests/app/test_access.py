@@ -7,13 +7,13 @@ from corral.domain.access import Access
 from corral.domain.errors import InvalidRequest
 from corral.domain.keys import hash_secret
 from corral.domain.snapshot import Snapshot
-from corral.gateway.endpoints import ENDPOINTS
+from corral.gateway.apis import APIS
 from tests.support.corral import ADMIN_KEY, bearer, error
 from tests.support.visitor import Visitor
 
 HEALTH = ("/health", "/liveness", "/readiness")
 INFERENCE = [
-    *(("POST", path) for path in (*ENDPOINTS, "/v1/rerank")),
+    *(("POST", path) for path in (*APIS, "/v1/rerank")),
     ("GET", "/v1/models"),
     ("GET", "/v1/models/x"),
 ]

@@ -13,12 +13,13 @@ import pytest
 from aiohttp import web
 
 from corral.domain.address import parse_address
+from corral.domain.engine_errors import DeadConnection
 from corral.domain.workers import Endpoint
-from corral.engines import catalog, http_client, liveness
+from corral.engines import catalog
 from corral.engines import grpc as grpc_engines
-from corral.engines.base import DeadConnection
-from corral.engines.grpc_streaming import StreamingMethod
 from corral.engines.http import HttpEngine, HttpPool
+from corral.transport import http1_pool, liveness
+from corral.transport.grpc import StreamingMethod
 from tests.engines.test_grpc_streaming import responses
 from tests.support.corral import MODEL
 from tests.support.dark_link import DarkLink
@@ -217,7 +218,7 @@ async def linked(http_engine, link_to):
 
 
 async def chat(engine, **fields):
-    response = await engine.send("POST", "/v1/chat/completions", json.dumps({"model": MODEL, **fields}).encode(), {})
+    response = await engine.forward("/v1/chat/completions", json.dumps({"model": MODEL, **fields}).encode(), {})
     try:
         return (await response.read(LIMIT)).decode()
     finally:
@@ -347,7 +348,7 @@ async def test_a_witness_that_dies_alone_cuts_nothing_while_a_stream_flows(linke
 
 
 async def test_a_witness_is_kept_only_beside_the_connections_of_requests(linked, monkeypatch):
-    monkeypatch.setattr(http_client, "_KEEP_ALIVE_SECS", 0.5)
+    monkeypatch.setattr(http1_pool, "_KEEP_ALIVE_SECS", 0.5)
     monkeypatch.setattr(liveness, "CHECK_SECS", 600)
     scripted, link, engine = linked
     await engine.check_health()
@@ -360,8 +361,8 @@ async def test_a_witness_is_kept_only_beside_the_connections_of_requests(linked,
 
 @pytest.mark.parametrize("gives_up", [False, True])
 async def test_a_probe_on_a_dead_kept_connection_drops_the_other_idle_ones(linked, monkeypatch, gives_up):
-    monkeypatch.setattr(http_client, "_KEEP_ALIVE_SECS", 600)
-    monkeypatch.setattr(http_client, "_HEDGE_SECS", 600 if gives_up else 0.1)
+    monkeypatch.setattr(http1_pool, "_KEEP_ALIVE_SECS", 600)
+    monkeypatch.setattr(http1_pool, "_HEDGE_SECS", 600 if gives_up else 0.1)
     _, link, engine = linked
     await asyncio.gather(*(engine.check_health() for _ in range(3)))
     link.go_dark()
@@ -370,13 +371,13 @@ async def test_a_probe_on_a_dead_kept_connection_drops_the_other_idle_ones(linke
             await asyncio.wait_for(engine.check_health(), 0.1)
     else:
         await engine.check_health()
-        monkeypatch.setattr(http_client, "_HEDGE_SECS", 600)
+        monkeypatch.setattr(http1_pool, "_HEDGE_SECS", 600)
     await asyncio.gather(*(engine.check_health() for _ in range(3)))
 
 
 async def test_a_slow_probe_is_answered_on_its_kept_connection(linked, monkeypatch):
-    monkeypatch.setattr(http_client, "_KEEP_ALIVE_SECS", 600)
-    monkeypatch.setattr(http_client, "_HEDGE_SECS", 0.05)
+    monkeypatch.setattr(http1_pool, "_KEEP_ALIVE_SECS", 600)
+    monkeypatch.setattr(http1_pool, "_HEDGE_SECS", 0.05)
     scripted, link, engine = linked
     await engine.check_health()
 

@@ -8,11 +8,11 @@ import hpack
 import pytest
 
 from corral.domain.address import parse_address
+from corral.domain.engine_errors import BadResponse, EngineError, TransportError
 from corral.domain.workers import Endpoint
-from corral.engines import grpc_streaming
-from corral.engines.base import BadAnswer, EngineError, TransportError
-from corral.engines.grpc_streaming import RpcFailed, StreamingMethod
-from corral.engines.sglang import SglangGrpc
+from corral.engines.adapters.sglang import SglangGrpc
+from corral.transport import grpc as transport
+from corral.transport.grpc import RpcFailed, StreamingMethod
 from tests.engines.test_http2_frames import END_HEADERS, END_STREAM, HEADERS, frame
 
 LIMIT = 8 << 20
@@ -78,7 +78,7 @@ async def test_a_status_comes_with_its_words_also_before_the_request_is_sent_who
 
 async def test_a_response_past_the_limit_is_refused(serve):
     _, method = await serve(lambda request, context: iter([bytes(LIMIT + 1)]))
-    with pytest.raises(BadAnswer):
+    with pytest.raises(BadResponse):
         await responses(method)
 
 
@@ -118,7 +118,7 @@ async def test_a_server_that_stops_is_a_transport_error(serve):
 
 @pytest.mark.parametrize("greeting", [b"", b"HTTP/1.1 400 Bad Request\r\n\r\n"])
 async def test_a_server_that_is_silent_or_speaks_something_else_is_a_transport_error(monkeypatch, greeting):
-    monkeypatch.setattr(grpc_streaming, "CONNECT_TIMEOUT_SECS", 0.2)
+    monkeypatch.setattr(transport, "CONNECT_TIMEOUT_SECS", 0.2)
     writers = []
     server = await asyncio.start_server(lambda _, writer: writers.append(writer) or writer.write(greeting), "127.0.0.1")
     address = parse_address(f"grpc://127.0.0.1:{server.sockets[0].getsockname()[1]}")

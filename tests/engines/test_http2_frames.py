@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corral.engines.base import TransportError
-from corral.engines.http2 import Connection
+from corral.domain.engine_errors import TransportError
+from corral.transport.http2 import Connection
 
 DATA, HEADERS, PING, CONTINUATION = 0, 1, 6, 9
 END_STREAM, END_HEADERS, PADDED, PRIORITY = 0x1, 0x4, 0x8, 0x20

@@ -6,9 +6,9 @@ import socket
 import pytest
 
 from corral.domain.address import parse_address
-from corral.engines import sockets
-from corral.engines.base import TransportError
-from corral.engines.http_client import Connections
+from corral.domain.engine_errors import TransportError
+from corral.transport import sockets
+from corral.transport.http1_pool import Connections
 
 GET = b"GET / HTTP/1.1\r\n\r\n"
 OK = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok"

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from smg_grpc_proto.generated import common_pb2
 
+from corral.domain.engine_errors import Unsupported
 from corral.domain.images import Image, Normalization, Pixels, Span
-from corral.engines.base import Unsupported
 from corral.engines.media import (
     Packer,
     remove_orphans,

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import closing, suppress
-from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import sqlalchemy as sa
@@ -13,14 +13,13 @@ from corral.domain.errors import Conflict, NotFound, Unavailable
 from corral.domain.policies import Parameters
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import ROLES, DrainOptions, WorkerPatch, WorkerRequest
-from corral.engines import catalog
 from corral.engines.http import HttpPool
 from corral.fleet import commands, job_control, processes
 from corral.jobs.runner import Runner
 from corral.routing.breaker import BreakerSettings
-from corral.routing.plan import Plan
 from corral.routing.request import RouteRequest
-from corral.routing.router import Router
+from corral.routing.table import RoutingTable
+from corral.routing.target import Shared
 from corral.store import jobs, routers, snapshots, tables, workers
 from corral.store.backends import open_url
 from corral.store.database import Database
@@ -32,13 +31,20 @@ MOVES = ["add", "drain", "remove", "resume", "put", "patch", "cancel", "retry", 
 MOVES += ["run_job", "sync", "report", "request"] * 2
 
 
+def new_shared():
+    return Shared(BreakerSettings(1, 1, 1), Mock(), Mock(), Mock())
+
+
 class World:
     def __init__(self, database, http, urls):
         self.database, self.urls = database, urls
-        policies, connect = dict.fromkeys(ROLES, "round_robin"), partial(catalog.connect, pool=http)
+        policies = dict.fromkeys(ROLES, "round_robin")
         services = Services(http, 600, 2, 60, 600, policies)
         self.runner = Runner(database, job_control.WORKFLOWS.values(), services, "runner")
-        self.routers = [Router(connect, None, policies, Parameters(), BreakerSettings(1, 1, 1)) for _ in range(2)]
+        self.routers = [
+            RoutingTable(policies, Parameters(), Shared(BreakerSettings(1, 1, 1), Mock(), Mock(), Mock()))
+            for _ in range(2)
+        ]
         self.requests, self.accepted = [], []
 
     async def begin(self):
@@ -84,14 +90,13 @@ class World:
             await self.database.write(jobs.claim, due[n % len(due)], "doomed")
 
     async def sync(self, n):
-        await self.routers[n % 2].apply(await self.snapshot())
+        self.routers[n % 2].apply(await self.snapshot(), {})
 
     async def report(self, n):
         await self.database.write(routers.report, str(n % 2), self.routers[n % 2].report())
 
     async def request(self, n):
-        route = self.routers[n % 2].find_route(request := RouteRequest(MODEL, {}))
-        self.requests.append(Plan(route, route.choose_lane(request), request, asyncio.timeout(None)).answering)
+        self.requests.append(self.routers[n % 2].select(RouteRequest(MODEL, {})).answering)
 
     async def end_request(self, n):
         if self.requests:

@@ -12,7 +12,7 @@ import pytest
 
 from corral.domain.errors import ClientLeft
 from corral.gateway import json_size
-from corral.gateway.request import InferenceRequest
+from corral.gateway.request import ClientRequest
 from corral.gateway.threads import CLIENT, run_by_size
 from corral.prompts.cancelling import stop_if_cancelled
 from tests.gateway.costs import costing_at_most
@@ -104,7 +104,7 @@ def test_images_do_not_count_as_text():
         ({"type": "text", "text": f"data:image/png;base64,{file}"}, True),
     ]:
         body = json.dumps({"messages": [*HELLO, user(image, part)]}).encode()
-        assert InferenceRequest.parse(CHAT, "", {}, body).has_more_text(1000) == counts
+        assert ClientRequest.parse(CHAT, "", {}, body).has_more_text(1000) == counts
 
 
 def test_texts_past_the_context_are_counted_and_tokenized_in_little_memory(ask):

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.domain.workers import ServedModel
-from corral.engines.generation import Finish, Tokens
-from corral.gateway.generating import chat
-from corral.gateway.generating.choice import Choice, joined
-from corral.gateway.generating.prompts import PromptReader
+from corral.engines.inference import Finish, Tokens
+from corral.gateway.apis.chat import ChatApi
+from corral.gateway.generation.output import Choice, joined
+from corral.gateway.generation.preprocess import preprocess
+from corral.gateway.generation.prompts import Preprocessor
 from corral.prompts import bundle
 from corral.prompts.tokenizer import Tokenizer
 from tests.support.corral import HELLO
@@ -23,8 +24,8 @@ def tokenizer(tiny_model):
     return Tokenizer(bundle.from_folder(tiny_model))
 
 
-def feed(task, chunks):
-    choice, deltas = Choice(task, 0, task.prompts[0]), []
+def feed(prepared, chunks):
+    choice, deltas = Choice(prepared, 0, prepared.prompts[0]), []
     for event in [*map(Tokens, chunks), Finish("length", 0)]:
         if not choice.finish_reason:
             deltas.append(choice.read(event))
@@ -44,17 +45,19 @@ def test_streamed_in_any_chunks_equals_unstreamed(tokenizer, sample, thought, st
     parser, text = sample
     model = ServedModel("m", "m", tool_parser=parser, reasoning_parser="qwen3")
     body = json.dumps({"messages": HELLO, "tools": TOOLS, "stop": stop, "parallel_tool_calls": parallel})
-    task, writer = chat.prepare(body.encode(), PromptReader(model, tokenizer))
+    request, new_encoder = ChatApi.decode(body.encode())
+    prepared = preprocess(request, Preprocessor(model, tokenizer))
+    encoder = new_encoder(prepared)
     text = text if parser == "harmony" else f"<think>{thought}</think>{thought}{text}{thought}"
     ids = tokenizer.encode(text, add_special_tokens=False)[:length]
 
-    choice, deltas = feed(task, [ids])
-    (whole,) = writer.whole([choice], [joined(deltas)])["choices"]
+    choice, deltas = feed(prepared, [ids])
+    (whole,) = encoder.whole([choice], [joined(deltas)])["choices"]
 
-    streamed, events = Choice(task, 0, task.prompts[0]), []
+    streamed, events = Choice(prepared, 0, prepared.prompts[0]), []
     for event in [*(Tokens(ids[start:end]) for start, end in pairwise([0, *sorted(cuts), 500])), Finish("length", 0)]:
         if not streamed.finish_reason:
-            events += writer.chunk(streamed, streamed.read(event)).split(b"\n\n")[:-1]
+            events += encoder.chunk(streamed, streamed.read(event)).split(b"\n\n")[:-1]
     chunks = [json.loads(event.removeprefix(b"data: "))["choices"][0] for event in events]
 
     for field in ("content", "reasoning_content"):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corral.engines.base import EngineError
+from corral.domain.engine_errors import EngineError
 from corral.gateway.framing import EventFramer
 from tests.support.http_engine import DONE, chunk
 

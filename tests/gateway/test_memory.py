@@ -5,8 +5,7 @@ import asyncio
 import pytest
 
 from corral.gateway.exchange import Exchange
-from corral.gateway.memory import MemoryLimit, RequestMemory
-from corral.routing.admission import Overloaded
+from corral.gateway.limits import MemoryLimit, Overloaded, RequestMemory
 
 MIB = 1 << 20
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import psutil
 
-from corral.routing.retries import RetryBudget, RetrySettings
+from corral.dispatch.retries import RetryBudget, RetrySettings
 from tests.support.corral import MODEL, NO_PROBES, content, error
 from tests.support.http_engine import ANSWER, answering
 from tests.support.waiting import wait_for
@@ -71,7 +71,7 @@ def test_the_retry_budget_runs_out_and_requests_refill_it(monkeypatch):
     budget = RetryBudget(0.25)
     assert sum(budget.spend() for _ in range(500)) == 100
     for _ in range(8):
-        budget.note_request()
+        budget.record_request()
     assert sum(budget.spend() for _ in range(500)) == 2
     assert RetrySettings(5, 50, 80, 1.5, 0, 0).backoff_secs(900) == 0.08
 

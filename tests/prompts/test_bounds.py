@@ -13,9 +13,11 @@ from tokenizers import Regex, models, normalizers, pre_tokenizers, processors, t
 
 from corral.domain.errors import InvalidRequest
 from corral.domain.workers import ServedModel
-from corral.gateway import tokenizing
-from corral.gateway.generating import chat, completions
-from corral.gateway.generating.prompts import PromptReader
+from corral.gateway.apis import tokenize
+from corral.gateway.apis.chat import ChatApi
+from corral.gateway.apis.completions import CompletionsApi
+from corral.gateway.generation.preprocess import preprocess
+from corral.gateway.generation.prompts import Preprocessor
 from corral.prompts import bundle, long_texts, template
 from corral.prompts.images.base import BadImage
 from corral.prompts.images.decoding import decode
@@ -94,15 +96,15 @@ def test_a_run_that_cannot_be_split_is_tokenized_only_as_a_prompt():
 
 def test_the_limits_of_a_batch():
     tokenizer = Mock(size=20_000, **{"encode.return_value": [5] * 100_000, "decode.return_value": "a" * 9_000_000})
-    reader = PromptReader(ServedModel("model", "model"), tokenizer)
+    preprocessor = Preprocessor(ServedModel("model", "model"), tokenizer)
     for fields, words in [
         ({"prompt": ["a"] * 43}, "4200000 tokens"),
         ({"prompt": [5], "n": 128, "logit_bias": dict.fromkeys(range(8193), 1)}, "1048576 entries"),
     ]:
         with pytest.raises(InvalidRequest, match=words):
-            completions.prepare(json.dumps(fields).encode(), reader)
+            preprocess(CompletionsApi.decode(json.dumps(fields).encode())[0], preprocessor)
     with pytest.raises(InvalidRequest, match="16000000 characters"):
-        tokenizing._decode(reader, [[5] * 40_000], True)
+        tokenize._decode(preprocessor, [[5] * 40_000], True)
 
 
 def test_a_templates_time_and_output(monkeypatch):
@@ -123,10 +125,10 @@ def test_a_slow_template_holds_up_no_other_chat(tiny_model, monkeypatch, in_back
     model, body = ServedModel("model", "model"), b'{"messages": [{"role": "user", "content": "a"}]}'
     slow, started, gate = Tokenizer(files), threading.Event(), threading.Event()
     monkeypatch.setattr(slow.template(), "render", lambda *_: started.set() or (gate.wait() and "a"))
-    in_background(chat.prepare, body, PromptReader(model, slow))
+    in_background(preprocess, ChatApi.decode(body)[0], Preprocessor(model, slow))
     try:
         assert started.wait(30)
-        assert in_background(chat.prepare, body, PromptReader(model, Tokenizer(files))).result(30)
+        assert in_background(preprocess, ChatApi.decode(body)[0], Preprocessor(model, Tokenizer(files))).result(30)
     finally:
         gate.set()
 

@@ -70,11 +70,12 @@ async def refusal(reader, url):
 
 
 async def test_a_url_is_fetched_once_for_a_request_and_with_no_cookie(new_reader, new_site):
-    site, reader, fetched = await new_site(), new_reader(allow_private_image_urls=True), {}
+    site, reader = await new_site(), new_reader(allow_private_image_urls=True)
+    request_images = reader.new_request()
     # By name, since the client would take no cookie from a bare address anyway.
     image = part(f"http://localhost:{site.port}/image")
     for _attempt in range(2):
-        prompt = await reader.prompt(user(image, image), fetched=fetched)
+        prompt = await reader.prompt(user(image, image), request_images=request_images)
         assert [one.file for one in prompt.images] == [FILE, FILE]
     assert len(site.requests) == 1
     assert (await reader.image(f"HTTP://localhost:{site.port}/hops/3")).file == FILE

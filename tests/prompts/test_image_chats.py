@@ -11,10 +11,10 @@ import msgspec
 import pytest
 from PIL import Image
 
+from corral.domain.engine_errors import Unsupported
 from corral.domain.errors import InvalidRequest
-from corral.engines.base import Unsupported
-from corral.gateway.anthropic.requests import MessagesRequest, to_chat
-from corral.gateway.generating.images import may_have_images
+from corral.gateway.apis.messages.request import MessagesRequest, to_chat
+from corral.gateway.request import may_have_images
 from corral.prompts import bundle
 from tests.prompts.vision import QWEN_TEMPLATE, data_url, noise, part, qwen_files, saved, tiled_files, user
 

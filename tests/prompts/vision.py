@@ -12,9 +12,12 @@ from tokenizers import decoders, models, pre_tokenizers
 from corral.domain.images import ImageSettings
 from corral.domain.workers import ServedModel
 from corral.engines.media import Packer
-from corral.gateway.generating import chat
-from corral.gateway.generating.images import ImageLoader
-from corral.gateway.generating.prompts import PromptReader
+from corral.gateway.apis.chat import ChatApi
+from corral.gateway.generation.images import ImageLoader, RequestImages
+from corral.gateway.generation.messages import image_parts
+from corral.gateway.generation.preprocess import count_tokens, preprocess
+from corral.gateway.generation.prompts import Preprocessor
+from corral.gateway.limits import Admission, QueueSettings
 from corral.prompts.tokenizer import Tokenizer
 from tests.support import tiny_vision_model
 
@@ -100,14 +103,21 @@ class Reader:
     def __init__(self, files, model=None, **settings):
         self.tokenizer = Tokenizer(files)
         self.model = ServedModel("seer", "seer", **(model or {}))
-        self.loader = ImageLoader(ImageSettings(**settings))
+        self.loader = ImageLoader(
+            ImageSettings(**settings), Admission(8, QueueSettings(8, 60), "images"), "inline", 256
+        )
 
-    async def prompt(self, *messages, max_tiles=None, fetched=None, **fields):
-        body = json.dumps({"messages": messages, **fields}).encode()
-        images = await self.loader.load(body, self.model, self.tokenizer, max_tiles, {} if fetched is None else fetched)
-        reader = PromptReader(self.model, self.tokenizer, images)
-        [prompt] = chat.prepare(body, reader)[0].prompts
-        assert chat.count_tokens(body, reader) == len(prompt.ids)
+    def new_request(self):
+        return RequestImages(self.loader, lambda size: None)
+
+    async def prompt(self, *messages, max_tiles=None, request_images=None, **fields):
+        request, _ = ChatApi.decode(json.dumps({"messages": messages, **fields}).encode())
+        with request_images or self.new_request() as loading:
+            parts = image_parts(request.input.messages)
+            images = await loading.load(parts, Preprocessor(self.model, self.tokenizer), max_tiles)
+        preprocessor = Preprocessor(self.model, self.tokenizer, images)
+        [prompt] = preprocess(request, preprocessor).prompts
+        assert count_tokens(request.input, request.fields, preprocessor) == len(prompt.ids)
         return prompt
 
     async def image(self, source, max_tiles=None, **fields):

@@ -3,8 +3,8 @@
 import time
 from types import SimpleNamespace
 
+from corral.domain.engine_reports import RankLoad
 from corral.domain.policies import Parameters
-from corral.engines.base import RankLoad
 from corral.routing.candidates import Candidates
 from corral.routing.policies import POLICIES
 from corral.routing.prefixes import PromptBytes

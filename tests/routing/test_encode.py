@@ -1,5 +1,6 @@
 """Requests with images, split over scripted encode, prefill and decode workers."""
 
+import socket
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -8,9 +9,10 @@ import grpc
 import pytest
 
 from corral_common.shm import shm_namespace_id
+from tests.prompts.vision import part, saved, user
 from tests.support.corral import MODEL, NO_PROBES, content, error
 from tests.support.grpc_engine import ANSWER, GrpcEngine
-from tests.support.pictures import about
+from tests.support.pictures import about, picture
 from tests.support.waiting import wait_for
 
 COLOURS = [(red, 0, 0) for red in range(12)]
@@ -111,6 +113,25 @@ def test_an_encoder_is_in_use_until_prefill_has_its_embedding(corral, add, in_ba
     prefill.gate.set()
     corral.finish(drain)
     assert content(asking.result()) == ANSWER
+
+
+def test_an_encoder_that_is_drained_while_an_image_is_fetched_gets_nothing(
+    start_corral, add, http_engine, in_background, cleanup
+):
+    corral = start_corral("--allow-private-image-urls", folder="fetching")
+    # With an HTTP worker in the model, workers are selected before the images are fetched.
+    corral.add(http_engine().url, priority=1)
+    drained, spare = add("encode", to=corral), add("encode", to=corral, spec={"priority": 1})
+    add("prefill", to=corral)
+    add("decode", to=corral)
+    site = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+    asking = in_background(corral.chat, messages=[user(part(f"http://127.0.0.1:{site.getsockname()[1]}/"))])
+    fetch = cleanup.enter_context(site.accept()[0])
+    corral.finish(corral.drain(drained.id))
+    file = saved(picture("red"))
+    fetch.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(file), file))
+    assert content(asking.result()) == ANSWER
+    assert (len(drained.encoded), len(spare.encoded)) == (0, 1)
 
 
 def test_shared_memory_goes_only_to_workers_that_share_it_and_a_cancel_leaves_no_file(start_corral, add):

@@ -1,4 +1,4 @@
-from corral.engines.base import RankLoad
+from corral.domain.engine_reports import RankLoad
 from corral.routing.load import Load
 
 

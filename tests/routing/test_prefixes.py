@@ -1,7 +1,8 @@
 import pytest
 from smg_grpc_proto.generated.common_pb2 import KvEventBatch
 
-from corral.engines.cache_events import Cleared, Removed, Stored, read_events
+from corral.domain.engine_reports import Cleared, Removed, Stored
+from corral.engines.cache_events import read_events
 from corral.routing.cache_mirror import CacheMirror
 from corral.routing.prefixes import PrefixIndex, PromptBytes, token_bytes
 from tests.routing.ranks import make_rank

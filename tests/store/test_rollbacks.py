@@ -21,7 +21,8 @@ from corral.jobs.runner import Runner
 from corral.prompts import bundle
 from corral.store import calls, events, jobs, keys, routers, snapshots, tokenizers, workers
 from corral.store.backends import open_url
-from corral.store.database import Database, StoreUnavailable
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Database
 from corral.store.sealing import Sealer
 from corral.store.sqlite import Sqlite
 from corral.store.tables import events as event_rows

@@ -11,7 +11,8 @@ from corral.domain.errors import StartupError
 from corral.fleet.feed import SnapshotFeed
 from corral.store import calls, events, migrating
 from corral.store.backends import open_url, read_postgres_url
-from corral.store.database import Database, StoreUnavailable
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Database
 from corral.store.sealing import Sealer
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from corral.domain.errors import ClientLeft, InvalidRequest, Unavailable
 from corral.domain.usage import Usage
-from corral.telemetry.meter import Meter, Tally
-from corral.telemetry.trail import Trail
+from corral.telemetry.context import RequestContext
+from corral.telemetry.meter import Meter, MeteredRequest
 
 
 def total(meter):
@@ -18,7 +18,7 @@ def total(meter):
 def test_a_request_is_counted_by_whose_fault_its_failure_was():
     meter = Meter()
     for failure in (InvalidRequest("bad"), InvalidRequest("full", status=429), Unavailable("down"), ClientLeft()):
-        with suppress(type(failure)), Tally(meter, Trail()):
+        with suppress(type(failure)), MeteredRequest(meter, RequestContext()):
             raise failure
     assert total(meter) == Usage(requests=4, failed=2, refused=1)
     assert total(meter) == Usage()
@@ -27,9 +27,9 @@ def test_a_request_is_counted_by_whose_fault_its_failure_was():
 def test_tokens_are_counted_once_and_the_first_one_is_timed():
     meter, counted = Meter(), Usage()
     for wait in [0.1] * 9 + [2.0]:
-        with Tally(meter, trail := Trail()):
-            trail.first_token_secs = wait
-            for trail.output_tokens in (1, 3, 3, 2):
+        with MeteredRequest(meter, context := RequestContext()):
+            context.first_token_secs = wait
+            for context.output_tokens in (1, 3, 3, 2):
                 counted.add(total(meter))
     assert sum(counted.waits.values()) == 10
     assert counted.tokens == 30

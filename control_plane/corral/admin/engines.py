@@ -15,9 +15,10 @@ from msgspec.structs import asdict
 
 from corral.admin.inputs import AnyRequest, actor
 from corral.admin.views import moment
+from corral.domain.engine_errors import EngineError
+from corral.domain.engine_reports import RankLoad
 from corral.domain.specs import Role
 from corral.domain.workers import Worker
-from corral.engines.base import EngineError, RankLoad
 from corral.engines.http import HttpPool
 from corral.fleet.engine_calls import ask_each
 from corral.fleet.service import Fleet

@@ -15,8 +15,9 @@ from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from corral.domain.errors import CorralError, InvalidRequest
-from corral.gateway.exchange import REFUSAL, error_body
-from corral.routing.admission import Overloaded
+from corral.gateway.apis import error_format
+from corral.gateway.exchange import REFUSAL
+from corral.gateway.limits import Overloaded
 
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_HEADERS = 256
@@ -288,6 +289,6 @@ def _head_too_large(what: str) -> InvalidRequest:
 
 
 def _response(error: CorralError, path: str) -> bytes:
-    body = msgspec.json.encode(error_body(error, path))
+    body = msgspec.json.encode(error_format(path).body(error))
     head = b"content-type: application/json\r\ncontent-length: %d\r\nx-smg-error-code: %b\r\nconnection: close\r\n\r\n"
     return STATUS_LINE[error.status] + head % (len(body), error.code.encode()) + body

@@ -11,9 +11,9 @@ from corral.admin.inputs import forget_parsed_inputs
 from corral.admin.ui.app import serves as ui_serves
 from corral.domain.access import Access, Caller, Need, bearer
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
-from corral.gateway.app import Gateway
+from corral.gateway.apis import error_format
 from corral.gateway.exchange import Exchange, Receive, Scope, Send
-from corral.telemetry.observer import Observer
+from corral.gateway.pipeline import Gateway, is_inference_path
 from corral.telemetry.scraping import CONTENT_TYPE, Source, scrape
 
 # Anyone may post these forms, and a form is parsed on the event loop.
@@ -29,7 +29,6 @@ class Front:
     gateway: Gateway | None
     admin: Litestar
     ui: Litestar | None
-    observer: Observer
     metrics: Sequence[Source]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -38,8 +37,12 @@ class Front:
             await _hand_over(self.ui, scope, receive, send)
             return
         exchange = Exchange(scope, receive, send)
-        if Gateway.serves(exchange.path):
-            await self._infer(exchange)
+        if is_inference_path(exchange.path):
+            if self.gateway:
+                await self.gateway.serve(exchange)
+            elif await self._admit("infer", exchange):
+                error = NotFound("This process runs no router: its --only leaves that out", code="unknown_url")
+                await exchange.fail(error, error_format(exchange.path))
         elif caller := await self._admit(_need(exchange), exchange):
             if exchange.path == "/metrics":
                 await self._serve_metrics(exchange)
@@ -52,20 +55,8 @@ class Front:
         try:
             return self.access.admit(need, bearer(exchange.headers), exchange.headers)
         except CorralError as refusal:
-            await exchange.fail(refusal)
+            await exchange.fail(refusal, error_format(exchange.path))
             return None
-
-    async def _infer(self, exchange: Exchange) -> None:
-        route = Gateway.route_of(exchange.path)
-        self.observer.begin(exchange.trail, route, exchange.headers)
-        try:
-            caller = await self._admit("infer", exchange)
-            if caller and self.gateway:
-                await self.gateway.handle(exchange, caller)
-            elif caller:
-                await exchange.fail(NotFound("This process runs no router; see its --only", code="unknown_url"))
-        finally:
-            self.observer.end(exchange.trail, route)
 
     async def _serve_metrics(self, exchange: Exchange) -> None:
         if exchange.method in ("GET", "HEAD"):

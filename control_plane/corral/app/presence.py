@@ -15,7 +15,8 @@ from corral.domain.processes import ProcessRecord
 from corral.fleet import processes
 from corral.store import processes as records
 from corral.store import routers
-from corral.store.database import Database, StoreUnavailable, Transaction
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Database, Transaction
 
 log = logging.getLogger(__name__)
 

@@ -36,7 +36,6 @@ from corral.store.database import Database
 from corral.store.sealing import Sealer
 from corral.store.sqlite import Sqlite
 from corral.telemetry.observer import Observer
-from corral.telemetry.requests import RequestCounts
 
 if TYPE_CHECKING:
     from corral.telemetry.traces import Tracer
@@ -90,8 +89,8 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
             if "api" in settings.parts
             else None
         )
-        observer = Observer(router.counts if router else RequestCounts(), tracer)
-        front = Front(access, start_gateway(process, router) if router else None, admin, ui, observer, process.metrics)
+        gateway = start_gateway(process, router, access, Observer(router.counts, tracer)) if router else None
+        front = Front(access, gateway, admin, ui, process.metrics)
         yield ControlPlane(front, fleet, address.url)
 
 

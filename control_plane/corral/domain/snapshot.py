@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from corral.domain.errors import NotFound
+from corral.domain.groups import DisaggregationGroup, explain_absence, form_groups
 from corral.domain.keys import Key
 from corral.domain.specs import ROLES, Maintenance, ModelSettings, Role
-from corral.domain.teams import Team, explain_absence, form_teams
 from corral.domain.workers import Worker
 
 
@@ -26,21 +26,21 @@ class Model:
         return {worker.id for worker in self.ready_workers(role) if worker.id not in self.failing}
 
     @cached_property
-    def teams(self) -> list[Team]:
-        return form_teams(self.workers)
+    def groups(self) -> list[DisaggregationGroup]:
+        return form_groups(self.workers)
 
     @cached_property
     def unready_reason(self) -> str | None:
         if self.serving_ids("regular"):
             return None
-        flaws = {team.family: team.flaw(self.failing) for team in self.teams}
-        if not all(flaws.values()):
+        by_group = {group.key: group.unready_reason(self.failing) for group in self.groups}
+        if not all(by_group.values()):
             return None
         regular = [worker for worker in self.workers if worker.spec.worker_type == "regular"]
-        if not regular and not flaws:
+        if not regular and not by_group:
             return "no worker has finished registering" if self.workers else "it has no workers"
         reasons = [explain_absence(regular, "regular")] if regular else []
-        return "; ".join([*reasons, *(f"on {family}, {flaw}" for family, flaw in flaws.items())])
+        return "; ".join([*reasons, *(f"on {key}, {reason}" for key, reason in by_group.items())])
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class Snapshot:
         return f"This can leave {exposed} with no ready worker" if exposed else None
 
     def exposed_by(self, leaving: Set[str], at_a_time: int | None = None) -> str:
-        """The models that these workers' going can leave unserved."""
+        """The models that may have no ready worker while these workers are out."""
         exposed = []
         for model in self.models.values():
             for role in ROLES:

@@ -14,7 +14,7 @@ from corral.domain.errors import InvalidRequest
 from corral.domain.policies import POLICY_NAMES, ModelParameters, PolicyName
 
 Role = Literal["regular", "encode", "prefill", "decode"]
-Runtime = Literal["unspecified", "vllm", "sglang", "llamacpp", "tokenspeed", "trtllm", "mlx", "generic", "external"]
+Runtime = Literal["unspecified", "tokenspeed", "vllm", "sglang", "llamacpp", "trtllm", "mlx", "generic", "external"]
 ToolParserName = Literal["qwen", "llama", "mistral", "deepseek", "kimik2", "pythonic", "json", "harmony", "none"]
 ReasoningParserName = Literal["qwen3", "deepseek_r1", "kimi", "mistral", "harmony", "none"]
 ROLES: tuple[Role, ...] = get_args(Role)

@@ -69,6 +69,8 @@ class Handoff(Struct, frozen=True, omit_defaults=True):
     has_encoders: bool = False
     #: The model has a vision tower, which this worker has not loaded.
     language_only: bool = False
+    #: Corral's worker speaks TokenSpeed's protocol to routers, but its own to its peers.
+    is_corral_worker: bool = False
 
 
 class PixelIntake(Struct, frozen=True, omit_defaults=True):

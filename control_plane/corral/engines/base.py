@@ -1,122 +1,32 @@
-"""What every engine looks like from outside its adapter."""
+"""The interface of an engine adapter. Code outside this package uses nothing else of one."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from typing import Any, ClassVar, Self
 
-from msgspec import Struct
-
-from corral.domain.errors import CorralError
-from corral.domain.workers import Endpoint, EngineModel, Handoff, PixelIntake
+from corral.domain.engine_errors import Unsupported
+from corral.domain.engine_reports import CacheEvent, EngineInfo, RankLoad, Vitals
+from corral.domain.images import Image
+from corral.domain.specs import Runtime
+from corral.domain.workers import Endpoint
+from corral.engines.inference import EngineRequest, Events, KvTransfer, Room, Sampling
+from corral.engines.media.packer import Packer
+from corral.transport.http1 import Response
 
 _MAX_MESSAGE_LENGTH = 500
 
 
-class EngineError(CorralError):
-    """A call failed. `status` is what a client should be told."""
-
-    status = 502
-    code = "worker_error"
-
-    @property
-    def is_fault(self) -> bool:
-        """Whether it counts against the worker. A client's mistake or back-pressure does not."""
-        return self.status >= 500 and self.status not in (501, 503)
-
-    @property
-    def is_retryable(self) -> bool:
-        return self.status in (408, 429, 500, 502, 503, 504)
-
-
-class TransportError(EngineError):
-    """The engine could not be reached, or went away."""
-
-    code = "worker_unreachable"
-    #: What to call it, where a request has several.
-    who = "worker"
-
-
-class NotDelivered(TransportError):
-    """The engine cannot have begun on the request: no connection could be made, or it declined the stream."""
-
-
-class DeadConnection(TransportError):
-    """An open connection stopped carrying data, while new ones work. The engine may have begun on the request."""
-
-
-class PeerFailed(EngineError):
-    """One leg of a request gave up because of another, which its message may name."""
-
-    code = "transfer_failed"
-
-
-class BadAnswer(EngineError):
-    """The engine is up, and what it says makes no sense."""
-
-
-class Unsupported(EngineError):
-    """This kind of engine cannot do what was asked. Another kind may."""
-
-    status = 400
-    code = "unsupported_parameter"
-
-
-class KeyRefused(EngineError):
-    """The engine turned down a request for its key. That is the worker's key, never the client's."""
-
-    def __init__(self) -> None:
-        super().__init__("The worker refused its api_key, or wants one")
-
-
-class ModelGone(EngineError):
-    """Another engine has taken the worker's port."""
-
-    status = 503
-    code = "no_available_workers"
-
-    def __init__(self, model_id: str) -> None:
-        super().__init__(f"The worker no longer serves the model {model_id}, and no other could take the request")
-
-
-class EngineInfo(Struct, frozen=True):
-    models: tuple[EngineModel, ...]
-    version: str | None = None
-    device: str | None = None
-    kernels: str | None = None
-    handoff: Handoff | None = None
-    pixels: PixelIntake = PixelIntake()
-
-
-@dataclass(frozen=True)
-class Vitals:
-    """An engine's own account of its state. None is what it does not tell."""
-
-    #: The share of its KV cache that is in use, from 0 to 1.
-    kv_usage: float | None = None
-    kv_tokens: int | None = None
-    running: int | None = None
-    waiting: int | None = None
-
-
-class RankLoad(Struct):
-    """One data-parallel rank's load, under the names that the engines use. What one does not tell is 0."""
-
-    dp_rank: int = 0
-    num_running_reqs: int = 0
-    num_waiting_reqs: int = 0
-    num_waiting_uncached_tokens: int = 0
-    num_total_reqs: int = 0
-    num_used_tokens: int = 0
-    max_total_num_tokens: int = 0
-    token_usage: float = 0.0
-    gen_throughput: float = 0.0
-    cache_hit_rate: float = 0.0
-    utilization: float = 0.0
-    max_running_requests: int = 0
-
-
 class Engine(ABC):
-    """A connection to one worker. Its calls raise EngineError; the caller sets their deadlines."""
+    """A client for one worker. Its calls raise EngineError; the caller sets their deadlines."""
+
+    #: Its runtime type.
+    name: ClassVar[Runtime]
+    title: ClassVar[str] = "This engine"
+    #: If true, the router tokenizes and calls `generate`. Otherwise it calls `forward` with the client's bytes.
+    takes_token_ids: ClassVar[bool]
+    #: Whether it is known to take `chat_template_kwargs`. A strict server refuses fields that OpenAI lacks.
+    takes_template_variables: ClassVar[bool] = False
+    room_bits: ClassVar[int] = 63
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -146,8 +56,65 @@ class Engine(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
+    # Inference on token ids
+
+    def check_supported(self, sampling: Sampling) -> None:
+        """Raises Unsupported for a parameter that the engine would ignore."""
+        raise self._lacks("take token ids")
+
+    def generate(self, request: EngineRequest, metadata: Mapping[str, str]) -> Events:
+        """Tokens, then one Finish. Closing the generator early stops the engine's work."""
+        raise self._lacks("take token ids")
+
+    def prefill_request(self, request: EngineRequest) -> EngineRequest:
+        """The request as a prefill worker must get it."""
+        return request
+
+    async def embed(self, request_id: str, ids: list[int], metadata: Mapping[str, str]) -> list[float]:
+        raise self._lacks("give embeddings", param="model")
+
+    async def encode(
+        self, request_id: str, image: Image, room: Room, packer: Packer, metadata: Mapping[str, str]
+    ) -> None:
+        """Returns once the work is queued. The packer must stay open until the embedding has been fetched."""
+        raise self._lacks("encode images")
+
+    def abort_in_background(self, request_id: str) -> None:
+        raise self._lacks("abort requests")
+
+    async def fetch_tokenizer(self) -> bytes:
+        """A ZIP archive of the tokenizer's files."""
+        raise self._lacks("send its tokenizer")
+
+    def cache_events(self) -> AsyncGenerator[tuple[int, Iterator[CacheEvent]]]:
+        """Batches of KV events, each with its rank. A gap ends it with an error, since nothing replays lost ones."""
+        raise self._lacks("send KV events")
+
+    # Inference on the client's own request
+
+    async def forward(self, target: str, body: bytes, headers: dict[str, str]) -> Response:
+        """POSTs to a path and query. It may add to `headers`. The caller must release the response."""
+        raise self._lacks("take HTTP requests")
+
+    def rank_fields(self, rank: int) -> dict[str, Any]:
+        """What to add to a body so that it goes to one data-parallel rank."""
+        return {}
+
+    def prefill_fields(self, path: str, transfer: KvTransfer) -> dict[str, Any]:
+        """What to add to a body for a prefill worker. UNSET removes a field."""
+        raise self._lacks("prefill for another worker")
+
+    def decode_fields(self, transfer: KvTransfer, rank: int | None) -> dict[str, Any]:
+        raise self._lacks("decode for another worker")
+
+    async def tokenize(self, model: str, text: str, *, add_special_tokens: bool) -> list[int]:
+        raise self._lacks("tokenize")
+
+    async def detokenize(self, model: str, ids: list[int]) -> str:
+        raise self._lacks("detokenize")
+
     def quote(self, text: str) -> str:
-        """An engine's own words, made fit to store and show."""
+        """Text from an engine, shortened and without its key or control characters."""
         if self.endpoint.api_key:
             text = text.replace(self.endpoint.api_key, "[key]")
         text = " ".join(text[: _MAX_MESSAGE_LENGTH * 4].split())[:_MAX_MESSAGE_LENGTH]
@@ -159,6 +126,5 @@ class Engine(ABC):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-
-def positive_int(value: object) -> int | None:
-    return int(value) if isinstance(value, int | float) and 1 <= value < 2**31 else None
+    def _lacks(self, ability: str, param: str | None = None) -> Unsupported:
+        return Unsupported(f"{self.title} cannot {ability}", param=param)

@@ -1,30 +1,15 @@
 """What an engine says of its prefix cache, in no engine's own terms."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 from smg_grpc_proto.generated import common_pb2 as pb
 
+from corral.domain.engine_reports import CacheEvent, Cleared, Removed, Stored
+
 _ON_DEVICE = (pb.KV_CACHE_TIER_UNSPECIFIED, pb.KV_CACHE_TIER_DEVICE)
 # A long prompt's blocks come as several events, so that their reader can pause between them.
-_MOST_BLOCKS = 500
-
-
-class Stored(NamedTuple):
-    parent: int | None
-    #: Each block's hash and tokens. Each is the parent of the next.
-    blocks: list[tuple[int, Sequence[int]]]
-
-
-class Removed(NamedTuple):
-    hashes: list[int]
-
-
-class Cleared:
-    pass
-
-
-CacheEvent = Stored | Removed | Cleared
+_MAX_BLOCKS = 500
 
 
 def read_events(batch: pb.KvEventBatch) -> Iterator[CacheEvent]:
@@ -42,7 +27,7 @@ def read_events(batch: pb.KvEventBatch) -> Iterator[CacheEvent]:
 
 
 def _slices(items: Any) -> Iterator[list[Any]]:
-    return (items[start : start + _MOST_BLOCKS] for start in range(0, len(items), _MOST_BLOCKS))
+    return (items[start : start + _MAX_BLOCKS] for start in range(0, len(items), _MAX_BLOCKS))
 
 
 def _is_main_cache(change: Any) -> bool:

@@ -1,25 +1,18 @@
-"""The engines that Corral knows, by runtime type. Detection tries them in this order."""
+"""The engines that Corral knows, by runtime type. Detection tries them in the order of `Runtime`."""
 
+from typing import get_args
+
+from corral.domain.plugins import find_named_classes
+from corral.domain.specs import Runtime
 from corral.domain.workers import Endpoint
+from corral.engines import adapters
 from corral.engines.base import Engine
-from corral.engines.channels import DEFAULT_MESSAGE_MB
 from corral.engines.grpc import GrpcEngine
 from corral.engines.http import HttpEngine, HttpPool
-from corral.engines.llamacpp import LlamaCppHttp
-from corral.engines.mlx import MlxGrpc
-from corral.engines.sglang import SglangGrpc, SglangHttp
-from corral.engines.tokenspeed import TokenSpeedGrpc
-from corral.engines.trtllm import TrtllmGrpc
-from corral.engines.vllm import VllmGrpc, VllmHttp
+from corral.transport.grpcio import DEFAULT_MESSAGE_MB
 
-HTTP_ENGINES: dict[str, type[HttpEngine]] = {"vllm": VllmHttp, "sglang": SglangHttp, "llamacpp": LlamaCppHttp}
-GRPC_ENGINES: dict[str, type[GrpcEngine]] = {
-    "tokenspeed": TokenSpeedGrpc,
-    "sglang": SglangGrpc,
-    "vllm": VllmGrpc,
-    "trtllm": TrtllmGrpc,
-    "mlx": MlxGrpc,
-}
+HTTP_ENGINES: dict[str, type[HttpEngine]] = find_named_classes(adapters.__name__, HttpEngine, get_args(Runtime))
+GRPC_ENGINES: dict[str, type[GrpcEngine]] = find_named_classes(adapters.__name__, GrpcEngine, get_args(Runtime))
 
 
 def connect(endpoint: Endpoint, runtime_type: str, pool: HttpPool, message_mb: int = DEFAULT_MESSAGE_MB) -> Engine:

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from corral.domain.address import DEFAULT_PORTS, Address, ConnectionMode
+from corral.domain.engine_errors import EngineError, TransportError
 from corral.domain.workers import Endpoint
-from corral.engines.base import EngineError, TransportError
 from corral.engines.catalog import GRPC_ENGINES, HTTP_ENGINES
-from corral.engines.channels import UNIMPLEMENTED
 from corral.engines.http import HttpEngine, HttpPool
+from corral.transport.grpcio import UNIMPLEMENTED
 
 DESCRIBE_TIMEOUT_SECS = 10.0
 

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import chain, repeat
@@ -16,25 +16,26 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from smg_grpc_proto.generated import common_pb2
 
-from corral.domain.workers import Endpoint, EngineModel, Handoff, PixelIntake
-from corral.engines.base import (
-    BadAnswer,
+from corral.domain.engine_errors import (
+    BadResponse,
     DeadConnection,
-    Engine,
     EngineError,
-    EngineInfo,
     KeyRefused,
     ModelGone,
     NotDelivered,
     PeerFailed,
-    RankLoad,
     TransportError,
     Unsupported,
-    Vitals,
-    positive_int,
 )
-from corral.engines.cache_events import CacheEvent, read_events
-from corral.engines.channels import (
+from corral.domain.engine_reports import CacheEvent, EngineInfo, RankLoad, Vitals
+from corral.domain.workers import Endpoint, EngineModel, Handoff, PixelIntake
+from corral.engines.base import Engine
+from corral.engines.cache_events import read_events
+from corral.engines.fields import launch_arguments, positive_int
+from corral.engines.inference import EngineRequest, Feature, Finish, Logprob, PixelForm, Sampling, Tokens
+from corral.engines.media import Packer
+from corral.transport.grpc import Channel, NoStatus, RpcFailed, StreamingMethod
+from corral.transport.grpcio import (
     DEFAULT_MESSAGE_MB,
     HTTP_STATUSES,
     PROXY_CODES,
@@ -42,11 +43,7 @@ from corral.engines.channels import (
     explain_unreachable,
     open_channel,
 )
-from corral.engines.generation import Feature, Finish, Generation, Logprob, PixelForm, Sampling, Tokens
-from corral.engines.grpc_fields import launch_arguments
-from corral.engines.grpc_streaming import Channel, NoStatus, RpcFailed, StreamingMethod
-from corral.engines.http2 import Connection
-from corral.engines.media import Packer
+from corral.transport.http2 import Connection
 
 _MAX_ARCHIVE_BYTES = 128 << 20
 # Long enough to find that the connection is dead, and to use another.
@@ -60,12 +57,11 @@ _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_pena
 class GrpcEngine(Engine):
     """An engine that takes and gives token ids."""
 
-    title: ClassVar[str]
+    takes_token_ids = True
     #: Its module of protobuf messages.
     messages: Any
     stub_class: ClassVar[type]
     lacks: ClassVar[tuple[Feature, ...]] = ()
-    room_bits: ClassVar[int] = 63
 
     def __init__(self, endpoint: Endpoint, message_mb: int = DEFAULT_MESSAGE_MB) -> None:
         super().__init__(endpoint)
@@ -77,10 +73,10 @@ class GrpcEngine(Engine):
         self._aborts: set[asyncio.Task[None]] = set()
 
     @abstractmethod
-    def generate_request(self, generation: Generation) -> Any:
+    def generate_request(self, request: EngineRequest) -> Any:
         """Without its images."""
 
-    def add_images(self, request: Any, generation: Generation, packer: Packer) -> None:
+    def add_images(self, message: Any, request: EngineRequest, packer: Packer) -> None:
         raise Unsupported(f"This model runs on {self.title}, which takes no images", param="messages")
 
     @abstractmethod
@@ -124,6 +120,9 @@ class GrpcEngine(Engine):
     def read_matched_stop(self, complete: Any) -> int | str | None:
         matched = complete.WhichOneof("matched_stop")
         return getattr(complete, matched) if matched else None
+
+    def read_failed_peers(self, error: RpcFailed) -> Collection[str]:
+        return ()
 
     async def check_health(self) -> None:
         reply = await self.ask("HealthCheck")
@@ -169,7 +168,6 @@ class GrpcEngine(Engine):
             raise EngineError(self.quote(reply.message) or "it refused")
 
     async def fetch_tokenizer(self) -> bytes:
-        """A ZIP archive of the tokenizer's files."""
         archive, checksum, key = bytearray(), "", self.endpoint.api_key
         metadata = (("authorization", f"Bearer {key}"),) if key else ()
         # By grpcio, whose flow control suits a download.
@@ -187,7 +185,7 @@ class GrpcEngine(Engine):
                 connected = channel.get_state() is grpc.ChannelConnectivity.READY
                 if error.code() is grpc.StatusCode.UNAVAILABLE and not connected:
                     raise TransportError(explain_unreachable(self.quote(error.details() or ""))) from None
-                raise self._explained(error.code(), error.details() or "", for_client=False) from None
+                raise self._explained(RpcFailed(error.code(), error.details() or ""), for_client=False) from None
             finally:
                 call.cancel()
         if hashlib.sha256(archive).hexdigest() != checksum.lower():
@@ -195,7 +193,6 @@ class GrpcEngine(Engine):
         return bytes(archive)
 
     async def cache_events(self) -> AsyncGenerator[tuple[int, Iterator[CacheEvent]]]:
-        """Batches of events, each with its rank. A gap ends it with an error, since nothing replays the lost ones."""
         if not (method := self._methods.get("SubscribeKvEvents")):
             raise Unsupported(f"{self.title} sends no KV events")
         channel = Channel(self.endpoint.address, _KV_CHECK_SECS)
@@ -207,7 +204,7 @@ class GrpcEngine(Engine):
                     if batch.load.load_only:
                         continue
                     if numbers.get(batch.dp_rank, batch.sequence_number - 1) != batch.sequence_number - 1:
-                        raise BadAnswer("its KV events have a gap")
+                        raise BadResponse("its KV events have a gap")
                     numbers[batch.dp_rank] = batch.sequence_number
                     yield batch.dp_rank, read_events(batch)
         except EngineError as error:
@@ -215,51 +212,52 @@ class GrpcEngine(Engine):
         finally:
             await channel.close()
 
-    def check_able(self, sampling: Sampling) -> None:
+    def check_supported(self, sampling: Sampling) -> None:
         asked: dict[Feature, tuple[str, str] | None] = {
-            "seed": ("seed", "take a seed") if sampling.seed is not None else None,
-            "min_tokens": ("min_tokens", "keep to a least length") if sampling.min_tokens else None,
-            "constraint": (sampling.constraint.param, "constrain its answer") if sampling.constraint else None,
-            "prompt_logprobs": ("echo", "give a prompt's logprobs") if sampling.prompt_logprobs else None,
+            "seed": ("seed", "a seed") if sampling.seed is not None else None,
+            "min_tokens": ("min_tokens", "min_tokens") if sampling.min_tokens else None,
+            "constraint": (sampling.constraint.param, "constrained output") if sampling.constraint else None,
+            "prompt_logprobs": ("echo", "prompt logprobs") if sampling.prompt_logprobs else None,
         }
         for param, what in filter(None, map(asked.get, self.lacks)):
-            raise Unsupported(f"This model runs on {self.title}, which cannot {what}: leave {param} out", param=param)
+            raise Unsupported(
+                f"This model runs on {self.title}, which does not support {what}: leave {param} out", param=param
+            )
 
-    async def generate(self, generation: Generation, context: Mapping[str, str]) -> AsyncGenerator[Tokens | Finish]:
-        """Tokens, then one Finish. Closing the generator early stops the engine's work."""
-        read_chunk, finish = self.chunk_reader(generation.sampling), None
-        request = self.generate_request(generation)
+    async def generate(self, request: EngineRequest, metadata: Mapping[str, str]) -> AsyncGenerator[Tokens | Finish]:
+        read_chunk, finish = self.chunk_reader(request.sampling), None
+        outgoing = self.generate_request(request)
         with ExitStack() as stack:
-            if generation.images:
-                packer = stack.enter_context(Packer(*generation.pixels or PixelForm("float32", shared=False)))
-                await asyncio.to_thread(self.add_images, request, generation, packer)
+            if request.images:
+                packer = stack.enter_context(Packer(*request.pixels or PixelForm("float32", shared=False)))
+                await asyncio.to_thread(self.add_images, outgoing, request, packer)
             parse = self.messages.GenerateResponse.FromString
             try:
-                call = stack.enter_context(closing(self._generate.call(request.SerializeToString(), context)))
-                del request
+                call = stack.enter_context(closing(self._generate.call(outgoing.SerializeToString(), metadata)))
+                del outgoing
                 while (message := await call.read()) is not None:
                     response = parse(message)
-                    # Complete has all the ids, the last chunk's or none, by engine. So tokens come from chunks.
+                    # Engines differ in which ids `complete` repeats, so tokens are read from chunks only.
                     if response.HasField("complete"):
                         finish = self._read_finish(response.complete)
                     else:
                         yield read_chunk(response.chunk)
             except RpcFailed as error:
-                raise self._explained(error.code, error.details, for_client=True) from None
+                raise self._explained(error, for_client=True) from None
             except DecodeError:
-                raise BadAnswer("It sent a message that is not a GenerateResponse") from None
+                raise BadResponse("It sent a message that is not a GenerateResponse") from None
             finally:
                 if finish is None:
-                    self.abort_in_background(generation.request_id)
+                    self.abort_in_background(request.request_id)
         if finish is None:
             raise TransportError("it closed the stream before its end")
         yield finish
 
-    async def embed(self, request_id: str, ids: list[int], context: Mapping[str, str]) -> list[float]:
+    async def embed(self, request_id: str, ids: list[int], metadata: Mapping[str, str]) -> list[float]:
         if "Embed" not in self._methods:
-            raise Unsupported(f"{self.title} cannot give embeddings", param="model")
+            return await super().embed(request_id, ids, metadata)
         request = self.messages.EmbedRequest(request_id=request_id, tokenized=self.tokenized(ids))
-        reply = await self.ask("Embed", request, optional="give embeddings", for_client=True, context=context)
+        reply = await self.ask("Embed", request, optional="give embeddings", for_client=True, metadata=metadata)
         return list(reply.embedding)
 
     def tokenized(self, ids: list[int]) -> Any:
@@ -277,13 +275,13 @@ class GrpcEngine(Engine):
         *,
         optional: str = "",
         for_client: bool = False,
-        context: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> Any:
         """`optional` says what the engine cannot do, if it lacks the method."""
         try:
             if found := self._methods.get(method):
                 request = request or getattr(self.messages, f"{method}Request")()
-                call = partial(self.call_unary, found, request, for_client=for_client, context=context)
+                call = partial(self.call_unary, found, request, for_client=for_client, metadata=metadata)
                 if not for_client:  # a client's request is retried by the router, which counts its tries
                     with suppress(DeadConnection):
                         return await call()
@@ -291,7 +289,7 @@ class GrpcEngine(Engine):
         except EngineError as error:
             if not (optional and error.status == UNIMPLEMENTED):
                 raise
-        raise Unsupported(f"{self.title} cannot {optional}")
+        raise self._lacks(optional)
 
     async def call_unary(
         self,
@@ -299,13 +297,13 @@ class GrpcEngine(Engine):
         request: Any,
         *,
         for_client: bool,
-        context: Mapping[str, str] | None = None,
+        metadata: Mapping[str, str] | None = None,
         connection: Connection | None = None,
     ) -> Any:
         bound = self._bind(method, self._channel)
         with (
             self._rpc_errors(method, for_client=for_client),
-            closing(bound.call(request.SerializeToString(), context, connection)) as call,
+            closing(bound.call(request.SerializeToString(), metadata, connection)) as call,
         ):
             message = await call.read()
             if message is None or await call.read() is not None:
@@ -360,20 +358,21 @@ class GrpcEngine(Engine):
         try:
             yield
         except RpcFailed as error:
-            raise self._explained(error.code, error.details, for_client=for_client) from None
+            raise self._explained(error, for_client=for_client) from None
         except NoStatus as error:
             if code := PROXY_CODES.get(error.http_status):
-                raise self._explained(code, error.message, for_client=for_client) from None
+                raise self._explained(RpcFailed(code, error.message), for_client=for_client) from None
             raise
         except DecodeError:
             raise _undecodable(method.name) from None
 
-    def _explained(self, code: grpc.StatusCode, details: str, *, for_client: bool) -> EngineError:
-        details = self.quote(details or code.name)
+    def _explained(self, error: RpcFailed, *, for_client: bool) -> EngineError:
+        code, details = error.code, self.quote(error.details or error.code.name)
         if for_client and code is grpc.StatusCode.UNAUTHENTICATED:
             return KeyRefused()
         if code is grpc.StatusCode.ABORTED:
-            return PeerFailed(details)
+            return PeerFailed(details, self.read_failed_peers(error))
+        # gRPC has one code for overload and for a message that is too large, so only its own text tells them apart.
         if for_client and code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
             advice = "send fewer or smaller images, or raise --grpc-max-message-mb on the router and the worker"
             return EngineError(f"{details}: {advice}", status=400, code="request_too_large")
@@ -381,8 +380,8 @@ class GrpcEngine(Engine):
         return EngineError(details, status=status, code="bad_request" if status == 400 else None)
 
 
-def _undecodable(method: str) -> BadAnswer:
-    return BadAnswer(f"its answer to {method} is not that method's message")
+def _undecodable(method: str) -> BadResponse:
+    return BadResponse(f"its answer to {method} is not that method's message")
 
 
 def _logprobs(ids: Any, values: Any, given: Any) -> list[Logprob]:

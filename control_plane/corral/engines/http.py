@@ -2,32 +2,32 @@
 
 import re
 import secrets
+from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from statistics import fmean
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
 from msgspec import Struct
 
+from corral.domain.engine_errors import BadResponse, EngineError, TransportError, Unsupported
+from corral.domain.engine_reports import EngineInfo, RankLoad, Vitals
 from corral.domain.workers import Endpoint, EngineModel
-from corral.engines.base import (
-    BadAnswer,
-    Engine,
-    EngineError,
-    EngineInfo,
-    RankLoad,
-    TransportError,
-    Unsupported,
-    Vitals,
-    positive_int,
-)
-from corral.engines.http_client import Connections, Response
+from corral.engines.base import Engine
+from corral.engines.fields import positive_int
+from corral.transport.http1 import Response
+from corral.transport.http1_pool import Connections
+
+if TYPE_CHECKING:
+    from prometheus_client.samples import Sample
 
 T = TypeVar("T")
 
-MAX_ANSWER_BYTES = 256 << 20
+MAX_RESPONSE_BYTES = 256 << 20
 _MAX_PROBE_BYTES = 4 << 20
+_MAX_GAUGE = 1e12
 _SAFE_IN_PATH = "/%:@!$&'()*+,;="
 _ABSENT = (404, 405)
 # Any answer will do, and a 404 costs an engine nothing, where its health route may generate a token.
@@ -62,7 +62,7 @@ class HttpPool:
 
     def __init__(self, health_path: str = "/health") -> None:
         self.health_path = health_path
-        #: Marks all that this process sends, so that it knows a request of its own when one comes back.
+        #: Added to every request's Via header, so that this process detects a routing loop.
         self.via = f"1.1 corral-{secrets.token_hex(8)}"
         self.connections = Connections()
 
@@ -71,16 +71,13 @@ class HttpPool:
 
 
 class HttpEngine(Engine):
-    #: Values of `owned_by` in /v1/models that give this engine away.
+    takes_token_ids = False
+    #: Values of `owned_by` in /v1/models that identify this engine.
     owners: ClassVar[tuple[str, ...]] = ()
     #: The names in /metrics of its KV cache's use, and of its running and waiting requests.
     gauges: ClassVar[tuple[str, str, str] | None] = None
     flush_path: ClassVar[str] = "/flush_cache"
     token_routes: ClassVar[TokenRoutes | None] = None
-    #: Whether it is known to take `chat_template_kwargs`. A strict server refuses fields that OpenAI lacks.
-    takes_template_variables: ClassVar[bool] = False
-    #: The body's field that picks a data-parallel rank.
-    rank_field: ClassVar[str | None] = None
 
     def __init__(self, endpoint: Endpoint, pool: HttpPool) -> None:
         super().__init__(endpoint)
@@ -165,7 +162,7 @@ class HttpEngine(Engine):
         try:
             entries = msgspec.json.decode(body, type=_ModelList).data or []
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise BadAnswer(f"/v1/models is not an OpenAI model list: {error}") from None
+            raise BadResponse(f"/v1/models is not an OpenAI model list: {error}") from None
         return [entry for entry in entries if entry.id and entry.id.isprintable()]
 
     def to_model(self, entry: ListedModel) -> EngineModel:
@@ -180,8 +177,10 @@ class HttpEngine(Engine):
         except (EngineError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return {}
 
-    async def send(self, method: str, target: str, body: bytes, headers: dict[str, str]) -> Response:
-        """Adds itself to `headers`. The caller must release the response."""
+    async def forward(self, target: str, body: bytes, headers: dict[str, str]) -> Response:
+        return await self._send("POST", target, body, headers)
+
+    async def _send(self, method: str, target: str, body: bytes, headers: dict[str, str]) -> Response:
         headers["via"] = f"{headers['via']}, {self._pool.via}" if "via" in headers else self._pool.via
         lines = "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
         length = f"content-length: {len(body)}\r\n" if method == "POST" else ""
@@ -209,7 +208,7 @@ class HttpEngine(Engine):
         try:
             return msgspec.json.decode(msgspec.json.decode(body, type=dict[str, msgspec.Raw])[name], type=kind)
         except (msgspec.DecodeError, KeyError, UnicodeDecodeError, RecursionError):
-            raise BadAnswer(f"its answer to {path} has no {name}") from None
+            raise BadResponse(f"its answer to {path} has no {name}") from None
 
     async def _get(self, path: str) -> bytes | None:
         return await self._ask("GET", path, None)
@@ -218,12 +217,12 @@ class HttpEngine(Engine):
         """None if there is no such route."""
         sent = b"" if request is None else msgspec.json.encode(request)
         headers = {"content-type": "application/json"} if sent else {}
-        response = await self.send(method, quote(path, safe=_SAFE_IN_PATH + "?"), sent, headers)
+        response = await self._send(method, quote(path, safe=_SAFE_IN_PATH + "?"), sent, headers)
         status, location = response.status, response.header(b"location")
         try:
-            body = await response.read(MAX_ANSWER_BYTES if sent else _MAX_PROBE_BYTES)
-        except BadAnswer as error:
-            raise BadAnswer(error.message.replace("its answer", f"its answer to {path}")) from None
+            body = await response.read(MAX_RESPONSE_BYTES if sent else _MAX_PROBE_BYTES)
+        except BadResponse as error:
+            raise BadResponse(f"{method} {path}: {error.message}") from None
         finally:
             response.release()
         if status in _ABSENT:
@@ -236,9 +235,21 @@ class HttpEngine(Engine):
 
 def _gauge(metrics: bytes, name: str) -> dict[int, list[float]]:
     """Its value under each set of labels, by rank. Without a `dp_rank` label, that is 0."""
-    line = rb"^%b(\{.*\})? +(\d{1,12}(?:\.\d*)?(?:e-\d+)?)(?:\s|$)" % name.encode()
     values: dict[int, list[float]] = {}
-    for labels, value in re.findall(line, metrics, re.MULTILINE):
-        rank = re.search(rb'\bdp_rank="(\d{1,4})"', labels)
-        values.setdefault(int(rank[1]) if rank else 0, []).append(float(value))
+    for sample in read_samples(metrics, name):
+        if 0 <= sample.value < _MAX_GAUGE:
+            values.setdefault(whole_number(sample.labels.get("dp_rank", "")), []).append(sample.value)
     return values
+
+
+def read_samples(metrics: bytes, name: str) -> Iterator["Sample"]:
+    """One metric of a Prometheus page. Only its own lines are parsed, since a whole page would take too long."""
+    from prometheus_client.parser import text_string_to_metric_families  # late, to keep start-up quick
+
+    for line in re.findall(rb"^%b[{ ].{1,8192}$" % name.encode(), metrics, re.MULTILINE):
+        with suppress(ValueError):
+            yield from (sample for family in text_string_to_metric_families(line.decode()) for sample in family.samples)
+
+
+def whole_number(label: str) -> int:
+    return int(label) if label.isdecimal() and len(label) <= 10 else 0

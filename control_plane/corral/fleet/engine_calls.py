@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
+from corral.domain.engine_errors import EngineError
 from corral.domain.workers import Worker
 from corral.engines import catalog
-from corral.engines.base import Engine, EngineError
+from corral.engines.base import Engine
 from corral.engines.detection import deadline
 from corral.engines.http import HttpPool
 

@@ -9,7 +9,8 @@ from typing import NoReturn
 from corral.domain.snapshot import Snapshot
 from corral.jobs.periodic import repeat
 from corral.store import routers, snapshots
-from corral.store.database import Changes, Database, StoreUnavailable
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Changes, Database
 from corral.telemetry.fleet import fleet_metrics
 from corral.telemetry.metrics import Metric
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn
 
+from corral.domain.engine_reports import EngineInfo
 from corral.domain.workers import Worker
-from corral.engines.base import EngineInfo
 from corral.fleet import refreshing
 from corral.jobs.periodic import repeat
 from corral.store import events, poison_requests

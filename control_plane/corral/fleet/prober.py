@@ -9,17 +9,19 @@ from typing import NoReturn
 
 import msgspec
 
+from corral.domain.engine_errors import EngineError
+from corral.domain.engine_reports import EngineInfo
 from corral.domain.errors import CorralError
 from corral.domain.workers import Worker
 from corral.engines import catalog
-from corral.engines.base import EngineError, EngineInfo
 from corral.engines.detection import DESCRIBE_TIMEOUT_SECS, deadline
 from corral.engines.http import HttpPool
 from corral.fleet import commands, refreshing
 from corral.fleet.feed import SnapshotFeed
 from corral.jobs.periodic import repeat
 from corral.store import events, leases, workers
-from corral.store.database import Database, StoreUnavailable, Transaction
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Database, Transaction
 
 log = logging.getLogger(__name__)
 

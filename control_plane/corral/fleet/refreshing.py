@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
+from corral.domain.engine_reports import EngineInfo
 from corral.domain.workers import Worker, serve_models
-from corral.engines.base import EngineInfo
 from corral.fleet import commands
 from corral.store.database import Transaction
 

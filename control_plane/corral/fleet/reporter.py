@@ -11,7 +11,8 @@ from corral.domain.snapshot import Snapshot
 from corral.domain.workers import Traffic
 from corral.jobs.periodic import repeat
 from corral.store import routers, usage
-from corral.store.database import Database, StoreUnavailable, Transaction
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Database, Transaction
 from corral.telemetry.meter import Meter
 
 _REPORT_SECS = 1.0

@@ -15,7 +15,8 @@ from corral.fleet import applying
 from corral.fleet.feed import SnapshotFeed
 from corral.fleetfile.diff import Diff
 from corral.store import events, history, jobs, routers
-from corral.store.database import Changes, Database, StoreUnavailable, Transaction
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Changes, Database, Transaction
 from corral.store.history import EventCursor
 
 P = ParamSpec("P")

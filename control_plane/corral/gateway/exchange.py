@@ -4,14 +4,13 @@ import asyncio
 import io
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, MutableMapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest
-from corral.gateway.anthropic import errors as anthropic
-from corral.gateway.memory import RequestMemory
-from corral.telemetry.trail import ID_HEADER, Trail
+from corral.gateway.limits import RequestMemory
+from corral.telemetry.context import ID_HEADER, RequestContext
 
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Any]]
@@ -31,20 +30,18 @@ def sse(document: Any) -> bytes:
     return b"data: " + msgspec.json.encode(document) + b"\n\n"
 
 
-def named_event(document: dict[str, Any]) -> bytes:
-    return b"event: %b\n%b" % (document["type"].encode(), sse(document))
+class ErrorFormat(NamedTuple):
+    """How an API reports an error: as a response's body, and as the end of a stream that has begun."""
+
+    body: Callable[[CorralError], Any]
+    last_events: Callable[[Any], bytes]
 
 
-def error_body(error: CorralError, path: str) -> dict[str, Any]:
-    return anthropic.error_body(error) if _is_anthropic(path) else error.body()
-
-
-def _is_anthropic(path: str) -> bool:
-    return path.startswith("/v1/messages")
+OPENAI_ERRORS = ErrorFormat(lambda error: error.body(), lambda body: sse(body) + END_OF_STREAM)
 
 
 class Reply(Protocol):
-    """Where an answer goes: `respond` for a whole one, or `begin`, `write` and `end` for whole events."""
+    """Where a response goes: `respond` for a whole one, or `begin`, `write` and `end` for a stream's events."""
 
     @property
     def begun(self) -> bool: ...
@@ -65,7 +62,7 @@ class Exchange:
         self.query: str = scope["query_string"].decode("latin-1")
         self.client_host: str | None = client[0] if (client := scope.get("client")) else None
         self.headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
-        self.trail = Trail(self.headers.get(ID_HEADER))
+        self.context = RequestContext(self.headers.get(ID_HEADER))
         #: Once true, the status is sent and nothing can be taken back.
         self.begun = False
         self._asgi_scope = scope
@@ -109,7 +106,7 @@ class Exchange:
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
-        """A block that `interrupt` can end, as does the client's leaving, which only `receive` reports."""
+        """A block that ends when `interrupt` is called, or when the client disconnects."""
 
         async def watch() -> None:
             while (await self._receive())["type"] != "http.disconnect":
@@ -135,7 +132,7 @@ class Exchange:
     def begin(self, status: int, headers: Headers) -> None:
         """The head goes out with the first write."""
         self.begun = True
-        self.trail.status, headers = status, [*headers, (b"x-request-id", self.trail.id.encode())]
+        self.context.status, headers = status, [*headers, (b"x-request-id", self.context.id.encode())]
         self._head = {"type": "http.response.start", "status": status, "headers": headers}
 
     async def write(self, data: bytes, more: bool = True) -> None:
@@ -150,7 +147,7 @@ class Exchange:
             self._unsent += data
             raise
         if not more:
-            self._has_ended = self.trail.is_whole = True
+            self._has_ended = self.context.is_complete = True
 
     async def end(self, data: bytes = b"") -> None:
         await self.write(data, more=False)
@@ -162,15 +159,15 @@ class Exchange:
     async def respond_json(self, status: int, document: Any, headers: Headers = ()) -> None:
         await self.respond(status, msgspec.json.encode(document), [JSON_HEADER, *headers])
 
-    async def fail(self, error: CorralError) -> None:
-        self.trail.note_error(error)
+    async def fail(self, error: CorralError, form: ErrorFormat = OPENAI_ERRORS) -> None:
+        self.context.record_error(error)
         if self._has_ended:
             return
-        body = error_body(error, self.path)
+        body = form.body(error)
         if self.begun:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_EVENT_SECS):
-                    await self.end(named_event(body) if _is_anthropic(self.path) else sse(body) + END_OF_STREAM)
+                    await self.end(form.last_events(body))
             return
         headers = [(b"x-smg-error-code", error.code.encode())]
         if error.status in (429, 503):

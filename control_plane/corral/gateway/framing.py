@@ -2,7 +2,7 @@
 
 import re
 
-from corral.engines.base import EngineError
+from corral.domain.engine_errors import EngineError
 
 _MAX_EVENT_BYTES = 16 << 20
 _BOUNDARIES = (b"\n\n", b"\n\r\n")
@@ -11,25 +11,36 @@ _FINISH = re.compile(rb'"finish_reason"\s*:\s*(?:"[^"]|\{)|"type"\s*:\s*"respons
 _TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments)": ?"[^"]')
 _TOKEN_COUNT = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
 _PROMPT_COUNT = re.compile(rb'"prompt_tokens"\s*:\s*(\d{1,9})')
-CACHED_COUNT = re.compile(rb'("cached_tokens"\s*:\s*)(\d{1,9})')
+_CACHED_COUNT = re.compile(rb'("cached_tokens"\s*:\s*)(\d{1,9})')
+_NO_DETAILS = re.compile(rb'"prompt_tokens_details"\s*:\s*null')
 _ERROR_EVENT = re.compile(rb'^data: ?(\{\s*"error"\s*:\s*["{].*)', re.MULTILINE)
 _ERROR_STATUS = re.compile(rb'"code"\s*:\s*([45]\d\d)\b')
 _DONE = re.compile(rb"^data: ?\[DONE\]\r?$", re.MULTILINE)
 
 
-def completion_tokens(answer: bytes) -> int:
-    found = _TOKEN_COUNT.match(answer, max(answer.rfind(b'"completion_tokens"'), 0))
+def completion_tokens(body: bytes) -> int:
+    found = _TOKEN_COUNT.match(body, max(body.rfind(b'"completion_tokens"'), 0))
     return int(found[1]) if found else 0
 
 
-def prompt_tokens(answer: bytes) -> int:
-    found = _PROMPT_COUNT.match(answer, max(answer.rfind(b'"prompt_tokens"'), 0))
+def prompt_tokens(body: bytes) -> int:
+    found = _PROMPT_COUNT.match(body, max(body.rfind(b'"prompt_tokens"'), 0))
     return int(found[1]) if found else 0
 
 
-def cached_tokens(answer: bytes) -> int | None:
-    found = CACHED_COUNT.match(answer, max(answer.rfind(b'"cached_tokens"'), 0))
+def cached_tokens(body: bytes) -> int | None:
+    found = _CACHED_COUNT.match(body, max(body.rfind(b'"cached_tokens"'), 0))
     return int(found[2]) if found else None
+
+
+def mentions_cached_tokens(body: bytes) -> bool:
+    return b'"cached_tokens"' in body or b'"prompt_tokens_details"' in body
+
+
+def with_cached_tokens(body: bytes, count: int) -> bytes:
+    if count:
+        body = _NO_DETAILS.sub(b'"prompt_tokens_details":{"cached_tokens":0}', body)
+    return _CACHED_COUNT.sub(lambda found: b"%b%d" % (found[1], count), body)
 
 
 def error_in(events: bytes) -> tuple[int, bytes] | None:
@@ -60,11 +71,11 @@ class EventFramer:
 
     def push(self, chunk: bytes) -> bytes:
         if not self._partial and chunk.endswith(b"\n\n"):
-            # Most chunks are one token, and searching them for all that the last ones may hold would double their cost.
+            # Most chunks are one token. Searching them for usage, errors and an end would double their cost.
             if self.tokens and chunk.find(b"\n") == len(chunk) - 2 and _is_unfinished(chunk):
                 self.tokens += 1
                 return chunk
-            return self._noted(chunk)
+            return self._scan(chunk)
         searched = max(len(self._partial) - 2, 0)
         self._partial += chunk
         ends = [at + len(mark) for mark in _BOUNDARIES if (at := self._partial.rfind(mark, searched)) >= 0]
@@ -73,7 +84,7 @@ class EventFramer:
         del self._partial[:end]
         if len(self._partial) > _MAX_EVENT_BYTES:
             raise EngineError(f"it sent an event larger than {_MAX_EVENT_BYTES >> 20} MiB")
-        return self._noted(events)
+        return self._scan(events)
 
     def flush(self) -> bytes:
         """What came after the last whole event. Anything but a [DONE] there may be cut short."""
@@ -84,7 +95,7 @@ class EventFramer:
             self._unfinished = 1
         return rest
 
-    def _noted(self, events: bytes) -> bytes:
+    def _scan(self, events: bytes) -> bytes:
         self._unfinished -= len(_FINISH.findall(events))
         reported = completion_tokens(events)
         self.tokens, self.has_usage = reported or self.tokens + len(_TEXT.findall(events)), reported > 0

@@ -1,25 +1,29 @@
-"""The little of a request that routing needs."""
+"""A client's request: its bytes, and the few fields that routing needs, found without decoding the rest."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 from zlib import crc32
 
 import msgspec
 
 from corral.domain.decoding import invalid_field, invalid_json
 from corral.domain.errors import InvalidRequest
+from corral.gateway.exchange import Exchange
 from corral.gateway.json_size import UNCOUNTED, JsonSize, count_characters, measure
+from corral.gateway.threads import run_by_size
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
-#: The routes whose streams say when they are whole, and whose bodies may name a rank or a hand-off.
+#: The routes on which HTTP engines mark a stream's end, and take a rank or a KV transfer in the body.
 GENERATING = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses")
 # Counting more would stall other requests. A larger batch's stream counts as whole after fewer choices.
-_MOST_COUNTED_BYTES = 1 << 20
+_MAX_COUNTED_BYTES = 1 << 20
 _BATCH = re.compile(rb'\[\s*+["\[]')
 _MAX_MODEL_BYTES = 64 << 10
 # A search holds the GIL, so a long body is searched this much at a time.
@@ -34,18 +38,29 @@ _MODEL_PART = rb'\r\n%b(?i:content-disposition): *form-data; *name="?model"?\r\n
     _HEADERS,
 )
 
+# Scanning a body is this many times as fast as tokenizing it, and below this size is done on the event loop.
+_SCAN_SPEEDUP, _INLINE_SCAN_BYTES = 64, 256 << 10
+# Below this, preparing a prompt takes less time than handing it to a thread.
+_INLINE_BODY_BYTES = 4096
+# Deep nesting is slow to write out.
+_INLINE_BRACKETS = 128
+# Checking one object of a schema takes as long as tokenizing this many bytes.
+_SCHEMA_OBJECT_BYTES = 256
+_SCHEMA_FIELDS = (b'schema"', b'"tool_choice"', b'"json_object"')
+# Past this, size alone makes a request one of the slow ones.
+_SEARCHED_BODY_BYTES = 256 << 10
 
 _NOTHING = msgspec.Raw()
 _FILE_START = re.compile(rb';base64,|"data": ?"')
-_IMAGE_TOKENS, _MOST_IMAGES = 256, 256
+_IMAGE_TOKENS, _MAX_IMAGES = 256, 256
 _MAX_TYPE_BYTES = 64
 _IMAGE_TYPE = re.compile(rb'"type"\s*+:\s*+"image(?:_url)?"')
-#: JSON may spell any letter of a field's name as an escape.
-ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6[1-9a-fA-F]|7[0-9aA])")
+# JSON may spell any letter of a field's name as an escape.
+_ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6[1-9a-fA-F]|7[0-9aA])")
 
 
 def _start(value: msgspec.Raw) -> bytes:
-    """All of a boolean or of a sane number."""
+    """The first bytes of a value, enough for a boolean or a count."""
     return bytes(memoryview(value)[:20]) if value else b""
 
 
@@ -89,7 +104,7 @@ class _Envelope(msgspec.Struct, gc=False):
     def count_choices(self) -> int:
         prompt = self.prompt or self.input_ids or self.text
         # A list of numbers is one prompt; a list of texts, or of such lists, is several.
-        is_batch = len(prompt) < _MOST_COUNTED_BYTES and _BATCH.match(memoryview(prompt)) is not None
+        is_batch = len(prompt) < _MAX_COUNTED_BYTES and _BATCH.match(memoryview(prompt)) is not None
         prompts = len(decode_body(bytes(prompt), list[msgspec.Raw])) if is_batch else 1
         has_params = self.sampling_params and _start(self.sampling_params).startswith(b"{")
         n = _start(msgspec.json.decode(self.sampling_params, type=_SamplingParams).n if has_params else self.n)
@@ -109,7 +124,7 @@ class _Part(msgspec.Struct, gc=False):
 
 
 @dataclass(slots=True)
-class InferenceRequest:
+class ClientRequest:
     path: str
     query: str
     headers: Mapping[str, str]
@@ -123,12 +138,12 @@ class InferenceRequest:
     prompt: bytes | memoryview = b""
     #: For a multipart body, where the model's name stands.
     model_span: tuple[int, int] | None = None
-    #: False is certain; True is not.
+    #: It may be true for a request that has none.
     may_have_images: bool = False
     size: JsonSize = UNCOUNTED
 
     @classmethod
-    def parse(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "InferenceRequest":
+    def parse(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "ClientRequest":
         size, envelope = measure(body), decode_body(body, _Envelope)
         request = cls(
             path,
@@ -148,18 +163,29 @@ class InferenceRequest:
         return request
 
     @classmethod
-    def parse_any(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "InferenceRequest":
+    def parse_any(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "ClientRequest":
         """Takes a form too, as the audio routes do."""
         boundary = _BOUNDARY.match(headers.get("content-type", ""))
         if not boundary:
             return cls.parse(path, query, headers, body or b"{}")
         names = list(islice(_model_names(body), 2))
-        # Of two, an engine might heed the one that the key's limits were not checked against.
+        # With two, an engine might use the model that the key was not checked against.
         if len(names) == 1:
             pattern = re.compile(re.escape(f"--{boundary[1]}".encode()) + _MODEL_PART)
             if part := pattern.search(body, max(names[0] - _MAX_PART_BYTES, 0), names[0] + _MAX_PART_BYTES):
                 return cls(path, query, headers, body, part[1].decode(errors="replace"), model_span=part.span(1))
         return cls(path, query, headers, body, None)
+
+    async def compute(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Runs work that grows with the request's size: inline if it is small, and else in a thread."""
+        self.check_size(is_decoded=True)
+        body = self.body
+        size = len(body)
+        if size <= _SEARCHED_BODY_BYTES and _may_have_schema(body):
+            size += _SCHEMA_OBJECT_BYTES * (body.count(b"{") + body.count(b"true") + body.count(b"false"))
+        elif size <= _INLINE_BODY_BYTES and body.count(b"[") + body.count(b"{") <= _INLINE_BRACKETS:
+            return work(*args, **kwargs)
+        return await run_by_size(size, partial(work, *args, **kwargs))
 
     def check_size(self, *, is_decoded: bool) -> None:
         if self.size is not UNCOUNTED and (excess := self.size.excess(is_decoded=is_decoded)):
@@ -168,10 +194,10 @@ class InferenceRequest:
             raise InvalidRequest(f"The body has {excess}", code="invalid_json")
 
     def has_more_text(self, characters: int) -> bool:
-        """In the body's strings, images aside. They are not decoded."""
+        """Counts the characters of the body's strings, images aside, without decoding them."""
         images = _images(decode_body(self.body, _Envelope).messages) if self.may_have_images else ()
-        most = characters + sum(len(image) for image in map(bytes, images) if _is_narrow(image))
-        return len(self.body) > most and count_characters(self.body) > most
+        limit = characters + sum(len(image) for image in map(bytes, images) if _is_narrow(image))
+        return len(self.body) > limit and count_characters(self.body) > limit
 
     def body_for(self, model: str, added: Mapping[str, Any]) -> bytes:
         """The body under another model name, with every other value as the client wrote it. UNSET removes a field."""
@@ -184,9 +210,19 @@ class InferenceRequest:
         return msgspec.json.encode({k: v for k, v in {**fields, **changes}.items() if v is not msgspec.UNSET})
 
 
+async def parse_request(exchange: Exchange, body: bytes, *, takes_forms: bool) -> ClientRequest:
+    parse = ClientRequest.parse_any if takes_forms else ClientRequest.parse
+    work = partial(parse, exchange.path, exchange.query, exchange.headers, body)
+    return work() if len(body) <= _INLINE_SCAN_BYTES else await run_by_size(len(body) // _SCAN_SPEEDUP, work)
+
+
+def _may_have_schema(body: bytes) -> bool:
+    return any(field in body for field in _SCHEMA_FIELDS) or (b"\\" in body and bool(_ESCAPED_LETTER.search(body)))
+
+
 def may_have_images(body: bytes) -> bool:
-    """Of a chat or a Messages request. False is certain; True is not."""
-    return bool((b'"image' in body and _IMAGE_TYPE.search(body)) or (b"\\" in body and ESCAPED_LETTER.search(body)))
+    """A quick scan of a chat or a Messages request. It misses no image, but may report one that is not there."""
+    return bool((b'"image' in body and _IMAGE_TYPE.search(body)) or (b"\\" in body and _ESCAPED_LETTER.search(body)))
 
 
 def _images(parts: msgspec.Raw, levels: int = 3) -> Iterator[msgspec.Raw]:
@@ -203,10 +239,10 @@ def _is_narrow(text: bytes) -> bool:
 
 
 def _without_files(prompt: bytes | memoryview) -> bytes:
-    """An image's file is far longer than its tokens, so something of a likely length stands for it."""
+    """Replaces each image's file by a checksum, repeated to about the length of an image's tokens."""
     parts: list[bytes] = []
     text, at = bytes(prompt), 0
-    while len(parts) < 2 * _MOST_IMAGES and (mark := _FILE_START.search(text, at, at + 4 * _SEARCH_BYTES)):
+    while len(parts) < 2 * _MAX_IMAGES and (mark := _FILE_START.search(text, at, at + 4 * _SEARCH_BYTES)):
         end = text.find(b'"', mark.end())
         parts += [text[at : mark.end()], crc32(memoryview(text)[mark.end() : end]).to_bytes(4) * _IMAGE_TOKENS]
         at = end

@@ -10,7 +10,8 @@ from corral.domain.errors import CorralError
 from corral.jobs import transitions
 from corral.jobs.workflow import Context, Effect, Outcome, Services, Step, Workflow
 from corral.store import events, jobs, workers
-from corral.store.database import Database, StoreUnavailable, Transaction
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Database, Transaction
 from corral.telemetry.jobs import JobCounts
 from corral.telemetry.metrics import Metric, single
 

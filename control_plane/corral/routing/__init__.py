@@ -1,1 +1,1 @@
-"""Choosing a worker, and accounting for what it was sent."""
+"""Choosing and reserving workers for a request. No I/O."""

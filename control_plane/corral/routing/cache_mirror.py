@@ -1,20 +1,15 @@
 """Keeping a prefix index exact, from the KV events that an engine sends."""
 
-import asyncio
 from bisect import bisect_right
-from contextlib import aclosing
 from typing import NamedTuple
 from zlib import crc32
 
-from corral.engines.base import DeadConnection, EngineError, Unsupported
-from corral.engines.cache_events import CacheEvent, Removed, Stored
-from corral.engines.grpc import GrpcEngine
+from corral.domain.engine_reports import CacheEvent, Removed, Stored
 from corral.routing.prefixes import TOKEN_BYTES, PrefixIndex, token_bytes
-from corral.routing.target import Connect, Rank, Target
+from corral.routing.target import Rank
 
-_FIRST_RETRY_SECS, _LONGEST_RETRY_SECS = 0.25, 30.0
 # Over all workers of one index. Each takes about 200 bytes; those beyond are left to estimates.
-_MOST_BLOCKS = 500_000
+_MAX_BLOCKS = 500_000
 
 
 class _Block(NamedTuple):
@@ -57,7 +52,7 @@ class CacheMirror:
             return
         for block_hash, ids in event.blocks:
             if block_hash not in self._blocks:
-                if index.mirrored_blocks >= _MOST_BLOCKS:
+                if index.mirrored_blocks >= _MAX_BLOCKS:
                     break
                 index.mirrored_blocks += 1
             data, start, end = token_bytes(ids), parent.tokens, parent.tokens + len(ids)
@@ -72,33 +67,3 @@ class CacheMirror:
             if block := self._blocks.pop(block_hash, None):
                 self._index.mirrored_blocks -= 1
                 self._index.deny(block.indexed, self._rank)
-
-
-async def follow_cache(target: Target, index: PrefixIndex, connect: Connect) -> None:
-    """Until it is cancelled, or the engine says that it sends no events."""
-    assert target.worker.facts
-    pause = _FIRST_RETRY_SECS
-    async with connect(target.worker.endpoint, target.worker.facts.runtime_type) as engine:
-        assert isinstance(engine, GrpcEngine)
-        while True:
-            mirrors: dict[int, CacheMirror] = {}
-            try:
-                async with aclosing(engine.cache_events()) as batches:
-                    async for number, events in batches:
-                        if 0 <= number < len(target.ranks):
-                            mirror = mirrors.setdefault(number, CacheMirror(target.ranks[number], index))
-                            for event in events:
-                                mirror.apply(event)
-                                await asyncio.sleep(0)
-                        pause = _FIRST_RETRY_SECS
-            except Unsupported:
-                return
-            except DeadConnection:  # the engine has just answered
-                pause = _FIRST_RETRY_SECS
-            except EngineError:
-                pass
-            finally:
-                for mirror in mirrors.values():
-                    mirror.clear()
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_RETRY_SECS)

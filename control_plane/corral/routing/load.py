@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 
-from corral.engines.base import RankLoad
+from corral.domain.engine_reports import RankLoad
 
 # In tokens a second, until first tokens tell better.
 _ASSUMED_RATE = 5000.0
 # The time of a shorter prefill is mostly overhead.
-_LEAST_TIMED_TOKENS = 256
+_MIN_TIMED_TOKENS = 256
 _KEPT_WEIGHT = 0.9
 # What other routers have likely sent since the report, to a rank that they have had to themselves. Allowing for it
 # makes routers settle on different ranks, where they would otherwise all pick the same idle one at once.
 _UNSEEN_PROMPTS = 2.5
-_LEAST_SHARE = 0.02
+_MIN_SHARE = 0.02
 
 
 @dataclass(eq=False, slots=True)
@@ -82,7 +82,7 @@ class Load:
                 self._remove(first)
                 self._since = now
         if next(iter(self._prefills)) is prefill:
-            if is_answered and prefill.is_visible and prefill.tokens >= _LEAST_TIMED_TOKENS and now > self._since:
+            if is_answered and prefill.is_visible and prefill.tokens >= _MIN_TIMED_TOKENS and now > self._since:
                 self._timed_tokens = self._timed_tokens * _KEPT_WEIGHT + prefill.tokens
                 self._timed_secs = self._timed_secs * _KEPT_WEIGHT + now - self._since
                 self._rate = self._timed_tokens / self._timed_secs
@@ -97,7 +97,7 @@ class Load:
         waiting = report.num_waiting_reqs if report else 0
         self._foreign_waiting = min(max(waiting - max(len(self._prefills) - 1, 0), 0), foreign)
         share = (self._foreign_share + foreign / total) / 2 if total else self._foreign_share * _KEPT_WEIGHT
-        self._foreign_share = share if foreign or share > _LEAST_SHARE else 0.0
+        self._foreign_share = share if foreign or share > _MIN_SHARE else 0.0
 
     def _bound_rate(self, least: float) -> None:
         """A whole answer's time gives only a lower bound, and a cache hit that was not foreseen inflates it."""

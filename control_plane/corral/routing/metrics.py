@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 from typing import get_args
 
+from corral.domain.engine_reports import RankLoad
 from corral.domain.workers import Circuit
-from corral.engines.base import RankLoad
 from corral.routing.target import Target
 from corral.telemetry.metrics import Metric, counter, gauge
 

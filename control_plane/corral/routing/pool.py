@@ -1,4 +1,4 @@
-"""The workers that can take one leg, and the policy that chooses among them."""
+"""The workers of one model and role, and the policy that chooses among them."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -9,7 +9,7 @@ from corral.routing.request import RouteRequest
 from corral.routing.target import Rank, Target
 
 _NOBODY: frozenset[Target] = frozenset()
-_MOST_KEPT = 8
+_MAX_CACHED = 8
 
 
 class Pool:
@@ -19,32 +19,32 @@ class Pool:
         self.ready = [target for target in targets if target.worker.status == "ready"]
         self._troubled = troubled
         #: By the targets that are left out.
-        self._kept: dict[frozenset[Target], Candidates] = {}
+        self._cached: dict[frozenset[Target], Candidates] = {}
 
     def candidates(self, request: RouteRequest) -> Candidates:
         """Those of the highest priority that has any."""
         if not self.ready:
-            # If the prober sees them all down, the fault may be the prober's.
-            doubted = [t for t in self.targets if t.worker.status == "not_ready" and t.answered_lately]
-            return self._best_of([target for target in doubted if request.may_use(target)])
-        if not (self._troubled or request.failed or request.unable):
+            # Fail open: if the prober finds them all down, its own network may be at fault.
+            fail_open = [t for t in self.targets if t.worker.status == "not_ready" and t.answered_recently]
+            return self._best_of([target for target in fail_open if request.may_use(target)])
+        if not (self._troubled or request.failed or request.unsupported_by):
             return self._all_but(_NOBODY)
-        suspects = self.ready if request.unable else (*self._troubled, *request.failed)
-        out = frozenset(target for target in suspects if not request.may_use(target))
-        avoided = {target for target in self._troubled if target.is_resting}
+        to_check = self.ready if request.unsupported_by else (*self._troubled, *request.failed)
+        out = frozenset(target for target in to_check if not request.may_use(target))
+        avoided = {target for target in self._troubled if target.is_in_cooldown}
         if request.is_suspect:
             # If two suspects met at a worker that died, both would be refused as poison.
-            avoided.update(target for target in self.ready if any(leg.plan.request.is_suspect for leg in target.legs))
+            avoided.update(target for target in self.ready if target.suspects)
         return self._all_but(out | avoided) or self._all_but(out)
 
     def choose(self, request: RouteRequest) -> Rank:
         return self.policy.place(self.candidates(request), request)
 
     def _all_but(self, out: frozenset[Target]) -> Candidates:
-        if (found := self._kept.get(out)) is None:
-            if len(self._kept) >= _MOST_KEPT:
-                self._kept.clear()
-            found = self._kept[out] = self._best_of([target for target in self.ready if target not in out])
+        if (found := self._cached.get(out)) is None:
+            if len(self._cached) >= _MAX_CACHED:
+                self._cached.clear()
+            found = self._cached[out] = self._best_of([target for target in self.ready if target not in out])
         return found
 
     def _best_of(self, usable: list[Target]) -> Candidates:

@@ -18,7 +18,7 @@ from corral.routing.target import Rank
 #: Of a token id, and on average of a token's text.
 TOKEN_BYTES = 4
 _BLOCK_TOKENS = 256
-_MOST_BLOCKS = 4096
+_MAX_BLOCKS = 4096
 # For an engine that does not tell the size of its cache.
 _ASSUMED_CAPACITY = 1_000_000
 
@@ -28,7 +28,7 @@ def block_ends(shortest: int) -> Sequence[int]:
     """In tokens. Blocks start small, so that short prompts have some, and double up to their full size."""
     small = [shortest << step for step in range(8) if shortest << step < _BLOCK_TOKENS]
     size = max(shortest, _BLOCK_TOKENS)
-    return [*small, *range(size, size * _MOST_BLOCKS, size)]
+    return [*small, *range(size, size * _MAX_BLOCKS, size)]
 
 
 def token_bytes(ids: Iterable[int]) -> bytes:
@@ -77,15 +77,15 @@ class PrefixIndex:
     def __init__(self) -> None:
         self.ends = block_ends(_BLOCK_TOKENS)
         self.mirrored_blocks = 0
-        self._most_keys = 0
+        self._max_keys = 0
         #: By key, least recently used first: each holder's `cache_clock` at its last use. Infinite if it was reported.
         self._holders: OrderedDict[int, dict[Rank, float]] = OrderedDict()
 
     def __len__(self) -> int:
         return len(self._holders)
 
-    def configure(self, shortest: int, most_bytes: int) -> None:
-        self.ends, self._most_keys = block_ends(shortest), most_bytes // (_BLOCK_TOKENS * TOKEN_BYTES)
+    def configure(self, shortest: int, max_bytes: int) -> None:
+        self.ends, self._max_keys = block_ends(shortest), max_bytes // (_BLOCK_TOKENS * TOKEN_BYTES)
 
     def known(self, keys: list[int]) -> list[int]:
         """Those of a prompt's first keys that some rank has held."""
@@ -135,5 +135,5 @@ class PrefixIndex:
             else:
                 holders[rank] = max(holders.pop(rank, 0), used_at)
                 self._holders.move_to_end(key)
-        while len(self._holders) > self._most_keys:
+        while len(self._holders) > self._max_keys:
             self._holders.popitem(last=False)

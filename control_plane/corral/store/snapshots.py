@@ -4,7 +4,8 @@ import sqlalchemy as sa
 
 from corral.domain.snapshot import Snapshot
 from corral.store import history, keys, models, workers
-from corral.store.database import StoreUnavailable, Transaction
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Transaction
 from corral.store.tables import registry
 from corral.store.tables import workers as table
 

@@ -10,7 +10,8 @@ import sqlalchemy as sa
 
 from corral.domain.errors import StartupError
 from corral.store import migrating
-from corral.store.database import Backend, Begun, StoreUnavailable
+from corral.store.calls import StoreUnavailable
+from corral.store.database import Backend, Begun
 from corral.store.sqlite_files import SqliteFiles
 
 _BUSY_TIMEOUT_SECS = 10

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from corral.domain.errors import ClientLeft, CorralError
 from corral.domain.usage import SLOT_SECS, Usage
-from corral.telemetry.trail import Trail
+from corral.telemetry.context import RequestContext
 
 
 class Meter:
@@ -14,27 +14,27 @@ class Meter:
     def __init__(self) -> None:
         self._slots: dict[int, Usage] = defaultdict(Usage)
         #: Their tokens are added up once in a while, and not one by one.
-        self.open: set[Tally] = set()
+        self.open: set[MeteredRequest] = set()
 
     @property
     def now(self) -> Usage:
         return self._slots[int(time.time() // SLOT_SECS)]
 
     def take(self) -> dict[int, Usage]:
-        for tally in self.open:
-            tally.count()
+        for request in self.open:
+            request.count()
         taken, self._slots = self._slots, defaultdict(Usage)
         return taken
 
 
-class Tally:
-    """One request, as a context manager, and how much of its trail has been counted."""
+class MeteredRequest:
+    """One request, as a context manager, and how much of its context has been counted."""
 
-    __slots__ = ("_is_timed", "_meter", "_tokens", "_trail")
+    __slots__ = ("_context", "_is_timed", "_meter", "_tokens")
 
-    def __init__(self, meter: Meter, trail: Trail) -> None:
+    def __init__(self, meter: Meter, context: RequestContext) -> None:
         self._meter = meter
-        self._trail = trail
+        self._context = context
         self._tokens = 0
         self._is_timed = False
 
@@ -51,10 +51,10 @@ class Tally:
             self._meter.now.failed += 1
 
     def count(self) -> None:
-        trail = self._trail
-        if trail.first_token_secs is not None and not self._is_timed:
+        context = self._context
+        if context.first_token_secs is not None and not self._is_timed:
             self._is_timed = True
-            self._meter.now.note_wait(trail.first_token_secs)
-        if trail.output_tokens > self._tokens:
-            self._meter.now.tokens += trail.output_tokens - self._tokens
-            self._tokens = trail.output_tokens
+            self._meter.now.note_wait(context.first_token_secs)
+        if context.output_tokens > self._tokens:
+            self._meter.now.tokens += context.output_tokens - self._tokens
+            self._tokens = context.output_tokens

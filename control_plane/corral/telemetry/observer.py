@@ -1,12 +1,12 @@
-"""Turning a request's trail into counts, a log line and a span."""
+"""Accounting for a request that has ended, as counts, a log line and a span."""
 
 import logging
 from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from corral.telemetry.context import RequestContext, log
 from corral.telemetry.requests import RequestCounts
-from corral.telemetry.trail import Trail, log
 from corral_common.logs import fields
 
 if TYPE_CHECKING:
@@ -23,41 +23,53 @@ class Observer:
         self._counts = counts
         self._tracer = tracer
 
-    def begin(self, trail: Trail, route: str, headers: Mapping[str, str]) -> None:
+    def begin(self, context: RequestContext, route: str, headers: Mapping[str, str]) -> None:
         if self._tracer:
-            trail.span = self._tracer.begin_request(route, trail.id, headers)
+            context.span = self._tracer.begin_request(route, context.id, headers)
 
-    def end(self, trail: Trail, route: str) -> None:
-        if not (trail.is_whole or trail.error):
-            trail.status = _CLIENT_LEFT
-        secs, counts = monotonic() - trail.started_at, trail.counts or self._counts.unrouted
-        counts.requests[route, trail.status] += 1
-        if trail.error:
-            counts.errors[trail.error] += 1
+    def end(self, context: RequestContext, route: str) -> None:
+        if not (context.is_complete or context.error):
+            context.status = _CLIENT_LEFT
+        secs, counts = monotonic() - context.started_at, context.counts or self._counts.unrouted
+        counts.requests[route, context.status] += 1
+        if context.error:
+            counts.errors[context.error] += 1
         counts.request_duration.observe(secs)
-        counts.prompt_tokens += trail.prompt_tokens
-        counts.cached_tokens += trail.cached_tokens
-        counts.output_tokens += trail.output_tokens
-        if trail.span:
-            trail.span.end(trail)
+        counts.prompt_tokens += context.prompt_tokens
+        counts.cached_tokens += context.cached_tokens
+        counts.output_tokens += context.output_tokens
+        if context.span:
+            context.span.end(_span_attributes(context), has_failed=context.status >= 500)
         if log.isEnabledFor(logging.INFO):
-            _log(trail, route, secs)
+            _log(context, route, secs)
 
 
-def _log(trail: Trail, route: str, secs: float) -> None:
+def _span_attributes(context: RequestContext) -> dict[str, str | float | None]:
+    return {
+        "http.response.status_code": context.status,
+        "gen_ai.request.model": context.counts.model if context.counts else None,
+        "gen_ai.usage.input_tokens": context.prompt_tokens,
+        "gen_ai.usage.output_tokens": context.output_tokens,
+        "corral.cached_tokens": context.cached_tokens,
+        "corral.first_token_secs": context.first_token_secs,
+        "error.type": context.error,
+    }
+
+
+def _log(context: RequestContext, route: str, secs: float) -> None:
     said = fields(
-        request_id=trail.id,
-        trace_id=trail.span and trail.span.trace_id,
+        request_id=context.id,
+        trace_id=context.span and context.span.trace_id,
         route=route,
-        model=trail.counts and trail.counts.model,
-        status=trail.status,
-        error=trail.error,
+        model=context.counts and context.counts.model,
+        status=context.status,
+        error=context.error,
         duration_ms=round(secs * 1000, 1),
-        first_token_ms=trail.first_token_secs and round(trail.first_token_secs * 1000, 1),
-        prompt_tokens=trail.prompt_tokens,
-        cached_tokens=trail.cached_tokens,
-        output_tokens=trail.output_tokens,
-        tries=trail.tries,
-        workers=[worker.spec.url for worker in trail.workers],
+        first_token_ms=context.first_token_secs and round(context.first_token_secs * 1000, 1),
+        prompt_tokens=context.prompt_tokens,
+        cached_tokens=context.cached_tokens,
+        output_tokens=context.output_tokens,
+        tries=context.tries,
+        workers=[worker.spec.url for worker in context.workers],
     )
     log.info("request", extra=said)

@@ -12,7 +12,6 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from corral.domain.workers import Worker
-from corral.telemetry.trail import Trail
 
 # Also the longest that a collector which is down can hold up an exit.
 _EXPORT_TIMEOUT_SECS = 3
@@ -64,33 +63,19 @@ class RequestSpan:
             if worker.id == culprit.id:
                 leg.end("failed", code)
 
-    def end(self, trail: Trail) -> None:
-        span = self._span
-        span.set_attributes(
-            {
-                "http.response.status_code": trail.status,
-                "gen_ai.usage.input_tokens": trail.prompt_tokens,
-                "gen_ai.usage.output_tokens": trail.output_tokens,
-                "corral.cached_tokens": trail.cached_tokens,
-            }
-        )
-        if trail.counts:
-            span.set_attribute("gen_ai.request.model", trail.counts.model)
-        if trail.first_token_secs is not None:
-            span.set_attribute("corral.first_token_secs", trail.first_token_secs)
-        if trail.error:
-            span.set_attribute("error.type", trail.error)
-        if trail.status >= 500:
-            span.set_status(trace.StatusCode.ERROR)
-        span.end()
+    def end(self, attributes: Mapping[str, str | float | None], *, has_failed: bool) -> None:
+        self._span.set_attributes({name: value for name, value in attributes.items() if value is not None})
+        if has_failed:
+            self._span.set_status(trace.StatusCode.ERROR)
+        self._span.end()
 
 
 class LegSpan:
     def __init__(self, span: trace.Span) -> None:
         self._span = span
         #: The headers that make an engine's spans its children.
-        self.context: dict[str, str] = {}
-        _PROPAGATOR.inject(self.context, trace.set_span_in_context(span))
+        self.headers: dict[str, str] = {}
+        _PROPAGATOR.inject(self.headers, trace.set_span_in_context(span))
 
     def end(self, outcome: str, error: str | None = None) -> None:
         """Only the first call counts."""

@@ -4,12 +4,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from corral.domain.address import parse_address
+from corral.domain.engine_errors import BadResponse, EngineError
+from corral.domain.engine_reports import EngineInfo
 from corral.domain.policies import POLICY_NAMES
 from corral.domain.specs import API_SOURCE, POLICY_LABEL, ModelSettings
 from corral.domain.workers import LOST_KEY, Endpoint, Facts, ServedModel, serve_models
 from corral.engines import catalog, detection
-from corral.engines.base import BadAnswer, Engine, EngineError, EngineInfo
-from corral.engines.grpc import GrpcEngine
+from corral.engines.base import Engine
 from corral.jobs.workflow import Done, Effect, Fail, Outcome, Wait, in_transaction
 from corral.store import models, tokenizers, workers
 from corral.store.database import Transaction
@@ -47,7 +48,7 @@ async def detect_connection(context: StepContext) -> Outcome | Effect:
         address = await detection.reach(endpoint, worker.spec.connection_mode, services.http, timeout)
     except EngineError as error:
         # An engine that is starting may refuse in many ways, but it does not redirect or talk nonsense.
-        if isinstance(error, BadAnswer) or 300 <= error.status < 400:
+        if isinstance(error, BadResponse) or 300 <= error.status < 400:
             return Fail(error.message)
         return _key_refused(context, error) or _wait_for_engine(context, error.message)
     return Done(Connection(address.url))
@@ -97,7 +98,7 @@ async def load_tokenizer(context: StepContext) -> Outcome | Effect:
     specs = {model.id: model for model in context.worker.desired.spec.models}
     named = {model.id for model in specs.values() if model.tokenizer_path}
     async with _engine(context) as engine:
-        wanted = [model for model in _served_models(context) if isinstance(engine, GrpcEngine) or model.id in named]
+        wanted = [model for model in _served_models(context) if engine.takes_token_ids or model.id in named]
         found = {model.id: await find_tokenizer(engine, model, specs.get(model.id)) for model in wanted}
     if not found:
         return Done({})
@@ -158,7 +159,7 @@ def _key_refused(context: StepContext, error: EngineError) -> Fail | None:
 
 def _wait_if_passing(context: StepContext, error: EngineError) -> Outcome | Effect:
     """An engine may pass its health check before it can answer anything else."""
-    if error.is_retryable and not isinstance(error, BadAnswer):
+    if error.is_retryable and not isinstance(error, BadResponse):
         return _wait_for_engine(context, error.message)
     if failure := _key_refused(context, error):
         return failure

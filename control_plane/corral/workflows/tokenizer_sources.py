@@ -4,10 +4,10 @@ import asyncio
 import os
 from pathlib import Path
 
+from corral.domain.engine_errors import EngineError, TransportError
 from corral.domain.specs import ModelSpec
 from corral.domain.workers import ServedModel
-from corral.engines.base import Engine, EngineError, TransportError
-from corral.engines.grpc import GrpcEngine
+from corral.engines.base import Engine
 from corral.prompts import bundle
 from corral.prompts.bundle import Files, TokenizerError
 from corral.prompts.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ async def find_tokenizer(engine: Engine, model: ServedModel, spec: ModelSpec | N
     """
     template = spec.chat_template if spec else None
     failures = []
-    if isinstance(engine, GrpcEngine) and not (spec and spec.tokenizer_path):
+    if engine.takes_token_ids and not (spec and spec.tokenizer_path):
         try:
             archive = await engine.fetch_tokenizer()
             return await asyncio.to_thread(lambda: _checked(bundle.from_archive(archive), template)), "worker"

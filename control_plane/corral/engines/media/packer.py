@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple, Self
 
+from corral.domain.engine_errors import Unsupported
 from corral.domain.images import Image
-from corral.engines.base import Unsupported
 from corral.engines.media.shared import SharedFiles
 
 _DTYPES = ("float32", "bfloat16", "float16", "uint8")
-_LEAST_SHARED_BYTES = 64 << 10
+_MIN_SHARED_BYTES = 64 << 10
 
 
 class Tensor(NamedTuple):
@@ -60,7 +60,7 @@ class Packer:
         size = len(tensor.data)
         if "shm" not in message.DESCRIPTOR.fields_by_name:
             message.data = bytes(tensor.data)
-        elif self._files and size >= _LEAST_SHARED_BYTES and (name := self._files.write(tensor.data)):
+        elif self._files and size >= _MIN_SHARED_BYTES and (name := self._files.write(tensor.data)):
             message.shm.name, message.shm.nbytes, message.shm.owner_id = name, size, self._files.owner
         else:
             message.inline = bytes(tensor.data)

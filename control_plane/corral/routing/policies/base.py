@@ -17,6 +17,7 @@ from corral.routing.target import Rank
 class Policy(ABC):
     """One instance serves one role of one model, and lives across snapshots."""
 
+    name: ClassVar[str]
     #: Whether the engines are polled for it.
     reads_loads: ClassVar[bool] = False
     pins_keys: ClassVar[bool] = False

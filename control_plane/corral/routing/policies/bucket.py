@@ -17,6 +17,8 @@ _FIRST_LONGEST_TOKENS = 1024
 
 
 class Bucket(Policy):
+    name = "bucket"
+
     def __init__(self, *, computes_prompts: bool) -> None:
         super().__init__(computes_prompts=computes_prompts)
         self._lengths: deque[int] = deque(maxlen=_REMEMBERED_PROMPTS)

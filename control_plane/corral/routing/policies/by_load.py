@@ -13,6 +13,7 @@ _FULLEST_CACHE = 0.999
 
 
 class LeastLoad(Policy):
+    name = "least_load"
     reads_loads = True
 
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
@@ -20,6 +21,7 @@ class LeastLoad(Policy):
 
 
 class PowerOfTwo(Policy):
+    name = "power_of_two"
     reads_loads = True
 
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:

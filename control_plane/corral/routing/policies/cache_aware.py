@@ -7,6 +7,8 @@ from corral.routing.target import Rank
 
 
 class CacheAware(IndexingPolicy):
+    name = "cache_aware"
+
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
         if self.index is not None:
             parameters, mean = self.parameters, candidates.mean_requests()

@@ -16,7 +16,7 @@ _KEY_HEADERS = ("x-smg-routing-key", "authorization", "x-forwarded-for", "cookie
 _TARGET_HEADER = "x-smg-target-worker"
 _POINTS = 150
 # How far along the ring a busy prefix may spread.
-_MOST_STEPS = 8
+_MAX_STEPS = 8
 
 
 class Ring:
@@ -61,6 +61,8 @@ class _OnRing(Policy):
 
 
 class ConsistentHashing(_OnRing):
+    name = "consistent_hashing"
+
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
         key = request.content_hash
         if key is None and _TARGET_HEADER in request.headers:
@@ -70,11 +72,13 @@ class ConsistentHashing(_OnRing):
 
 
 class PrefixHash(_OnRing):
+    name = "prefix_hash"
+
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
         parameters, mean = self.parameters, candidates.mean_requests()
         key = request.content_hash or request.prompt.data[: parameters.prefix_token_count * TOKEN_BYTES]
         most = max(mean * parameters.prefix_hash_load_factor, mean + parameters.prefix_hash_balance_abs_threshold)
-        nearest = zip(range(_MOST_STEPS if key else 0), self._ring.walk(key, candidates), strict=False)
+        nearest = zip(range(_MAX_STEPS if key else 0), self._ring.walk(key, candidates), strict=False)
         return next((rank for _, rank in nearest if rank.weighted_requests <= most), None) or candidates.lightest()
 
 

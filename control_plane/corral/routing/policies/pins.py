@@ -9,7 +9,7 @@ from corral.domain.policies import Parameters
 from corral.routing.candidates import Candidates
 from corral.routing.target import Rank
 
-_MOST_KEYS = 100_000
+_MAX_KEYS = 100_000
 
 
 class _Pin(NamedTuple):
@@ -39,7 +39,7 @@ class Pins:
             ranks = (*ranks[-1:], chosen)
         self._pins[digest] = _Pin(ranks, now)
         self._counts.update(ranks)
-        if len(self._pins) > _MOST_KEYS:
+        if len(self._pins) > _MAX_KEYS:
             self._drop(next(iter(self._pins)))
         return chosen
 

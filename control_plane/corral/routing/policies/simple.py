@@ -10,6 +10,7 @@ _GOLDEN_RATIO = 0.6180339887498949
 
 
 class RoundRobin(Policy):
+    name = "round_robin"
     _turn = -1
 
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
@@ -20,10 +21,14 @@ class RoundRobin(Policy):
 
 
 class Random(Policy):
+    name = "random"
+
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
         return candidates.draw()
 
 
 class Passthrough(Policy):
+    name = "passthrough"
+
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
         return candidates.ranks[0]

@@ -9,9 +9,10 @@ from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
 from corral.admin.ui.visit import Page, Redirect, Visit
 from corral.domain.decoding import decode
+from corral.domain.engine_errors import EngineError
+from corral.domain.engine_reports import Vitals
 from corral.domain.specs import ROLES, HealthSpec, Runtime, WorkerSpec, check_api_key
 from corral.domain.workers import Worker
-from corral.engines.base import EngineError, Vitals
 from corral.fleet import commands
 from corral.fleet.engine_calls import ask_each
 from corral.fleetfile import export, tree

@@ -1,0 +1,1 @@
+"""Splitting a request over encode, prefill and decode workers."""

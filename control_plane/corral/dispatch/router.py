@@ -1,0 +1,134 @@
+"""One router's state, which all its requests share, and its changes with each snapshot."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from corral.dispatch.attempt import Attempt
+from corral.dispatch.clients import Connect, EngineClients
+from corral.dispatch.inspection import Inspector
+from corral.dispatch.leg import Leg
+from corral.dispatch.poison import PoisonGuard
+from corral.dispatch.retries import RetryBudget, RetrySettings
+from corral.domain.engine_errors import EngineError, TransportError
+from corral.domain.engine_reports import EngineInfo
+from corral.domain.policies import Parameters, PolicyName
+from corral.domain.routers import RouterReport
+from corral.domain.snapshot import Snapshot
+from corral.domain.specs import Role
+from corral.domain.workers import LOST_KEY, Traffic, Worker
+from corral.prompts import bundle
+from corral.prompts.tokenizer import Tokenizer
+from corral.routing.breaker import BreakerSettings
+from corral.routing.table import RoutingTable
+from corral.routing.target import Shared
+from corral.telemetry.meter import Meter
+from corral.telemetry.requests import ModelCounts, RequestCounts
+
+log = logging.getLogger(__name__)
+
+
+class Incidents(Protocol):
+    """What a router tells the control plane besides its traffic. Called on a request's path, so it must not wait."""
+
+    def circuit_opened(self, worker: Worker, cause: str) -> None: ...
+
+    def circuit_closed(self, worker: Worker) -> None: ...
+
+    def request_blocked(self, fingerprint: str, secs: float, request_id: str, dead: Sequence[Worker]) -> None: ...
+
+    def engine_described(self, worker: Worker, info: EngineInfo) -> None: ...
+
+
+@dataclass(frozen=True)
+class RouterSettings:
+    policies: Mapping[Role, PolicyName]
+    parameters: Parameters
+    breaker: BreakerSettings
+    retries: RetrySettings
+    timeout_secs: float
+
+
+class Router:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        connect: Connect,
+        fetch_bundle: Callable[[str], Awaitable[bytes]],
+        incidents: Incidents,
+    ) -> None:
+        self.snapshot = Snapshot()
+        #: Set when a drain may be waiting for the next report, and when the table has changed.
+        self.drain_news, self.table_news = asyncio.Event(), asyncio.Event()
+        shared = Shared(settings.breaker, self.drain_news.set, incidents.circuit_opened, incidents.circuit_closed)
+        self.table = RoutingTable(settings.policies, settings.parameters, shared)
+        self.clients = EngineClients(connect)
+        self.inspector = Inspector(self.clients, incidents.engine_described)
+        self.poison = PoisonGuard(self.inspector, incidents.request_blocked)
+        self.retries, self.retry_budget = settings.retries, RetryBudget(settings.retries.budget_ratio)
+        self.timeout_secs = settings.timeout_secs
+        self.attempts: set[Attempt] = set()
+        self.meter = Meter()
+        self.counts = RequestCounts()
+        self._fetch_bundle = fetch_bundle
+        self._tokenizers: dict[str, Tokenizer | None] = {}
+
+    async def apply(self, snapshot: Snapshot) -> None:
+        self._tokenizers = await self._load_tokenizers(snapshot)
+        # No await from here on: requests and reports see the old table or the new one.
+        before, self.snapshot = self.snapshot.workers, snapshot
+        for target in self.table.apply(snapshot, self._tokenizers):
+            self.clients.retire(target)
+        self.counts.keep(self.table.entries)
+        self.table_news.set()
+        for worker in snapshot.workers.values():
+            if worker.key_lost and not (worker.id in before and before[worker.id].key_lost):
+                log.error("This router cannot use %s: %s", worker.spec.url, LOST_KEY)
+            if worker.lifecycle == "draining":
+                self.drain_news.set()
+        for attempt, leg in self.open_legs():
+            self._cut_if_needed(attempt, leg, before.get(leg.target.worker.id))
+
+    def open_legs(self) -> Iterator[tuple[Attempt, Leg]]:
+        return ((attempt, leg) for attempt in self.attempts for leg in attempt.legs if not leg.reservation.is_released)
+
+    def report(self) -> RouterReport:
+        return self.table.report()
+
+    def traffic(self, worker_id: str) -> Traffic:
+        target = self.table.targets.get(worker_id)
+        return target.traffic if target else Traffic()
+
+    def counts_of(self, name: str | None) -> ModelCounts | None:
+        return self.counts.by_model.get(self.table.resolve(name)) if name else None
+
+    async def close(self) -> None:
+        await self.inspector.close()
+        await self.clients.close()
+
+    def _cut_if_needed(self, attempt: Attempt, leg: Leg, before: Worker | None) -> None:
+        worker = leg.target.worker
+        if worker.cut:
+            attempt.cut(leg, EngineError("The worker was drained by force", status=503, code="worker_drained"))
+        elif worker.status == "not_ready" and not leg.reservation.is_answered:
+            # It is left to wait if no other worker can take it, unless that keeps other legs waiting.
+            just_failed = before is not None and before.status == "ready"
+            if (just_failed and attempt.prefill) or self.table.can_retry(attempt.route):
+                attempt.cut(leg, TransportError(worker.last_error or "it is not ready"))
+
+    async def _load_tokenizers(self, snapshot: Snapshot) -> dict[str, Tokenizer | None]:
+        """Ahead of the table, so that no request waits for SQL."""
+        hashes = {model.tokenizer_hash for worker in snapshot.workers.values() for model in worker.models}
+        known = self._tokenizers
+        return {h: known[h] if h in known else await self._load_tokenizer(h) for h in hashes if h}
+
+    async def _load_tokenizer(self, content_hash: str) -> Tokenizer | None:
+        files = bundle.unpack(await self._fetch_bundle(content_hash))
+        try:
+            return await asyncio.to_thread(Tokenizer, files)
+        except bundle.TokenizerError as error:
+            # It loaded when it was stored, but libraries change. Other models must go on being routed.
+            log.error("The stored tokenizer %s no longer loads: %s", content_hash, error)
+            return None

@@ -1,0 +1,130 @@
+"""The encoder from deltas to a Messages response, whole or streamed."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from corral.domain.errors import CorralError
+from corral.gateway.apis.messages.request import Json, MessagesRequest
+from corral.gateway.exchange import ErrorFormat, sse
+from corral.gateway.generation.output import ChoiceState, Delta
+from corral.prompts.parsing.base import ToolCall, load_json, make_call
+
+_STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+class MessagesEncoder:
+    def __init__(self, request: MessagesRequest, call_id: Callable[[ToolCall, int], str]) -> None:
+        self.id = f"msg_{uuid.uuid4().hex}"
+        self._request = request
+        self._call_id = call_id
+        #: The type of the block that is open.
+        self._open: str | None = None
+        self._blocks = 0
+        #: They are sent last, after all text.
+        self._calls: list[ToolCall] = []
+
+    def opening(self, choices: Sequence[ChoiceState]) -> bytes:
+        return _event("message_start", message=self._message(choices[0]))
+
+    def chunk(self, choice: ChoiceState, delta: Delta) -> bytes:
+        events = b""
+        if delta.reasoning and self._request.shows_thinking:
+            events += self._add(_thinking(""), {"type": "thinking_delta", "thinking": delta.reasoning})
+        self._calls += delta.calls
+        return events + self._add_text(delta.text) if delta.text else events
+
+    def closing(self, choices: Sequence[ChoiceState]) -> bytes:
+        events, blocks = b"", self._call_blocks(self._calls)
+        for block in blocks:
+            if block["type"] == "text":
+                events += self._add_text(block["text"])
+            else:
+                arguments = msgspec.json.encode(block["input"]).decode()
+                events += self._add(block | {"input": {}}, {"type": "input_json_delta", "partial_json": arguments})
+        ending = _event("message_delta", delta=self._stop(choices[0], blocks), usage=_usage(choices[0]))
+        return events + self._close_block() + ending + _event("message_stop")
+
+    def whole(self, choices: Sequence[ChoiceState], outputs: Sequence[Delta]) -> Json:
+        (choice,), (output,) = choices, outputs
+        blocks = [_thinking(output.reasoning)] if output.reasoning and self._request.shows_thinking else []
+        blocks += [{"type": "text", "text": output.text}] if output.text else []
+        blocks += self._call_blocks(output.calls)
+        return self._message(choice) | {"content": blocks} | self._stop(choice, blocks)
+
+    def _add_text(self, text: str) -> bytes:
+        return self._add({"type": "text", "text": ""}, {"type": "text_delta", "text": text})
+
+    def _add(self, empty_block: Json, delta: Json) -> bytes:
+        events = b""
+        if self._open != empty_block["type"] or self._open == "tool_use":
+            events = self._close_block() + _event("content_block_start", index=self._blocks, content_block=empty_block)
+            self._open, self._blocks = empty_block["type"], self._blocks + 1
+        return events + _event("content_block_delta", index=self._blocks - 1, delta=delta)
+
+    def _close_block(self) -> bytes:
+        return b"" if self._open is None else _event("content_block_stop", index=self._blocks - 1)
+
+    def _call_blocks(self, calls: Sequence[ToolCall]) -> list[Json]:
+        return [_call_block(call, self._call_id(call, index)) for index, call in enumerate(calls)]
+
+    def _message(self, choice: ChoiceState) -> Json:
+        head = {"id": self.id, "type": "message", "role": "assistant", "model": self._request.model}
+        return {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(choice)}
+
+    def _stop(self, choice: ChoiceState, blocks: Sequence[Json]) -> Json:
+        has_calls = any(block["type"] == "tool_use" for block in blocks)
+        reason = _STOP_REASONS.get(choice.finish_reason or "") or ("tool_use" if has_calls else None)
+        if reason is None and choice.matched_stop in (self._request.stop_sequences or ()):
+            return {"stop_reason": "stop_sequence", "stop_sequence": choice.matched_stop}
+        return {"stop_reason": reason or "end_turn", "stop_sequence": None}
+
+
+def _thinking(text: str) -> Json:
+    return {"type": "thinking", "thinking": text, "signature": ""}
+
+
+def _call_block(call: ToolCall, call_id: str) -> Json:
+    """A malformed call, which only an HTTP worker sends, becomes text."""
+    try:
+        checked = make_call(call.name or None, call.arguments)
+    except ValueError:
+        return {"type": "text", "text": f"{call.name}({call.arguments})"}
+    return {
+        "type": "tool_use",
+        "id": call_id or checked.id,
+        "name": checked.name,
+        "input": load_json(checked.arguments),
+    }
+
+
+def _usage(choice: ChoiceState) -> Json:
+    return {
+        "input_tokens": choice.prompt_tokens - choice.cached_tokens,
+        "cache_read_input_tokens": choice.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": choice.tokens,
+    }
+
+
+def _event(kind: str, **fields: Any) -> bytes:
+    return b"event: %b\n%b" % (kind.encode(), sse({"type": kind, **fields}))
+
+
+def _error_body(error: CorralError) -> Json:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+ANTHROPIC_ERRORS = ErrorFormat(_error_body, lambda body: b"event: error\n" + sse(body))

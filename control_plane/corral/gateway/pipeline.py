@@ -1,0 +1,178 @@
+"""An inference request, from top to bottom."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from corral.dispatch.failover import Failover
+from corral.dispatch.router import Router
+from corral.domain.access import Access, bearer
+from corral.domain.engine_errors import EngineError, TransportError
+from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFound, Unavailable
+from corral.gateway.apis import APIS, error_format, find_api
+from corral.gateway.apis.base import Api
+from corral.gateway.exchange import Exchange
+from corral.gateway.generation.images import ImageLoader, RequestImages
+from corral.gateway.limits import Admission, MemoryLimit, RequestMemory
+from corral.gateway.proxy import WorkerResponse
+from corral.gateway.request import parse_request
+from corral.gateway.threads import CLIENT
+from corral.routing.request import RouteRequest
+from corral.telemetry.meter import MeteredRequest
+from corral.telemetry.metrics import Metric, single
+from corral.telemetry.observer import Observer
+from corral_common.logs import fields
+
+log = logging.getLogger(__name__)
+
+_MODELS = "/v1/models"
+
+
+@dataclass
+class Gateway:
+    router: Router
+    access: Access
+    observer: Observer
+    #: None without a limit on the requests that run at once.
+    admission: Admission | None
+    images: ImageLoader
+    max_body_bytes: int
+    #: What this process adds to the Via header of its own requests.
+    own_via: str
+
+    def __post_init__(self) -> None:
+        self._memory = MemoryLimit(self.max_body_bytes)
+        self._open: set[Exchange] = set()
+
+    async def serve(self, exchange: Exchange) -> None:
+        router, context, path = self.router, exchange.context, exchange.path
+        # A fixed set of names, so that no client can add a series to the metrics.
+        route_name = path if path in APIS or path == _MODELS else "other"
+        self.observer.begin(context, route_name, exchange.headers)
+        self._open.add(exchange)
+        try:
+            # Authenticate
+            context.caller = caller = self.access.admit("infer", bearer(exchange.headers), exchange.headers)
+            CLIENT.set((caller.name, exchange.client_host))
+            if self.own_via in exchange.headers.get("via", ""):
+                raise CorralError("This URL leads back to Corral itself", code="routing_loop", status=508)
+            if (api_type := find_api(exchange.method, path)) is None:
+                await self._serve_models(exchange)
+                return
+            _require_method(exchange, "POST")
+
+            with (
+                MeteredRequest(router.meter, context),
+                RequestMemory(self._memory, exchange.interrupt) as memory,
+                RequestImages(self.images, memory.add) as images,
+            ):
+                # Parse
+                body = await exchange.read_body(self.max_body_bytes, memory)
+                async with exchange.interruptible():
+                    request = await parse_request(exchange, body, takes_forms=api_type is Api)
+                    context.counts, context.has_one_choice = router.counts_of(request.model), request.choices <= 1
+
+                    # Limit
+                    async with self.admission or nullcontext():
+                        # Preprocess
+                        api = api_type(request, exchange, images)
+                        route = RouteRequest(
+                            self._model_of(api), request.headers, caller.models, streams=request.streams
+                        )
+                        context.counts = context.counts or router.counts_of(route.model)
+                        await api.preprocess(route, router.table.find(route).common_config)
+
+                        # Select, dispatch and stream
+                        await self._try_workers(api, route)
+        except Exception as error:
+            await _report(exchange, error)
+        finally:
+            # Account
+            self._open.remove(exchange)
+            self.observer.end(context, route_name)
+
+    async def _try_workers(self, api: Api, route: RouteRequest) -> None:
+        with Failover(self.router, route, api.exchange.context, api.request.body) as failover:
+            while True:
+                try:
+                    async with failover.attempt() as attempt:
+                        await api.serve(attempt)
+                    return
+                except (EngineError, NotFound, Unavailable) as error:
+                    await failover.prepare_retry(error, can_resume=api.can_resume)
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def cut_open_requests(self) -> None:
+        for exchange in self._open:
+            exchange.interrupt(Unavailable("The router is shutting down", code="shutting_down"))
+
+    def metrics(self) -> Iterator[Metric]:
+        queued = sum(admission.waiting for admission in (self.admission, self.images.slots) if admission)
+        yield single("corral_requests_open", "Inference requests that have not ended.", self.open_requests)
+        yield single("corral_requests_queued", "Those that wait at one of the router's limits.", queued)
+
+    async def _serve_models(self, exchange: Exchange) -> None:
+        path, allowed, table = exchange.path, exchange.context.caller.models, self.router.table
+        if path != _MODELS and not path.startswith(f"{_MODELS}/"):
+            raise _no_such_route(path)
+        _require_method(exchange, "GET")
+        served = table.served_names(allowed)
+        if path == _MODELS:
+            await exchange.respond_json(200, {"object": "list", "data": list(map(_card, served))})
+        elif (name := path.removeprefix(f"{_MODELS}/")) in served:
+            await exchange.respond_json(200, _card(name))
+        else:
+            raise table.refuse_model(name, allowed)
+
+    def _model_of(self, api: Api) -> str:
+        if api.request.model is not None:
+            return api.request.model
+        if api.is_model_optional:
+            return self.router.table.only_model(api.exchange.context.caller.models)
+        if api.request.path in APIS:
+            raise InvalidRequest("The field 'model' is required", code="missing_required_parameter", param="model")
+        raise _no_such_route(api.request.path)
+
+
+def is_inference_path(path: str) -> bool:
+    return path.startswith("/v1/") or path in APIS
+
+
+async def _report(exchange: Exchange, error: Exception) -> None:
+    match error:
+        case ClientLeft():
+            return
+        case WorkerResponse():
+            exchange.context.record_error(error)
+            await exchange.respond(error.status, error.content, error.headers)
+            return
+        case TransportError():
+            error = EngineError(f"The {error.who} failed: {error.message}", code=error.code)
+        case CorralError():
+            pass
+        case RecursionError():
+            error = InvalidRequest("The body is nested too deeply", code="invalid_json")
+        case _:
+            log.exception("%s %s failed", exchange.method, exchange.path, extra=fields(request_id=exchange.context.id))
+            error = CorralError("Internal error; the server's log has the details")
+    await exchange.fail(error, error_format(exchange.path))
+
+
+def _no_such_route(path: str) -> NotFound:
+    known = ", ".join([*APIS, _MODELS])
+    message = f"No such route: {path}. There are {known}, and other POSTs that name a model go to its HTTP workers"
+    return NotFound(message, code="unknown_url")
+
+
+def _require_method(exchange: Exchange, method: str) -> None:
+    if exchange.method != method:
+        raise InvalidRequest(f"{exchange.path} takes {method}", code="method_not_allowed", status=405)
+
+
+def _card(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "self_hosted"}

@@ -1,0 +1,209 @@
+"""Pass-through to HTTP workers: they get the client's bytes, and the client gets theirs."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+
+from corral.disaggregation.handoff import PrefillResult, hand_off, uses_rooms
+from corral.dispatch.attempt import Attempt
+from corral.dispatch.leg import Leg
+from corral.domain.engine_errors import BadResponse, EngineError, KeyRefused, TransportError
+from corral.domain.errors import InvalidRequest
+from corral.engines.http import MAX_RESPONSE_BYTES
+from corral.engines.inference import KvTransfer
+from corral.gateway import framing
+from corral.gateway.exchange import END_OF_STREAM, JSON_HEADER, Headers, Reply
+from corral.gateway.request import GENERATING, ClientRequest, decode_body
+from corral.transport.http1 import Response
+
+_PER_HOP = {
+    "connection",
+    "content-length",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+}
+_CLIENT_SECRETS = {"api-key", "authorization", "cookie", "x-api-key"}
+_NOT_SENT = _PER_HOP | _CLIENT_SECRETS | {"accept-encoding", "content-encoding", "expect", "host", "origin"}
+_OUR_OWN = {"date", "server", "x-request-id", "x-smg-routed-worker-id"}
+_NOT_RETURNED = {name.encode() for name in _PER_HOP | _OUR_OWN | {"set-cookie"}}
+_MAX_ROOMS = 4096
+# Prefill ends as it hands over, so its response is at most a moment behind decode's.
+_PREFILL_LAG_SECS = 1.0
+
+
+class WorkerResponse(EngineError):
+    """A worker's error response, which the client gets as it is unless another worker does better."""
+
+    def __init__(self, status: int, said: str, content: bytes, headers: Headers) -> None:
+        super().__init__(f"it answered {status}: {said}", status=status)
+        self.content = content
+        self.headers = headers
+
+
+class _PrefillResponse(msgspec.Struct):
+    kv_transfer_params: Any = None
+
+
+class Proxy:
+    """One attempt at a request."""
+
+    def __init__(self, attempt: Attempt, request: ClientRequest) -> None:
+        self._attempt = attempt
+        self._request = request
+        self._prefill: asyncio.Future[PrefillResult] | None = None
+
+    async def relay(self, reply: Reply) -> None:
+        async with self._prefilling() as added:
+            leg = self._attempt.answering
+            response = await self._post(leg, added)
+            try:
+                if response.status == 200 and response.header(b"content-type").lower().startswith(b"text/event-stream"):
+                    await self._relay_stream(response, reply)
+                    return
+                content = await self._read_whole(leg, response)
+                status, headers = response.status, self._returned_headers(response)
+            finally:
+                response.release()
+            if self._prefill:
+                content = await self._correct_cached_tokens(self._prefill, content)
+            self._attempt.context.record_output(framing.completion_tokens(content), is_timed=False)
+            self._record_usage(content)
+            await reply.respond(status, content, headers)
+
+    async def fetch(self) -> bytes:
+        """The worker's response, for Corral's own use."""
+        async with self._prefilling() as added:
+            return await self._ask(self._attempt.answering, added)
+
+    async def _relay_stream(self, response: Response, reply: Reply) -> None:
+        attempt, context, leg = self._attempt, self._attempt.context, self._attempt.answering
+        framer = framing.EventFramer(max(self._request.choices, 1) if self._request.path in GENERATING else 0)
+        try:
+            while chunk := await response.read_some():
+                if not (events := framer.push(chunk)):
+                    continue
+                if framer.error:
+                    await self._relay_error(reply, *framer.error, events if framer.saw_done else events + END_OF_STREAM)
+                if self._prefill:
+                    events = await self._correct_cached_tokens(self._prefill, events)
+                if not leg.reservation.is_answered:
+                    attempt.mark_answered()
+                    reply.begin(200, self._returned_headers(response))
+                context.record_output(framer.tokens, is_timed=framer.tokens > context.output_tokens)
+                if framer.has_usage:
+                    self._record_usage(events)
+                if framer.saw_done:  # clients may leave now, without waiting for the body's end
+                    leg.mark_succeeded()
+                    context.is_complete = True
+                await attempt.write(reply.write, events)
+        except TransportError:
+            if not framer.saw_done:
+                raise
+        attempt.end_output()
+        rest = framer.flush()
+        if not framer.is_complete:
+            raise TransportError("it closed the stream before its end")
+        if not reply.begun:
+            reply.begin(200, self._returned_headers(response))
+        await reply.end(rest)
+
+    async def _relay_error(self, reply: Reply, status: int, error: bytes, last_events: bytes) -> NoReturn:
+        """Engines send their status before they begin, so a later failure comes as an event."""
+        said = self._attempt.answering.engine.quote(error.decode(errors="replace"))
+        if not reply.begun:
+            raise WorkerResponse(status, said, error, [JSON_HEADER, self._attempt.routed_header])
+        self._attempt.end_output()
+        await reply.end(last_events)
+        raise EngineError(f"its stream ended with {said}", status=status)
+
+    @asynccontextmanager
+    async def _prefilling(self) -> AsyncIterator[dict[str, Any]]:
+        """Runs the prefill leg, if there is one, and gives the fields to add to the decode leg's body."""
+        decode, prefill, choices = self._attempt.answering, self._attempt.prefill, max(self._request.choices, 1)
+        if prefill is None or (choices > 1 and not uses_rooms(prefill)):
+            # One set of `kv_transfer_params` serves one choice, so decode computes these prompts itself.
+            if prefill:
+                prefill.release()
+            yield {}
+            return
+        if choices > _MAX_ROOMS:
+            raise InvalidRequest(f"One request may ask for {_MAX_ROOMS} choices, over all its prompts", param="n")
+        async with hand_off(self._attempt, prefill, partial(self._run_prefill, prefill), choices) as handoff:
+            transfer, self._prefill = handoff
+            yield decode.engine.decode_fields(transfer, decode.rank)
+
+    async def _run_prefill(self, leg: Leg, transfer: KvTransfer) -> PrefillResult:
+        with self._attempt.blaming(leg):
+            content = await self._ask(leg, leg.engine.prefill_fields(self._request.path, transfer))
+            if failed := framing.error_in(content):
+                raise EngineError(f"The prefill worker failed: {leg.engine.quote(failed[1].decode(errors='replace'))}")
+        if (cached := framing.cached_tokens(content)) is not None:
+            leg.reservation.record_cached(cached)
+        if transfer.rooms:
+            leg.finish()
+            return PrefillResult(cached or 0)
+        try:
+            return PrefillResult(cached or 0, decode_body(content, _PrefillResponse).kv_transfer_params)
+        except InvalidRequest:
+            raise BadResponse("The prefill worker's response is not a JSON object") from None
+
+    async def _correct_cached_tokens(self, prefill: asyncio.Future[PrefillResult], output: bytes) -> bytes:
+        # With `kv_transfer_params`, prefill has held its pages until this first output.
+        if (leg := self._attempt.prefill) and not leg.reservation.is_released and not uses_rooms(leg):
+            leg.finish()
+        if not framing.mentions_cached_tokens(output):
+            return output
+        await asyncio.wait([prefill], timeout=_PREFILL_LAG_SECS)
+        return framing.with_cached_tokens(output, prefill.result().cached_tokens if prefill.done() else 0)
+
+    async def _post(self, leg: Leg, added: Mapping[str, Any]) -> Response:
+        """The caller must release the response."""
+        request = self._request
+        if leg.rank is not None and request.path in GENERATING and not request.names_rank:
+            added = {**leg.engine.rank_fields(leg.rank), **added}
+        body = request.body_for(leg.model.engine_name, added)
+        headers = {name: value for name, value in request.headers.items() if name not in _NOT_SENT}
+        if not request.model_span:
+            # The body is known to be JSON, whatever a plain `curl -d` called it.
+            headers["content-type"] = "application/json"
+        leg.mark_sent()
+        headers |= leg.metadata
+        return await leg.engine.forward(
+            f"{request.path}?{request.query}" if request.query else request.path, body, headers
+        )
+
+    async def _ask(self, leg: Leg, added: Mapping[str, Any]) -> bytes:
+        response = await self._post(leg, added)
+        try:
+            return await self._read_whole(leg, response)
+        finally:
+            response.release()
+
+    async def _read_whole(self, leg: Leg, response: Response) -> bytes:
+        content = await response.read(MAX_RESPONSE_BYTES)
+        if response.status == 401:
+            raise KeyRefused
+        if response.status >= 400:
+            said = leg.engine.quote(content[:2000].decode(errors="replace"))
+            raise WorkerResponse(response.status, said, content, self._returned_headers(response))
+        leg.reservation.mark_answered()
+        return content
+
+    def _record_usage(self, output: bytes) -> None:
+        context, cached = self._attempt.context, framing.cached_tokens(output)
+        if cached is not None:
+            self._attempt.answering.reservation.record_cached(cached)
+        if count := framing.prompt_tokens(output):
+            context.prompt_tokens, context.cached_tokens = count, cached or 0
+
+    def _returned_headers(self, response: Response) -> Headers:
+        return [*(header for header in response.headers if header[0] not in _NOT_RETURNED), self._attempt.routed_header]

@@ -1,0 +1,70 @@
+"""One request's claim on one rank. It counts as in flight until it is released, so a drain waits for it."""
+
+import math
+import time
+
+from corral.routing.load import Prefill
+from corral.routing.prefixes import Match
+from corral.routing.target import Rank
+
+# With a shorter expected hit, a miss says too little about the engine's cache.
+_MIN_EXPECTED_TOKENS = 256
+
+
+class Reservation:
+    __slots__ = ("_is_suspect", "_prefill", "expected_hit", "is_answered", "is_released", "model", "rank", "target")
+
+    def __init__(self, rank: Rank, model_id: str, is_suspect: bool) -> None:
+        self.rank = rank
+        self.target = target = rank.target
+        self.model = next(model for model in target.worker.models if model.id == model_id)
+        self.is_answered = self.is_released = False
+        #: The prefix that the rank should have cached, until the engine says how much it had.
+        self.expected_hit: Match | None = None
+        self._prefill: Prefill | None = None
+        self._is_suspect = is_suspect
+        rank.turn = next(target.shared.turns)
+        rank.load.in_flight += 1
+        rank.load.sent_since += 1
+        target.in_flight += 1
+        target.unanswered += 1
+        target.suspects += is_suspect
+        target.shared.busy.add(target)
+
+    def queue_prompt(self, tokens: int, match: Match, *, is_visible: bool) -> None:
+        load = self.rank.load
+        # A prefix that is still being computed may be missed without having been evicted.
+        self.expected_hit = match if match.tokens >= _MIN_EXPECTED_TOKENS and not load.is_prefilling else None
+        self._prefill = load.begin_prefill(tokens - match.tokens, is_visible=is_visible, now=time.monotonic())
+
+    def record_cached(self, tokens: int) -> None:
+        """If the engine has lost a prefix, it has lost all older ones too: it evicted them, or restarted."""
+        expected, self.expected_hit = self.expected_hit, None
+        if expected and tokens < expected.tokens / 4 and expected.used_at < math.inf:
+            self.rank.cache_floor = max(self.rank.cache_floor, expected.used_at)
+
+    def mark_answered(self) -> None:
+        """The worker has begun to respond."""
+        self.target.answered_at = time.monotonic()
+        self.target.unanswered -= not (self.is_answered or self.is_released)
+        self.is_answered = True
+        self._end_prefill()
+
+    def release(self) -> None:
+        if self.is_released:
+            return
+        self.is_released, target = True, self.target
+        self._end_prefill()
+        self.rank.load.in_flight -= 1
+        target.in_flight -= 1
+        target.unanswered -= not self.is_answered
+        target.suspects -= self._is_suspect
+        if not target.in_flight:
+            target.shared.busy.discard(target)
+            if target.worker.lifecycle == "draining":
+                target.shared.on_drain_progress()
+
+    def _end_prefill(self) -> None:
+        if self._prefill:
+            self.rank.load.end_prefill(self._prefill, is_answered=self.is_answered, now=time.monotonic())
+            self._prefill = None

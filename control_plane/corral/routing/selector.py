@@ -1,0 +1,207 @@
+"""Selecting the workers for one try at a request: a regular worker, or those of one disaggregation group."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import count, starmap
+from typing import NamedTuple
+
+from corral.domain.errors import Unavailable
+from corral.domain.groups import CompatibilityKey, explain_absence, has_vision_tower
+from corral.domain.snapshot import Model
+from corral.domain.specs import Role
+from corral.domain.workers import ServedModel, Worker
+from corral.prompts.tokenizer import Tokenizer
+from corral.routing.candidates import Candidates
+from corral.routing.policies.base import Policy
+from corral.routing.pool import Pool
+from corral.routing.request import RouteRequest
+from corral.routing.reservation import Reservation
+from corral.routing.target import Rank, Target
+
+
+class PreprocessingConfig(NamedTuple):
+    """All that decides how a request becomes token ids and pixels."""
+
+    model: ServedModel
+    tokenizer: Tokenizer | None
+    max_image_tiles: int | None
+
+
+@dataclass(frozen=True)
+class GroupPools:
+    """A model's regular workers, or one disaggregation group's workers by role."""
+
+    #: The regular or decode workers, whose output goes to the client.
+    answering: Pool
+    prefill: Pool | None = None
+    #: The prefill workers that need no encode worker.
+    vision_prefill: Pool | None = None
+    encode: Pool | None = None
+
+    @property
+    def has_ready(self) -> bool:
+        return bool(self.answering.ready and self.prompt_pool.ready)
+
+    @property
+    def prompt_pool(self) -> Pool:
+        """The workers that compute the prompt."""
+        return self.prefill or self.answering
+
+    def score(self, request: RouteRequest) -> tuple[bool, bool, int] | None:
+        """Higher is better. None if the group cannot take the request."""
+        ranks = self.answering.candidates(request)
+        if not ranks or (self.prefill and not self.prefill.candidates(request)):
+            return None
+        return self.prompt_pool_for(request) is not None, self.has_ready, ranks.ranks[0].target.worker.spec.priority
+
+    def prompt_pool_for(self, request: RouteRequest) -> Pool | None:
+        """The workers that can compute this request's prompt, images included."""
+        if not (request.may_have_images and self.encode and self.vision_prefill) or self.encode.candidates(request):
+            return self.prompt_pool
+        return self.vision_prefill if self.vision_prefill.candidates(request) else None
+
+
+class ModelEntry:
+    """One model in the routing table."""
+
+    def __init__(
+        self,
+        model: Model,
+        targets: Mapping[str, Target],
+        tokenizers: Mapping[str, Tokenizer | None],
+        policy_of: Callable[[Model, Role, CompatibilityKey | None], Policy],
+        troubled: Collection[Target],
+    ) -> None:
+        def pool(workers: Sequence[Worker], role: Role, key: CompatibilityKey | None) -> Pool:
+            return Pool([targets[worker.id] for worker in workers], policy_of(model, role, key), troubled)
+
+        self.model = model
+        self._tokenizers = tokenizers
+        regular = [worker for worker in model.workers if worker.spec.worker_type == "regular"]
+        self._groups = [GroupPools(pool(regular, "regular", None))] if regular else []
+        for group in model.groups:
+            roles: tuple[Role, ...] = ("decode", "prefill", "encode")
+            decode, prefill, encode = (pool(group.members(role), role, group.key) for role in roles)
+            vision_prefill = pool(list(filter(has_vision_tower, group.members("prefill"))), "prefill", group.key)
+            self._groups.append(GroupPools(decode, prefill, vision_prefill, encode))
+        self._turns = count()
+
+    @property
+    def has_ready(self) -> bool:
+        return any(group.has_ready for group in self._groups)
+
+    @cached_property
+    def common_config(self) -> PreprocessingConfig | None:
+        """Set if every ready worker takes token ids. Requests are then tokenized first, for the policy to see."""
+        pairs = [(t, g.prompt_pool.ready[0]) for g in self._groups if g.has_ready for t in g.answering.ready]
+        if pairs and all(answering.is_grpc for answering, _ in pairs):
+            # The longest context, so that nothing is refused that some worker could take.
+            return max(starmap(self.config_of, pairs), key=lambda config: config.model.context_length or math.inf)
+        return None
+
+    def config_of(self, answering: Target, prefilling: Target) -> PreprocessingConfig:
+        """The answering worker's sampling defaults hold for every leg."""
+        facts = prefilling.worker.facts
+        assert facts
+        model = next(model for model in answering.worker.models if model.id == self.model.id)
+        # A CPU takes seconds for each tile.
+        tiles = self.model.settings.max_image_tiles or (1 if facts.device == "cpu" else None)
+        return PreprocessingConfig(model, self._tokenizers.get(model.tokenizer_hash or ""), tiles)
+
+    def pools(self) -> Iterator[Pool]:
+        for group in self._groups:
+            yield from filter(None, (group.answering, group.prefill, group.encode))
+
+    def choose_group(self, request: RouteRequest) -> GroupPools:
+        """Groups with the same score share the requests by their numbers of answering workers."""
+        request.ignores_circuits = False
+        if (
+            len(self._groups) == 1
+            and (group := self._groups[0]).prefill is None
+            and group.answering.candidates(request)
+        ):
+            return group
+        groups = self._best_groups(request)
+        if not groups:
+            # A worker that has been failing is a better chance than none.
+            request.ignores_circuits = True
+            groups = self._best_groups(request)
+        if not groups:
+            reason = self.model.unready_reason or "every ready worker has failed this request"
+            message = f"The model {self.model.id} cannot be served now: {reason}"
+            raise Unavailable(message, code="no_available_workers", param="model")
+        if len(groups) > 1:
+            sizes = [len(group.answering.candidates(request)) for group in groups]
+            turn = next(self._turns) % sum(sizes)
+            for group, size in zip(groups, sizes, strict=True):
+                if (turn := turn - size) < 0:
+                    return group
+        return groups[0]
+
+    def can_retry(self, request: RouteRequest) -> bool:
+        return request.retries_left > 0 and any(group.has_ready for group in self._best_groups(request))
+
+    def _best_groups(self, request: RouteRequest) -> list[GroupPools]:
+        scores = [(group.score(request), group) for group in self._groups]
+        best = max((score for score, _ in scores if score), default=None)
+        return [group for score, group in scores if best and score == best]
+
+
+class Selection:
+    """Chooses and reserves with no await between, so that a drain cannot slip in."""
+
+    def __init__(self, entry: ModelEntry, request: RouteRequest) -> None:
+        self._entry = entry
+        self._request = request
+        self._group = group = entry.choose_group(request)
+        self._encoders: Candidates | None = None
+        prefill = (group.prompt_pool_for(request) or group.prefill).choose(request) if group.prefill else None
+        self.answering = self._reserve(group.answering.choose(request))
+        self.prefill = self._reserve(prefill) if prefill else None
+        #: The one that computes the prompt.
+        self.first = first = self.prefill or self.answering
+        self._match = group.prompt_pool.policy.commit(first.rank, request)
+        first.queue_prompt(request.prompt.tokens, self._match, is_visible=request.streams or first.target.is_grpc)
+
+    @property
+    def config(self) -> PreprocessingConfig:
+        return self._entry.config_of(self.answering.target, self.first.target)
+
+    @property
+    def has_other_senders(self) -> bool:
+        """Whether the group can still compute the prompt, without the workers that have failed the request."""
+        pool = self._group.prompt_pool_for(self._request)
+        return pool is not None and bool(pool.candidates(self._request))
+
+    def reserve_encoders(self, content_hashes: Sequence[bytes]) -> list[Reservation]:
+        """One for each image, or none if the prefill worker is to take the pixels."""
+        pool, request = self._group.encode, self._request
+        assert pool
+        # The pool is as old as this selection, and a drain may have begun since.
+        left = [target for target in pool.ready if target.worker.lifecycle != "active"]
+        request.failed += left
+        # Kept for the other choices, or the first one's trial at a half-open circuit would shut them out.
+        if left or not self._encoders:
+            self._encoders = pool.candidates(request)
+        if not self._encoders and has_vision_tower(self.first.target.worker):
+            return []
+        if not self._encoders:
+            request.ignores_circuits = True
+            self._encoders = pool.candidates(request)
+        if not self._encoders:
+            reason = explain_absence([target.worker for target in pool.targets], "encode")
+            raise Unavailable(
+                f"The model {request.model} cannot take images now: {reason}", code="no_available_workers"
+            )
+        place = partial(pool.policy.place, self._encoders)
+        return [self._reserve(place(replace(request, content_hash=one))) for one in content_hashes]
+
+    def retract_prompt(self) -> None:
+        """After a failure: unless the prompt was computed, the policy must not take it for cached."""
+        if not self.first.is_answered:
+            self._group.prompt_pool.policy.retract(self.first.rank, self._request, self._match)
+
+    def _reserve(self, rank: Rank) -> Reservation:
+        return Reservation(rank, self._entry.model.id, self._request.is_suspect)

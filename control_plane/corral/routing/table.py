@@ -1,0 +1,136 @@
+"""The routing table, rebuilt from each snapshot."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from corral.domain.errors import CorralError, InvalidRequest, NotFound, Unavailable
+from corral.domain.groups import CompatibilityKey
+from corral.domain.policies import Parameters, PolicyName
+from corral.domain.routers import RouterReport
+from corral.domain.snapshot import Model, Snapshot
+from corral.domain.specs import Role
+from corral.prompts.tokenizer import Tokenizer
+from corral.routing.policies import POLICIES
+from corral.routing.policies.base import Policy
+from corral.routing.request import RouteRequest
+from corral.routing.selector import ModelEntry, Selection
+from corral.routing.target import Shared, Target
+
+_MODELS_NAMED_IN_ERROR = 10
+
+
+class RoutingTable:
+    def __init__(
+        self, default_policies: Mapping[Role, PolicyName], default_parameters: Parameters, shared: Shared
+    ) -> None:
+        self.snapshot = Snapshot()
+        #: By worker id, and by model id.
+        self.targets: dict[str, Target] = {}
+        self.entries: dict[str, ModelEntry] = {}
+        self._shared = shared
+        self._default_policies = default_policies
+        self._default_parameters = default_parameters
+        #: They live across snapshots.
+        self._policies: dict[tuple[str, Role, CompatibilityKey | None, PolicyName], Policy] = {}
+        self._has_unprobed_workers = False
+
+    def apply(self, snapshot: Snapshot, tokenizers: Mapping[str, Tokenizer | None]) -> list[Target]:
+        """Returns the targets whose connections must take no more requests."""
+        stale = [self.targets.pop(worker_id) for worker_id in self.targets.keys() - snapshot.workers.keys()]
+        self._shared.troubled.difference_update(stale)
+        for worker in snapshot.workers.values():
+            if (target := self.targets.get(worker.id)) is None:
+                self.targets[worker.id] = Target(worker, self._shared)
+            elif target.worker is not worker and target.update(worker):
+                stale.append(target)
+        earlier, self._policies = self._policies, {}
+
+        def policy_of(model: Model, role: Role, group: CompatibilityKey | None) -> Policy:
+            settings, defaults = model.settings, self._default_parameters
+            key = model.id, role, group, settings.policy_in_force(role, self._default_policies)
+            if key not in self._policies:
+                computes = role in ("regular", "prefill")
+                self._policies[key] = earlier.get(key) or POLICIES[key[-1]](computes_prompts=computes)
+            self._policies[key].configure(
+                settings.parameters.applied_to(defaults, role) if settings.parameters else defaults
+            )
+            return self._policies[key]
+
+        self.entries = {
+            model.id: ModelEntry(model, self.targets, tokenizers, policy_of, self._shared.troubled)
+            for model in snapshot.models.values()
+            if model.workers
+        }
+        self.snapshot = snapshot
+        self._has_unprobed_workers = any(w.lifecycle == "pending" and not w.facts for w in snapshot.workers.values())
+        return stale
+
+    def find(self, request: RouteRequest) -> ModelEntry:
+        entry = self.entries.get(self.resolve(request.model))
+        if entry is None or not self._is_allowed(request.model, request.allowed):
+            raise self.refuse_model(request.model, request.allowed)
+        return entry
+
+    def select(self, request: RouteRequest) -> Selection:
+        return Selection(self.find(request), request)
+
+    def can_retry(self, request: RouteRequest) -> bool:
+        entry = self.entries.get(self.resolve(request.model))
+        return entry is not None and entry.can_retry(request)
+
+    def served_names(self, allowed: Sequence[str]) -> list[str]:
+        """The names and aliases of the models that can be served now."""
+        ready = [name for name, entry in self.entries.items() if entry.has_ready and self._is_allowed(name, allowed)]
+        return ready + sorted(alias for alias, model_id in self.snapshot.aliases.items() if model_id in ready)
+
+    def only_model(self, allowed: Sequence[str]) -> str:
+        """For a request that names none."""
+        names = [name for name in self.entries if self._is_allowed(name, allowed)]
+        if not names:
+            raise Unavailable("No worker serves any model", code="no_available_workers")
+        if len(names) > 1:
+            message = (
+                f"The field 'model' is required, since there are several: {', '.join(names[:_MODELS_NAMED_IN_ERROR])}"
+            )
+            raise InvalidRequest(message, code="missing_required_parameter", param="model")
+        return names[0]
+
+    def refuse_model(self, name: str, allowed: Sequence[str]) -> CorralError:
+        if not self._is_allowed(name, allowed):
+            message = f"This key may not use the model {name[:200]!r}, only {', '.join(allowed)}"
+            return InvalidRequest(message, code="model_not_allowed", param="model", status=403)
+        if reason := self._unready_reason(name):
+            message = f"The model {name[:200]} cannot be served now: {reason}"
+            return Unavailable(message, code="no_available_workers", param="model")
+        served = ", ".join(self.served_names(allowed)[:_MODELS_NAMED_IN_ERROR]) or "none"
+        message = f"No worker serves the model {name[:200]!r}. Models served: {served}"
+        return NotFound(message, code="model_not_found", param="model")
+
+    def report(self) -> RouterReport:
+        traffic = {worker_id: target.traffic for worker_id, target in self.targets.items()}
+        # A restore can lose a worker that still has requests. They count for whichever worker has its address next.
+        for gone in self._shared.busy:
+            if self.targets.get(gone.worker.id) is not gone:
+                identity = gone.worker.endpoint.address.identity
+                for worker_id, target in self.targets.items():
+                    if target.worker.endpoint.address.identity == identity:
+                        own = traffic[worker_id]
+                        traffic[worker_id] = replace(own, in_flight=own.in_flight + gone.in_flight)
+        return RouterReport(self.snapshot.revision, traffic)
+
+    def resolve(self, name: str) -> str:
+        return self.snapshot.aliases.get(name, name)
+
+    def _unready_reason(self, name: str) -> str | None:
+        """None for a name that no worker has, and that none is expected to bring."""
+        model = self.snapshot.find_model(name)
+        if model and model.workers:
+            return model.unready_reason
+        # A worker's models are unknown until its engine is up.
+        if (model or not self.entries) and self._has_unprobed_workers:
+            return "no worker that has finished registering serves it, and others are still starting"
+        return None
+
+    def _is_allowed(self, name: str, allowed: Sequence[str]) -> bool:
+        return not allowed or self.resolve(name) in map(self.resolve, allowed)
