@@ -76,6 +76,7 @@ def test_mistakes_are_one_line(start_corral, cleanup):
     key = {"CORRAL_ADMIN_KEY": "secret"}
     for result, words in [
         (corral.cli("workers"), "CORRAL_ADMIN_KEY"),
+        (corral.cli("workers", env={"CORRAL_ADMIN_KEY": "wrong"}), "CORRAL_ADMIN_KEY"),
         (corral.cli("workers", "drain", "nothing", env=key), "No worker matches 'nothing'"),
         (corral.cli("jobs", "get", "abc", env=key), "No job matches 'abc'"),
         (corral.cli("workers", "add", "gpu1", env=key), "needs a scheme or a port"),

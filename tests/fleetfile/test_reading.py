@@ -149,7 +149,7 @@ REFUSED = {
     "expected keys and values": "- http://gpu1:8000\n",
     "second document": "pools: {}\n---\npools: {}\n",
     "tag !mine": "pools: !mine {}",
-    "no finished anchor": "pools: &loop {chat: *loop}",
+    "no complete anchor": "pools: &loop {chat: *loop}",
     "too many values": BOMB,
     "nested more than": "[" * 30 + "]" * 30,
     "nest": "[" * 1_000_000,

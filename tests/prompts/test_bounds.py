@@ -18,9 +18,9 @@ from corral.gateway.apis.chat import ChatApi
 from corral.gateway.apis.completions import CompletionsApi
 from corral.gateway.generation.preprocess import preprocess
 from corral.gateway.generation.prompts import Preprocessor
+from corral.multimodal.base import BadImage
+from corral.multimodal.decoding import decode
 from corral.prompts import bundle, long_texts, template
-from corral.prompts.images.base import BadImage
-from corral.prompts.images.decoding import decode
 from corral.prompts.stops import StopMatcher
 from corral.prompts.template import ChatTemplate, TooLong
 from corral.prompts.tokenizer import Tokenizer, TooManyTokens
@@ -79,19 +79,20 @@ def test_a_text_is_tokenized_once_if_it_fits_and_only_in_part_if_it_is_far_past_
     def tokenized():
         return sum(len(call.args[0][0]) for call in backend.encode_batch_fast.call_args_list)
 
-    assert tokenizer.encode(prose, add_special_tokens=False, most=len(whole)) == whole
+    assert tokenizer.encode(prose, add_special_tokens=False, max_tokens=len(whole)) == whole
     assert tokenized() < 1.05 * len(prose)
     backend.reset_mock()
     with pytest.raises(TooManyTokens):
-        tokenizer.encode("1234567890" * 25_000, add_special_tokens=False, most=8192)
+        tokenizer.encode("1234567890" * 25_000, add_special_tokens=False, max_tokens=8192)
     assert tokenized() < 70_000
 
 
 def test_a_run_that_cannot_be_split_is_tokenized_only_as_a_prompt():
     tokenizer, text = Tokenizer({"tokenizer.json": trained("word pieces").to_str().encode()}), "a" * 1_100_000
-    assert tokenizer.encode(text, add_special_tokens=False, most=10) == [0]
-    with pytest.raises(InvalidRequest, match="cannot be split"):
+    assert tokenizer.encode(text, add_special_tokens=False, max_tokens=10) == [0]
+    with pytest.raises(InvalidRequest) as raised:
         tokenizer.encode_unbounded(text, "prompt", add_special_tokens=False)
+    assert (raised.value.code, raised.value.param) == ("context_length_exceeded", "prompt")
 
 
 def test_the_limits_of_a_batch():

@@ -9,7 +9,7 @@ import trustme
 from aiohttp import web
 
 from corral.domain.errors import InvalidRequest
-from corral.prompts.images import sources
+from corral.multimodal import fetch
 from tests.prompts.vision import noise, part, saved, user
 from tests.support.ports import HeldPort
 
@@ -95,7 +95,7 @@ async def test_a_local_address_is_refused_however_it_is_written(new_reader, new_
 
 async def test_a_redirect_to_a_private_address_is_refused(new_reader, new_site, monkeypatch):
     public, private, reader = await new_site(), await new_site("127.0.0.2"), new_reader()
-    monkeypatch.setattr(sources, "is_public", lambda host: host == "127.0.0.1")
+    monkeypatch.setattr(fetch, "is_public", lambda host: host == "127.0.0.1")
     assert (await reader.image(f"{public.url}/to?url={public.url}/image")).file == FILE
     assert (await refusal(reader, f"{public.url}/to?url={private.url}/image")).code == "image_url_not_allowed"
     assert private.requests == []
@@ -106,7 +106,7 @@ def test_which_addresses_are_public():
     others = """0.0.0.0 10.1.2.3 100.64.0.1 127.9.9.9 169.254.1.1 172.16.0.1 192.168.0.1 198.18.0.1 224.0.0.1
         255.255.255.255 :: ::1 ::10.0.0.1 ::ffff:10.0.0.1 64:ff9b::a00:1 64:ff9b:1::1 2002:a00:1:: 2001::1 fc00::1
         fe80::1%eth0 fec0::1 ff0e::1 localhost 127.1"""
-    assert [host for host in f"{public} {others}".split() if sources.is_public(host)] == public.split()
+    assert [host for host in f"{public} {others}".split() if fetch.is_public(host)] == public.split()
 
 
 @pytest.mark.parametrize(

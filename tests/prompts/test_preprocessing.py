@@ -10,9 +10,9 @@ import pytest
 from blake3 import blake3
 from PIL import ExifTags, Image, ImageOps
 
+from corral.multimodal import decoding
+from corral.multimodal.decoding import decode
 from corral.prompts import bundle
-from corral.prompts.images import loading
-from corral.prompts.images.decoding import decode
 from tests.prompts.vision import (
     QWEN_SETTINGS,
     TILED_SETTINGS,
@@ -183,9 +183,9 @@ async def test_the_hash_is_smgs_by_default_and_differs_exactly_when_the_pixels_d
     assert len(pairs) == len({hash for hash, _ in pairs}) == len({data for _, data in pairs}) == 4
 
 
-async def test_the_cache_spares_decoding_and_forgets_the_least_lately_used(new_reader, monkeypatch):
+async def test_the_cache_avoids_decoding_and_evicts_the_least_recently_used(new_reader, monkeypatch):
     decoded = []
-    monkeypatch.setattr(loading, "decode", lambda file, most: decoded.append(file) or decode(file, most))
+    monkeypatch.setattr(decoding, "decode", lambda file, limit: decoded.append(file) or decode(file, limit))
     # Two tiles of this size fit in a megabyte, and three do not.
     reader = new_reader(tiled_files(max_image_size={"longest_edge": 400}), image_cache_mb=1)
     a, b, c = (saved(noise(side, side)) for side in (5, 6, 7))
@@ -194,6 +194,11 @@ async def test_the_cache_spares_decoding_and_forgets_the_least_lately_used(new_r
     assert decoded == [a, b, c, b]
     reader.tokenizer = new_reader().tokenizer
     assert (await reader.image(a)).pixels.shape == (1, 3, 32, 32)
+
+
+async def test_an_image_larger_than_the_cache_is_still_loaded(new_reader):
+    file = saved(noise(9, 9))
+    assert (await new_reader(image_cache_mb=0).image(file)).file == file
 
 
 async def test_settings_are_found_where_newer_files_keep_them(new_reader):

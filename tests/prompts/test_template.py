@@ -64,8 +64,9 @@ def test_older_spellings_of_templates_and_special_tokens_are_read(tiny_model):
 
 def test_a_model_with_no_template_says_so(tiny_model):
     tokenizer = Tokenizer({"tokenizer.json": (tiny_model / "tokenizer.json").read_bytes()})
-    with pytest.raises(InvalidRequest, match="no chat template"):
+    with pytest.raises(InvalidRequest) as raised:
         tokenizer.template()
+    assert raised.value.code == "no_chat_template"
 
 
 def test_only_known_files_of_bounded_size_are_taken_from_an_archive(monkeypatch):

@@ -33,4 +33,4 @@ def test_tokens_are_counted_once_and_the_first_one_is_timed():
                 counted.add(total(meter))
     assert sum(counted.waits.values()) == 10
     assert counted.tokens == 30
-    assert [counted.wait_secs(0.5), counted.wait_secs(0.95)] == pytest.approx([0.1, 2.0], rel=0.125)
+    assert [counted.ttft_quantile(0.5), counted.ttft_quantile(0.95)] == pytest.approx([0.1, 2.0], rel=0.125)

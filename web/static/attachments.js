@@ -24,13 +24,13 @@ export class Attachments {
       this.picker.value = "";
     });
     message.addEventListener("paste", (event) => {
-      // An office program offers a picture of copied text too.
+      // Office programs also put an image of copied text on the clipboard. Paste the text then.
       const { files, types } = event.clipboardData;
       if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
       event.preventDefault();
       this.add([...files]);
     });
-    // On the whole page, since a near miss would open the file in its place, and lose the conversation.
+    // The whole page accepts drops: otherwise the browser would open the file, and lose the conversation.
     for (const type of ["dragover", "drop"]) {
       document.addEventListener(type, (event) => {
         if (!event.dataTransfer.types.includes("Files")) return;
@@ -80,8 +80,8 @@ export class Attachments {
     const { maxBytes, maxCount } = this.picker.dataset;
     const notAnImage = new Error("is not a PNG, JPEG, WebP, GIF or BMP image");
     if (!this.picker.accept.split(",").includes(file.type)) throw notAnImage;
-    if (file.size > maxBytes) throw new Error(`is too large: an image may have ${megabytes(maxBytes)}`);
-    if (this.images.length >= maxCount) throw new Error(`is one too many: a message may have ${maxCount} images`);
+    if (file.size > maxBytes) throw new Error(`is too large: the limit is ${megabytes(maxBytes)}`);
+    if (this.images.length >= maxCount) throw new Error(`is over the limit: a message may have ${maxCount} images`);
     const whole = await createImageBitmap(file).catch(() => Promise.reject(notAnImage));
     const picture = draw(whole, Math.min(1, THUMBNAIL_PIXELS / Math.max(whole.width, whole.height)));
     whole.close();

@@ -1,4 +1,4 @@
-// Searching, filtering, sorting and paging in place. The address always says what is shown.
+// Searching, filtering, sorting and paging without a reload. The URL always matches what is shown.
 
 import { load } from "./page.js";
 

@@ -47,14 +47,14 @@ async function send(form, data) {
   form.setAttribute("aria-busy", "true");
   const body = form.enctype === "multipart/form-data" ? data : new URLSearchParams(data);
   const isShown = await load(form.action, { method: "POST", body });
-  // A file that was refused must not go again with the next try.
+  // A rejected file must not be sent again with the next submit.
   for (const field of form.querySelectorAll("[type=file]")) field.value = "";
   if (!isShown) return;
   const main = document.getElementById("main");
-  const refusal = main.querySelector("[aria-invalid], [role=alert]:has(*)");
-  // The server sends back what was typed, or a fresh form, but never a secret.
+  const invalid = main.querySelector("[aria-invalid], [role=alert]:has(*)");
+  // The server echoes every field but passwords, so those are restored here after a validation error.
   const secrets = [...form.querySelectorAll("[type=password]")].map((field) => [field, field.value]);
   form.reset();
-  if (refusal) for (const [field, value] of secrets) field.value = value;
-  (refusal ?? main.querySelector("[data-result]") ?? main).focus();
+  if (invalid) for (const [field, value] of secrets) field.value = value;
+  (invalid ?? main.querySelector("[data-result]") ?? main).focus();
 }

@@ -1,9 +1,18 @@
-// Pages work as plain HTML. These modules keep them current, and spare them reloads.
+// The entry point. Pages work as plain HTML; these modules add live updates and avoid reloads.
 
 import "./filters.js";
 import "./forms.js";
 import "./selection.js";
-import "./theme.js";
-import { follow } from "./live.js";
+import { subscribe } from "./live.js";
 
-follow();
+const YEAR_SECS = 365 * 86400;
+const root = document.documentElement;
+
+subscribe();
+
+// The theme is kept in a cookie, so that the server renders each page in it from the start.
+document.getElementById("theme").addEventListener("click", () => {
+  const current = root.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
+  root.dataset.theme = current === "dark" ? "light" : "dark";
+  document.cookie = `corral_theme=${root.dataset.theme}; path=/ui; max-age=${YEAR_SECS}; samesite=lax`;
+});

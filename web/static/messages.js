@@ -1,4 +1,4 @@
-// What scripts tell the operator: how the connection is, and how an action went.
+// Notices about an action's result, and the connection banner.
 
 const NOTICE_MS = 6000;
 const notices = document.getElementById("notices");
@@ -22,14 +22,14 @@ export function notify(text) {
   fading = setTimeout(clearNotice, NOTICE_MS);
 }
 
-export function complain(text) {
+export function notifyError(text) {
   const close = element("button", "small", "Close");
   close.addEventListener("click", clearNotice);
   clearNotice();
   notices.append(element("p", "callout bad", element("span", "", text), close));
 }
 
-/** With no arguments, the page is current again. */
+/** Marks the page as stale, with a banner. With no arguments, clears that. */
 export function showStale(...parts) {
   document.body.classList.toggle("stale", parts.length > 0);
   const banner = element("p", "callout bad", element("span", "", ...parts));

@@ -1,5 +1,5 @@
-// Making the page match new HTML by changing only what differs, so that focus, selection and typing survive.
-// An element is matched by its id, or else by its place. One marked data-own belongs to a script.
+// DOM patching: only what differs from the new HTML is changed, so that focus, selection and typing survive.
+// Elements are matched by id, or else by position. One marked data-own is managed by a script, and never patched.
 
 export function morph(target, source, { isLive = false } = {}) {
   const focused = document.activeElement;
@@ -51,7 +51,7 @@ function morphNode(target, source, isLive) {
   morphChildren(target, source, isLive);
 }
 
-// A form follows the server until somebody has a stake in it.
+// Live updates skip a data-keep element. A form is skipped only while it has the focus, an edit or an error.
 function isKept(element) {
   if (!element.hasAttribute("data-keep")) return false;
   if (element.nodeName !== "FORM" || element.querySelector(":focus, [aria-invalid], [role=alert] *")) return true;

@@ -1,19 +1,19 @@
-// Fetching a page, and putting it in place of the one that is shown.
+// Loading a page into the current document, without a navigation.
 
-import { follow } from "./live.js";
-import { clearNotice, complain } from "./messages.js";
+import { subscribe } from "./live.js";
+import { clearNotice, notifyError } from "./messages.js";
 import { morph } from "./morph.js";
 
 const main = document.getElementById("main");
 
-/** Whether the answer was a page, and is now shown. */
+/** Resolves to true if the response was a page and is now shown. */
 export async function load(url, options = {}) {
   let response, text;
   try {
     response = await fetch(url, { ...options, headers: { "X-Requested-With": "fetch" } });
     text = await response.text();
   } catch (error) {
-    if (error.name !== "AbortError") complain("Corral did not answer. What you typed is still here.");
+    if (error.name !== "AbortError") notifyError("Corral did not answer. What you typed is still here.");
     return false;
   }
   if (response.status === 204) {
@@ -23,14 +23,14 @@ export async function load(url, options = {}) {
   const page = new DOMParser().parseFromString(text, "text/html");
   const source = response.headers.get("Content-Type")?.startsWith("text/html") && page.getElementById("main");
   if (!source) {
-    complain(errorMessage(response.status, text));
+    notifyError(errorMessage(response.status, text));
     return false;
   }
   clearNotice();
   document.title = page.title;
   main.dataset.live = source.dataset.live;
   morph(main, source);
-  follow();
+  subscribe();
   return true;
 }
 

@@ -1,7 +1,7 @@
-// A streamed chat. The conversation lives in this page alone.
+// A streamed chat. The conversation is stored only in this page.
 
 import { Attachments, thumbnail } from "./attachments.js";
-import { readEvents } from "./events.js";
+import { readEvents } from "./sse.js";
 import { element } from "./messages.js";
 import { errorMessage } from "./page.js";
 
@@ -10,31 +10,31 @@ const transcript = document.getElementById("transcript");
 const { message, send, stop, clear } = form.elements;
 const attachments = new Attachments(form);
 let conversation = [];
-let answering = null;
+let activeRequest = null;
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   await attachments.reading;
-  if ((message.value.trim() || attachments.images.length) && !answering) chat(message.value, attachments.take());
+  if ((message.value.trim() || attachments.images.length) && !activeRequest) chat(message.value, attachments.take());
 });
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
   form.requestSubmit();
 });
-stop.addEventListener("click", () => answering?.abort());
+stop.addEventListener("click", () => activeRequest?.abort());
 clear.addEventListener("click", () => {
-  answering?.abort();
+  activeRequest?.abort();
   conversation = [];
   attachments.take();
   transcript.replaceChildren();
 });
 
-class Answer {
+class Reply {
   text = element("p", "text");
   thinking = element("p", "text quiet");
-  facts = element("p", "hint");
-  node = element("div", "turn assistant", this.thinking, this.text, this.facts);
+  details = element("p", "hint");
+  node = element("div", "turn assistant", this.thinking, this.text, this.details);
   startedAt = performance.now();
 
   take(event) {
@@ -42,7 +42,7 @@ class Answer {
     if (event.status) throw new Error(errorMessage(event.status, event.body));
     if (event.worker) {
       const link = Object.assign(element("a", "address", event.worker.url), { href: `/ui/workers/${event.worker.id}` });
-      this.facts.append("Served by ", link, ` through ${event.router}`);
+      this.details.append("Served by ", link, ` through ${event.router}`);
     }
     const { delta, finish_reason: finish } = event.choices?.[0] ?? {};
     if (delta?.content || delta?.reasoning_content) this.firstAt ??= performance.now();
@@ -60,31 +60,31 @@ class Answer {
     if (this.tokens > 1 && now > this.firstAt) {
       parts.push(`${(((this.tokens - 1) * 1000) / (now - this.firstAt)).toFixed(1)} tokens/s`);
     }
-    parts.push(`${((now - this.startedAt) / 1000).toFixed(2)} s in all`);
+    parts.push(`${((now - this.startedAt) / 1000).toFixed(2)} s in total`);
     if (this.finish === "length") parts.push("ended at the token limit");
-    this.facts.append(document.createElement("br"), parts.join(" · "));
+    this.details.append(document.createElement("br"), parts.join(" · "));
   }
 }
 
 async function chat(text, images) {
-  const [history, question, answer] = [conversation, { role: "user", content: contentOf(text, images) }, new Answer()];
-  transcript.append(element("div", "turn user", ...images.map(thumbnail), element("p", "text", text)), answer.node);
+  const [history, question, reply] = [conversation, { role: "user", content: contentOf(text, images) }, new Reply()];
+  transcript.append(element("div", "turn user", ...images.map(thumbnail), element("p", "text", text)), reply.node);
   message.value = "";
-  setAnswering(new AbortController());
+  setActiveRequest(new AbortController());
   try {
-    for await (const event of await ask([...history, question])) keepingEndInView(() => answer.take(event));
-    if (!answer.finish) throw new Error("The answer broke off.");
+    for await (const event of await ask([...history, question])) withAutoScroll(() => reply.take(event));
+    if (!reply.finish) throw new Error("The response was cut short.");
   } catch (error) {
     const isStopped = error.name === "AbortError";
-    answer.node.append(element("p", isStopped ? "hint" : "error", isStopped ? "Stopped." : `Failed: ${error.message}`));
-    if (!isStopped && !answer.text.textContent) {
+    reply.node.append(element("p", isStopped ? "hint" : "error", isStopped ? "Stopped." : `Failed: ${error.message}`));
+    if (!isStopped && !reply.text.textContent) {
       message.value ||= text;
       attachments.show([...images, ...attachments.images]);
     }
   }
-  if (answer.text.textContent) history.push(question, { role: "assistant", content: answer.text.textContent });
-  keepingEndInView(() => answer.showTimings());
-  setAnswering(null);
+  if (reply.text.textContent) history.push(question, { role: "assistant", content: reply.text.textContent });
+  withAutoScroll(() => reply.showTimings());
+  setActiveRequest(null);
 }
 
 function contentOf(text, images) {
@@ -111,7 +111,7 @@ async function ask(messages) {
   for (const [name, value] of Object.entries(fields)) body.append(name, value);
   transcript.scrollTop = transcript.scrollHeight;
   const headers = { "X-Requested-With": "fetch" };
-  const response = await fetch(form.action, { method: "POST", body, headers, signal: answering.signal });
+  const response = await fetch(form.action, { method: "POST", body, headers, signal: activeRequest.signal });
   if (!response.ok) throw new Error(errorMessage(response.status, await response.text()));
   return readEvents(response);
 }
@@ -123,16 +123,16 @@ function numberIn(field) {
   throw new Error(`${field.labels[0].textContent} must be a number.`);
 }
 
-function setAnswering(controller) {
-  answering = controller;
+function setActiveRequest(controller) {
+  activeRequest = controller;
   if (document.activeElement === send || document.activeElement === stop) message.focus();
   send.disabled = Boolean(controller);
   stop.disabled = !controller;
   transcript.setAttribute("aria-busy", Boolean(controller));
 }
 
-/** Unless the reader has scrolled back. */
-function keepingEndInView(change) {
+/** Applies the change and scrolls to the end, unless the user has scrolled up. */
+function withAutoScroll(change) {
   const wasAtEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
   change();
   if (wasAtEnd) transcript.scrollTop = transcript.scrollHeight;

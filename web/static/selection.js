@@ -1,7 +1,7 @@
-// The ticks in the table of workers. They are kept here, since rows come and go with updates, searches and paging.
+// The selection in the table of workers. It is kept here, since rows come and go with updates, searches and paging.
 
 const selected = new Set();
-// "All that match" holds only for the filters under which it was ticked.
+// "All that match" applies only while the filters stay as they were when it was checked.
 let filtersOfAll = null;
 
 document.addEventListener("morphed", update);
@@ -13,9 +13,9 @@ document.addEventListener("change", ({ target }) => {
     filtersOfAll = target.checked ? filtersOf(form) : null;
   } else {
     filtersOfAll = null;
-    for (const tick of ticksOf(form)) {
-      if ((target.name === "ids" ? tick : target).checked) selected.add(tick.value);
-      else selected.delete(tick.value);
+    for (const box of checkboxesOf(form)) {
+      if ((target.name === "ids" ? box : target).checked) selected.add(box.value);
+      else selected.delete(box.value);
     }
   }
   update();
@@ -30,7 +30,7 @@ function filtersOf(form) {
   return [...form.querySelectorAll("[type=hidden]")].map((field) => `${field.name}=${field.value}`).join();
 }
 
-function ticksOf(form) {
+function checkboxesOf(form) {
   return [...form.querySelectorAll("[name=ids]")];
 }
 
@@ -41,16 +41,16 @@ function update() {
   if (filtersOfAll && (filtersOfAll !== filtersOf(form) || !form.elements.all)) filtersOfAll = null;
   const isAll = filtersOfAll !== null;
   if (form.elements.all) form.elements.all.checked = isAll;
-  const ticks = ticksOf(form);
-  for (const tick of ticks) tick.checked = isAll || selected.has(tick.value);
-  const shown = ticks.filter((tick) => tick.checked).length;
+  const boxes = checkboxesOf(form);
+  for (const box of boxes) box.checked = isAll || selected.has(box.value);
+  const shown = boxes.filter((box) => box.checked).length;
   const count = isAll ? Number(form.dataset.total) : selected.size;
   const elsewhere = !isAll && count > shown ? ` (${count - shown} not shown)` : "";
-  const text = count ? `${count.toLocaleString("en")} selected${elsewhere}` : "Tick workers to drain or resume them";
+  const text = count ? `${count.toLocaleString("en")} selected${elsewhere}` : "Select workers to drain or resume them";
   if (label.textContent !== text) label.textContent = text;
   for (const button of form.querySelectorAll("button")) button.disabled = !count;
   Object.assign(document.getElementById("select-page"), {
-    checked: shown === ticks.length,
-    indeterminate: shown > 0 && shown < ticks.length,
+    checked: shown === boxes.length,
+    indeterminate: shown > 0 && shown < boxes.length,
   });
 }

@@ -52,9 +52,9 @@ def serve(**settings: Any) -> None:
 
 
 @main.command(cls=ServerCommand)
-@option("model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A hub name or a folder.")
+@option("model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Hugging Face model id or a folder.")
 @option("topology", default="2", help="The number of local workers, or of each role: 1p1d, 2e1p1d, ...")
-@option("devices", default="auto", help="Devices to deal out to them, such as cuda:0,cuda:1.")
+@option("devices", default="auto", help="Devices, assigned to the workers in turn, such as cuda:0,cuda:1.")
 @option("cache_mb", type=click.IntRange(min=1), help="KV cache for each device, in MiB.  [default: from free memory]")
 @settings_options
 def up(model: str, topology: str, devices: str, cache_mb: int | None, **settings: Any) -> None:
@@ -66,9 +66,8 @@ def up(model: str, topology: str, devices: str, cache_mb: int | None, **settings
         roles = parse_topology(topology)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--topology") from None
-    plan = LocalPlan(
-        model, roles, tuple(devices.replace(",", " ").split()) or ("auto",), cache_mb, settings["grpc_max_message_mb"]
-    )
+    device_names = tuple(devices.replace(",", " ").split()) or ("auto",)
+    plan = LocalPlan(model, roles, device_names, cache_mb, settings["grpc_max_message_mb"])
     with _one_line_errors():
         up(Settings.from_options(**settings), plan)
 

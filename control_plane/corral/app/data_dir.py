@@ -16,25 +16,25 @@ class DataDir:
         self.path = path.expanduser()
         self.database = self.path / "corral.db"
         self.processes = self.path / "processes"
-        with self.explained():
+        with self.reporting_errors():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.processes.mkdir(exist_ok=True)
             tempfile.TemporaryFile(dir=self.path).close()
 
     def secret_key(self) -> str:
         path = self.path / "secret.key"
-        with self.explained():
+        with self.reporting_errors():
             if not path.exists():
                 with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
                     print(secrets.token_urlsafe(32), file=draft, flush=True)
                     os.fsync(draft.fileno())
-                    # It appears whole, and the first of two starting processes wins.
+                    # link() is atomic and fails if the file exists, so two starting processes agree on one key.
                     os.link(draft.name, path)
             return path.read_text(errors="replace").strip()
 
     @contextmanager
     def exclusive(self, command: str) -> Iterator[None]:
-        with self.explained():
+        with self.reporting_errors():
             file = (self.path / f"{command}.lock").open("w")
         with file:
             try:
@@ -45,11 +45,10 @@ class DataDir:
             yield
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
-            raise StartupError(
-                f"Cannot write to the data folder {self.path}: {cause}. Pass another --data-dir"
-            ) from None
+            message = f"Cannot write to the data folder {self.path}: {cause}. Pass another --data-dir"
+            raise StartupError(message) from None

@@ -1,4 +1,4 @@
-"""What the operating system tells of this machine and its processes. Most of it needs Linux."""
+"""This machine's identity and the state of its processes, mostly from Linux's /proc."""
 
 import os
 import socket
@@ -29,7 +29,7 @@ def start_time(pid: int) -> str | None:
 
 
 def is_running(pid: int, started: str) -> bool | None:
-    """None if the pid is in use, by a process that is hidden from this one."""
+    """None if the pid is in use but /proc hides its process."""
     if fields := _stat(pid):
         has_exited = fields[_STATE] in "ZX" and fields[_THREADS] in ("0", "1")
         return fields[_START_TIME] == started and not has_exited

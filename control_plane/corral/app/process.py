@@ -12,20 +12,20 @@ from corral.jobs.periodic import stop
 from corral.store.database import Database
 from corral.telemetry.scraping import Source
 
-#: How often background work is done.
+#: The intervals of frequent and of occasional background work.
 TICK_SECS, RARELY_SECS = 1.0, 600.0
 
 
 @dataclass(frozen=True)
 class Process:
-    """Whatever is put on the stack is undone in reverse, at exit."""
+    """The stack is unwound at shutdown."""
 
     id: str
     settings: Settings
     database: Database
     http: HttpPool
     stack: AsyncExitStack
-    #: Each part adds its own.
+    #: Each part adds its metric sources.
     metrics: list[Source] = field(default_factory=list)
 
     def run_in_background(self, *loops: Coroutine[Any, Any, Any]) -> None:

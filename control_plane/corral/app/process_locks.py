@@ -8,7 +8,7 @@ from typing import TextIO
 
 from corral.domain.processes import FileIdentity, LockFile
 
-# A lock file is renamed as soon as it is made, whereas a copy that keeps its mtime gets a later ctime.
+# An original's ctime is within this of its mtime, since it is renamed at once. A copy that keeps the mtime is not.
 _RENAME_SECS = 0.5
 
 
@@ -18,7 +18,7 @@ class ProcessLocks:
         self._held: list[TextIO] = []
 
     def hold(self) -> FileIdentity:
-        """Take this process's lock, and take it anew if its file has been deleted or replaced."""
+        """Take this process's lock, and take it again if its file has been deleted or replaced."""
         path = self._path(self._own_id)
         with suppress(FileNotFoundError):
             if self._held and os.path.samestat(found := path.stat(), os.fstat(self._held[-1].fileno())):
@@ -33,7 +33,7 @@ class ProcessLocks:
         except OSError:
             file.close()
             raise
-        # One that was only moved stays locked, or it would pass for a stopped process's.
+        # A file that was moved rather than deleted stays locked, or this process would appear to have stopped.
         for deleted in [old for old in self._held if os.fstat(old.fileno()).st_nlink == 0]:
             self._held.remove(deleted)
             deleted.close()
@@ -45,7 +45,7 @@ class ProcessLocks:
             self._held.pop().close()
 
     def of_others(self) -> dict[str, LockFile]:
-        """By process id. One that cannot be read is left out."""
+        """The other processes' lock files by process id, without unreadable ones."""
         found = {}
         for path in self._folder.glob("*.lock"):
             if path.stem != self._own_id:

@@ -1,11 +1,15 @@
-"""Listening, and stopping gracefully."""
+"""The HTTP server: start-up, signals and graceful shutdown."""
 
 import asyncio
 import errno
 import gc
+import os
 import resource
+import signal
 import socket
 import sys
+import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -18,24 +22,25 @@ import uvloop
 from corral.app.connection import Clients, Connection, Timeouts
 from corral.app.data_dir import DataDir
 from corral.app.settings import Settings
-from corral.app.signals import interruptible_start
 from corral.app.startup_fleet import apply_at_start
 from corral.app.wiring import ControlPlane, control_plane
 from corral.domain.address import Address
 from corral.domain.errors import StartupError
 from corral_common.logs import set_up_logging
 
-#: Runs beside the server: entered before it serves, and left once the last request has ended.
+#: A context that is entered before the server starts, and exited once the last request has ended.
 #: It is given a function that stops the server.
-Companion = Callable[[ControlPlane, Callable[[], None]], AbstractAsyncContextManager[None]]
+Lifespan = Callable[[ControlPlane, Callable[[], None]], AbstractAsyncContextManager[None]]
 
 _BACKLOG = 2048
-_LAST_WORDS_SECS = 1
+_ERROR_FLUSH_SECS = 1
 # Longer than load balancers keep idle connections, so that they never reuse one that is being closed.
 _KEEP_ALIVE_SECS = 75
-_MOST_OPEN_FILES = 65_536
+_MAX_OPEN_FILES = 65_536
 _ALLOCATIONS_PER_COLLECTION = 20_000
 _SWITCH_SECS = 0.0001
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_CLEAN_UP_SECS = 2
 
 
 class _Server(uvicorn.Server):
@@ -51,25 +56,25 @@ async def _announce(plane: ControlPlane, stop: Callable[[], None]) -> AsyncItera
     yield
 
 
-def serve(settings: Settings, companion: Companion = _announce) -> None:
+def serve(settings: Settings, lifespan: Lifespan = _announce) -> None:
     set_up_logging("corral", settings.log_format, settings.log_level)
     _raise_open_file_limit()
     # A signal during start-up cancels it.
     with _listen(settings.host, settings.port) as listener, suppress(asyncio.CancelledError):
-        uvloop.run(_serve(settings, DataDir(settings.data_dir), listener, companion))
+        uvloop.run(_serve(settings, DataDir(settings.data_dir), listener, lifespan))
 
 
-async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket, companion: Companion) -> None:
+async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket, lifespan: Lifespan) -> None:
     signalled = asyncio.Event()
     address = Address("http", *listener.getsockname()[:2])
     timeouts = Timeouts(settings.header_read_timeout_secs, settings.send_timeout_secs)
     async with AsyncExitStack() as stack:
-        with interruptible_start(then=signalled.set):
+        with _interruptible_start(then=signalled.set):
             plane = await stack.enter_async_context(control_plane(settings, data_dir, address))
             await apply_at_start(settings, plane.fleet)
         server = _Server(
             uvicorn.Config(
-                plane.front,
+                plane.app,
                 interface="asgi3",
                 http=cast(type[Connection], partial(Connection, timeouts=timeouts, clients=Clients())),
                 ws="none",
@@ -83,7 +88,7 @@ async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket,
             )
         )
         _tune_interpreter()
-        async with companion(plane, signalled.set):
+        async with lifespan(plane, signalled.set):
             stopper = asyncio.create_task(_stop_when(signalled, server, plane, settings.shutdown_grace_period_secs))
             try:
                 await server.serve([listener])
@@ -91,20 +96,52 @@ async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket,
                 stopper.cancel()
 
 
+@contextmanager
+def _interruptible_start(then: Callable[[], None]) -> Iterator[None]:
+    """Within the block, a signal cancels the task and then exits the process. Afterwards, a signal calls `then`.
+
+    Start-up may be blocked in a database driver, where no Python handler runs. So a thread waits for the signal.
+    """
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task is not None
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+
+    def watch() -> None:
+        with reader:
+            while (received := reader.recv(1)) and received[0] not in _STOP_SIGNALS:
+                pass
+        if received:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(task.cancel)
+            time.sleep(_CLEAN_UP_SECS)
+            os._exit(0)
+
+    threading.Thread(target=watch, name="start-up-signals", daemon=True).start()
+    previous = signal.set_wakeup_fd(writer.fileno())
+    for number in _STOP_SIGNALS:
+        loop.add_signal_handler(number, then)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(previous)
+        writer.close()
+
+
 async def _stop_when(signalled: asyncio.Event, server: uvicorn.Server, plane: ControlPlane, grace_secs: float) -> None:
     await signalled.wait()
     signalled.clear()
     server.should_exit = True
     plane.fleet.stopping.set()
-    gateway = plane.front.gateway
+    gateway = plane.app.gateway
     if gateway and (count := gateway.open_requests):
-        click.echo(f"Stopping once {count} open request(s) have ended. Signal again to cut them.", err=True)
+        click.echo(f"Stopping once {count} open request(s) have ended. Signal again to abort them.", err=True)
     with suppress(TimeoutError):
         await asyncio.wait_for(signalled.wait(), grace_secs)
     if gateway:
         gateway.cut_open_requests()
-    await asyncio.sleep(_LAST_WORDS_SECS)
-    # What is left are clients that do not read, or never finish sending.
+    await asyncio.sleep(_ERROR_FLUSH_SECS)
+    # The remaining clients are not reading, or have not finished sending.
     for connection in list(server.server_state.connections):
         connection.transport.abort()
 
@@ -122,9 +159,9 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _tune_interpreter() -> None:
-    # What start-up made lives for ever, so the collector need not pause requests to look at it.
+    # Start-up objects are never freed, so garbage collection need not scan them.
     gc.freeze()
-    # Each full collection walks the whole fleet, and by default a large fleet's probes set one off every few seconds.
+    # Each full collection walks the whole fleet, and by default a large fleet's probes trigger one every few seconds.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     # The SQL writer needs the GIL several times for each statement, and by default a busy loop keeps it for 5 ms.
     sys.setswitchinterval(_SWITCH_SECS)
@@ -133,6 +170,6 @@ def _tune_interpreter() -> None:
 def _raise_open_file_limit() -> None:
     # Each stream takes two sockets, and the usual soft limit is 1,024.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    wanted = _MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MAX_OPEN_FILES)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -18,7 +18,6 @@ from corral_common import logs
 DEFAULT_PORT = 30000
 PARTS = ("api", "jobs", "router")
 
-
 _POSITIVE = FiniteFloat(min=0, min_open=True)
 _COUNT = click.IntRange(min=1)
 _NOT_NEGATIVE = FiniteFloat(min=0)
@@ -38,25 +37,23 @@ def _default_data_dir() -> Path:
 
 @dataclass(frozen=True, repr=False)
 class Settings:
-    host: str = _setting("127.0.0.1", str, "Address to listen on. Off loopback, keys are required.")
+    host: str = _setting("127.0.0.1", str, "Address to listen on. Any but loopback requires keys.")
     port: int = _setting(DEFAULT_PORT, click.IntRange(0, 65535), "Port for the API and inference; 0 picks one.")
     data_dir: Path = _setting(
-        _default_data_dir,
-        click.Path(path_type=Path),
-        "Folder for its files.  [default: ~/.local/share/corral]",
+        _default_data_dir, click.Path(path_type=Path), "The data folder.  [default: ~/.local/share/corral]"
     )
     database_url: str | None = _setting(None, str, "A PostgreSQL URL.  [default: SQLite in the data folder]")
-    redis_url: str | None = _setting(None, str, "Redis, to wake the other processes at once.")
-    only: str = _setting(",".join(PARTS), str, "The parts that this process runs.")
+    redis_url: str | None = _setting(None, str, "A Redis URL, to notify other processes of changes at once.")
+    only: str = _setting(",".join(PARTS), str, "The parts that this process runs, separated by commas.")
     admin_key: str | None = _setting(None, str, "Key for the admin API; also works for inference.")
     api_key: str | None = _setting(None, str, "Key that inference requests must carry.")
-    allow_anonymous_inference: bool = _setting(False, bool, "Off loopback, serve inference without a key.")
-    secret_key: str | None = _setting(None, str, "Encrypts workers' keys.  [default: made in the data folder]")
-    policy: PolicyName = _setting("cache_and_load", _POLICY, "Policy for models that have none.")
-    encode_policy: PolicyName = _setting("consistent_hashing", _POLICY, "The same for encode workers.")
-    prefill_policy: PolicyName | None = _setting(None, _POLICY, "The same for prefill workers.  [default: --policy]")
-    decode_policy: PolicyName | None = _setting(None, _POLICY, "The same for decode workers.  [default: --policy]")
-    load_monitor_interval: float = _setting(10, _POSITIVE, "Seconds between asking a worker for its load.")
+    allow_anonymous_inference: bool = _setting(False, bool, "Serve inference without a key on any address.")
+    secret_key: str | None = _setting(None, str, "Encrypts workers' keys.  [default: generated in the data folder]")
+    policy: PolicyName = _setting("cache_and_load", _POLICY, "Routing policy for models that set none.")
+    encode_policy: PolicyName = _setting("consistent_hashing", _POLICY, "Default policy for encode workers.")
+    prefill_policy: PolicyName | None = _setting(None, _POLICY, "Policy for prefill workers.  [default: --policy]")
+    decode_policy: PolicyName | None = _setting(None, _POLICY, "Policy for decode workers.  [default: --policy]")
+    load_monitor_interval: float = _setting(10, _POSITIVE, "Seconds between polls of a worker's load.")
 
     fleet: Path | None = _setting(None, click.Path(path_type=Path), "A fleet file to apply at start, without pruning.")
     worker_urls: tuple[str, ...] = _setting((), Words("URL..."), "Workers to register.")
@@ -64,7 +61,7 @@ class Settings:
     prefill: tuple[str, ...] = _setting((), Words("URL [PORT|none]"), "A prefill worker, and its bootstrap port.")
     decode: tuple[str, ...] = _setting((), Words("URL"), "A decode worker.")
     pd_disaggregation: bool = _setting(False, bool, "Refuse to start without prefill and decode workers.")
-    epd_disaggregation: bool = _setting(False, bool, "The same, and encode workers too.")
+    epd_disaggregation: bool = _setting(False, bool, "Refuse to start without encode, prefill and decode workers.")
 
     service_discovery: bool = _setting(False, bool, "Register the Kubernetes pods that the selectors match.")
     discovery_provider: str | None = _setting(None, click.Choice(["kubernetes"]), "The same as --service-discovery.")
@@ -73,63 +70,63 @@ class Settings:
     prefill_selector: tuple[str, ...] = _setting((), Words("KEY=VALUE..."), "Labels of prefill workers' pods.")
     decode_selector: tuple[str, ...] = _setting((), Words("KEY=VALUE..."), "Labels of decode workers' pods.")
     service_discovery_namespace: str | None = _setting(None, str, "The namespace to watch.  [default: all]")
-    service_discovery_port: int = _setting(80, click.IntRange(1, 65535), "The port of a pod that names none.")
-    service_discovery_api_key: str | None = _setting(None, str, "Key that the pods' engines want.")
-    model_id_from: str | None = _setting(None, str, "Name a pod's model by: namespace, label:KEY or annotation:KEY.")
+    service_discovery_port: int = _setting(80, click.IntRange(1, 65535), "Default port of a pod's engine.")
+    service_discovery_api_key: str | None = _setting(None, str, "API key for the pods' engines.")
+    model_id_from: str | None = _setting(None, str, "A pod's model id: namespace, label:KEY or annotation:KEY.")
 
     worker_startup_timeout_secs: float = _setting(1800, _POSITIVE, "How long registration waits for an engine.")
-    worker_startup_check_interval: float = _setting(2, _POSITIVE, "Longest pause in that wait, in seconds.")
-    drain_timeout_secs: float = _setting(1800, _POSITIVE, "Deadline of a drain that names none.")
+    worker_startup_check_interval: float = _setting(2, _POSITIVE, "Maximum seconds between registration attempts.")
+    drain_timeout_secs: float = _setting(1800, _POSITIVE, "Default deadline of a drain.")
     job_queue_concurrency: int = _setting(200, _COUNT, "Jobs that may run at once. Waiting ones do not count.")
     history_days: float = _setting(14, _POSITIVE, "How long finished jobs and events are kept.")
 
     health_check_endpoint: str = _setting("/health", str, "Route probed on HTTP workers.")
     health_check_interval_secs: float = _setting(5, _POSITIVE, "Time between a worker's probes.")
-    health_checks_per_sec: float = _setting(200, _POSITIVE, "Rate past which a large fleet is probed less often.")
-    health_check_timeout_secs: float = _setting(3, _POSITIVE, "Time after which a probe is a miss.")
-    health_failure_threshold: int = _setting(3, _COUNT, "Misses in a row that make a worker not_ready.")
-    health_success_threshold: int = _setting(1, _COUNT, "Answers in a row that make it ready again.")
-    model_info_interval_secs: float = _setting(60, _POSITIVE, "Time between asking a worker for its models.")
+    health_checks_per_sec: float = _setting(200, _POSITIVE, "Probe rate limit; larger fleets are probed less often.")
+    health_check_timeout_secs: float = _setting(3, _POSITIVE, "Timeout of one probe.")
+    health_failure_threshold: int = _setting(3, _COUNT, "Consecutive failed probes that make a worker not_ready.")
+    health_success_threshold: int = _setting(1, _COUNT, "Consecutive good probes that make a worker ready again.")
+    model_info_interval_secs: float = _setting(60, _POSITIVE, "Time between polls of a worker's models.")
     disable_health_check: bool = _setting(False, bool, "Do not probe workers once they are registered.")
 
-    retry_max_retries: int = _setting(5, click.IntRange(min=0), "Other workers that a request may be tried on.")
-    retry_initial_backoff_ms: float = _setting(50, _NOT_NEGATIVE, "Pause before a retry, if a worker refused.")
-    retry_max_backoff_ms: float = _setting(30_000, _NOT_NEGATIVE, "The longest such pause.")
-    retry_backoff_multiplier: float = _setting(1.5, FiniteFloat(1, 100), "How each pause grows.")
-    retry_jitter_factor: float = _setting(0.2, FiniteFloat(0, 1), "The share by which a pause varies.")
-    retry_budget_ratio: float = _setting(0.2, _NOT_NEGATIVE, "Such retries for each request, on average.")
+    retry_max_retries: int = _setting(5, click.IntRange(min=0), "Maximum retries of a request on other workers.")
+    retry_initial_backoff_ms: float = _setting(50, _NOT_NEGATIVE, "Backoff before retrying a worker's error response.")
+    retry_max_backoff_ms: float = _setting(30_000, _NOT_NEGATIVE, "Maximum backoff.")
+    retry_backoff_multiplier: float = _setting(1.5, FiniteFloat(1, 100), "Factor by which the backoff grows.")
+    retry_jitter_factor: float = _setting(0.2, FiniteFloat(0, 1), "Random variation of the backoff, as a fraction.")
+    retry_budget_ratio: float = _setting(0.2, _NOT_NEGATIVE, "Retries of error responses allowed per request.")
     disable_retries: bool = _setting(False, bool, "Never fail over.")
-    cb_failure_threshold: int = _setting(5, _COUNT, "Faults in a row that open a worker's circuit.")
-    cb_success_threshold: int = _setting(2, _COUNT, "Successful trials that close it.")
-    cb_timeout_duration_secs: float = _setting(10, _POSITIVE, "How long it stays open before a trial.")
+    cb_failure_threshold: int = _setting(5, _COUNT, "Consecutive failures that open a worker's circuit.")
+    cb_success_threshold: int = _setting(2, _COUNT, "Successful trial requests that close a circuit.")
+    cb_timeout_duration_secs: float = _setting(10, _POSITIVE, "How long a circuit stays open before a trial request.")
     disable_circuit_breaker: bool = _setting(False, bool, "Never open a circuit.")
 
-    header_read_timeout_secs: float = _setting(30, _POSITIVE, "Time for a request's headers, or a pause in its body.")
-    send_timeout_secs: float = _setting(60, _POSITIVE, "Time after which a client that reads nothing is cut off.")
-    request_timeout_secs: float = _setting(1800, _POSITIVE, "Longest life of an inference request.")
-    stream_idle_timeout_secs: float = _setting(300, _POSITIVE, "Longest silence of a worker that has begun to answer.")
+    header_read_timeout_secs: float = _setting(30, _POSITIVE, "Timeout for request headers, or a pause in the body.")
+    send_timeout_secs: float = _setting(60, _POSITIVE, "Timeout for a client that has stopped reading.")
+    request_timeout_secs: float = _setting(1800, _POSITIVE, "Overall timeout of an inference request.")
+    stream_idle_timeout_secs: float = _setting(300, _POSITIVE, "Timeout between chunks of a worker's response.")
     max_concurrent_requests: int = _setting(-1, click.IntRange(min=-1), "Requests served at once; -1 is no limit.")
     max_payload_size: int = _setting(64 << 20, _COUNT, "Largest inference request, in bytes.")
     queue_size: int = _setting(100, click.IntRange(min=0), "Requests that may wait at a limit; more get 429.")
-    queue_timeout_secs: float = _setting(60, _POSITIVE, "How long one may wait there.")
+    queue_timeout_secs: float = _setting(60, _POSITIVE, "How long a request may wait in the queue.")
     grpc_max_message_mb: int = _setting(256, click.IntRange(1, 2047), "Largest gRPC message, in MiB.")
     shutdown_grace_period_secs: float = _setting(180, _POSITIVE, "Time that open requests get after SIGTERM.")
 
-    max_images: int = _setting(_IMAGES.max_images, _COUNT, "Most images in one request to a gRPC worker.")
+    max_images: int = _setting(_IMAGES.max_images, _COUNT, "Maximum images per request to a gRPC worker.")
     max_image_bytes: int = _setting(_IMAGES.max_image_bytes, _COUNT, "Largest image file.")
     max_image_pixels: int = _setting(_IMAGES.max_image_pixels, _COUNT, "Largest image, as width times height.")
-    max_image_requests: int = _setting(32, _COUNT, "Requests with images that may be short of their first token.")
+    max_image_requests: int = _setting(32, _COUNT, "Concurrent image requests, each counted until its first token.")
     image_fetch_timeout_secs: float = _setting(_IMAGES.image_fetch_timeout_secs, _POSITIVE, "Time to fetch an image.")
     allow_private_image_urls: bool = _setting(False, bool, "Fetch images from private and loopback addresses too.")
     image_cache_mb: int = _setting(_IMAGES.image_cache_mb, click.IntRange(min=0), "Memory for preprocessed images.")
     multimodal_tensor_transport: Literal["inline", "shm", "auto"] = _setting(
         "inline",
         click.Choice(("inline", "shm", "auto"), case_sensitive=False),
-        "auto uses shared memory toward workers that share it; shm also toward those that do not say.",
+        "auto uses shared memory where a worker shares it; shm also where a worker reports no namespace.",
     )
 
-    log_format: str = _setting("text", click.Choice(logs.FORMATS, case_sensitive=False), "The form of log lines.")
-    log_level: str = _setting("warning", _LOG_LEVEL, "info adds a line for each request, failed try and event.")
+    log_format: str = _setting("text", click.Choice(logs.FORMATS, case_sensitive=False), "The format of log lines.")
+    log_level: str = _setting("warning", _LOG_LEVEL, "info adds a line for each request, failed attempt and event.")
     enable_trace: bool = _setting(False, bool, "Send OpenTelemetry traces. It needs the otel extra.")
     otlp_traces_endpoint: str = _setting("localhost:4317", str, "The collector, over gRPC; https://HOST:PORT for TLS.")
 
@@ -155,7 +152,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         if not self.parts or not self.parts.issubset(PARTS):
-            raise click.BadParameter(f"it takes some of {','.join(PARTS)}", param_hint="--only")
+            raise click.BadParameter(f"it takes one or more of {','.join(PARTS)}", param_hint="--only")
         for name in ("host", "admin_key", "api_key", "secret_key"):
             value = getattr(self, name)
             if value is not None and (not value or value != value.strip()):

@@ -14,7 +14,7 @@ import click
 import msgspec
 
 from corral.admin.jobs import job_view
-from corral.app.commands.progress import JobProgress
+from corral.app.commands.output import JobProgress
 from corral.app.data_dir import DataDir
 from corral.app.local_workers import LocalPlan, LocalWorker
 from corral.app.serving import serve
@@ -126,7 +126,7 @@ def _print_welcome(plane: ControlPlane, registrations: list[Job]) -> None:
         return
     url, model = plane.url, ready[0].model_ids[0]
     request = {"model": model, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
-    key = ' -H "Authorization: Bearer $KEY"' if plane.front.access.inference_needs_key else ""
+    key = ' -H "Authorization: Bearer $KEY"' if plane.app.access.inference_needs_key else ""
     server = "" if url == f"http://127.0.0.1:{DEFAULT_PORT}" else f" --server {url}"
     command = "corral" if shutil.which("corral") else shlex.quote(sys.argv[0])
     click.echo(f"""

@@ -11,12 +11,12 @@ import click
 
 from corral.admin.app import create_admin
 from corral.admin.ui.app import create_ui
-from corral.admin.ui.visit import Site
+from corral.admin.ui.context import Site
+from corral.app.asgi import RootApp
 from corral.app.data_dir import DataDir
 from corral.app.discovery import discovery_loops
-from corral.app.front import Front
 from corral.app.jobs_part import connect_wake_ups, start_jobs
-from corral.app.presence import Presence
+from corral.app.liveness import LivenessLock
 from corral.app.process import TICK_SECS, Process
 from corral.app.router_part import start_gateway, start_router
 from corral.app.settings import Settings
@@ -45,7 +45,7 @@ _MAX_SHUTDOWN_WAIT_SECS = 5.0
 
 @dataclass(frozen=True)
 class ControlPlane:
-    front: Front
+    app: RootApp
     fleet: Fleet
     url: str
 
@@ -61,15 +61,15 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         http = HttpPool(settings.health_check_endpoint)
         stack.push_async_callback(http.close)
         process = Process(str(uuid.uuid4()), settings, database, http, stack)
-        presence = Presence(
+        liveness = LivenessLock(
             database,
             data_dir,
             process.id,
             owns_database=not settings.database_url,
             detached=backend.detached_routers,
         )
-        await stack.enter_async_context(presence.held())
-        process.run_in_background(repeat(presence.check, TICK_SECS))
+        await stack.enter_async_context(liveness.held())
+        process.run_in_background(repeat(liveness.check, TICK_SECS))
 
         router = await start_router(process, address) if "router" in settings.parts else None
         feed = SnapshotFeed(database, router.apply if router else None)
@@ -90,8 +90,8 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
             else None
         )
         gateway = start_gateway(process, router, access, Observer(router.counts, tracer)) if router else None
-        front = Front(access, gateway, admin, ui, process.metrics)
-        yield ControlPlane(front, fleet, address.url)
+        app = RootApp(access, gateway, admin, ui, process.metrics)
+        yield ControlPlane(app, fleet, address.url)
 
 
 async def _hurry_at_shutdown(fleet: Fleet, grace_secs: float) -> None:

@@ -15,8 +15,8 @@ from corral.domain.errors import InvalidRequest
 T = TypeVar("T")
 
 _BOOLEANS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
-_HALF_A_CHARACTER = re.compile(rb"(?<!\\)\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
-# The search is slow, and holds the GIL.
+_LONE_SURROGATE = re.compile(rb"(?<!\\)\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
+# Bounded, because the search is slow and holds the GIL.
 _SEARCHED_BYTES = 1 << 20
 
 
@@ -27,8 +27,17 @@ class Input(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     unsupported: ClassVar[frozenset[str]] = frozenset()
     #: Other accepted spellings of a field, each in any letter case.
     synonyms: ClassVar[dict[str, str]] = {}
-    #: Whether an unknown field is answered with all the valid ones, and not the nearest.
+    #: Whether the error for an unknown field lists all valid fields, instead of suggesting the closest.
     lists_fields: ClassVar[bool] = False
+
+
+class InvalidValue(InvalidRequest):
+    code = "invalid_value"
+
+    def __init__(self, path: str, problem: str) -> None:
+        super().__init__(f"Bad {path or 'body'}: {problem}", param=path or None)
+        #: The message without the field's name, for callers that show the field themselves.
+        self.problem = problem
 
 
 def decode(body: bytes, into: type[T]) -> T:
@@ -49,20 +58,20 @@ def convert(document: Any, into: type[T], *, from_text: bool = False) -> T:
 
 
 def invalid_json(body: bytes, error: Exception) -> InvalidRequest:
-    # msgspec calls this one truncated input.
-    half = _HALF_A_CHARACTER.search(body, 0, _SEARCHED_BYTES + 12)
+    # msgspec misreports a lone surrogate as truncated input.
+    half = _LONE_SURROGATE.search(body, 0, _SEARCHED_BYTES + 12)
     cause = f"{half[0].decode()} is half of a character" if half and half.start() < _SEARCHED_BYTES else error
     return InvalidRequest(f"The body is not valid JSON: {cause}", code="invalid_json")
 
 
 def invalid_field(error: msgspec.ValidationError) -> InvalidRequest:
+    # msgspec gives the field's path only in its message.
     problem, _, place = str(error).partition(" - at ")
     problem, place = problem[:1000], place[:1000]  # they may quote the client's value
     if missing := re.fullmatch(r"Object missing required field `(.+)`", problem):
         param = f"{place.strip('`$')}.{missing[1]}".lstrip(".")
         return InvalidRequest(f"The field {param!r} is required", code="missing_required_parameter", param=param)
-    path = place.rpartition("`$")[2].strip("`.")
-    return InvalidRequest(f"Bad {path or 'body'}: {problem}", code="invalid_value", param=path or None)
+    return InvalidValue(place.rpartition("`$")[2].strip("`."), problem)
 
 
 def suggestion(word: str, valid: Iterable[str]) -> str:
@@ -91,10 +100,9 @@ def _checked(value: Any, shape: inspect.Type, path: str) -> Any:
         case inspect.LiteralType(), str():
             choice = value.strip().lower()
             if choice not in shape.values:
-                message = f"Bad {path}: {value!r} is not one of {', '.join(map(str, shape.values))}"
-                raise InvalidRequest(message, code="invalid_value", param=path)
+                raise InvalidValue(path, f"{value!r} is not one of {', '.join(map(str, shape.values))}")
             return choice
-        # YAML's other spellings. They stay text, which only `from_text` lets through.
+        # YAML's `yes` and `.5`. The results are still strings, which msgspec accepts only with `from_text`.
         case inspect.BoolType(), str():
             return _BOOLEANS.get(value.lower(), value)
         case inspect.FloatType(), str() if value.startswith("."):

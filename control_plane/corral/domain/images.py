@@ -1,4 +1,4 @@
-"""Images as they stand in a prompt, and the limits on them."""
+"""A prompt's images, and the limits on them."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class ImageSettings:
-    #: In one request.
+    #: Per request.
     max_images: int = 16
     max_image_bytes: int = 20 << 20
     max_image_pixels: int = 64_000_000
@@ -17,7 +17,7 @@ class ImageSettings:
 
 @dataclass(frozen=True)
 class Normalization:
-    """A model sees `(byte * scale - mean) / std`, with a mean and a deviation for each colour."""
+    """A model sees `(byte * scale - mean) / std`, with a mean and a standard deviation per channel."""
 
     scale: float
     mean: tuple[float, ...]
@@ -26,14 +26,14 @@ class Normalization:
 
 @dataclass(frozen=True)
 class Pixels:
-    """A vision tower's input before it is normalized, which makes it two to eight times as large."""
+    """A vision encoder's input, kept as bytes since normalizing makes it two to eight times as large."""
 
-    #: One byte a value, as [tiles or patches, 3 colours, the rest].
+    #: uint8 values, laid out as [tiles or patches, 3 channels, pixels].
     data: bytes = field(repr=False)
-    #: Of the tensor that the model takes.
+    #: The shape of the normalized tensor.
     shape: tuple[int, ...]
     normalization: Normalization
-    #: How often each colour's values are repeated: Qwen takes an image as a video that stands still.
+    #: Times that each channel is repeated: Qwen takes an image as a video of identical frames.
     frames: int = 1
     #: Patches in time, height and width. None for a model that takes tiles.
     grid: tuple[int, int, int] | None = None
@@ -48,7 +48,7 @@ class Span(NamedTuple):
 class Image:
     #: 32 bytes. For one model, equal hashes mean equal pixels.
     content_hash: bytes
-    #: As the client gave it.
+    #: The original file.
     file: bytes = field(repr=False)
     pixels: Pixels
     placeholder_token_id: int

@@ -1,4 +1,4 @@
-"""What routers served, counted in slots of time that can be added up over routers."""
+"""Traffic counts per time slot, which can be summed across routers."""
 
 import bisect
 
@@ -7,17 +7,17 @@ from msgspec import Struct, field
 SLOT_SECS = 5
 KEPT_SECS = 3600
 
-# Each is a quarter above the last: from 1 ms to about 20 minutes. Stored slots refer to them by index.
-_WAIT_BOUNDS = [0.001 * 1.25**index for index in range(64)]
+# Histogram bounds from 1 ms to about 20 minutes. Stored slots refer to them by index, so they must not change.
+_TTFT_BOUNDS = [0.001 * 1.25**index for index in range(64)]
 
 
 class Usage(Struct, omit_defaults=True):
     requests: int = 0
-    #: Requests that the fleet failed, and those that it refused as the client's mistake.
+    #: Server errors, and client errors.
     failed: int = 0
     refused: int = 0
     tokens: int = 0
-    #: How many first tokens came within each of the bounds.
+    #: A histogram of time to first token: counts by the index of their bound.
     waits: dict[int, int] = field(default_factory=dict)
 
     def add(self, other: "Usage") -> None:
@@ -28,15 +28,15 @@ class Usage(Struct, omit_defaults=True):
         for index, count in other.waits.items():
             self.waits[index] = self.waits.get(index, 0) + count
 
-    def note_wait(self, secs: float) -> None:
-        index = bisect.bisect_left(_WAIT_BOUNDS, secs, hi=len(_WAIT_BOUNDS) - 1)
+    def record_ttft(self, secs: float) -> None:
+        index = bisect.bisect_left(_TTFT_BOUNDS, secs, hi=len(_TTFT_BOUNDS) - 1)
         self.waits[index] = self.waits.get(index, 0) + 1
 
-    def wait_secs(self, quantile: float) -> float | None:
-        """The time to first token, to within an eighth."""
+    def ttft_quantile(self, quantile: float) -> float | None:
+        """A quantile of the time to first token, accurate to 12.5%."""
         left = quantile * sum(self.waits.values())
         for index in sorted(self.waits):
             left -= self.waits[index]
             if left <= 0:
-                return _WAIT_BOUNDS[index] * 0.9
+                return _TTFT_BOUNDS[index] * 0.9
         return None

@@ -1,1 +1,1 @@
-"""The fleet file: from bytes as people save them to a desired fleet, and back. No I/O."""
+"""Parsing, diffing and exporting fleet files. No I/O."""

@@ -62,6 +62,7 @@ class Registry:
     snapshot: Snapshot
     being_removed: Collection[str]
     model_sources: Mapping[str, str]
+    #: Address identities that must not be pruned.
     spared: Collection[str] = ()
 
 
@@ -80,7 +81,7 @@ class Plan:
 
 
 def plan(desired: DesiredFleet, registry: Registry, source: str, variables: Mapping[str, str], *, prune: bool) -> Plan:
-    """Raises with every problem, those found in reading included."""
+    """Raises InvalidFleet with every problem, including those found while parsing."""
     problems, result = list(desired.problems), Plan(Diff(), [], {})
     current = {parse_address(w.spec.url).identity: w.desired for w in registry.snapshot.workers.values()}
     for identity, wanted in desired.workers.items():
@@ -98,15 +99,14 @@ def plan(desired: DesiredFleet, registry: Registry, source: str, variables: Mapp
         if worker.source != source or identity in registry.spared:
             result.diff.others += 1
         else:
-            (result.diff.removed if prune else result.diff.unlisted).append(
-                WorkerChange(worker.spec.url, worker.id, {})
-            )
+            changes = result.diff.removed if prune else result.diff.unlisted
+            changes.append(WorkerChange(worker.spec.url, worker.id, {}))
     result.diff.warning = _warning(result.diff, registry.snapshot)
     _plan_models(result, desired, registry, source, prune)
 
     staying = {identity: w for identity, w in current.items() if w.id not in registry.being_removed}
-    problems += _lone_role_sets(desired, staying, source)
-    problems += _alias_clashes(desired, registry, result.models)
+    problems += _missing_partner_roles(desired, staying, source)
+    problems += _alias_conflicts(desired, registry, result.models)
     would_prune = result.diff.removed or result.models.keys() - desired.models.keys()
     if would_prune and not desired.workers and not problems:
         problems.append(Problem(Place(None), "The file lists no workers, so it will not prune. Remove them by name"))
@@ -137,11 +137,11 @@ def _warning(diff: Diff, snapshot: Snapshot) -> str | None:
 def _upsert(wanted: DesiredWorker, worker: Worker | None, source: str, variables: Mapping[str, str]) -> Upsert:
     spec, name = wanted.spec, wanted.api_key_env
     if worker and source == FLAGS_SOURCE:
-        # Flags can say only this much, so they leave the rest as it is.
+        # Flags set only the URL, role and bootstrap port, so the other fields are kept.
         kept = replace(worker.spec, url=spec.url, worker_type=spec.worker_type, bootstrap_port=spec.bootstrap_port)
         return Upsert(kept, worker.api_key, worker.api_key_env)
     if name is None:
-        # A key that was set by REST is not the file's to take away.
+        # A key that was set through the REST API is kept; one that came from a file is removed.
         return Upsert(spec, worker.api_key if worker and not worker.api_key_env else None, None)
     if name.startswith("CORRAL_"):
         raise InvalidRequest(f"{name} may be one of Corral's own secrets; use a variable with another prefix")
@@ -175,20 +175,17 @@ def _plan_models(result: Plan, desired: DesiredFleet, registry: Registry, source
     wanted = dict.fromkeys(own, ModelSettings()) | {name: settings for name, (settings, _) in desired.models.items()}
     for name, settings in wanted.items():
         stored, model = registry.snapshot.model_settings.get(name, ModelSettings()), registry.snapshot.models.get(name)
-        # A policy that a worker's label set is not a departure from a file that names none.
-        if (
-            not settings.policy
-            and model
-            and any(w.spec.labels.get(POLICY_LABEL) == stored.policy for w in model.workers)
-        ):
+        # If the file names no policy, one that a worker's label set is kept.
+        workers = model.workers if model else ()
+        if not settings.policy and any(w.spec.labels.get(POLICY_LABEL) == stored.policy for w in workers):
             settings = replace(settings, policy=stored.policy)
         if fields := changed_fields(stored, settings):
             result.diff.models.append(ModelChange(name, fields))
             result.models[name] = settings
 
 
-def _lone_role_sets(desired: DesiredFleet, current: Mapping[str, Worker], source: str) -> Iterator[Problem]:
-    # An export must apply back, so what is already registered without its partner, or by another source, needs none.
+def _missing_partner_roles(desired: DesiredFleet, current: Mapping[str, Worker], source: str) -> Iterator[Problem]:
+    # An export must be valid input, so a role that already lacks its partner, or has another source, is exempt.
     new, own, present = set(), set(), {(worker.spec.pool, worker.spec.worker_type) for worker in current.values()}
     for identity, wanted in desired.workers.items():
         key, worker = (wanted.spec.pool, wanted.spec.worker_type), current.get(identity)
@@ -204,7 +201,7 @@ def _lone_role_sets(desired: DesiredFleet, current: Mapping[str, Worker], source
                 yield Problem(place, f"{role} workers need {' and '.join(missing)} workers in the same pool")
 
 
-def _alias_clashes(
+def _alias_conflicts(
     desired: DesiredFleet, registry: Registry, changed: Mapping[str, ModelSettings]
 ) -> Iterator[Problem]:
     after = {**registry.snapshot.model_settings, **changed}

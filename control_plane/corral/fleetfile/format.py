@@ -17,7 +17,7 @@ ROLE_SETS: dict[str, Role] = {
     "prefill": "prefill",
     "decode": "decode",
 }
-#: Top-level keys with this prefix are free, as a home for YAML anchors.
+#: Top-level keys with this prefix are ignored, so they can hold YAML anchors.
 EXTENSION_PREFIX = "x-"
 ENVELOPE_TYPE = "application/vnd.corral.fleet+json"
 
@@ -51,7 +51,7 @@ class FleetFile(Input, frozen=True):
 
 
 class Envelope(Input, frozen=True):
-    """How the CLI sends a file: untouched, with its shell's values of the key variables."""
+    """What the CLI sends: the raw file, and its shell's values of the variables named by `api_key_env`."""
 
     file: bytes
     variables: dict[str, str] = msgspec.field(default_factory=dict)
@@ -72,7 +72,7 @@ class DesiredFleet:
     models: dict[str, tuple[ModelSettings, Place]] = field(default_factory=dict)
     #: The first entry of each role set, by pool.
     role_sets: dict[str, dict[Role, Place]] = field(default_factory=dict)
-    #: Found so far. They are reported together with those that only the registry can show.
+    #: Problems found while parsing. `diff.plan` reports them together with its own.
     problems: list[Problem] = field(default_factory=list)
 
 

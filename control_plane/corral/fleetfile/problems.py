@@ -1,11 +1,11 @@
-"""What is wrong with a fleet file, all of it at once."""
+"""Errors in a fleet file, collected so that all are reported at once."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from corral.domain.errors import InvalidRequest
 
-_MOST_SHOWN = 50
+_MAX_SHOWN = 50
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,12 @@ class InvalidFleet(InvalidRequest):
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         found = sorted(dict.fromkeys(problems), key=lambda problem: problem.place.line or 0)
-        lines = [str(problem) for problem in found[:_MOST_SHOWN]]
-        if len(found) > _MOST_SHOWN:
-            lines.append(f"and {len(found) - _MOST_SHOWN} more")
+        lines = [str(problem) for problem in found[:_MAX_SHOWN]]
+        if len(found) > _MAX_SHOWN:
+            lines.append(f"and {len(found) - _MAX_SHOWN} more")
         message = lines[0] if len(found) == 1 else "\n  ".join([f"{len(found)} problems:", *lines])
         super().__init__(message, param=found[0].place.field or None)
 
 
-def refusal(line: int | None, message: str) -> InvalidFleet:
+def fatal(line: int | None, message: str) -> InvalidFleet:
     return InvalidFleet([Problem(Place(line), message)])

@@ -10,16 +10,16 @@ from typing import Any
 
 import yaml
 
-from corral.fleetfile.problems import Place, Problem, refusal
+from corral.fleetfile.problems import Place, Problem, fatal
 
 MAX_BYTES = 5_000_000
 _MAX_DEPTH = 20
-# In characters once aliases are written out, with each value counting for at least _VALUE_WEIGHT.
+# Bounds alias expansion. A value weighs its length in characters plus _VALUE_WEIGHT.
 _MAX_WEIGHT = 4 * MAX_BYTES
 _VALUE_WEIGHT = 20
 _NULLS = ("", "~", "null", "Null", "NULL")
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
-# YAML would refuse one that has a tab.
+# The YAML parser rejects a blank line that contains a tab.
 _BLANK_LINE = re.compile(r"^ *\t[ \t]*(?=\r?$)", re.MULTILINE)
 _HINTS = {
     r"^ *\t": "indent with spaces, not tabs",
@@ -41,7 +41,7 @@ class Items(list[Any]):
 def read(data: bytes, problems: list[Problem]) -> Any:
     """Raises if the file cannot be read to its end. Other problems are added to the list."""
     if len(data) > MAX_BYTES:
-        raise refusal(None, f"The fleet file is larger than {MAX_BYTES // 1_000_000} MB")
+        raise fatal(None, f"The fleet file is larger than {MAX_BYTES // 1_000_000} MB")
     text = _BLANK_LINE.sub("", decode_text(data))
     try:
         return _Builder(text, problems).document()
@@ -49,18 +49,18 @@ def read(data: bytes, problems: list[Problem]) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else None
         written = "".join(text.splitlines()[line - 1 : line]) if line else ""
         hints = "".join(f"; {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, written))
-        raise refusal(line, f"not valid YAML or JSON: {error.problem}{hints}") from None
+        raise fatal(line, f"not valid YAML or JSON: {error.problem}{hints}") from None
 
 
 def decode_text(data: bytes) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise refusal(data.count(b"\n", 0, error.start) + 1, "not UTF-8 or UTF-16; save the file as UTF-8") from None
+        raise fatal(data.count(b"\n", 0, error.start) + 1, "not UTF-8 or UTF-16; save the file as UTF-8") from None
     if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
-        raise refusal(text.count("\n", 0, control.start()) + 1, f"the control character {control[0]!r} is not allowed")
+        raise fatal(text.count("\n", 0, control.start()) + 1, f"the control character {control[0]!r} is not allowed")
     if text.lstrip().startswith("{"):
-        # JSON writes an emoji as two escapes, which YAML does not know.
+        # JSON escapes an emoji as a surrogate pair, which YAML does not accept.
         return _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
     return text
 
@@ -81,21 +81,21 @@ class _Builder:
         for event in self._events:
             if isinstance(event, yaml.NodeEvent) and (value := self._value(event, 0)) is not None:
                 if root is not None:
-                    raise refusal(_line(event), "a second document begins here; a fleet file has one")
+                    raise fatal(_line(event), "a second document begins here; a fleet file has one")
                 root = value
         return root
 
     def _value(self, event: Any, depth: int) -> Any:
         if depth > _MAX_DEPTH:
-            raise refusal(_line(event), f"nested more than {_MAX_DEPTH} deep")
+            raise fatal(_line(event), f"nested more than {_MAX_DEPTH} deep")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise refusal(_line(event), f"the alias *{event.anchor} has no finished anchor before it")
+                raise fatal(_line(event), f"the alias *{event.anchor} refers to no complete anchor above it")
             value, weight = self._anchors[event.anchor]
             self._weigh(event, weight)
             return value
         if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
-            raise refusal(_line(event), f"the tag {event.tag} is not supported")
+            raise fatal(_line(event), f"the tag {event.tag} is not supported")
         weight_before = self._weight
         self._weigh(event, _VALUE_WEIGHT)
         if isinstance(event, yaml.ScalarEvent):
@@ -121,7 +121,7 @@ class _Builder:
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             key, value = self._value(event, depth), self._value(next(self._events), depth)
             if not isinstance(key, str):
-                raise refusal(_line(event), "a key must be text")
+                raise fatal(_line(event), "a key must be text")
             key = key.strip()
             if key == "<<" and not getattr(event, "style", None):
                 merged += [(_line(event), other) for other in (value if isinstance(value, Items) else [value])]
@@ -131,7 +131,7 @@ class _Builder:
                 fields[key], fields.lines[key] = value, _line(event)
         for line, other in merged:
             if not isinstance(other, Fields):
-                raise refusal(line, "<< must merge a mapping")
+                raise fatal(line, "<< must merge a mapping")
             for key in other.keys() - fields.keys():
                 fields[key], fields.lines[key] = other[key], other.lines[key]
         return fields
@@ -139,4 +139,4 @@ class _Builder:
     def _weigh(self, event: Any, weight: int) -> None:
         self._weight += weight
         if self._weight > _MAX_WEIGHT:
-            raise refusal(_line(event), "the file holds too many values, once its aliases are written out")
+            raise fatal(_line(event), "the file holds too many values, once its aliases are expanded")

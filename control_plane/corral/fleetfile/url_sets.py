@@ -18,7 +18,7 @@ class TooManyUrls(Exception):
 
 
 def expand(pattern: str, limit: int) -> list[str]:
-    """The set's URLs, in order. They are counted before any is made."""
+    """The set's URLs, in order. Their number is checked against the limit before any is built."""
     if len(pattern) > _MAX_LENGTH:
         raise InvalidRequest(f"the URL set is longer than {_MAX_LENGTH} characters", param="url")
     pieces = _GROUP.split(pattern.strip())

@@ -9,7 +9,7 @@ from msgspec import Struct
 from corral.domain.engine_errors import BadResponse, EngineError
 from corral.gateway.exchange import Headers, Reply
 from corral.gateway.generation.output import ChoiceState, Delta, Encoder
-from corral.prompts.parsing.base import ToolCall
+from corral.prompts.parsers.base import ToolCall
 
 _DATA = re.compile(rb"^data: ?(.+?)\r?$", re.MULTILINE)
 

@@ -1,1 +1,1 @@
-"""Chat templates, tokenizers and the way back from tokens to text."""
+"""Chat templates, tokenizers, and parsers for a model's output."""

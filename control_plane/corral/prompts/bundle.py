@@ -1,4 +1,4 @@
-"""A tokenizer bundle: all that a router needs of a model's files, as one stored value."""
+"""A tokenizer bundle: the model files that a router needs, packed into one stored value."""
 
 import io
 import json
@@ -12,7 +12,7 @@ import msgspec
 
 from corral.domain.errors import CorralError
 
-#: Only images need these, so a fault in one is no reason to refuse text.
+#: Only images need these, so an unreadable one does not stop text requests.
 MODEL_FILE_NAMES = ("config.json", "preprocessor_config.json", "processor_config.json")
 FILE_NAMES = (
     "tokenizer.json",
@@ -104,17 +104,15 @@ def eos_tokens(files: Files) -> list[int]:
 
 
 def template_sources(files: Files) -> dict[str, str]:
-    """By name: `default`, and for some models `tool_use` and `images`."""
+    """The chat templates by name: `default`, and for some models `tool_use` and `images`."""
     if "chat_template.jinja" in files:
         return {"default": files["chat_template.jinja"].decode(errors="replace")}
     given = (read_json(files, "chat_template.json") | read_json(files, "tokenizer_config.json")).get("chat_template")
     entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
-    # A vision model's processor has a template of its own, and its tokenizer's may know only text.
-    if (
-        isinstance(of_processor := read_json(files, "chat_template.json").get("chat_template"), str)
-        and of_processor != given
-    ):
-        entries = [*entries, {"name": "images", "template": of_processor}]
+    # A vision model's processor has its own template, since the tokenizer's may handle only text.
+    processor_template = read_json(files, "chat_template.json").get("chat_template")
+    if isinstance(processor_template, str) and processor_template != given:
+        entries = [*entries, {"name": "images", "template": processor_template}]
     return {
         entry["name"]: entry["template"]
         for entry in entries

@@ -1,11 +1,11 @@
-"""Stopping work on a thread once nobody waits for it. A thread cannot be cancelled, so its long loops ask."""
+"""Cooperative cancellation: a thread cannot be interrupted, so its long loops poll an event."""
 
 import threading
 from contextvars import ContextVar
 
 from corral.domain.errors import ClientLeft
 
-#: Set by whoever runs the work.
+#: Provided by the caller that starts the thread, and set when the client leaves.
 CANCELLED: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
 

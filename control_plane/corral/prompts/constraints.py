@@ -1,4 +1,4 @@
-"""JSON schemas that an answer must follow."""
+"""JSON schemas for constrained decoding."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,11 +11,11 @@ from corral.prompts.cancelling import stop_if_cancelled
 Schema = dict[str, Any]
 
 MAX_GRAMMAR_CHARACTERS = 4_000_000
-# Checking takes a third of a millisecond for each, and longer the deeper it lies.
+# Validating a schema takes about 0.3 ms per node, and more for deeply nested ones.
 _MAX_SCHEMA_NODES = 20_000
 _MAX_SCHEMA_DEPTH = 100
 _LEVELS_PER_NODE = 8
-# jsonschema compares the entries of a list such as `enum` in pairs, so only the first are checked.
+# jsonschema takes quadratic time on a list such as `enum`, so only its first entries are validated.
 _CHECKED_ENTRIES = 32
 _LISTS_OF_SCHEMAS = ("allOf", "anyOf", "oneOf", "items", "prefixItems")
 _DEPENDENCIES = ("dependencies", "dependentRequired")
@@ -23,7 +23,7 @@ _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "definitions", "$defs", "
 
 
 def check_schemas(schemas: Sequence[Schema], param: str) -> None:
-    """All of one request's, which share the limits."""
+    """Validate all of one request's schemas. The size limits apply to their total."""
     nodes = 0
 
     def too_large(what: str) -> InvalidRequest:
@@ -32,11 +32,11 @@ def check_schemas(schemas: Sequence[Schema], param: str) -> None:
     def shortened(value: Any, depth: int, key: str = "", parent_key: str = "") -> Any:
         nonlocal nodes
         holds_schemas = key in _LISTS_OF_SCHEMAS and parent_key not in _DEPENDENCIES
-        # Where a schema is due, anything else takes as long, as it is an error.
+        # A scalar in a schema's position counts too, since reporting it as an error takes as long.
         if isinstance(value, dict | list | bool) or not key or parent_key in _MAPS_OF_SCHEMAS:
             nodes += 1 + depth // _LEVELS_PER_NODE
         if nodes > _MAX_SCHEMA_NODES:
-            raise too_large(f"{_MAX_SCHEMA_NODES} objects and lists, of which deep ones count as several")
+            raise too_large(f"{_MAX_SCHEMA_NODES} objects and lists, counting deeply nested ones as several")
         if depth > _MAX_SCHEMA_DEPTH:
             raise InvalidRequest(f"The schema in {param} has more than {_MAX_SCHEMA_DEPTH} levels", code="invalid_json")
         if isinstance(value, dict):
@@ -54,11 +54,11 @@ def check_schemas(schemas: Sequence[Schema], param: str) -> None:
 
 
 def _check_schema(schema: Schema, param: str) -> None:
-    # Imported late: it is slow to load, and many fleets never constrain an answer.
+    # Imported late: it is slow to load, and many fleets never use constrained decoding.
     from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, FormatChecker, SchemaError
 
     problems = []
-    # Clients seldom say which draft they mean. Patterns go unchecked, since engines read them in other dialects.
+    # Clients seldom say which draft they mean. Patterns are not checked: engines use other regex dialects.
     for draft in (Draft202012Validator, Draft7Validator, Draft4Validator):
         stop_if_cancelled()
         try:
@@ -71,11 +71,11 @@ def _check_schema(schema: Schema, param: str) -> None:
 
 
 def calls_schema(parameters: Mapping[str, Schema], *, parallel: bool, or_else: Schema | None = None) -> Schema:
-    """A list of calls to the named tools, or else an answer that follows the other schema."""
+    """A schema for a list of calls to the named tools, or alternatively for a response that matches `or_else`."""
     definitions: dict[str, Schema] = {}
 
     def nested(schema: Schema) -> Schema:
-        # A schema's references start from its root, which moves.
+        # A `$ref` is relative to the root, so nesting a schema means rewriting its references.
         name = f"schema{len(definitions)}"
         moved = _with_references_under(schema, f"#/$defs/{name}")
         if moved == schema:

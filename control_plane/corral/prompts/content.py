@@ -11,7 +11,7 @@ Content = str | list[Part]
 
 
 def joined(pieces: Iterable[Content], separator: str = "") -> Content:
-    """The separator goes only between texts. A template sets its images apart itself."""
+    """Concatenate contents. The separator goes only between texts, since templates delimit images themselves."""
     parts: list[Part] = []
     every = (part for piece in pieces for part in _parts(piece))
     for is_text, group in groupby(every, key=lambda part: part["type"] == "text"):

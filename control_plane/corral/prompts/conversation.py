@@ -1,4 +1,4 @@
-"""A conversation as its chat template wants it."""
+"""Rendering a conversation, adapted to its chat template's capabilities."""
 
 import hashlib
 import json
@@ -10,13 +10,13 @@ from itertools import groupby, takewhile, zip_longest
 from typing import Any
 
 from corral.domain.errors import InvalidRequest
-from corral.prompts.abilities import CallStyle, find_abilities, shows_images, wants_parts
+from corral.prompts.capabilities import ToolCallStyle, detect_capabilities, needs_content_parts, renders_images
 from corral.prompts.content import images_in, joined, with_parts, with_text
-from corral.prompts.parsing.base import load_json
-from corral.prompts.parsing.tool_formats import TOOL_FORMATS, ToolFormat
+from corral.prompts.parsers.base import load_json
+from corral.prompts.parsers.tool_formats import TOOL_FORMATS, ToolFormat
 from corral.prompts.template import ChatTemplate, Message
 
-_END_MARK = "<corral: the answer goes on from here>"
+_END_MARK = "<corral: the response continues here>"
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,16 @@ class Conversation:
 
 
 def render(
-    conversation: Conversation, template: ChatTemplate, tool_format: ToolFormat | None, most: int = sys.maxsize
+    conversation: Conversation,
+    template: ChatTemplate,
+    tool_format: ToolFormat | None,
+    max_chars: int = sys.maxsize,
 ) -> str:
-    """Raises TooLong past `most` characters."""
+    """Raises TooLong past `max_chars` characters."""
     messages, tools = list(conversation.messages), list(conversation.tools)
     if tools or any("tool_calls" in message for message in messages):
         messages = _adapted(messages, tools, template, (tool_format or TOOL_FORMATS["qwen"]).example)
-    if tools and find_abilities(template).needs_descriptions:
+    if tools and detect_capabilities(template).needs_descriptions:
         tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
     if conversation.continues_last_message:
         messages[-1] = messages[-1] | {"content": joined([messages[-1]["content"] or "", _END_MARK])}
@@ -46,51 +49,51 @@ def render(
         # Images are matched with their placeholders by order.
         if list(map(id, images_in(messages))) != list(map(id, images_in(conversation.messages))):
             raise InvalidRequest("Tool results with images must be in the order of their calls", param="messages")
-        if not shows_images(template, conversation.image_text):
+        if not renders_images(template, conversation.image_text):
             messages = [with_text(message, conversation.image_text) for message in messages]
-    if wants_parts(template):
+    if needs_content_parts(template):
         messages = [with_parts(message) for message in messages]
     variables = conversation.variables | {
         "tools": tools or None,
         "add_generation_prompt": conversation.add_generation_prompt and not conversation.continues_last_message,
     }
-    text = template.render(messages, variables, most)
+    text = template.render(messages, variables, max_chars)
     if not conversation.continues_last_message:
         return text
     text, mark, _ = text.rpartition(_END_MARK)
     if not mark:
-        raise InvalidRequest("The chat template leaves the last message out, so it cannot go on", param="messages")
+        raise InvalidRequest("The chat template omits the last message, so it cannot be continued", param="messages")
     return text
 
 
 def _adapted(
     messages: list[Message], tools: list[dict[str, Any]], template: ChatTemplate, example: str
 ) -> list[Message]:
-    """The messages, with tools and calls in a form that the template shows."""
-    abilities = find_abilities(template)
-    if abilities.calls:
-        turns = messages if abilities.parallel_calls else _one_call_a_turn(messages)
-        messages = [_in_style(message, abilities.calls) for message in turns]
+    """The messages, with tools and calls in a form that the template renders."""
+    capabilities = detect_capabilities(template)
+    if capabilities.calls:
+        turns = messages if capabilities.parallel_calls else _one_call_per_turn(messages)
+        messages = [_in_style(message, capabilities.calls) for message in turns]
     elif any("tool_calls" in message for message in messages):
         messages = _merged([_with_calls_as_text(message, example) for message in messages])
-    if not tools or abilities.tools:
+    if not tools or capabilities.tools:
         return messages
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     offer = f"You can call these tools:\n{listed}\n\nTo call one, write its name and arguments like this:\n{example}"
     if messages[0]["role"] == "system":
         return [*_merged([messages[0], {"role": "system", "content": offer}]), *messages[1:]]
-    offered = {"role": "system" if abilities.system else "user", "content": offer}
+    offered = {"role": "system" if capabilities.system else "user", "content": offer}
     return [*_merged([offered, messages[0]]), *messages[1:]]
 
 
 def _merged(messages: list[Message]) -> list[Message]:
-    """Many templates insist that roles alternate."""
+    """Merge consecutive messages of one role, since many templates require roles to alternate."""
     runs = (list(run) for _, run in groupby(messages, key=lambda message: message["role"]))
     return [run[0] | {"content": joined((message["content"] or "" for message in run), "\n\n")} for run in runs]
 
 
-def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each call is followed by its own result."""
+def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
+    """Split parallel calls into one turn each, followed by that call's result."""
     index = 0
     while index < len(messages):
         message, index = messages[index], index + 1
@@ -107,10 +110,10 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
             message = {"role": "assistant", "content": ""}
 
 
-def _in_style(message: Message, style: CallStyle) -> Message:
+def _in_style(message: Message, style: ToolCallStyle) -> Message:
     def styled_id(call_id: object) -> object:
-        is_fit = not style.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", str(call_id))
-        return call_id if is_fit else hashlib.sha256(str(call_id).encode()).hexdigest()[:9]
+        is_valid = not style.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", str(call_id))
+        return call_id if is_valid else hashlib.sha256(str(call_id).encode()).hexdigest()[:9]
 
     if "tool_call_id" in message:
         return message | {"tool_call_id": styled_id(message["tool_call_id"])}

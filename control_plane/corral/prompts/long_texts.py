@@ -1,4 +1,4 @@
-"""Tokenizing a long text in pieces. At once, it takes up to 300 bytes of memory for each of its bytes."""
+"""Tokenizing a long text in chunks, since one call takes up to 300 bytes of memory per byte of text."""
 
 from array import array
 from bisect import bisect_left
@@ -9,17 +9,17 @@ from tokenizers.models import BPE
 from corral.prompts.cancelling import stop_if_cancelled
 
 _PIECE_CHARACTERS = 32 << 10
-# More than a cut adds, even one through a special token.
+# An upper bound on the extra tokens that splitting a text adds, even inside a special token.
 _TOKENS_PER_CUT = 100
-#: A text of up to this size is tokenized at once.
+#: A text of up to this size is tokenized in one call.
 MAX_WHOLE_BYTES = 256 << 10
-#: Up to this size, a text that a sample misjudges can still be tokenized at once.
+#: Up to this size, tokens are estimated from a sample: if the estimate is too low, one call is still affordable.
 MAX_SAMPLED_BYTES = 512 << 10
 _SAMPLE_CHARACTERS, _SAMPLE_STRIDE = 64, 4096
-# Times the context. A prompt that is nearer is tokenized, so that its refusal can say how long it is.
-_FAR_PAST = 2
+# A prompt within this multiple of the limit is fully tokenized, so that the error can give its exact length.
+_EXACT_COUNT_FACTOR = 2
 _MIN_PIECE_BYTES = 4096
-# Windows overlap by four of these. Their ends may be tokenized wrongly, so the middle two are compared.
+# Windows overlap by four margins. Tokens near a window's edge may be wrong, so only the middle two are compared.
 _MARGIN = 512
 _MAX_WORD_TOKENS = 64
 
@@ -28,29 +28,29 @@ def is_long(text: str) -> bool:
     return len(text) > MAX_WHOLE_BYTES or (len(text) > MAX_WHOLE_BYTES // 4 and len(text.encode()) > MAX_WHOLE_BYTES)
 
 
-def is_worth_counting(backend: tokenizers.Tokenizer, text: str, most: int) -> bool:
-    """Before it is tokenized: if that could take much memory, or if a sample says that it is far past `most` tokens."""
-    if len(text) <= max(_FAR_PAST * most, _MIN_PIECE_BYTES) and not is_long(text):
+def is_worth_counting(backend: tokenizers.Tokenizer, text: str, max_tokens: int) -> bool:
+    """Whether to call `has_more_tokens` first: the text is very large, or a sample puts it far over the limit."""
+    if len(text) <= max(_EXACT_COUNT_FACTOR * max_tokens, _MIN_PIECE_BYTES) and not is_long(text):
         return False
     if len(text) > MAX_SAMPLED_BYTES or len(text.encode()) > MAX_SAMPLED_BYTES:
         return True
     sample = "".join(text[at : at + _SAMPLE_CHARACTERS] for at in range(0, len(text), _SAMPLE_STRIDE))
-    return _count(backend, sample) * len(text) // len(sample) > min(_FAR_PAST * most, MAX_WHOLE_BYTES)
+    return _count(backend, sample) * len(text) // len(sample) > min(_EXACT_COUNT_FACTOR * max_tokens, MAX_WHOLE_BYTES)
 
 
-def has_more_tokens(backend: tokenizers.Tokenizer, text: str, most: int) -> bool:
-    """True is certain. False means that tokenizing it all costs about as much as for a text that fits."""
+def has_more_tokens(backend: tokenizers.Tokenizer, text: str, max_tokens: int) -> bool:
+    """Whether the text is certainly over the limit. If not, tokenizing it costs about as much as a text that fits."""
     data, start, count = text.encode(), 0, 0
-    size = max(most + 2 * _TOKENS_PER_CUT, _MIN_PIECE_BYTES)
-    # A token has a byte at least.
-    while count <= most < count + len(data) - start:
+    size = max(max_tokens + 2 * _TOKENS_PER_CUT, _MIN_PIECE_BYTES)
+    # Stop once the rest cannot exceed the limit, even at one token per byte.
+    while count <= max_tokens < count + len(data) - start:
         stop_if_cancelled()
         size = min(size, MAX_WHOLE_BYTES)
         piece = data[start : start + size].decode(errors="ignore")
         count += max(_count(backend, piece) - _TOKENS_PER_CUT, 0)
         # Pieces grow, since each cut makes the count less exact.
         start, size = start + size, 2 * size
-    return count > most
+    return count > max_tokens
 
 
 def _count(backend: tokenizers.Tokenizer, text: str) -> int:
@@ -60,7 +60,7 @@ def _count(backend: tokenizers.Tokenizer, text: str) -> int:
 def encode_in_windows(
     backend: tokenizers.Tokenizer, text: str, *, add_special_tokens: bool, within_words: bool
 ) -> "array[int] | None":
-    """The whole text's ids, from windows that are joined where they agree. None if there is no such place."""
+    """Tokenize overlapping windows, and join them where their tokens agree. None if they never do."""
     # BPE's result is fixed by its adjacent pairs, so two results that share a token can be joined there.
     within_words = within_words and isinstance(backend.model, BPE)
     before, after = _special_tokens(backend) if add_special_tokens else ([], [])
@@ -81,7 +81,7 @@ def encode_in_windows(
 
 
 class _Window:
-    """Positions are those in the whole text."""
+    """A tokenized slice of the text. Positions are offsets into the whole text."""
 
     def __init__(self, backend: tokenizers.Tokenizer, text: str, start: int, size: int) -> None:
         stop_if_cancelled()
@@ -91,7 +91,7 @@ class _Window:
         self.ids: list[int] = self._encoding.ids
 
     def index(self, position: int) -> int:
-        """Of the first token that starts there or later."""
+        """The index of the first token that starts at or after the position."""
         return bisect_left(range(len(self.ids)), position, key=self._position)
 
     def tokens_after(self, position: int) -> list[tuple[int, int]]:
@@ -99,7 +99,7 @@ class _Window:
         return [(self.ids[index], self._position(index)) for index in indices]
 
     def word_start(self, position: int) -> int:
-        """Near the position. Digits are grouped from a word's start, so the next window must begin at one."""
+        """The start of the word at the position. A window must begin at one, as digits are grouped from there."""
         index = self.index(position)
         first, _ = self._encoding.word_to_tokens(self._word(index)) or (index, index)
         is_near = index - first <= _MAX_WORD_TOKENS and self._position(first) > position - _MARGIN
@@ -125,7 +125,7 @@ class _Window:
 
 
 def _special_tokens(backend: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
-    """Those that go before a text, and after it."""
+    """The special tokens that the tokenizer adds before and after a text."""
     sample = backend.encode("a")
     own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
     return (sample.ids[: own[0]], sample.ids[own[-1] + 1 :]) if own else (sample.ids, [])

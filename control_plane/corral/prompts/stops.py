@@ -9,7 +9,7 @@ class StopMatcher:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        #: For each stop, how much of the held text begins it. No match starts earlier, so that is not searched again.
+        #: For each stop, the length of its prefix that the held text ends with. The next search starts there.
         self._overlaps = [0] * len(self._stops)
 
     def push(self, text: str) -> tuple[str, str | None, str]:
@@ -41,7 +41,7 @@ class StopMatcher:
 
 
 def _start_of_overlap(text: str, stop: str, earliest: int) -> int:
-    """Where the longest end of the text that begins the stop string starts."""
+    """The start of the text's longest suffix that is a prefix of the stop string."""
     start = text.find(stop[0], max(len(text) - len(stop), earliest))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

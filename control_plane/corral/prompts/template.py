@@ -19,17 +19,17 @@ from corral.prompts.cancelling import stop_if_cancelled
 
 Message = dict[str, Any]
 
-# Many templates take time by the square of the number of messages.
+# Many templates take quadratic time in the number of messages.
 _MAX_CPU_SECS = 5
 _STEPS_PER_CHECK = 1024
 
 
 class TooLong(Exception):
-    """The template has written more than it was allowed to."""
+    """The rendered text exceeds its character limit."""
 
 
 class _Budget:
-    """What one rendering may still take."""
+    """The character and CPU time limits of one rendering."""
 
     def __init__(self, characters: int) -> None:
         self._characters = characters
@@ -59,7 +59,7 @@ _BUDGET: ContextVar[_Budget] = ContextVar("budget")
 
 
 class _GenerationTag(Extension):
-    """Some templates mark the assistant's turns for training. Here the tag stands for its body."""
+    """Some templates mark the assistant's turns for training. Here the tag just renders its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -82,7 +82,7 @@ def _step(context: object, value: None) -> None:
 
 
 def _with_steps(tree: nodes.Template) -> nodes.Template:
-    """Each turn of a loop counts against the budget, whether or not it writes."""
+    """Charge each loop iteration to the budget, even if it produces no output."""
     for loop in list(tree.find_all(nodes.For)):
         step = nodes.ExprStmt(nodes.Filter(nodes.Const(None), "_step", [], [], None, None))
         loop.body.insert(0, step.set_lineno(loop.lineno))
@@ -90,7 +90,7 @@ def _with_steps(tree: nodes.Template) -> nodes.Template:
     return tree
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
@@ -98,7 +98,7 @@ _SANDBOX = ImmutableSandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
 )
 _SANDBOX.filters.update(tojson=_to_json, _step=_step)
-_SANDBOX.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=lambda pattern: datetime.now().strftime(pattern))
 
 
 class ChatTemplate:
@@ -108,8 +108,8 @@ class ChatTemplate:
         except TemplateError as error:
             raise TokenizerError(f"the chat template does not compile: {error}") from None
 
-    def render(self, messages: list[Message], variables: Mapping[str, Any], most: int = sys.maxsize) -> str:
-        _BUDGET.set(budget := _Budget(most))
+    def render(self, messages: list[Message], variables: Mapping[str, Any], max_chars: int = sys.maxsize) -> str:
+        _BUDGET.set(budget := _Budget(max_chars))
         try:
             return budget.join(self._template.generate({**variables, "messages": messages}))
         except (TooLong, ClientLeft):

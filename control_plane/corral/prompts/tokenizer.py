@@ -1,4 +1,4 @@
-"""From text to token ids, and back a token at a time."""
+"""Tokenizing, and incremental detokenizing."""
 
 import re
 from array import array
@@ -16,9 +16,9 @@ from corral.prompts.template import ChatTemplate
 
 # Enough of the prompt for a decoder to know whether the first word starts with a space.
 _PROMPT_CONTEXT_TOKENS = 4
-_LONGEST_CHARACTER_TOKENS = 4
-_MOST_HELD_TOKENS = 32
-# Windows are slower than one call, and a prompt that is not much past a usual context does without them.
+_MAX_TOKENS_PER_CHARACTER = 4
+_MAX_HELD_TOKENS = 32
+# Tokenizing in windows is slower than one call, so only texts well beyond a usual context length use it.
 _WINDOWED_CHARACTERS = 1 << 20
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
@@ -27,7 +27,7 @@ _BYTES_BY_CHARACTER = {256 + index: byte for index, byte in enumerate(_UNPRINTAB
 
 
 class TooManyTokens(Exception):
-    """Found out without tokenizing the whole text."""
+    """The text is over the token limit, as found without tokenizing all of it."""
 
 
 class Tokenizer:
@@ -62,12 +62,12 @@ class Tokenizer:
             raise InvalidRequest(message, code="no_chat_template", param="messages")
         return found
 
-    def encode(self, text: str, *, add_special_tokens: bool, most: int | None = None) -> list[int]:
-        """A text that is well past `most` tokens raises TooManyTokens."""
+    def encode(self, text: str, *, add_special_tokens: bool, max_tokens: int | None = None) -> list[int]:
+        """Raises TooManyTokens for a text that is far over `max_tokens`."""
         if (
-            most is not None
-            and long_texts.is_worth_counting(self._backend, text, most)
-            and long_texts.has_more_tokens(self._backend, text, most)
+            max_tokens is not None
+            and long_texts.is_worth_counting(self._backend, text, max_tokens)
+            and long_texts.has_more_tokens(self._backend, text, max_tokens)
         ):
             raise TooManyTokens
         if len(text) > _WINDOWED_CHARACTERS and (
@@ -77,12 +77,12 @@ class Tokenizer:
         ):
             return joined.tolist()
         stop_if_cancelled()
-        # The batch calls are the ones that let go of the GIL.
+        # The batch calls are the ones that release the GIL.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def encode_unbounded(self, text: str, param: str, *, add_special_tokens: bool) -> "array[int]":
-        """For a text that need not fit a context, in little memory."""
+        """Tokenize a text of any length in bounded memory."""
         if not long_texts.is_long(text):
             return array("I", self.encode(text, add_special_tokens=add_special_tokens))
         ids = long_texts.encode_in_windows(
@@ -102,11 +102,11 @@ class Tokenizer:
         return token
 
     def token_ids(self, texts: Iterable[str]) -> list[int]:
-        """Of those texts that are one token."""
+        """The ids of the texts that are single tokens. Others are skipped."""
         return [token for text in texts if (token := self.token_id(text)) is not None]
 
     def token_bytes(self, token: int) -> bytes:
-        """What the token stands for, which may be part of a character."""
+        """The token's raw bytes, which may be part of a UTF-8 character."""
         if token in self._added:
             return str(self._added[token].content).encode()
         piece: str = self._backend.id_to_token(token) or ""
@@ -129,7 +129,7 @@ class Tokenizer:
 
 
 class Detokenizer:
-    """Gives text as soon as its characters are whole."""
+    """Emits text as soon as its characters are complete."""
 
     def __init__(self, backend: tokenizers.Tokenizer, context: list[int], hidden: Collection[int]) -> None:
         self._backend = backend
@@ -147,19 +147,19 @@ class Detokenizer:
             self._stream = DecodeStream(skip_special_tokens=False)
             return self.flush()
         if text is None:
-            return self._release_old() if len(self._held) > _MOST_HELD_TOKENS else ""
+            return self._release_old() if len(self._held) > _MAX_HELD_TOKENS else ""
         self._held.clear()
         return text
 
     def flush(self) -> str:
-        """What is left at the end: an unfinished character, and whatever shares a token with it."""
+        """The text still held at the end: an incomplete character, and whatever shares a token with it."""
         text = self._decode(self._held)
         self._held.clear()
         return text
 
     def _release_old(self) -> str:
-        """Each step decodes all that is held, so a long run of invalid bytes would take quadratic time."""
-        old, new = self._held[:-_LONGEST_CHARACTER_TOKENS], self._held[-_LONGEST_CHARACTER_TOKENS:]
+        """Emit the oldest held tokens. Each step decodes all that are held, which is quadratic on invalid bytes."""
+        old, new = self._held[:-_MAX_TOKENS_PER_CHARACTER], self._held[-_MAX_TOKENS_PER_CHARACTER:]
         text = self._decode(old)
         if text + self._decode(new) != self._decode(self._held):
             return ""

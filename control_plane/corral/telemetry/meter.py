@@ -54,7 +54,7 @@ class MeteredRequest:
         context = self._context
         if context.first_token_secs is not None and not self._is_timed:
             self._is_timed = True
-            self._meter.now.note_wait(context.first_token_secs)
+            self._meter.now.record_ttft(context.first_token_secs)
         if context.output_tokens > self._tokens:
             self._meter.now.tokens += context.output_tokens - self._tokens
             self._tokens = context.output_tokens

@@ -1,6 +1,9 @@
 """Sessions, and forms with bad input. No script runs here."""
 
-from tests.support.corral import ADMIN_KEY, MODEL
+import sqlite3
+from contextlib import closing
+
+from tests.support.corral import ADMIN_KEY, MODEL, bearer
 from tests.support.http_engine import answering
 from tests.support.visitor import Visitor, field_errors, field_value, text
 from tests.support.waiting import wait_for
@@ -30,6 +33,24 @@ def test_a_session_is_http_only_leads_back_and_ends(guarded):
 def test_an_inference_key_cannot_sign_in(guarded):
     refused = Visitor(guarded).post("/ui/sign-in", key=guarded.make_key("app", "inference")["key"])
     assert "has the role inference" in field_errors(refused)["key"]
+
+
+def test_the_sign_in_page_says_why_a_key_was_refused_without_advice_on_headers(guarded):
+    revoked = guarded.make_key("gone", "admin")
+    guarded.ok("DELETE", f"/keys/{revoked['id']}")
+    for key, cause in [("wrong", "not valid"), (revoked["key"], "revoked")]:
+        page = guarded.request("GET", "/ui", headers=bearer(key))
+        assert page.status_code == 401 and cause in text(page) and "Authorization" not in page.text
+
+
+def test_a_worker_found_by_discovery_has_a_page(start_corral, http_engine):
+    corral = start_corral()
+    worker_id = corral.add(http_engine().url)
+    corral.terminate()
+    with closing(sqlite3.connect(corral.data_dir / "corral.db", isolation_level=None)) as database:
+        database.execute("UPDATE workers SET source = 'kubernetes'")
+    page = Visitor(start_corral()).get(f"/ui/workers/{worker_id}")
+    assert page.status_code == 200 and "Kubernetes" in text(page)
 
 
 def test_adding_names_each_bad_field_and_adds_nothing(corral, http_engine):

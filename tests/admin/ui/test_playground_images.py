@@ -55,7 +55,7 @@ def test_images_are_attached_refused_sent_and_kept_after_a_failure(guarded, tab,
     for words in (
         "notes.txt is not a PNG",
         "broken.png is not a PNG",
-        "huge.png is too large: an image may have 20 MB",
+        "huge.png is too large: the limit is 20 MB",
     ):
         expect(tab.main.get_by_role("alert")).to_contain_text(words)
     tab.check_accessibility()
@@ -65,7 +65,7 @@ def test_images_are_attached_refused_sent_and_kept_after_a_failure(guarded, tab,
     tab.fill("Message", "What are these?")
     tab.press("Send")
 
-    tab.sees("s in all")
+    tab.sees("s in total")
     first = [part(red), part(photo), part(blue), {"type": "text", "text": "What are these?"}]
     assert sent() == [first]
     expect(attached).to_have_count(0)

@@ -1,1 +1,1 @@
-"""The admin UI: pages rendered on the server, and sent again as they change."""
+"""The admin UI: server-rendered pages, updated live by server-sent events."""

@@ -1,4 +1,4 @@
-"""The UI's Litestar application. It is apart from the REST API's, which never takes a cookie for a key."""
+"""The UI's Litestar application. It is separate from the REST API's, so that the API never accepts a session cookie."""
 
 from litestar import Litestar, Router, get
 from litestar.datastructures import MutableScopeHeaders, State
@@ -6,10 +6,10 @@ from litestar.response import Redirect
 from litestar.static_files import create_static_files_router
 from litestar.types import Message, Scope
 
+from corral.admin.ui.context import Site
 from corral.admin.ui.pages import ROUTES
 from corral.admin.ui.responses import error_response
 from corral.admin.ui.templating import WEB
-from corral.admin.ui.visit import Site
 
 _MAX_BODY_BYTES = 2 << 20
 _HEADERS = {

@@ -1,4 +1,4 @@
-"""Usage over time, as lines in a box of 100 by 100."""
+"""Traffic charts, as SVG paths in a 100 by 100 view box."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from corral.store.database import Transaction
 RANGES = {"5 min": SLOT_SECS, "1 h": 60}
 
 _POINTS = 60
-# Routers report once a second, so a slot is whole only a little after its end.
+# Routers report once a second, so a slot is complete only shortly after it ends.
 _SETTLING_SECS = 2
 
 
@@ -29,8 +29,8 @@ class Chart:
     title: str
     top: str
     lines: list[Line]
-    #: For each point, when it ends and each line's value in words.
-    readings: list[tuple[int, str]]
+    #: Each point's end time and tooltip.
+    tooltips: list[tuple[int, str]]
 
 
 def read(tx: Transaction, point_secs: int) -> list[Chart]:
@@ -45,25 +45,27 @@ def read(tx: Transaction, point_secs: int) -> list[Chart]:
     def rate(name: str) -> list[float]:
         return [getattr(point, name) / point_secs for point in points]
 
-    waits = {"median": [p.wait_secs(0.5) for p in points], "95th percentile": [p.wait_secs(0.95) for p in points]}
+    def ttft(quantile: float) -> list[float | None]:
+        return [point.ttft_quantile(quantile) for point in points]
+
     return [
-        _chart("Requests a second", times, {"requests": rate("requests")}, number),
-        _chart("Tokens a second", times, {"tokens": rate("tokens")}, number),
-        _chart("Errors a second", times, {"failed": rate("failed"), "client errors": rate("refused")}, number),
-        _chart("Time to first token", times, dict(waits), duration),
+        _chart("Requests per second", times, {"requests": rate("requests")}, number),
+        _chart("Tokens per second", times, {"tokens": rate("tokens")}, number),
+        _chart("Errors per second", times, {"failed": rate("failed"), "client errors": rate("refused")}, number),
+        _chart("Time to first token", times, {"median": ttft(0.5), "95th percentile": ttft(0.95)}, duration),
     ]
 
 
 def _chart(
     title: str, times: list[int], series: dict[str, Sequence[float | None]], show: Callable[[float], str]
 ) -> Chart:
-    def words(value: float | None) -> str:
+    def label(value: float | None) -> str:
         return "none" if value is None else show(value)
 
     top = _round_up(max((value for values in series.values() for value in values if value), default=1))
-    lines = [Line(name, _path(values, top), words(values[-1])) for name, values in series.items()]
-    readings = [", ".join(f"{name} {words(values[at])}" for name, values in series.items()) for at in range(_POINTS)]
-    return Chart(title, show(top), lines, list(zip(times, readings, strict=True)))
+    lines = [Line(name, _path(values, top), label(values[-1])) for name, values in series.items()]
+    tooltips = [", ".join(f"{name} {label(values[at])}" for name, values in series.items()) for at in range(_POINTS)]
+    return Chart(title, show(top), lines, list(zip(times, tooltips, strict=True)))
 
 
 def _round_up(value: float) -> float:

@@ -1,4 +1,4 @@
-"""What was typed into a form, and what is wrong with it, field by field."""
+"""A submitted form's values, and its errors by field."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -9,18 +9,18 @@ from typing import Any, Self, TypeVar
 from litestar.datastructures import UploadFile
 
 from corral.admin.inputs import AnyRequest
-from corral.domain.decoding import convert
+from corral.domain.decoding import InvalidValue, convert
 from corral.domain.errors import CorralError
 
 T = TypeVar("T")
 
-_PLAIN_WORDS = {
-    r"^Bad [\w.\[\]]+: ": "",
+# Rewords msgspec's type errors for display beside a field.
+_REWORDINGS = {
     r"`int( \| null)?`": "a whole number",
     r"`float( \| null)?`": "a number",
     r"`str`( of length)?": "text of length",
     r", got .*": "",
-    r"Expected text of length matching regex .*": "It must not hold control characters",
+    r"Expected text of length matching regex .*": "It must not contain control characters",
     r">= (\d+)(\.0)?": r"of at least \1",
     r"<= (\d+)(\.0)?": r"of at most \1",
     r"> (\d+)(\.0)?": r"above \1",
@@ -54,12 +54,12 @@ class Form:
         return self.values.get(name, [""])[0]
 
     @property
-    def is_sound(self) -> bool:
+    def is_valid(self) -> bool:
         return not (self.errors or self.problem)
 
     @property
     def status(self) -> int:
-        return 200 if self.is_sound else 400
+        return 200 if self.is_valid else 400
 
     def filled(self, *names: str) -> dict[str, Any]:
         return {name: self[name].strip() for name in names if self[name].strip()}
@@ -79,36 +79,36 @@ class Form:
         return pairs
 
     @contextmanager
-    def catching(self, blame: str | None = None, **fields_by_param: str) -> Iterator[None]:
-        """Note an error beside the field that it names, or else beside the one to blame."""
+    def capture(self, default_field: str | None = None, **fields_by_param: str) -> Iterator[None]:
+        """Record an error under the field that its `param` names, or else under `default_field`."""
         try:
             yield
         except CorralError as error:
             param = re.split(r"[.\[]", error.param or "")[0]
-            name = fields_by_param.get(param) or (param if param in self.values else blame)
+            name = fields_by_param.get(param) or (param if param in self.values else default_field)
             if name is None or error.status >= 500:
                 self.problem = error.message
             else:
-                self.errors.setdefault(name, _plain(error))
+                self.errors.setdefault(name, _field_message(error))
 
     def convert(self, required: Mapping[str, Any], fields: Mapping[str, Any], shape: type[T], **names: str) -> T:
-        """The value without its faulty fields, each of which is noted. `required` must be sound by itself."""
-        sound = dict(required)
+        """Convert the valid fields, and record an error for each invalid one. `required` must be valid on its own."""
+        valid = dict(required)
         for name, value in fields.items():
-            with self.catching(name, **names):
-                convert(sound | {name: value}, shape, from_text=True)
-                sound[name] = value
-        return convert(sound, shape, from_text=True)
+            with self.capture(name, **names):
+                convert(valid | {name: value}, shape, from_text=True)
+                valid[name] = value
+        return convert(valid, shape, from_text=True)
 
     def require(self, name: str, message: str) -> None:
         if not self[name].strip():
             self.errors[name] = message
 
 
-def _plain(error: CorralError) -> str:
-    if error.code != "invalid_value" or re.search(r"\.\w", error.param or ""):
+def _field_message(error: CorralError) -> str:
+    if not isinstance(error, InvalidValue) or re.search(r"\.\w", error.param or ""):
         return error.message
-    message = error.message
-    for pattern, words in _PLAIN_WORDS.items():
-        message = re.sub(pattern, words, message)
+    message = error.problem
+    for pattern, replacement in _REWORDINGS.items():
+        message = re.sub(pattern, replacement, message)
     return message

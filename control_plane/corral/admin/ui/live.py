@@ -1,4 +1,4 @@
-"""Keeping an open page current: it is rendered again and again, and sent when it differs."""
+"""Live updates: an open page is rendered in a loop, and sent as a server-sent event whenever its HTML changes."""
 
 import asyncio
 import time
@@ -8,27 +8,23 @@ import msgspec
 from litestar.response import Stream
 
 from corral.admin.inputs import AnyRequest
+from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.responses import error_page
 from corral.admin.ui.templating import render
-from corral.admin.ui.visit import Page, Redirect, Visit
 from corral.domain.access import Need
 from corral.domain.errors import CorralError, NotFound
 
-View = Callable[[Visit], Awaitable[Page | Redirect]]
+View = Callable[[PageContext], Awaitable[Page | Redirect]]
 
 _EVENT_STREAM = "text/event-stream"
 _PAUSE_SECS = 0.5
-_LONGEST_PAUSE_SECS = 3.0
-# A page that is slow to render rests longer, since this process may be serving inference too.
-_REST_FACTOR = 20
+_MAX_PAUSE_SECS = 3.0
+# The pause is this multiple of the render time, since the process may be serving inference too.
+_PAUSE_FACTOR = 20
 
 
-def is_wanted(request: AnyRequest) -> bool:
+def is_requested(request: AnyRequest) -> bool:
     return request.headers.get("accept") == _EVENT_STREAM
-
-
-def stream(visit: Visit, need: Need, view: View) -> Stream:
-    return event_stream(_updates(visit, need, view))
 
 
 def event_stream(messages: AsyncIterator[bytes]) -> Stream:
@@ -39,28 +35,28 @@ def event(**fields: object) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(fields)
 
 
-async def _updates(visit: Visit, need: Need, view: View) -> AsyncIterator[bytes]:
+async def updates(ctx: PageContext, need: Need, view: View) -> AsyncIterator[bytes]:
     sent = None
-    while not visit.fleet.is_stopping:
+    while not ctx.fleet.is_stopping:
         started = time.monotonic()
         try:
-            await visit.admit(need)
-            html = await _current(visit, view)
+            await ctx.authorize(need)
+            html = await _current(ctx, view)
         except CorralError as error:
             if error.status in (401, 403):
                 yield event(signed_out=True)
                 return
-            yield event(trouble=error.message)
+            yield event(error=error.message)
         else:
-            # An empty event shows that the page is still current.
+            # An empty event is a heartbeat.
             yield event() if html == sent else event(html=html)
             sent = html
-        await asyncio.sleep(min(max(_PAUSE_SECS, (time.monotonic() - started) * _REST_FACTOR), _LONGEST_PAUSE_SECS))
+        await asyncio.sleep(min(max(_PAUSE_SECS, (time.monotonic() - started) * _PAUSE_FACTOR), _MAX_PAUSE_SECS))
 
 
-async def _current(visit: Visit, view: View) -> str | None:
+async def _current(ctx: PageContext, view: View) -> str | None:
     try:
-        page = await view(visit)
+        page = await view(ctx)
     except NotFound as error:
         page = error_page(error)
-    return await asyncio.to_thread(render, visit, page, whole=False) if isinstance(page, Page) else None
+    return await asyncio.to_thread(render, ctx, page, full_page=False) if isinstance(page, Page) else None

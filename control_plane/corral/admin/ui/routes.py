@@ -1,4 +1,4 @@
-"""Making routes of views. Each passes through here, so none can miss the access check or the CSRF check."""
+"""Decorators that turn views into routes. Every route is made here, so none can skip the access or CSRF check."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,24 +8,23 @@ from litestar.handlers import HTTPRouteHandler
 
 from corral.admin.inputs import AnyRequest
 from corral.admin.ui import live, responses
+from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
-from corral.admin.ui.visit import Page, Redirect, Visit
 from corral.domain.access import Need
 
-Answer = Page | Redirect | Response[Any]
-Action = Callable[[Visit, Form], Awaitable[Answer]]
+Action = Callable[[PageContext, Form], Awaitable[Page | Redirect | Response[Any]]]
 
 
 def page(path: str, need: Need = "view") -> Callable[[live.View], HTTPRouteHandler]:
-    """A page. Asked for as an event stream, it is sent again whenever it changes."""
+    """A GET route. Requested as an event stream, it sends the page again whenever that changes."""
 
     def route(view: live.View) -> HTTPRouteHandler:
         async def handle(request: AnyRequest) -> Response[Any]:
-            visit = request.state.visit = Visit(request)
-            await visit.admit(need)
-            if live.is_wanted(request):
-                return live.stream(visit, need, view)
-            return await responses.respond(visit, await view(visit))
+            ctx = request.state.ctx = PageContext(request)
+            await ctx.authorize(need)
+            if live.is_requested(request):
+                return live.event_stream(live.updates(ctx, need, view))
+            return await responses.respond(ctx, await view(ctx))
 
         return get(path)(handle)
 
@@ -33,16 +32,16 @@ def page(path: str, need: Need = "view") -> Callable[[live.View], HTTPRouteHandl
 
 
 def action(path: str, need: Need = "change", **options: Any) -> Callable[[Action], HTTPRouteHandler]:
-    """What a form is posted to."""
+    """A POST route for a form."""
 
     def route(act: Action) -> HTTPRouteHandler:
         async def handle(request: AnyRequest) -> Response[Any]:
-            visit = request.state.visit = Visit(request)
-            await visit.admit(need)
+            ctx = request.state.ctx = PageContext(request)
+            await ctx.authorize(need)
             form = await Form.read(request)
-            visit.check_csrf(form["csrf"])
-            answer = await act(visit, form)
-            return answer if isinstance(answer, Response) else await responses.respond(visit, answer)
+            ctx.check_csrf(form["csrf"])
+            result = await act(ctx, form)
+            return result if isinstance(result, Response) else await responses.respond(ctx, result)
 
         return post(path, status_code=200, **options)(handle)
 

@@ -9,20 +9,20 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from corral.admin.ui.visit import Page, Visit, url
+from corral.admin.ui.context import Page, PageContext, url
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the folder inside the package; a checkout has it at its root.
 WEB = _PACKAGE / "web" if (_PACKAGE / "web").is_dir() else _PACKAGE.parents[1] / "web"
 
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
-_LONGEST_JSON = 4000
+_MAX_JSON_CHARACTERS = 4000
 
 
-def render(visit: Visit, page: Page, *, whole: bool, **frame: str) -> str:
+def render(ctx: PageContext, page: Page, *, full_page: bool, **frame: str) -> str:
     """The whole document, or only the content of its <main>."""
-    context = {"visit": visit, "may_change": visit.caller.may_change, "now": time.time(), "whole": whole, **frame}
-    return _ENVIRONMENT.get_template(page.template).render(context | page.context)
+    shared = {"ctx": ctx, "may_change": ctx.caller.may_change, "now": time.time(), "full_page": full_page, **frame}
+    return _ENVIRONMENT.get_template(page.template).render(shared | page.values)
 
 
 def duration(secs: float) -> str:
@@ -54,7 +54,7 @@ def _relative(seconds: float) -> Markup:
 
 def _pretty(value: Any) -> str:
     text = json.dumps(value, indent=2, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_JSON else f"{text[:_LONGEST_JSON]}\n…"
+    return text if len(text) <= _MAX_JSON_CHARACTERS else f"{text[:_MAX_JSON_CHARACTERS]}\n…"
 
 
 def _compact(value: Any) -> str:

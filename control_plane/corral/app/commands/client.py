@@ -1,12 +1,10 @@
-"""The REST API, as the command line calls it."""
+"""The CLI's REST client, and the options that its commands share."""
 
 import json
-import sys
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Sequence
-from datetime import datetime
+from collections.abc import Callable
 from functools import wraps
 from http.client import HTTPException
 from typing import Any
@@ -14,7 +12,7 @@ from urllib.parse import urlencode, urlsplit
 
 import click
 
-from corral.app.commands.progress import JobProgress
+from corral.app.commands.output import JobProgress, short
 from corral.app.options import option
 from corral.app.settings import DEFAULT_PORT
 from corral.domain.address import is_loopback
@@ -22,9 +20,8 @@ from corral.domain.jobs import OPEN_STATES
 
 _TIMEOUT_SECS = 30
 _POLL_SECS = 0.1
-# Jobs outlive a restart of the server, so a wait does too.
+# Jobs survive a server restart, so --wait tolerates an outage of this length.
 _OUTAGE_SECS = 30
-_SHORT_ID = 8
 
 wait_option = click.option("--wait", is_flag=True, help="Show the job's progress, and fail if it fails.")
 
@@ -37,9 +34,7 @@ class Client:
     def __init__(self, server: str, admin_key: str | None, as_json: bool) -> None:
         self.as_json = as_json
         self._server = (server if "://" in server else f"http://{server}").rstrip("/")
-        self._headers = {}
-        if admin_key:
-            self._headers["Authorization"] = f"Bearer {admin_key}"
+        self._headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
 
     def call(
         self, method: str, path: str, body: Any = None, content_type: str = "application/json", **query: Any
@@ -68,7 +63,7 @@ class Client:
         click.echo(text, err=self.as_json)
 
     def wait(self, job_id: str, *, show_failed: bool = True) -> dict[str, Any]:
-        """The job, once it has succeeded."""
+        """Poll the job until it ends. Raises unless it succeeded."""
         progress = JobProgress(to_stderr=True)
         answered_at = time.monotonic()
         while True:
@@ -93,7 +88,7 @@ class Client:
             return "The server needs a key: set CORRAL_ADMIN_KEY to it"
         try:
             message = str(json.load(error)["error"]["message"])
-            return f"{message.partition(': send ')[0]}. Check CORRAL_ADMIN_KEY" if error.code == 401 else message
+            return f"Check CORRAL_ADMIN_KEY. The server says: {message}" if error.code == 401 else message
         except (ValueError, KeyError, TypeError):
             return f"{self._server} answered {error.code} {error.reason}. Is it a Corral server?"
 
@@ -101,7 +96,7 @@ class Client:
 def with_client(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command the connection options, and a Client as its first argument."""
 
-    @option("server", default=f"http://127.0.0.1:{DEFAULT_PORT}", metavar="URL", help="The control plane.")
+    @option("server", default=f"http://127.0.0.1:{DEFAULT_PORT}", metavar="URL", help="The control plane's URL.")
     @option("admin_key", help="An admin key, or a viewer key, if it needs one.")
     @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
     @wraps(command)
@@ -125,30 +120,8 @@ class ListingGroup(click.Group):
         return super().parse_args(ctx, args)
 
 
-def follow_hint(job_id: str) -> str:
-    return f"Follow it with `corral jobs get {short(job_id)} --wait`"
-
-
 def only_match(ids: list[str], reference: str, kind: str) -> str:
     if len(ids) != 1:
         problem = f"{len(ids)} {kind}s match" if ids else f"No {kind} matches"
         raise click.ClickException(f"{problem} {reference!r}; `corral {kind}s list` shows them")
     return ids[0]
-
-
-def has_terminal() -> bool:
-    return sys.stdin.isatty() and sys.stderr.isatty()
-
-
-def short(identifier: str) -> str:
-    return identifier[:_SHORT_ID]
-
-
-def local_time(timestamp: str) -> str:
-    return datetime.fromisoformat(timestamp).astimezone().strftime("%Y-%m-%d %H:%M:%S")
-
-
-def table(rows: Sequence[Sequence[Any]]) -> str:
-    cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

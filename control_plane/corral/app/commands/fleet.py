@@ -9,7 +9,8 @@ from typing import Any, BinaryIO
 import click
 import msgspec
 
-from corral.app.commands.client import Client, follow_hint, wait_option, with_client
+from corral.app.commands.client import Client, wait_option, with_client
+from corral.app.commands.output import follow_hint
 from corral.fleetfile import export as exporting
 from corral.fleetfile import reading, tree
 from corral.fleetfile.format import ENVELOPE_TYPE, Envelope
@@ -20,7 +21,7 @@ from corral.fleetfile.problems import InvalidFleet
 @with_client
 @click.argument("file", type=click.File("rb"))
 @click.option("--dry-run", is_flag=True, help="Show the difference, and change nothing.")
-@click.option("--prune", is_flag=True, help="Drain and remove workers of earlier files that this one does not list.")
+@click.option("--prune", is_flag=True, help="Drain and remove file-managed workers that FILE does not list.")
 @click.option("--allow-outage", is_flag=True, help="Prune and move aliases without waiting for new workers to serve.")
 @wait_option
 def apply(client: Client, file: BinaryIO, dry_run: bool, prune: bool, allow_outage: bool, wait: bool) -> None:
@@ -42,7 +43,7 @@ def apply(client: Client, file: BinaryIO, dry_run: bool, prune: bool, allow_outa
 @click.command()
 @with_client
 def export(client: Client) -> None:
-    """Print the fleet as a file that applies back as no change."""
+    """Print the fleet as a fleet file. Applying that file changes nothing."""
     document = client.call("GET", "/fleet")
     client.show(document, lambda: exporting.to_yaml(document).rstrip())
 

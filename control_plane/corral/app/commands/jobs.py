@@ -5,26 +5,17 @@ from typing import Any
 
 import click
 
-from corral.app.commands.client import (
-    Client,
-    ListingGroup,
-    local_time,
-    only_match,
-    short,
-    table,
-    wait_option,
-    with_client,
-)
-from corral.app.commands.progress import describe_step
+from corral.app.commands.client import Client, ListingGroup, only_match, wait_option, with_client
+from corral.app.commands.output import describe_step, local_time, short, table
 from corral.app.commands.workers import find_worker
 
 _FULL_ID_LENGTH = 36
-_PAGE = 1000
+_PAGE_SIZE = 1000
 
 
 @click.group(cls=ListingGroup)
 def jobs() -> None:
-    """List, retry and cancel jobs. A JOB is its id, or the start of it."""
+    """List, retry and cancel jobs. A JOB is its id, or a prefix of it."""
 
 
 @jobs.command("list")
@@ -37,21 +28,13 @@ def jobs() -> None:
 @click.option("--offset", default=0)
 def list_jobs(client: Client, worker: str | None, parent: str | None, **query: Any) -> None:
     """List the jobs, newest first."""
-    # A whole id may be that of a worker that is gone.
-    worker_id = worker if worker is None or _is_whole_id(worker) else find_worker(client, worker)
+    # A full id is not looked up, since its worker may have been removed.
+    worker_id = worker if worker is None or _is_full_id(worker) else find_worker(client, worker)
     listing = client.call("GET", "/jobs", worker_id=worker_id, parent_id=parent and _find_job(client, parent), **query)
     rows = [("ID", "WORKFLOW", "STATE", "WORKER", "CREATED", "NOTE")]
-    rows += [
-        (
-            short(job["id"]),
-            job["workflow"],
-            job["state"],
-            job["worker_url"],
-            local_time(job["created_at"]),
-            _note(job),
-        )
-        for job in listing["jobs"]
-    ]
+    for job in listing["jobs"]:
+        created = local_time(job["created_at"])
+        rows.append((short(job["id"]), job["workflow"], job["state"], job["worker_url"], created, _note(job)))
     shown = len(listing["jobs"])
     rest = f"\n{shown} of {listing['total']} shown; see --limit and --offset." if shown < listing["total"] else ""
     client.show(listing, lambda: table(rows) + rest if listing["total"] else "No jobs.")
@@ -86,18 +69,18 @@ def cancel(client: Client, job: str) -> None:
 
 
 def _find_job(client: Client, reference: str) -> str:
-    if _is_whole_id(reference):
+    if _is_full_id(reference):
         return reference
     offset = 0
     while True:
-        page = client.call("GET", "/jobs", limit=_PAGE, offset=offset)["jobs"]
+        page = client.call("GET", "/jobs", limit=_PAGE_SIZE, offset=offset)["jobs"]
         ids = [job["id"] for job in page if reference and job["id"].startswith(reference)]
-        if ids or len(page) < _PAGE:
+        if ids or len(page) < _PAGE_SIZE:
             return only_match(ids, reference, "job")
-        offset += _PAGE
+        offset += _PAGE_SIZE
 
 
-def _is_whole_id(reference: str) -> bool:
+def _is_full_id(reference: str) -> bool:
     return len(reference) == _FULL_ID_LENGTH and reference.replace("-", "").isalnum()
 
 

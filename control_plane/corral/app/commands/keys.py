@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from corral.app.commands.client import Client, ListingGroup, local_time, only_match, short, table, with_client
+from corral.app.commands.client import Client, ListingGroup, only_match, with_client
+from corral.app.commands.output import local_time, short, table, warn
 from corral.domain.keys import KEY_ROLES
 
 _UNIT_SECS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -13,7 +14,7 @@ _UNIT_SECS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 @click.group(cls=ListingGroup)
 def keys() -> None:
-    """List, make and revoke keys. A KEY is its name, its id, or the start of its id."""
+    """List, create and revoke keys. A KEY is its name, its id, or a prefix of its id."""
 
 
 @keys.command("list")
@@ -36,14 +37,12 @@ def list_keys(client: Client) -> None:
 @click.option("--model", "models", multiple=True, help="Limit an inference key to this model. May be repeated.")
 @click.option("--expires-in", metavar="TIME", help="Such as 90m, 12h or 30d.  [default: never]")
 def create(client: Client, expires_in: str | None, **request: Any) -> None:
-    """Make a key, and print it. It cannot be shown again."""
-    made = client.call(
-        "POST", "/keys", request | {"expires_in_secs": None if expires_in is None else _secs(expires_in)}
-    )
-    click.echo(f"The {made['role']} key {made['name']!r}, shown only this once:", err=True)
-    client.show(made, lambda: made["key"])
-    if made["warning"]:
-        click.echo(f"Warning: {made['warning']}", err=True)
+    """Create a key, and print it. It cannot be shown again."""
+    request["expires_in_secs"] = None if expires_in is None else _secs(expires_in)
+    created = client.call("POST", "/keys", request)
+    click.echo(f"The {created['role']} key {created['name']!r}, shown only this once:", err=True)
+    client.show(created, lambda: created["key"])
+    warn(created["warning"])
 
 
 @keys.command()
@@ -52,7 +51,7 @@ def create(client: Client, expires_in: str | None, **request: Any) -> None:
 def revoke(client: Client, key: str) -> None:
     """Revoke a key, on every router."""
     listed = client.call("GET", "/keys")["keys"]
-    # A name can be used again, but only once its earlier key is dead.
+    # A name can be reused once its key is revoked or expired, so the newest key with it is meant.
     named = [found["id"] for found in listed if found["name"].casefold() == key.strip().casefold()][-1:]
     ids = named or [found["id"] for found in listed if key and found["id"].startswith(key)]
     revoked = client.call("DELETE", f"/keys/{only_match(ids, key, 'key')}")

@@ -2,7 +2,8 @@
 
 import click
 
-from corral.app.commands.client import Client, ListingGroup, only_match, short, table, with_client
+from corral.app.commands.client import Client, ListingGroup, only_match, with_client
+from corral.app.commands.output import short, table
 
 
 @click.group(cls=ListingGroup)
@@ -26,9 +27,8 @@ def list_routers(client: Client) -> None:
 @with_client
 @click.argument("router")
 def dismiss(client: Client, router: str) -> None:
-    """Declare a silent ROUTER dead, by the start of its id, so that drains no longer wait for it."""
-    ids = [
-        found["id"] for found in client.call("GET", "/routers")["routers"] if router and found["id"].startswith(router)
-    ]
+    """Declare a silent ROUTER dead, by a prefix of its id, so that drains no longer wait for it."""
+    listed = client.call("GET", "/routers")["routers"]
+    ids = [found["id"] for found in listed if router and found["id"].startswith(router)]
     dismissed = client.call("DELETE", f"/routers/{only_match(ids, router, 'router')}")
     client.show(dismissed, lambda: f"The router at {dismissed['address']} was dismissed")

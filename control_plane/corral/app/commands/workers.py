@@ -2,23 +2,15 @@
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import click
 
-from corral.app.commands.client import (
-    Client,
-    ListingGroup,
-    follow_hint,
-    has_terminal,
-    only_match,
-    short,
-    table,
-    wait_option,
-    with_client,
-)
+from corral.app.commands.client import Client, ListingGroup, only_match, wait_option, with_client
+from corral.app.commands.output import follow_hint, short, table, warn
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import ROLES
@@ -30,15 +22,17 @@ Command = Callable[..., None]
 
 @click.group(cls=ListingGroup)
 def workers() -> None:
-    """List, add, drain and remove workers. A WORKER is its URL, its id, or the start of its id."""
+    """List, add, drain and remove workers. A WORKER is its URL, its id, or a prefix of its id."""
 
 
 def _spec_options(command: Command) -> Command:
     for add_option in (
         click.option("--api-key-env", metavar="NAME", help="Environment variable that holds the engine's key."),
-        click.option("--cost", type=float, help="Divides its share of the traffic."),
-        click.option("--priority", type=int, help="Higher tiers get all the traffic that they can."),
-        click.option("--label", "labels", multiple=True, metavar="NAME=VALUE", help="May be repeated."),
+        click.option("--cost", type=float, help="A weight: a worker with a higher cost gets less traffic."),
+        click.option(
+            "--priority", type=int, help="Lower priorities get only the traffic that higher ones cannot take."
+        ),
+        click.option("--label", "labels", multiple=True, metavar="NAME=VALUE", help="Set a label. May be repeated."),
     ):
         command = add_option(command)
     return command
@@ -46,10 +40,10 @@ def _spec_options(command: Command) -> Command:
 
 def _drain_options(command: Command) -> Command:
     for add_option in (
-        click.option("--yes", "-y", is_flag=True, help="Do not ask before a model's last worker goes."),
+        click.option("--yes", "-y", is_flag=True, help="Do not ask before draining a model's last worker."),
         click.option("--reason", help="Shown on the worker and in the events."),
-        click.option("--force", is_flag=True, help="Cut what still runs at the deadline; at once, if there is none."),
-        click.option("--timeout-secs", type=float, help="The deadline."),
+        click.option("--force", is_flag=True, help="Abort running requests after --timeout-secs, or at once."),
+        click.option("--timeout-secs", type=float, help="The drain's deadline."),
     ):
         command = add_option(command)
     return command
@@ -57,9 +51,11 @@ def _drain_options(command: Command) -> Command:
 
 def _worker_or_selector(command: Command) -> Command:
     @click.argument("worker", required=False)
-    @click.option("--pool", help="In place of WORKER: the workers of this pool.")
-    @click.option("--selector", "labels", multiple=True, metavar="NAME=VALUE", help="Or those with all these labels.")
-    @click.option("--max-unavailable", type=int, help="How many of them may be out of service at a time.")
+    @click.option("--pool", help="Select this pool's workers, instead of one WORKER.")
+    @click.option("--selector", "labels", multiple=True, metavar="NAME=VALUE", help="Select by label; all must match.")
+    @click.option(
+        "--max-unavailable", type=int, help="Limit on unavailable workers. A drain counts unhealthy ones too."
+    )
     @wraps(command)
     def selecting(
         client: Client,
@@ -69,9 +65,8 @@ def _worker_or_selector(command: Command) -> Command:
         max_unavailable: int | None,
         **rest: Any,
     ) -> None:
-        selector = _given(
-            {"pool": pool, "labels": _pairs(labels, "--selector") or None, "max_unavailable": max_unavailable}
-        )
+        pairs = _pairs(labels, "--selector") or None
+        selector = _given({"pool": pool, "labels": pairs, "max_unavailable": max_unavailable})
         if (worker is None) == (not selector):
             raise click.UsageError("Name one WORKER, or select workers with --pool or --selector")
         command(client, worker, selector, **rest)
@@ -122,8 +117,8 @@ def get(client: Client, worker: str) -> None:
 @click.argument("url")
 @click.option("--role", type=click.Choice(ROLES, case_sensitive=False))
 @click.option("--pool", help="The pool that it belongs to.")
-@click.option("--runtime", help="The engine's kind, if it should not be detected.")
-@click.option("--model", "models", multiple=True, help="Route only this model, or name the engine's only one.")
+@click.option("--runtime", help="The engine's type, instead of detecting it.")
+@click.option("--model", "models", multiple=True, help="Route only this model, or rename the engine's only model.")
 @_spec_options
 @wait_option
 def add(
@@ -151,7 +146,7 @@ def add(
 @with_client
 @click.argument("worker")
 @_spec_options
-@click.option("--remove-label", "removed", multiple=True, metavar="NAME", help="May be repeated.")
+@click.option("--remove-label", "removed", multiple=True, metavar="NAME", help="Remove a label. May be repeated.")
 @wait_option
 def update(client: Client, worker: str, removed: tuple[str, ...], wait: bool, **spec: Any) -> None:
     """Change a worker in place."""
@@ -170,11 +165,7 @@ def drain(client: Client, worker: str | None, selector: dict[str, Any], yes: boo
     if worker is None:
         _maintain(client, {"action": "drain", **selector, **_given(options)}, yes, wait)
     else:
-        _report(
-            client,
-            client.call("POST", f"{_confirmed_path(client, worker, yes)}/drain", _given(options)),
-            wait,
-        )
+        _report(client, client.call("POST", f"{_confirmed_path(client, worker, yes)}/drain", _given(options)), wait)
 
 
 @workers.command()
@@ -195,7 +186,7 @@ def resume(client: Client, worker: str | None, selector: dict[str, Any], wait: b
 @_drain_options
 @wait_option
 def remove(client: Client, worker: str, yes: bool, wait: bool, **options: Any) -> None:
-    """Drain a worker, then forget it."""
+    """Drain a worker, then remove it from Corral. Its engine keeps running."""
     _report(client, client.call("DELETE", _confirmed_path(client, worker, yes), _given(options)), wait)
 
 
@@ -214,9 +205,15 @@ def find_worker(client: Client, reference: str) -> str:
 
 def _confirmed_path(client: Client, worker: str, yes: bool) -> str:
     path = f"/workers/{find_worker(client, worker)}"
-    if not yes and has_terminal() and (warning := client.call("GET", path)["drain_warning"]):
-        click.confirm(f"{warning}. Go on?", abort=True, err=True)
+    if not yes:
+        _confirm(lambda: client.call("GET", path)["drain_warning"])
     return path
+
+
+def _confirm(get_warning: Callable[[], str | None]) -> None:
+    """On a terminal, ask before continuing past a warning."""
+    if sys.stdin.isatty() and sys.stderr.isatty() and (warning := get_warning()):
+        click.confirm(f"{warning}. Continue?", abort=True, err=True)
 
 
 def _spec_fields(
@@ -235,16 +232,11 @@ def _pairs(labels: tuple[str, ...], flag: str) -> dict[str, str]:
 
 
 def _maintain(client: Client, request: dict[str, Any], yes: bool, wait: bool) -> None:
-    if (
-        not yes
-        and has_terminal()
-        and (warning := client.call("POST", "/maintenance", request, dry_run=True)["warning"])
-    ):
-        click.confirm(f"{warning}. Go on?", abort=True, err=True)
+    if not yes:
+        _confirm(lambda: client.call("POST", "/maintenance", request, dry_run=True)["warning"])
     accepted = client.call("POST", "/maintenance", request)
-    if accepted["warning"]:
-        click.echo(f"Warning: {accepted['warning']}", err=True)
-    skipped = accepted.get("skipped", ())  # an older server leaves none alone
+    warn(accepted["warning"])
+    skipped = accepted.get("skipped", ())  # older servers do not send this field
     for worker in skipped:
         click.echo(f"{worker['url']} is left alone, since {worker['reason']}", err=True)
     what = f"Rolling {request['action']} of {len(accepted['worker_ids']) - len(skipped)} worker(s)"
@@ -259,14 +251,10 @@ def _given(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _report(client: Client, accepted: dict[str, Any], wait: bool) -> None:
-    if accepted["warning"]:
-        click.echo(f"Warning: {accepted['warning']}", err=True)
+    warn(accepted["warning"])
     worker = f"Worker {short(accepted['worker_id'])} ({accepted['url']})"
     if wait:
         job = client.wait(accepted["job_id"])
         client.show(job, lambda: f"{worker} {_OUTCOMES.get(job['workflow'], 'is ready')}")
     else:
-        client.show(
-            accepted,
-            lambda: f"{worker}: accepted. {follow_hint(accepted['job_id'])}",
-        )
+        client.show(accepted, lambda: f"{worker}: accepted. {follow_hint(accepted['job_id'])}")

@@ -20,7 +20,7 @@ from corral.gateway.apis.openai import (
 from corral.gateway.generation.output import Choice, Delta
 from corral.gateway.generation.preprocess import PreparedRequest
 from corral.gateway.generation.request import Alternatives, Chat, GenerationRequest, TokenCount, Tool
-from corral.prompts.parsing.base import ToolCall
+from corral.prompts.parsers.base import ToolCall
 from corral.prompts.template import Message
 
 

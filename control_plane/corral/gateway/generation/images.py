@@ -19,9 +19,9 @@ from corral.gateway.generation.messages import ImagePart
 from corral.gateway.generation.prompts import Preprocessor
 from corral.gateway.limits import Admission
 from corral.gateway.threads import run_by_size, run_in
-from corral.prompts.images.base import BadImage, CannotPreprocess, LoadedImage, Processor
-from corral.prompts.images.cache import ImageCache
-from corral.prompts.images.sources import Fetcher, is_web_url, read_data_url
+from corral.multimodal.base import BadImage, CannotPreprocess, LoadedImage, Processor
+from corral.multimodal.cache import ImageCache
+from corral.multimodal.fetch import Fetcher, is_web_url, read_data_url
 from corral.prompts.tokenizer import Tokenizer
 
 # Each may hold a whole decoded image.
@@ -63,9 +63,7 @@ class ImageLoader:
         settings = self.settings
 
         def load(data: bytes, max_pixels: int) -> LoadedImage:
-            from corral.prompts.images.loading import load_image  # late, as it loads NumPy and Pillow
-
-            return load_image(data, processor, part.detail, max_tiles, max_pixels, self._cache)
+            return self._cache.load(data, processor, part.detail, max_tiles, max_pixels)
 
         with _naming(part):
             if file is None:
@@ -143,7 +141,7 @@ class RequestImages:
 
 
 def _find_processor(model: ServedModel, tokenizer: Tokenizer, place: str) -> Processor:
-    from corral.prompts.images.families import find_processor  # late, as it loads NumPy and Pillow
+    from corral.multimodal.processors import find_processor  # late, as it loads NumPy and Pillow
 
     try:
         return find_processor(tokenizer, model.takes_images)

@@ -8,9 +8,9 @@ import msgspec
 
 from corral.domain.errors import InvalidRequest
 from corral.gateway.generation.request import unsupported
+from corral.multimodal.base import Detail
+from corral.multimodal.fetch import is_data_url, is_web_url
 from corral.prompts.content import Content, joined
-from corral.prompts.images.base import Detail
-from corral.prompts.images.sources import is_data_url, is_web_url
 from corral.prompts.template import Message
 
 #: In an image part that was translated from another API, where it stood in the client's own request.

@@ -9,7 +9,7 @@ from corral.domain.engine_errors import Unsupported
 from corral.engines.inference import Finish, Logprob, Tokens
 from corral.gateway.generation.preprocess import PreparedRequest
 from corral.gateway.generation.prompts import Prompt
-from corral.prompts.parsing.base import Parsed
+from corral.prompts.parsers.base import Parsed
 from corral.prompts.stops import StopMatcher
 
 

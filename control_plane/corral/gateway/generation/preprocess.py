@@ -13,12 +13,12 @@ from corral.gateway.generation.request import Chat, GenerationRequest, SamplingF
 from corral.gateway.generation.tool_use import read_tool_use
 from corral.prompts.content import images_in
 from corral.prompts.conversation import Conversation, render
-from corral.prompts.images.placing import expand
-from corral.prompts.parsing import harmony
-from corral.prompts.parsing.base import Parser, PlainText, ToolCall
-from corral.prompts.parsing.choosing import find_habits
-from corral.prompts.parsing.think import ThinkParser
-from corral.prompts.parsing.tools import ToolParser, WholeAnswerParser
+from corral.multimodal.placeholders import expand
+from corral.prompts.parsers import harmony
+from corral.prompts.parsers.base import Parser, PlainText, ToolCall
+from corral.prompts.parsers.config import detect_parsers
+from corral.prompts.parsers.think import ThinkParser
+from corral.prompts.parsers.tools import ToolParser, ConstrainedCallsParser
 from corral.prompts.template import Message, TooLong
 
 # Each choice is a request of its own to the engine. These bound the copies, over all choices.
@@ -151,7 +151,7 @@ class _RenderedChat:
         if len(chat.tools) > _MAX_TOOLS:
             message = f"The request has more than {_MAX_TOOLS} tools"
             raise InvalidRequest(message, code="context_length_exceeded", param="tools")
-        self.parsers = find_habits(preprocessor.tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser)
+        self.parsers = detect_parsers(preprocessor.tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser)
         self.tools = read_tool_use(chat.tools, chat.tool_choice, is_parallel=chat.parallel_tool_calls)
         self.constraint = self.tools.constrain(fields.constraint())
         # Not a cached_property: in Python 3.11 all instances share its lock, so one slow render would stop every chat.
@@ -181,7 +181,7 @@ class _RenderedChat:
         parsers, names = self.parsers, self.tools.callable
         parser: Parser = PlainText()
         if self.constraint:
-            parser = WholeAnswerParser(self.tools.read_constrained, names) if names else parser
+            parser = ConstrainedCallsParser(self.tools.read_constrained, names) if names else parser
         elif parsers.is_harmony:
             return harmony.HarmonyParser(names, in_body=self.chat.continue_final_message)
         elif parsers.tools and names:
@@ -228,7 +228,7 @@ class _RenderedChat:
         """An image's placeholder. The client's text must not contain it, or an image would be put there."""
         if not self.preprocessor.images:
             raise unsupported(image_parts(self.chat.messages)[0].place, "An image")
-        marks = self.preprocessor.images[0].marks
+        marks = self.preprocessor.images[0].special_tokens
         texts = {f"messages[{index}]": message for index, message in enumerate(messages)}
         others = {"tools": self.tools.offered, "chat_template_kwargs": self.chat.template_variables}
         for place, given in (texts | others).items():

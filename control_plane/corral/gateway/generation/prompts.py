@@ -9,7 +9,7 @@ from corral.domain.errors import InvalidRequest
 from corral.domain.images import Image
 from corral.domain.workers import ServedModel
 from corral.gateway.generation.request import PromptField, RawPrompts
-from corral.prompts.images.base import LoadedImage
+from corral.multimodal.base import LoadedImage
 from corral.prompts.long_texts import MAX_SAMPLED_BYTES
 from corral.prompts.tokenizer import Tokenizer, TooManyTokens
 
@@ -74,7 +74,7 @@ class Preprocessor:
             else:
                 size = f"The prompt has more than {limit} tokens"
             try:
-                ids = self.tokenizer.encode(given, add_special_tokens=add_special_tokens, most=limit)
+                ids = self.tokenizer.encode(given, add_special_tokens=add_special_tokens, max_tokens=limit)
             except TooManyTokens:
                 raise self.too_long(size, param) from None
         else:

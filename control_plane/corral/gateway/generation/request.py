@@ -11,7 +11,7 @@ from corral.domain.engine_errors import Unsupported
 from corral.domain.errors import InvalidRequest
 from corral.engines.inference import Constraint, Sampling
 from corral.prompts.constraints import MAX_GRAMMAR_CHARACTERS, Schema, check_schemas
-from corral.prompts.parsing.base import load_json
+from corral.prompts.parsers.base import load_json
 from corral.prompts.template import Message
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]

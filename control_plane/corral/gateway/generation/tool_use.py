@@ -10,8 +10,8 @@ from corral.domain.errors import InvalidRequest
 from corral.engines.inference import Constraint
 from corral.gateway.generation.request import Tool, unsupported
 from corral.prompts.constraints import Schema, calls_schema, check_schemas
-from corral.prompts.parsing.base import ToolCall, load_json, make_call
-from corral.prompts.parsing.tool_formats import read_json
+from corral.prompts.parsers.base import ToolCall, load_json, make_call
+from corral.prompts.parsers.tool_formats import read_json
 
 Mode = Literal["auto", "required", "named"]
 

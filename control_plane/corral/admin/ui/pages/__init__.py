@@ -1,36 +1,9 @@
-"""One module for each page, with what its forms do."""
+"""One module per page, with its form handlers. Every `@page` and `@action` in this package becomes a route."""
 
-from corral.admin.ui.pages import (
-    adding,
-    bulk,
-    draining,
-    events,
-    fleet,
-    jobs,
-    keys,
-    models,
-    overview,
-    playground,
-    routers,
-    signing_in,
-    worker,
-    workers,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-_MODULES = (
-    overview,
-    workers,
-    adding,
-    bulk,
-    worker,
-    draining,
-    jobs,
-    models,
-    fleet,
-    playground,
-    routers,
-    events,
-    keys,
-    signing_in,
-)
-ROUTES = [route for module in _MODULES for route in module.ROUTES]
+from litestar.handlers import HTTPRouteHandler
+
+_MODULES = [import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__)]
+ROUTES = [value for module in _MODULES for value in vars(module).values() if isinstance(value, HTTPRouteHandler)]

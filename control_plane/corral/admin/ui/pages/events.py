@@ -1,16 +1,15 @@
 """The audit log."""
 
 from corral.admin.inputs import checked_id
-from corral.admin.ui.paging import Paging
+from corral.admin.ui.context import Page, PageContext
 from corral.admin.ui.routes import page
-from corral.admin.ui.visit import Page, Visit
 from corral.store import events
 
 
 @page("/events")
-async def listing(visit: Visit) -> Page:
-    paging, query = Paging.read(visit.query), visit.query
-    found, total = await visit.fleet.database.read(
+async def listing(ctx: PageContext) -> Page:
+    paging, query = ctx.paging, ctx.query
+    found, total = await ctx.fleet.database.read(
         events.page,
         limit=paging.size,
         offset=paging.offset,
@@ -19,6 +18,3 @@ async def listing(visit: Visit) -> Page:
         text=query.get("q", ""),
     )
     return Page("events.html", {"events": found, "total": total, "paging": paging})
-
-
-ROUTES = [listing]

@@ -4,10 +4,9 @@ from typing import get_args
 
 from corral.admin.inputs import checked_id
 from corral.admin.ui import graph
+from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
-from corral.admin.ui.paging import Paging
 from corral.admin.ui.routes import action, page
-from corral.admin.ui.visit import Page, Redirect, Visit
 from corral.domain.jobs import JobState
 from corral.fleet import job_control
 from corral.fleet.job_control import WORKFLOWS
@@ -17,13 +16,13 @@ _STATES: tuple[JobState, ...] = get_args(JobState)
 
 
 @page("/jobs")
-async def listing(visit: Visit) -> Page:
-    paging, query = Paging.read(visit.query), visit.query
-    found, total = await visit.fleet.read(
+async def listing(ctx: PageContext) -> Page:
+    paging, query = ctx.paging, ctx.query
+    found, total = await ctx.fleet.read(
         jobs.page,
         limit=paging.size,
         offset=paging.offset,
-        state=_state(visit),
+        state=_state(ctx),
         workflow=query.get("workflow") or None,
         worker_id=checked_id(query["worker"], "worker") if query.get("worker") else None,
         url_part=query.get("q", ""),
@@ -33,19 +32,19 @@ async def listing(visit: Visit) -> Page:
 
 
 @page("/jobs/{id:str}")
-async def show(visit: Visit) -> Page:
-    read, paging = visit.fleet.database.read, Paging.read(visit.query)
-    job = await read(jobs.require, visit.id_of("job"))
+async def show(ctx: PageContext) -> Page:
+    read, paging = ctx.fleet.database.read, ctx.paging
+    job = await read(jobs.require, ctx.id_of("job"))
     counts = await read(job_families.count_by_state, job.id)
     children, total = await read(
-        jobs.page, parent_id=job.id, state=_state(visit), limit=paging.size, offset=paging.offset
+        jobs.page, parent_id=job.id, state=_state(ctx), limit=paging.size, offset=paging.offset
     )
     workflow = WORKFLOWS[job.workflow]
     context = {
         "job": job,
         "workflow": workflow,
         "graph": graph.lay_out(workflow),
-        "workers": (await visit.fleet.feed.current()).workers,
+        "workers": (await ctx.fleet.feed.current()).workers,
         "counts": {state: counts[state] for state in _STATES if state in counts},
         "children": children,
         "total": total,
@@ -55,19 +54,16 @@ async def show(visit: Visit) -> Page:
 
 
 @action("/jobs/{id:str}/retry")
-async def retry(visit: Visit, _form: Form) -> Redirect:
-    job = await visit.fleet.run(job_control.retry, visit.id_of("job"), visit.caller.name)
+async def retry(ctx: PageContext, _form: Form) -> Redirect:
+    job = await ctx.fleet.run(job_control.retry, ctx.id_of("job"), ctx.caller.name)
     return Redirect(f"/ui/jobs/{job.id}")
 
 
 @action("/jobs/{id:str}/cancel")
-async def cancel(visit: Visit, _form: Form) -> Redirect:
-    job = await visit.fleet.run(job_control.cancel, visit.id_of("job"), visit.caller.name)
+async def cancel(ctx: PageContext, _form: Form) -> Redirect:
+    job = await ctx.fleet.run(job_control.cancel, ctx.id_of("job"), ctx.caller.name)
     return Redirect(f"/ui/jobs/{job.id}")
 
 
-def _state(visit: Visit) -> JobState | None:
-    return next((state for state in _STATES if state == visit.query.get("state")), None)
-
-
-ROUTES = [listing, show, retry, cancel]
+def _state(ctx: PageContext) -> JobState | None:
+    return next((state for state in _STATES if state == ctx.query.get("state")), None)

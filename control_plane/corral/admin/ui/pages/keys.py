@@ -1,48 +1,45 @@
-"""Making and revoking keys."""
+"""Creating and revoking keys."""
 
+from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
-from corral.admin.ui.visit import Page, Redirect, Visit
 from corral.domain.keys import KEY_ROLES, KeyRequest
 from corral.fleet import key_commands
 from corral.fleet.key_commands import NewKey
 
 
 @page("/keys", "change")
-async def listing(visit: Visit) -> Page:
-    await visit.fleet.feed.current()
-    return _page(visit, Form.of(role="inference"), None)
+async def listing(ctx: PageContext) -> Page:
+    await ctx.fleet.feed.current()
+    return _page(ctx, Form.of(role="inference"), None)
 
 
 @action("/keys")
-async def create(visit: Visit, form: Form) -> Page:
+async def create(ctx: PageContext, form: Form) -> Page:
     form.require("name", "Name the key after its holder, such as billing-app.")
     fields = form.filled("name", "role", "expires_in_secs") | {"models": form.lines("models")}
     request = form.convert({"name": "key", "role": "inference"}, fields, KeyRequest)
-    if form.is_sound:
-        with form.catching():
-            made = await visit.fleet.run(key_commands.create, request, visit.caller.name)
-            return _page(visit, Form.of(role="inference"), made)
-    return _page(visit, form, None)
+    if form.is_valid:
+        with form.capture():
+            created = await ctx.fleet.run(key_commands.create, request, ctx.caller.name)
+            return _page(ctx, Form.of(role="inference"), created)
+    return _page(ctx, form, None)
 
 
 @action("/keys/{id:str}/revoke")
-async def revoke(visit: Visit, _form: Form) -> Redirect:
-    key = await visit.fleet.run(key_commands.revoke, visit.id_of("key"), visit.site.access, visit.caller.name)
+async def revoke(ctx: PageContext, _form: Form) -> Redirect:
+    key = await ctx.fleet.run(key_commands.revoke, ctx.id_of("key"), ctx.site.access, ctx.caller.name)
     return Redirect("/ui/keys", f"The key {key.name} was revoked.")
 
 
-def _page(visit: Visit, form: Form, made: NewKey | None) -> Page:
-    access = visit.site.access
-    context = {
-        "keys": sorted(visit.fleet.feed.snapshot.keys.values(), key=lambda key: -key.created_at),
+def _page(ctx: PageContext, form: Form, created: NewKey | None) -> Page:
+    access = ctx.site.access
+    values = {
+        "keys": sorted(ctx.fleet.feed.snapshot.keys.values(), key=lambda key: -key.created_at),
         "access": access,
         "form": form,
         "roles": KEY_ROLES,
-        "made": made,
-        "warning": made and key_commands.creation_warning(made.key, access),
+        "created": created,
+        "warning": created and key_commands.creation_warning(created.key, access),
     }
-    return Page("keys.html", context, form.status, live="/ui/keys")
-
-
-ROUTES = [listing, create, revoke]
+    return Page("keys.html", values, form.status, live="/ui/keys")

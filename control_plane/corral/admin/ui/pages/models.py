@@ -2,11 +2,11 @@
 
 import msgspec
 
+from corral.admin.ui.context import Page, PageContext, Redirect, url
 from corral.admin.ui.forms import Form
 from corral.admin.ui.pages import workers
 from corral.admin.ui.pages.workers import Row
 from corral.admin.ui.routes import action, page
-from corral.admin.ui.visit import Page, Redirect, Visit, url
 from corral.domain.decoding import decode
 from corral.domain.policies import POLICY_NAMES
 from corral.domain.snapshot import Model
@@ -15,41 +15,38 @@ from corral.fleet import commands
 
 
 @page("/models")
-async def listing(visit: Visit) -> Page:
-    rows = {row.worker.id: row for row in await workers.all_rows(visit.fleet)}
-    snapshot = await visit.fleet.with_circuits()
-    pictures = [(model, _stages(model, rows)) for model in snapshot.models.values()]
-    return Page("models.html", {"pictures": pictures, "snapshot": snapshot})
+async def listing(ctx: PageContext) -> Page:
+    rows = {row.worker.id: row for row in await workers.all_rows(ctx.fleet)}
+    snapshot = await ctx.fleet.with_circuits()
+    topologies = [(model, _stages(model, rows)) for model in snapshot.models.values()]
+    return Page("models.html", {"topologies": topologies, "snapshot": snapshot})
 
 
 @page("/model")
-async def show(visit: Visit) -> Page:
-    return await _page(visit, None)
+async def show(ctx: PageContext) -> Page:
+    return await _page(ctx, None)
 
 
 @action("/model")
-async def configure(visit: Visit, form: Form) -> Page | Redirect:
+async def configure(ctx: PageContext, form: Form) -> Page | Redirect:
     chosen = form.filled(*ROLES)
-    # One name says the same, and is how a fleet file would put it.
+    # The same policy for every role is stored as one name, as a fleet file would give it.
     is_uniform = len(chosen) == len(ROLES) and len(set(chosen.values())) == 1
     fields = {"policy": chosen["regular"] if is_uniform else chosen or None, "aliases": form.lines("aliases")}
     fields |= form.filled("max_image_tiles")
     settings = form.convert({}, fields, ModelSettings, policy="regular")
-    if form.is_sound:
-        with form.catching():
-            known = await visit.fleet.feed.current()
-            settings = _only_edits(form, settings, known.require_model(visit.query.get("id", "")).settings)
-            await visit.fleet.run(
-                commands.configure_model, known, visit.query.get("id", ""), settings, visit.caller.name
-            )
-            return Redirect(
-                visit.link() if settings != ModelSettings() else "/ui/models", "The model's settings were saved."
-            )
-    return await _page(visit, form)
+    if form.is_valid:
+        with form.capture():
+            known, name = await ctx.fleet.feed.current(), ctx.query.get("id", "")
+            settings = _merge_edits(form, settings, known.require_model(name).settings)
+            await ctx.fleet.run(commands.configure_model, known, name, settings, ctx.caller.name)
+            target = ctx.link() if settings != ModelSettings() else "/ui/models"
+            return Redirect(target, "The model's settings were saved.")
+    return await _page(ctx, form)
 
 
-def _only_edits(form: Form, wanted: ModelSettings, stored: ModelSettings) -> ModelSettings:
-    """What others have changed since the form was filled in stays."""
+def _merge_edits(form: Form, wanted: ModelSettings, stored: ModelSettings) -> ModelSettings:
+    """A three-way merge, which keeps what others have changed since the form was loaded."""
     seen = decode(form["seen"].encode(), ModelSettings) if form["seen"] else stored
     has_new_policy = any(wanted.policy_for(role) != seen.policy_for(role) for role in ROLES)
     unseen = [alias for alias in stored.aliases if alias not in seen.aliases + wanted.aliases]
@@ -58,10 +55,10 @@ def _only_edits(form: Form, wanted: ModelSettings, stored: ModelSettings) -> Mod
     return ModelSettings(wanted.policy if has_new_policy else stored.policy, (*kept, *unseen), tiles, stored.parameters)
 
 
-async def _page(visit: Visit, form: Form | None) -> Page:
-    rows = {row.worker.id: row for row in await workers.all_rows(visit.fleet)}
-    snapshot = await visit.fleet.with_circuits()
-    model = snapshot.require_model(visit.query.get("id", ""))
+async def _page(ctx: PageContext, form: Form | None) -> Page:
+    rows = {row.worker.id: row for row in await workers.all_rows(ctx.fleet)}
+    snapshot = await ctx.fleet.with_circuits()
+    model = snapshot.require_model(ctx.query.get("id", ""))
     settings = model.settings
     policies = {str(role): settings.policy_for(role) for role in ROLES}
     form = form or Form.of(
@@ -70,21 +67,18 @@ async def _page(visit: Visit, form: Form | None) -> Page:
         max_image_tiles=settings.max_image_tiles,
         **policies,
     )
-    context = {
+    values = {
         "model": model,
         "stages": _stages(model, rows),
         "snapshot": snapshot,
         "form": form,
         "policies": POLICY_NAMES,
     }
-    return Page("model.html", context, form.status, live=url("/ui/model", id=model.id))
+    return Page("model.html", values, form.status, live=url("/ui/model", id=model.id))
 
 
 def _stages(model: Model, rows: dict[str, Row]) -> dict[Role, list[Row]]:
-    """Its workers by role, those in trouble first."""
+    """The model's workers by role, least healthy first."""
     members = [rows[worker.id] for worker in model.workers if worker.id in rows]
-    members.sort(key=lambda row: (workers.STATUSES.index(row.worker.status), workers.natural(row.worker.spec.url)))
+    members.sort(key=lambda row: (workers.STATUSES.index(row.worker.status), workers.natural_key(row.worker.spec.url)))
     return {role: [row for row in members if row.worker.spec.worker_type == role] for role in ROLES}
-
-
-ROUTES = [listing, show, configure]

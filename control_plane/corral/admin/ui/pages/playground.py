@@ -8,61 +8,60 @@ import aiohttp
 from litestar import Response
 
 from corral.admin.ui import live
+from corral.admin.ui.context import Page, PageContext
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
-from corral.admin.ui.visit import Page, Visit
 from corral.domain.errors import Unavailable
 from corral.domain.images import ImageSettings
 from corral.domain.specs import check_api_key
 from corral.store import routers
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=3)
-# What a router takes by default. The page keeps under it, and the rest of its form is small.
+# A router's default --max-payload-size. The page's script enforces it.
 _MAX_REQUEST_BYTES = 64 << 20
 
 
 @page("/playground", "change")
-async def show(visit: Visit) -> Page:
-    snapshot = await visit.fleet.feed.current()
+async def show(ctx: PageContext) -> Page:
+    snapshot = await ctx.fleet.feed.current()
     models = [model for model in snapshot.models.values() if model.workers]
-    chosen = visit.query.get("model") or next((model.id for model in models if not model.unready_reason), None)
-    context = {
+    chosen = ctx.query.get("model") or next((model.id for model in models if not model.unready_reason), None)
+    values = {
         "models": models,
-        "asks_for_key": visit.caller.role is None and visit.site.access.inference_needs_key,
+        "asks_for_key": ctx.caller.role is None and ctx.site.access.inference_needs_key,
         "image_limits": ImageSettings(),
         "max_request_bytes": _MAX_REQUEST_BYTES,
         "form": Form.of(model=chosen, max_tokens=256),
     }
-    return Page("playground.html", context)
+    return Page("playground.html", values)
 
 
 @action("/playground/chat", request_max_body_size=_MAX_REQUEST_BYTES + (1 << 20))
-async def chat(visit: Visit, form: Form) -> Response[Any]:
-    secret = form["api_key"].strip() or visit.secret
+async def chat(ctx: PageContext, form: Form) -> Response[Any]:
+    secret = form["api_key"].strip() or ctx.secret
     check_api_key(secret, "The key")
     headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {secret}"} if secret else {})
-    return live.event_stream(
-        _relay(visit, await _router_urls(visit), form["request"].encode(errors="replace"), headers)
-    )
+    body = form["request"].encode(errors="replace")
+    return live.event_stream(_relay(ctx, await _router_urls(ctx), body, headers))
 
 
-async def _router_urls(visit: Visit) -> list[str]:
-    if visit.site.router_url:
-        return [visit.site.router_url]
-    urls = [f"http://{lease.address}" for lease in await visit.fleet.database.read(routers.leases) if not lease.silent]
+async def _router_urls(ctx: PageContext) -> list[str]:
+    if ctx.site.router_url:
+        return [ctx.site.router_url]
+    urls = [f"http://{lease.address}" for lease in await ctx.fleet.database.read(routers.leases) if not lease.silent]
     if not urls:
         raise Unavailable("No router is running")
     return urls
 
 
-async def _relay(visit: Visit, urls: list[str], body: bytes, headers: dict[str, str]) -> AsyncIterator[bytes]:
+async def _relay(ctx: PageContext, urls: list[str], body: bytes, headers: dict[str, str]) -> AsyncIterator[bytes]:
     """An event that names the router and the worker, then the router's own events."""
     async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
         for url in urls:
             try:
-                data = io.BytesIO(body)  # sent in pieces, since images make it large
+                data = io.BytesIO(body)  # sent in chunks, since images make it large
                 async with session.post(f"{url}/v1/chat/completions", data=data, headers=headers) as response:
-                    yield live.event(router=url, worker=_worker(visit, response.headers.get("x-smg-routed-worker-id")))
+                    yield live.event(router=url, worker=_worker(ctx, response.headers.get("x-smg-routed-worker-id")))
                     if response.content_type != "text/event-stream":
                         yield live.event(status=response.status, body=await response.text(errors="replace"))
                         return
@@ -76,9 +75,6 @@ async def _relay(visit: Visit, urls: list[str], body: bytes, headers: dict[str, 
         yield live.event(error={"message": failure})
 
 
-def _worker(visit: Visit, url: str | None) -> dict[str, str] | None:
-    workers = visit.fleet.feed.snapshot.workers.values()
+def _worker(ctx: PageContext, url: str | None) -> dict[str, str] | None:
+    workers = ctx.fleet.feed.snapshot.workers.values()
     return next(({"id": w.id, "url": w.spec.url} for w in workers if w.endpoint.address.url == url), None)
-
-
-ROUTES = [show, chat]

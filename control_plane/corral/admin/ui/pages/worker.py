@@ -5,9 +5,9 @@ from typing import get_args
 import msgspec
 from msgspec import UNSET, UnsetType
 
+from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
-from corral.admin.ui.visit import Page, Redirect, Visit
 from corral.domain.decoding import decode
 from corral.domain.engine_errors import EngineError
 from corral.domain.engine_reports import Vitals
@@ -18,74 +18,74 @@ from corral.fleet.engine_calls import ask_each
 from corral.fleetfile import export, tree
 from corral.store import events, jobs, workers
 
-_HISTORY = 15
+_HISTORY_ROWS = 15
 _VITALS_SECS = 1.0
 _PLAIN_FIELDS = ("worker_type", "pool", "priority", "cost", "bootstrap_port", "runtime_type")
 
 
 @page("/workers/{id:str}")
-async def show(visit: Visit) -> Page:
-    return await _page(visit, None)
+async def show(ctx: PageContext) -> Page:
+    return await _page(ctx, None)
 
 
 @action("/workers/{id:str}")
-async def edit(visit: Visit, form: Form) -> Page | Redirect:
-    worker_id, seen = visit.id_of("worker"), decode(form["seen"].encode(), WorkerSpec)
+async def edit(ctx: PageContext, form: Form) -> Page | Redirect:
+    worker_id, seen = ctx.id_of("worker"), decode(form["seen"].encode(), WorkerSpec)
     fields = form.filled(*_PLAIN_FIELDS)
-    # Labels that nobody touched are kept as they are, even those that lines of name=value cannot express.
+    # Unedited labels are kept as they are, since name=value lines cannot express every label.
     fields["labels"] = seen.labels if form["labels"].strip() == _label_lines(seen).strip() else form.labels()
     fields["health"] = msgspec.to_builtins(form.convert({}, form.filled(*HealthSpec.__struct_fields__), HealthSpec))
-    with form.catching("models"):
+    with form.capture("models"):
         fields["models"] = tree.read(form["models"].encode(), []) or []
     spec = form.convert({"url": seen.url, "connection_mode": seen.connection_mode}, fields, WorkerSpec)
     api_key: str | UnsetType | None = form["api_key"].strip() or (None if form["remove_key"] else UNSET)
-    with form.catching():
+    with form.capture():
         check_api_key(api_key, "The key")
-    with form.catching():
+    with form.capture():
         spec.normalized()
     if spec.worker_type != seen.worker_type:
-        snapshot = await visit.fleet.with_circuits()
+        snapshot = await ctx.fleet.with_circuits()
         if (worker := snapshot.workers.get(worker_id)) and (warning := snapshot.drain_warning(worker)):
             form.errors["worker_type"] = f"{warning}. To change its role, drain it first"
-    if form.is_sound:
-        with form.catching():
-            await visit.fleet.run(commands.edit, worker_id, seen, spec, api_key, visit.caller.name)
-            return Redirect(visit.path, "The spec was saved.")
-    return await _page(visit, form)
+    if form.is_valid:
+        with form.capture():
+            await ctx.fleet.run(commands.edit, worker_id, seen, spec, api_key, ctx.caller.name)
+            return Redirect(ctx.path, "The spec was saved.")
+    return await _page(ctx, form)
 
 
-async def removed_page(visit: Visit, worker_id: str) -> Page:
-    history, _ = await visit.fleet.database.read(events.page, worker_id=worker_id, limit=_HISTORY)
+async def removed_page(ctx: PageContext, worker_id: str) -> Page:
+    history, _ = await ctx.fleet.database.read(events.page, worker_id=worker_id, limit=_HISTORY_ROWS)
     if not history:
         raise workers.not_found(worker_id)
     return Page("removed.html", {"events": history}, 404)
 
 
-async def _page(visit: Visit, form: Form | None) -> Page:
-    fleet, worker_id = visit.fleet, visit.id_of("worker")
+async def _page(ctx: PageContext, form: Form | None) -> Page:
+    fleet, worker_id = ctx.fleet, ctx.id_of("worker")
     traffic = await fleet.traffic()
     worker = (await fleet.feed.current()).workers.get(worker_id)
     if worker is None:
-        return await removed_page(visit, worker_id)
+        return await removed_page(ctx, worker_id)
     form = form or _spec_form(worker.spec)
-    context = {
+    values = {
         "worker": worker,
         "traffic": traffic(worker_id),
-        "vitals": await _vitals(visit, worker),
-        "jobs": (await fleet.database.read(jobs.page, worker_id=worker_id, limit=_HISTORY))[0],
-        "events": (await fleet.database.read(events.page, worker_id=worker_id, limit=_HISTORY))[0],
+        "vitals": await _vitals(ctx, worker),
+        "jobs": (await fleet.database.read(jobs.page, worker_id=worker_id, limit=_HISTORY_ROWS))[0],
+        "events": (await fleet.database.read(events.page, worker_id=worker_id, limit=_HISTORY_ROWS))[0],
         "form": form,
         "roles": ROLES,
         "runtimes": get_args(Runtime),
     }
-    return Page("worker.html", context, form.status, live=visit.path)
+    return Page("worker.html", values, form.status, live=ctx.path)
 
 
-async def _vitals(visit: Visit, worker: Worker) -> Vitals | str:
-    """Or why there are none."""
-    for _, vitals in await ask_each([worker], visit.site.http, lambda engine: engine.read_vitals(), _VITALS_SECS):
+async def _vitals(ctx: PageContext, worker: Worker) -> Vitals | str:
+    """The engine's load, or a message that says why it is unavailable."""
+    for _, vitals in await ask_each([worker], ctx.site.http, lambda engine: engine.read_vitals(), _VITALS_SECS):
         return f"could not be read: {vitals.message}" if isinstance(vitals, EngineError) else vitals
-    return "not asked while it is out of service"
+    return "not polled while the worker is out of service"
 
 
 def _spec_form(spec: WorkerSpec) -> Form:
@@ -101,6 +101,3 @@ def _spec_form(spec: WorkerSpec) -> Form:
 
 def _label_lines(spec: WorkerSpec) -> str:
     return "\n".join(f"{name}={value}" for name, value in spec.labels.items())
-
-
-ROUTES = [show, edit]

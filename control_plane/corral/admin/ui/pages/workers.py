@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from corral.admin.ui.paging import Paging
+from corral.admin.ui.context import Page, PageContext
 from corral.admin.ui.routes import page
-from corral.admin.ui.visit import Page, Visit
 from corral.domain.specs import ROLES
 from corral.domain.workers import Status, Traffic, Worker
 from corral.fleet.service import Fleet
@@ -34,7 +33,7 @@ class Row:
     def note(self) -> str:
         return self.worker.last_error or self.traffic.error or self.worker.drain_reason or ""
 
-    def is_found_by(self, words: list[str]) -> bool:
+    def matches(self, words: list[str]) -> bool:
         worker, spec = self.worker, self.worker.spec
         labels = (f"{name}={value}" for name, value in spec.labels.items())
         text = " ".join([spec.url, spec.pool, self.engine, self.note, *worker.model_ids, *labels]).casefold()
@@ -42,13 +41,13 @@ class Row:
 
 
 @lru_cache(maxsize=32_768)
-def natural(text: str) -> tuple[str | int, ...]:
-    """So that gpu2 sorts before gpu10."""
+def natural_key(text: str) -> tuple[str | int, ...]:
+    """A sort key that puts gpu2 before gpu10."""
     return tuple(int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", text)))
 
 
-_ORDERS: dict[str, Callable[[Row], Any]] = {
-    "url": lambda row: natural(row.worker.spec.url),
+_SORT_KEYS: dict[str, Callable[[Row], Any]] = {
+    "url": lambda row: natural_key(row.worker.spec.url),
     "status": lambda row: STATUSES.index(row.worker.status),
     "model": lambda row: row.worker.model_ids,
     "role": lambda row: ROLES.index(row.worker.spec.worker_type),
@@ -75,30 +74,27 @@ def matching(rows: list[Row], filters: Mapping[str, str]) -> list[Row]:
         and role in ("", row.worker.spec.worker_type)
         and pool in ("", row.worker.spec.pool)
         and (not model or model in row.worker.model_ids)
-        and (not words or row.is_found_by(words))
+        and (not words or row.matches(words))
     ]
 
 
 @page("/workers")
-async def workers(visit: Visit) -> Page:
-    rows = await all_rows(visit.fleet)
-    sort = visit.query["sort"] if visit.query.get("sort", "").removeprefix("-") in _ORDERS else "url"
-    found = sorted(matching(rows, visit.query), key=_ORDERS["url"])
-    found.sort(key=_ORDERS[sort.removeprefix("-")], reverse=sort.startswith("-"))
-    paging = Paging.read(visit.query).within(len(found))
-    context = {
+async def workers(ctx: PageContext) -> Page:
+    rows = await all_rows(ctx.fleet)
+    sort = ctx.query["sort"] if ctx.query.get("sort", "").removeprefix("-") in _SORT_KEYS else "url"
+    found = sorted(matching(rows, ctx.query), key=_SORT_KEYS["url"])
+    found.sort(key=_SORT_KEYS[sort.removeprefix("-")], reverse=sort.startswith("-"))
+    paging = ctx.paging.within(len(found))
+    values = {
         "rows": found[paging.offset : paging.offset + paging.size],
         "total": len(found),
         "fleet_size": len(rows),
         "paging": paging,
         "sort": sort,
-        "filters": {name: visit.query.get(name, "") for name in FILTERS},
+        "filters": {name: ctx.query.get(name, "") for name in FILTERS},
         "statuses": dict.fromkeys(STATUSES, 0) | Counter(row.worker.status for row in rows),
-        "models": list(visit.fleet.feed.snapshot.models),
+        "models": list(ctx.fleet.feed.snapshot.models),
         "pools": sorted({row.worker.spec.pool for row in rows}),
         "roles": ROLES,
     }
-    return Page("workers.html", context)
-
-
-ROUTES = [workers]
+    return Page("workers.html", values)

@@ -19,7 +19,7 @@ from corral.gateway.generation.preprocess import count_tokens
 from corral.gateway.generation.request import Chat, GenerationRequest
 from corral.gateway.proxy import Proxy, WorkerResponse
 from corral.gateway.request import ClientRequest, decode_body
-from corral.prompts.parsing.base import load_json
+from corral.prompts.parsers.base import load_json
 
 
 class MessagesApi(GeneratingApi):

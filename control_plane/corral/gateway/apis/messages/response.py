@@ -10,7 +10,7 @@ from corral.domain.errors import CorralError
 from corral.gateway.apis.messages.request import Json, MessagesRequest
 from corral.gateway.exchange import ErrorFormat, sse
 from corral.gateway.generation.output import ChoiceState, Delta
-from corral.prompts.parsing.base import ToolCall, load_json, make_call
+from corral.prompts.parsers.base import ToolCall, load_json, make_call
 
 _STOP_REASONS = {"length": "max_tokens", "content_filter": "refusal"}
 _ERROR_TYPES = {

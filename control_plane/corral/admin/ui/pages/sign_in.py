@@ -1,0 +1,40 @@
+"""Signing in with a key, and signing out."""
+
+from corral.admin.ui.context import Page, PageContext, Redirect, new_token
+from corral.admin.ui.forms import Form
+from corral.admin.ui.routes import action, page
+from corral.domain.access import unauthorized
+from corral.store import sessions
+
+
+@page("/sign-in", "nothing")
+async def show(ctx: PageContext) -> Page | Redirect:
+    return _page(Form()) if ctx.site.access.admin_needs_key else Redirect("/ui")
+
+
+@action("/sign-in", "nothing")
+async def sign_in(ctx: PageContext, form: Form) -> Page | Redirect:
+    secret = form["key"].strip()
+    with form.capture("key"):
+        await ctx.fleet.feed.current()  # the key may have just been created
+        caller = ctx.site.access.identify(secret)
+        if caller is None:
+            raise unauthorized("That key is not valid." if secret else "Paste an admin or viewer key.")
+        caller.require("view")
+        token = new_token()
+        await ctx.fleet.database.write(sessions.start, token, secret, caller.name)
+        ctx.token = token
+        is_local_path = form["next"].startswith("/ui/") and form["next"].isascii() and form["next"].isprintable()
+        return Redirect(form["next"] if is_local_path else "/ui")
+    return _page(form)
+
+
+@action("/sign-out", "nothing")
+async def sign_out(ctx: PageContext, _form: Form) -> Redirect:
+    await ctx.fleet.database.write(sessions.end, ctx.token)
+    ctx.token = new_token()
+    return Redirect("/ui/sign-in")
+
+
+def _page(form: Form) -> Page:
+    return Page("sign_in.html", {"form": form}, form.status, live="")

@@ -1,0 +1,87 @@
+"""The parser interface. A parser's result must not depend on how the text is chunked."""
+
+import secrets
+import string
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import msgspec
+
+_ID_CHARACTERS = string.ascii_letters + string.digits
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    name: str
+    #: A JSON object.
+    arguments: str
+    id: str = field(default_factory=lambda: f"call_{random_id(24)}", compare=False)
+
+
+@dataclass(slots=True)
+class Parsed:
+    reasoning: str = ""
+    text: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+class Parser(Protocol):
+    def push(self, text: str, out: Parsed) -> None:
+        """Add to `out` whatever later text can no longer change."""
+
+    def finish(self, out: Parsed) -> None:
+        """Add whatever was held back."""
+
+
+class PlainText:
+    def push(self, text: str, out: Parsed) -> None:
+        out.text += text
+
+    def finish(self, out: Parsed) -> None:
+        pass
+
+
+class Trimmer:
+    """Holds white space back until more text follows it."""
+
+    def __init__(self, *, at_start: bool) -> None:
+        #: Whether white space is dropped, up to the next text.
+        self.skipping = at_start
+        self._held: list[str] = []
+
+    def push(self, text: str) -> str:
+        if self.skipping:
+            text = text.lstrip()
+        if trimmed := text.rstrip():
+            self.skipping = False
+            trimmed, text = self.flush() + trimmed, text[len(trimmed) :]
+        self._held.append(text)
+        return trimmed
+
+    def flush(self) -> str:
+        held, self._held = self._held, []
+        return "".join(held)
+
+
+def random_id(length: int) -> str:
+    return "".join(secrets.choice(_ID_CHARACTERS) for _ in range(length))
+
+
+def load_json(text: str) -> Any:
+    """Raises ValueError if it is not JSON."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(error) from None
+
+
+def make_call(name: object, arguments: object) -> ToolCall:
+    """Raises ValueError unless the arguments are an object, or the JSON of one."""
+    if isinstance(arguments, str):
+        arguments = load_json(arguments.strip() or "{}")
+    if not (isinstance(name, str) and isinstance(arguments, dict)):
+        raise ValueError("not a tool call")
+    try:
+        return ToolCall(name.strip(), msgspec.json.format(msgspec.json.encode(arguments), indent=0).decode())
+    except (TypeError, RecursionError) as error:
+        raise ValueError(error) from None

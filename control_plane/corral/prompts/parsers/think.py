@@ -1,0 +1,55 @@
+"""Reasoning between two tags, at the start of a response."""
+
+from corral.prompts.parsers.base import Parsed, Parser, Trimmer
+from corral.prompts.stops import StopMatcher
+
+
+class ThinkParser:
+    """Hands what follows the reasoning to another parser. `is_open` says that the prompt has opened the tag."""
+
+    def __init__(self, tags: tuple[str, str], inner: Parser, *, is_open: bool) -> None:
+        self._opener = tags[0]
+        self._closer = StopMatcher([tags[1]])
+        self._inner = inner
+        self._is_open = is_open
+        self._spaces: list[str] = []
+        self._start = ""
+        self._trimmer = Trimmer(at_start=True)
+        self._read = self._read_start
+
+    def push(self, text: str, out: Parsed) -> None:
+        self._read(text, out)
+
+    def finish(self, out: Parsed) -> None:
+        if self._read == self._read_start:
+            self._continue_without_tag(out)
+        out.reasoning += self._trimmer.push(self._closer.flush())
+        self._inner.finish(out)
+
+    def _read_start(self, text: str, out: Parsed) -> None:
+        if not self._start:
+            trimmed = text.lstrip()
+            self._spaces.append(text[: len(text) - len(trimmed)])
+            text = trimmed
+        self._start += text
+        if self._start.startswith(self._opener):
+            self._read = self._read_reasoning
+            self._read(self._start.removeprefix(self._opener), out)
+        elif not self._opener.startswith(self._start):
+            self._continue_without_tag(out)
+
+    def _continue_without_tag(self, out: Parsed) -> None:
+        self._read = self._read_reasoning if self._is_open else self._inner.push
+        self._read("".join(self._spaces) + self._start, out)
+
+    def _read_reasoning(self, text: str, out: Parsed) -> None:
+        reasoning, closer, rest = self._closer.push(text)
+        out.reasoning += self._trimmer.push(reasoning)
+        if closer:
+            self._read = self._skip_gap
+            self._read(rest, out)
+
+    def _skip_gap(self, text: str, out: Parsed) -> None:
+        if text := text.lstrip():
+            self._read = self._inner.push
+            self._read(text, out)
