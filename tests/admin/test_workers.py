@@ -1,7 +1,9 @@
+import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.corral import MODEL, error
+from tests.support.waiting import wait_for
 
 
 def test_adding_and_listing(corral, http_engine):
@@ -91,3 +93,37 @@ def test_bad_input_names_its_cause_and_changes_nothing(corral, http_engine):
         assert words in error(corral.request(method, target, body), status)["message"], (method, target)
     assert error(corral.request("POST", "/workers", data="{"), 400)["code"] == "invalid_json"
     assert [corral.get(listing) for listing in ("/workers", "/jobs", "/events")] == before
+
+
+def test_errors_and_failed_jobs_have_codes(corral, http_engine):
+    url = http_engine().url
+    accepted = corral.post_worker(url)
+    corral.finish(accepted)
+    path, job = accepted["location"], f"/jobs/{accepted['job_id']}"
+    for method, target, body, status, code in [
+        ("POST", "/workers", {"url": url}, 409, "worker_already_exists"),
+        ("POST", "/workers", {"url": url, "bootstrap_port": 1}, 400, "invalid_value"),
+        ("PUT", path, {"url": http_engine().url}, 400, "url_immutable"),
+        ("GET", "/workers/seven", None, 400, "invalid_value"),
+        ("GET", f"/workers/{uuid.uuid4()}", None, 404, "worker_not_found"),
+        ("GET", "/jobs?workflow=polish", None, 400, "unknown_workflow"),
+        ("POST", f"{job}/cancel", None, 409, "job_finished"),
+        ("POST", f"{job}/retry", None, 409, "job_not_retryable"),
+        ("POST", "/maintenance", {"action": "drain"}, 400, "invalid_value"),
+        ("POST", "/maintenance", {"action": "drain", "pool": "none"}, 400, "no_workers_selected"),
+    ]:
+        assert error(corral.request(method, target, body), status)["code"] == code, (method, target)
+
+    refused = corral.post_worker(http_engine(api_key="secret").url)
+    wait_for(lambda: corral.job(refused)["state"] == "failed")
+    failed = corral.job(refused)
+    assert [step["code"] for step in failed["steps"] if step["error"]] == [failed["error_code"]] == ["api_key_refused"]
+
+
+def test_a_conflict_gives_the_workers_id_to_new_and_released_workers(corral, http_engine):
+    url = http_engine().url
+    worker_id = corral.add(url)
+    conflict = corral.request("POST", "/workers", {"url": url})
+    assert conflict.json()["worker_id"] == worker_id
+    # The pattern that the first release's workers search the message with.
+    assert re.search(r"\(id ([0-9a-f-]{36})\b", error(conflict, 409)["message"])[1] == worker_id

@@ -133,9 +133,9 @@ def test_stop_strings_wait_for_min_tokens(serve):
 )
 def test_what_an_engine_cannot_do_is_refused_or_goes_to_one_that_can(serve, kind, fields, param):
     served = serve(kind)
-    with pytest.raises(openai.BadRequestError, match="cannot") as refusal:
+    with pytest.raises(openai.BadRequestError) as refusal:
         served.complete(extra_body=fields)
-    assert (refusal.value.param, served.engine.seen) == (param, [])
+    assert (refusal.value.code, refusal.value.param, served.engine.seen) == ("unsupported_parameter", param, [])
     able = serve("vllm", model=served.model)
     for _ in range(3):
         served.complete(extra_body=fields)

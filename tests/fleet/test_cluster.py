@@ -101,7 +101,7 @@ def test_bad_settings_are_one_line_with_no_password(tmp_path, cleanup):
         ("--database-url", f"postgres://corral:hunter2@{nobody.authority}/corral", "Connection refused"),
         ("--database-url", "mysql://corral:hunter2@localhost/corral", "must look like postgresql://"),
         ("--redis-url", "hunter2@localhost:6379", "must look like redis://"),
-        ("--only", "api,jbos", "some of api,jobs,router"),
+        ("--only", "api,jbos", "--only"),
     ]:
         result = run_corral("serve", "--port", 0, "--data-dir", tmp_path, flag, value)
         assert result.returncode != 0 and words in result.stderr.splitlines()[-1]

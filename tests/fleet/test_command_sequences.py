@@ -14,7 +14,7 @@ from corral.domain.policies import Parameters
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import ROLES, DrainOptions, WorkerPatch, WorkerRequest
 from corral.engines.http import HttpPool
-from corral.fleet import commands, job_control, processes
+from corral.fleet import commands, processes
 from corral.jobs.runner import Runner
 from corral.routing.breaker import BreakerSettings
 from corral.routing.request import RouteRequest
@@ -24,7 +24,8 @@ from corral.store import jobs, routers, snapshots, tables, workers
 from corral.store.backends import open_url
 from corral.store.database import Database
 from corral.store.sealing import Sealer
-from corral.workflows.services import Services
+from corral.workflows.steps import CATALOG
+from corral.workflows.steps.base import Services
 from tests.support.corral import MODEL
 
 MOVES = ["add", "drain", "remove", "resume", "put", "patch", "cancel", "retry", "crash", "end_request"]
@@ -39,8 +40,8 @@ class World:
     def __init__(self, database, http, urls):
         self.database, self.urls = database, urls
         policies = dict.fromkeys(ROLES, "round_robin")
-        services = Services(http, 600, 2, 60, 600, policies)
-        self.runner = Runner(database, job_control.WORKFLOWS.values(), services, "runner")
+        services = Services(http, 600, 2, 60, 600, policies, Snapshot)
+        self.runner = Runner(database, CATALOG, services, "runner")
         self.routers = [
             RoutingTable(policies, Parameters(), Shared(BreakerSettings(1, 1, 1), Mock(), Mock(), Mock()))
             for _ in range(2)
@@ -75,10 +76,10 @@ class World:
         self.accepted.append((await self.database.write(*call, "test")).job.id)
 
     async def cancel(self, n):
-        await self.database.write(job_control.cancel, self.accepted[-1 - n % len(self.accepted)], "test")
+        await self.database.write(commands.cancel_job, self.accepted[-1 - n % len(self.accepted)], "test")
 
     async def retry(self, n):
-        await self.database.write(job_control.retry, self.accepted[-1 - n % len(self.accepted)], "test")
+        await self.database.write(commands.retry_job, self.accepted[-1 - n % len(self.accepted)], "test")
 
     async def run_job(self, n):
         if due := await self.database.read(jobs.due):

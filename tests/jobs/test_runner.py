@@ -4,25 +4,27 @@ from collections import defaultdict
 import pytest
 
 from corral.domain.errors import Conflict, CorralError
-from corral.domain.specs import WorkerSpec
+from corral.domain.jobs import Definition, Step, Subject
 from corral.jobs import sweeper, transitions
 from corral.jobs.dispatch import LocalDispatcher
 from corral.jobs.periodic import stop
 from corral.jobs.redis_link import RedisLink
 from corral.jobs.runner import Runner
-from corral.jobs.workflow import Done, Fail, Step, Wait, Workflow, in_transaction
-from corral.store import events, jobs, tokenizers, workers
+from corral.jobs.workflow import Catalog, Done, Fail, Wait, Workflow
+from corral.store import events, jobs, tokenizers
+
+# The engine is tested on a kind of subject that the product does not have.
+PRINTER = Subject("printer", "1", "the hall's printer")
 
 
 def step(name, action=None, **options):
-    """A step that notes each attempt in the list that the tests use as services."""
+    """A step and the code of its kind, which records each attempt in the list that the tests use as services."""
 
     async def run(context):
         context.services.append(name)
         return await action(context) if action else Done(name)
 
-    run.__name__ = name
-    return Step(run, **options)
+    return Step(name, **options), run
 
 
 def giving(*results):
@@ -55,21 +57,23 @@ class Blocker:
 
 
 class Bench:
-    def __init__(self, database, worker):
-        self.database, self.worker, self.ran = database, worker, []
+    def __init__(self, database):
+        self.database, self.ran, self.printers = database, [], {"1": "laser", "2": "inkjet"}
         self.dispatcher = None
         self.run_ended = defaultdict(asyncio.Event)
 
     async def enqueue(self, *steps):
-        self.workflow = Workflow("test", "", steps)
+        self.workflow = Workflow("test", "", tuple(step for step, _ in steps))
+        subject_kinds = {"printer": lambda tx, id: self.printers.get(id), "scanner": lambda tx, id: "flatbed"}
+        self.catalog = Catalog({"test": self.workflow}, {step.kind: run for step, run in steps}, subject_kinds)
         self.runner = self.new_runner("first")
         return await self.another_job()
 
-    async def another_job(self):
-        return (await self.database.write(transitions.enqueue, self.workflow, self.worker)).id
+    async def another_job(self, subject=PRINTER):
+        return (await self.database.write(transitions.enqueue, self.workflow, subject)).id
 
     def new_runner(self, holder):
-        return Runner(self.database, [self.workflow], self.ran, holder)
+        return Runner(self.database, self.catalog, self.ran, holder)
 
     async def run(self, job_id):
         self.run_ended[job_id].clear()
@@ -90,7 +94,7 @@ class Bench:
 
 @pytest.fixture(params=["in process", "arq"])
 async def bench(request, database):
-    bench = Bench(database, await database.write(workers.insert, WorkerSpec("http://gpu:1"), None, "test"))
+    bench = Bench(database)
     bench.dispatcher = LocalDispatcher(slots=10)
     loops = [bench.dispatcher.serve(bench.on_wake_up)]
     if request.param == "arq":
@@ -106,9 +110,9 @@ async def bench(request, database):
 @pytest.mark.parametrize(
     ("steps", "problem"),
     [
-        ((step("a", after=("b",)), step("b", after=("a",))), "cycle"),
-        ((step("a", after=("typo",)),), "no step typo"),
-        ((step("a"), step("a")), "two steps"),
+        ((Step("a", after=("b",)), Step("b", after=("a",))), "cycle"),
+        ((Step("a", after=("typo",)),), "no step typo"),
+        ((Step("a"), Step("a")), "two steps"),
     ],
 )
 def test_a_malformed_workflow_cannot_be_defined(steps, problem):
@@ -117,7 +121,7 @@ def test_a_malformed_workflow_cannot_be_defined(steps, problem):
 
 
 async def test_steps_follow_their_dependencies_and_conditions(bench):
-    job_id = await bench.enqueue(step("c", after=("b",)), step("b", after=("a",), when=lambda job: False), step("a"))
+    job_id = await bench.enqueue(step("c", after=("b",)), step("b", after=("a",), when={"colour": True}), step("a"))
     job = await bench.run(job_id)
     assert (job.state, bench.ran) == ("succeeded", ["a", "c"])
     assert (job.steps["b"].state, job.steps["c"].output) == ("skipped", "c")
@@ -135,7 +139,7 @@ async def test_a_step_that_hangs_times_out_and_may_be_passed_over(bench):
     hanging = step("a", Blocker(), timeout_secs=0.01, on_failure="continue")
     job = await bench.run(await bench.enqueue(hanging, step("b", after=("a",))))
     assert (job.state, job.steps["a"].state) == ("succeeded", "failed")
-    assert job.steps["a"].error == "no result within 0.01 s"
+    assert (job.steps["a"].error, job.steps["a"].code) == ("no result within 0.01 s", "step_timeout")
 
 
 async def test_retry_goes_on_from_the_failed_step(bench):
@@ -149,12 +153,11 @@ async def test_retry_goes_on_from_the_failed_step(bench):
 
 
 async def test_a_failing_effect_is_rolled_back(bench):
-    @in_transaction
-    def half_done(tx, context):
+    def half_done(tx):
         marking(tx)
         raise CorralError("halfway")
 
-    job = await bench.run(await bench.enqueue(Step(half_done)))
+    job = await bench.run(await bench.enqueue(step("half_done", giving(half_done))))
     assert (job.error, await bench.marks()) == ("half_done: halfway", 0)
 
 
@@ -172,7 +175,7 @@ async def test_a_waiting_job_holds_no_slot_and_is_not_run_early(bench):
     assert (job.state, job.steps["a"].note, job.steps["a"].attempts) == ("waiting", "later", 1)
 
 
-async def test_one_job_runs_per_worker_and_a_claim_is_exclusive(bench):
+async def test_one_job_runs_per_subject_and_a_claim_is_exclusive(bench):
     blocker = Blocker()
     first = await bench.enqueue(step("a", blocker))
     second = await bench.another_job()
@@ -184,6 +187,59 @@ async def test_one_job_runs_per_worker_and_a_claim_is_exclusive(bench):
     blocker.released.set()
     await running
     assert await bench.database.read(jobs.due) == [second]
+
+
+async def test_jobs_of_other_subjects_or_of_none_run_side_by_side(bench):
+    blocker = Blocker()
+    actions = [blocker]
+    first = await bench.enqueue(step("a", lambda context: (actions.pop() if actions else giving(Done()))(context)))
+    running = asyncio.create_task(bench.run(first))
+    await blocker.entered.wait()
+    for subject in (PRINTER._replace(id="2"), PRINTER._replace(kind="scanner"), None):
+        assert (await bench.run(await bench.another_job(subject))).state == "succeeded"
+    blocker.released.set()
+    await running
+
+
+async def test_a_step_gets_its_subject_and_the_job_ends_with_it(bench):
+    async def identify(context):
+        return Done(context.subject)
+
+    job = await bench.run(await bench.enqueue(step("a", identify)))
+    assert (job.subject, job.worker_id, job.steps["a"].output) == (PRINTER, None, "laser")
+    job_id = await bench.another_job()
+    del bench.printers["1"]
+    job = await bench.run(job_id)
+    assert (job.state, job.error_code, bench.ran) == ("cancelled", "subject_removed", ["a"])
+
+
+async def test_two_steps_of_one_kind_have_their_own_params_and_checkpoints(bench):
+    async def count(context):
+        return Done(context.params(dict[str, int])["pages"])
+
+    cover = Step("cover", kind="print", params={"pages": 1})
+    body = Step("body", kind="print", params={"pages": 20}, after=("cover",))
+    job = await bench.run(await bench.enqueue((cover, count), (body, count)))
+    assert {name: record.output for name, record in job.steps.items()} == {"cover": 1, "body": 20}
+
+
+@pytest.mark.parametrize("later", [{"test": Workflow("test", "", (Step("b"),))}, {}], ids=["edited", "deleted"])
+async def test_a_job_runs_the_definition_that_it_began_with(bench, later):
+    job_id = await bench.enqueue(step("a"), step("b", after=("a",)))
+    bench.catalog.workflows.clear()
+    bench.catalog.workflows.update(later)
+    assert ((await bench.run(job_id)).state, bench.ran) == ("succeeded", ["a", "b"])
+
+
+async def test_a_job_that_this_version_cannot_run_fails_with_a_code(bench):
+    await bench.enqueue(step("a"))
+    for definition, subject, code in [
+        (Definition(), PRINTER, "unknown_workflow"),
+        (Definition(steps=(Step("a"),)), PRINTER._replace(kind="fax"), "unknown_workflow"),
+        (Definition(steps=(Step("a", kind="staple"),)), PRINTER, "unknown_step_kind"),
+    ]:
+        job = await bench.run((await bench.database.write(jobs.insert, "other", definition, subject, {})).id)
+        assert (job.state, job.error_code, bench.ran) == ("failed", code, [])
 
 
 async def test_a_runner_that_lost_its_lease_writes_nothing(bench, monkeypatch):

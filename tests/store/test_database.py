@@ -49,7 +49,7 @@ async def test_a_snapshot_read_in_steps_equals_one_read_whole(database):
     earlier = await database.read(snapshots.load, Snapshot())
     assert await database.read(snapshots.load, earlier) is earlier
 
-    await database.write(workers.update, changed.id, lifecycle="failed")
+    await database.write(workers.transition, changed.id, "job_failed")
     await database.write(workers.delete, deleted.id)
     await database.write(add, 4)
     later = await database.read(snapshots.load, earlier)

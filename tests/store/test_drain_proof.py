@@ -1,6 +1,6 @@
 import pytest
 
-from corral.domain.routers import Holdout, RouterReport
+from corral.domain.routers import BlockingRouter, RouterReport
 from corral.domain.specs import DrainOptions, WorkerRequest
 from corral.domain.workers import Traffic
 from corral.fleet import commands
@@ -37,7 +37,7 @@ async def test_a_silent_router_is_no_proof(database, draining, status_after_repo
     monkeypatch.setattr(routers, "LEASE_SECS", -1)
     await status_after_report("b", 0, 0)
     assert await status_after_report("a", draining.drain_revision, 0) == "draining"
-    assert await database.read(routers.holdouts, draining) == [Holdout("b", 0, silent=True)]
+    assert await database.read(routers.blocking, draining) == [BlockingRouter("b", 0, silent=True)]
 
     await database.write(routers.remove, "b")
     assert (await database.read(workers.require, draining.id)).status == "drained"

@@ -27,7 +27,7 @@ from corral.store.sealing import Sealer
 from corral.store.sqlite import Sqlite
 from corral.store.tables import events as event_rows
 from corral.store.tables import metadata, registry
-from corral.workflows.definitions import DRAIN, REMOVE
+from corral.workflows.steps import CATALOG
 
 
 def dump(tx):
@@ -153,7 +153,7 @@ async def test_a_new_incarnation_holds_drains_and_fails_none(database, fleet):
     await database.write(lambda tx: tx.execute(registry.update().values(incarnation="the old primary's")))
     job = (await fleet.drain(timeout_secs=0)).job
     await fleet.router.sync()
-    runner = Runner(database, [DRAIN], None, "runner")
+    runner = Runner(database, CATALOG, None, "runner")
     await runner.run(job.id)
     assert await fleet.status() == "draining"
     assert "time to join again" in (await database.read(jobs.require, job.id)).steps["confirm_drained"].note
@@ -192,7 +192,7 @@ async def test_after_an_outage_stale_reports_fail_no_drain(database, database_ur
     async with asyncio.timeout(60):
         while not database.is_available:
             await asyncio.sleep(0.02)
-    runner = Runner(database, [DRAIN], None, "runner")
+    runner = Runner(database, CATALOG, None, "runner")
     await runner.run(job.id)
     await fleet.router.sync()
     await runner.run(job.id)
@@ -205,7 +205,7 @@ async def test_a_claim_from_before_a_restore_commits_nothing(database, fleet, mo
     backend, numbers = database._backend, iter(range(100))
     begin = backend.begin_write
     monkeypatch.setattr(backend, "begin_write", lambda c: begin(c)._replace(incarnation=str(next(numbers))))
-    await Runner(database, [REMOVE], None, "runner").run(job.id)
+    await Runner(database, CATALOG, None, "runner").run(job.id)
     assert await fleet.status() == "drained"
 
 

@@ -5,11 +5,11 @@ import mmap
 from unittest.mock import Mock
 
 import pytest
+from corral_worker.server.embeddings import Embeddings
 
 from corral_protos.worker_admin_pb2 import Record
 from corral_worker.errors import QueueFull
 from corral_worker.raw import RawTensor
-from corral_worker.server.embeddings import Embeddings
 
 
 async def test_an_image_is_refused_while_a_gibibyte_of_pixels_waits():

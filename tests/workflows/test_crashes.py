@@ -10,8 +10,7 @@ from datetime import UTC, datetime
 import pytest
 import requests
 
-from corral.fleet.job_control import WORKFLOWS
-from corral.workflows.definitions import WORKER_WORKFLOWS
+from corral.workflows.definitions import WORKER_WORKFLOWS, WORKFLOWS
 from tests.support.corral import FAST_PROBES, MODEL, content, steps
 from tests.support.visitor import Visitor
 from tests.support.waiting import wait_for

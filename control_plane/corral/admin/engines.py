@@ -96,7 +96,7 @@ async def flush_cache(
     failed = [Failure(worker.spec.url, error.message) for worker, error in answers if error]
     modes = Counter(worker.endpoint.address.mode for worker, _ in answers)
     message = f"The caches of {len(done)} of {len(answers)} workers were flushed"
-    await fleet.run(workers.note_flush, [worker.id for worker, error in answers if error is None])
+    await fleet.run(workers.record_flush, [worker.id for worker, error in answers if error is None])
     await fleet.run(events.record, "cache.flushed", message, actor=actor(request))
     counts = (len(done), len(answers), modes["http"], modes["grpc"])
     flushed = Flushed("partial_success" if failed else "success", message, *counts, done, failed)

@@ -16,7 +16,7 @@ from corral.domain.decoding import decode
 from corral.domain.specs import FILE_SOURCE, KUBERNETES_SOURCE, UP_SOURCE, Maintenance
 from corral.fleet import applying, maintenance
 from corral.fleet.applying import Application
-from corral.fleet.drain_owners import Skipped, skipped_among
+from corral.fleet.maintenance import Skipped, skipped_among
 from corral.fleet.service import Fleet
 from corral.fleetfile import export, reading, tree
 from corral.fleetfile.diff import Diff
@@ -49,9 +49,9 @@ async def export_fleet(fleet: NamedDependency[Fleet]) -> dict[str, Any]:
 async def exported(fleet: Fleet) -> dict[str, Any]:
     leaving = await fleet.database.read(jobs.busy_workers, REMOVE.name)
     snapshot = await fleet.feed.current()
-    # Their addresses do not last.
-    passing = (UP_SOURCE, KUBERNETES_SOURCE)
-    staying = (w.desired for w in snapshot.workers.values() if w.source not in passing and w.id not in leaving)
+    # Workers from these sources have short-lived addresses.
+    transient = (UP_SOURCE, KUBERNETES_SOURCE)
+    staying = (w.desired for w in snapshot.workers.values() if w.source not in transient and w.id not in leaving)
     return await asyncio.to_thread(export.to_document, staying, snapshot.model_settings)
 
 

@@ -12,14 +12,15 @@ from corral.admin.inputs import AnyRequest, actor, checked_id
 from corral.admin.views import Limit, Offset, moment
 from corral.domain.decoding import suggestion
 from corral.domain.errors import InvalidRequest
-from corral.domain.jobs import Job, JobState, StepState
-from corral.fleet import job_control
-from corral.fleet.job_control import WORKFLOWS
+from corral.domain.jobs import Job, JobState, Step, StepState
+from corral.fleet import commands
 from corral.fleet.service import Fleet
 from corral.store import jobs
+from corral.workflows.definitions import WORKFLOWS
+from corral.workflows.steps import CATALOG
 
 
-class StepInfo(Struct):
+class StepInfo(Struct, omit_defaults=True):
     name: str
     state: StepState
     attempts: int
@@ -28,6 +29,7 @@ class StepInfo(Struct):
     output: Any
     waiting_for: str | None
     error: str | None
+    code: str | None = None
 
 
 class JobInfo(Struct):
@@ -35,6 +37,7 @@ class JobInfo(Struct):
     workflow: str
     state: JobState
     error: str | None
+    error_code: str | None
     parent_id: str | None
     worker_id: str | None
     worker_url: str | None
@@ -51,6 +54,7 @@ class JobList(Struct):
 
 class StepDefinition(Struct):
     name: str
+    kind: str
     description: str
     after: list[str]
     retries: int
@@ -80,7 +84,8 @@ async def list_jobs(
 ) -> JobList:
     """Jobs, newest first."""
     if workflow is not None and workflow not in WORKFLOWS:
-        raise InvalidRequest(f"Unknown workflow {workflow!r}. {suggestion(workflow, WORKFLOWS)}", param="workflow")
+        message = f"Unknown workflow {workflow!r}. {suggestion(workflow, WORKFLOWS)}"
+        raise InvalidRequest(message, code="unknown_workflow", param="workflow")
     worker_id = worker_id and checked_id(worker_id, "worker")
     parent_id = parent_id and checked_id(parent_id, "job")
     found, total = await fleet.read(
@@ -104,38 +109,40 @@ async def get_job(fleet: NamedDependency[Fleet], job_id: FromPath[str]) -> JobIn
 @post("/jobs/{job_id:str}/retry", status_code=202, operation_id="retry_job")
 async def retry_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id: FromPath[str]) -> JobInfo:
     """Run a failed or cancelled job again, from the step at which it stopped."""
-    return job_view(await fleet.run(job_control.retry, checked_id(job_id, "job"), actor(request)))
+    return job_view(await fleet.run(commands.retry_job, checked_id(job_id, "job"), actor(request)))
 
 
 @post("/jobs/{job_id:str}/cancel", status_code=202, operation_id="cancel_job")
 async def cancel_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id: FromPath[str]) -> JobInfo:
     """Stop a job. A pending worker becomes `failed`; a draining one goes on draining."""
-    return job_view(await fleet.run(job_control.cancel, checked_id(job_id, "job"), actor(request)))
+    return job_view(await fleet.run(commands.cancel_job, checked_id(job_id, "job"), actor(request)))
 
 
 @get("/workflows", operation_id="list_workflows")
 async def list_workflows() -> WorkflowList:
     """The definitions that jobs run."""
-    definitions = []
-    for workflow in WORKFLOWS.values():
-        steps = [
-            StepDefinition(s.name, s.action.__doc__ or "", list(s.after), s.retries, s.timeout_secs, s.on_failure)
-            for s in workflow.steps
-        ]
-        definitions.append(WorkflowDefinition(workflow.name, workflow.description, steps))
-    return WorkflowList(definitions)
+    found = [WorkflowDefinition(w.name, w.description, list(map(_step_view, w.steps))) for w in WORKFLOWS.values()]
+    return WorkflowList(found)
+
+
+def _step_view(step: Step) -> StepDefinition:
+    text = CATALOG.step_kinds[step.kind].__doc__ or ""
+    return StepDefinition(
+        step.name, step.kind, text, list(step.after), step.retries, step.timeout_secs, step.on_failure
+    )
 
 
 def job_view(job: Job) -> JobInfo:
     steps = [
-        StepInfo(name, s.state, s.attempts, moment(s.started_at), moment(s.finished_at), s.output, s.note, s.error)
-        for name, s in job.steps.items()
+        StepInfo(n, s.state, s.attempts, moment(s.started_at), moment(s.finished_at), s.output, s.note, s.error, s.code)
+        for n, s in job.steps.items()
     ]
     return JobInfo(
         id=job.id,
         workflow=job.workflow,
         state=job.state,
         error=job.error,
+        error_code=job.error_code,
         parent_id=job.parent_id,
         worker_id=job.worker_id,
         worker_url=job.worker_url,

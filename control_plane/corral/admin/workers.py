@@ -66,7 +66,7 @@ async def get_worker(fleet: NamedDependency[Fleet], worker_id: FromPath[str]) ->
 async def add_worker(fleet: NamedDependency[Fleet], request: AnyRequest) -> Response[Acceptance]:
     """Register a worker. Its engine need not be up yet."""
     wanted = await body_as(request, WorkerRequest)
-    # A pending worker is nothing to a router, so the reply need not wait for a snapshot.
+    # Routers ignore a pending worker, so the reply need not wait for a snapshot.
     acceptance = acceptance_view(await fleet.database.write(commands.add, wanted, API_SOURCE, actor(request)))
     return Response(acceptance, status_code=202, headers={"Location": acceptance.location})
 

@@ -1,5 +1,6 @@
 """The root ASGI app: checks access, then dispatches to the gateway, the metrics, the REST API or the UI."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
@@ -14,7 +15,7 @@ from corral.domain.errors import CorralError, InvalidRequest, NotFound
 from corral.gateway.apis import error_format
 from corral.gateway.exchange import Exchange, Receive, Scope, Send
 from corral.gateway.pipeline import Gateway, is_inference_path
-from corral.telemetry.scraping import CONTENT_TYPE, Source, scrape
+from corral.telemetry.metrics import Metric, Source
 
 # These need no key, and forms are parsed on the event loop, so they get a small size limit.
 _PUBLIC_FORMS = ("/ui/sign-in", "/ui/sign-out")
@@ -60,9 +61,17 @@ class RootApp:
 
     async def _serve_metrics(self, exchange: Exchange) -> None:
         if exchange.method in ("GET", "HEAD"):
-            await exchange.respond(200, await scrape(self.metrics), [(b"content-type", CONTENT_TYPE)])
+            # Reading is quick, and needs the event loop. Writing out a large fleet is slow, and must not stall streams.
+            text = await asyncio.to_thread(_render, [metric for source in self.metrics for metric in source()])
+            await exchange.respond(200, text, [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")])
         else:
             await exchange.fail(InvalidRequest("/metrics takes GET", code="method_not_allowed", status=405))
+
+
+def _render(metrics: Sequence[Metric]) -> bytes:
+    from corral.telemetry.exposition import render  # late, to keep start-up quick and small
+
+    return render(metrics)
 
 
 async def _call_litestar(app: Litestar, scope: Scope, receive: Receive, send: Send) -> None:

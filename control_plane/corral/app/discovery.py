@@ -7,9 +7,9 @@ from itertools import permutations
 from typing import Any
 
 from corral.app.settings import Settings
+from corral.controllers.discovery.pods import SELECTOR_FLAGS, Selection
 from corral.domain.errors import StartupError
 from corral.domain.specs import Role, check_api_key
-from corral.fleet.discovery.selection import SELECTOR_FLAGS, Selection
 from corral.fleet.service import Fleet
 
 # Kubernetes' own rules for names and labels.
@@ -24,10 +24,10 @@ async def discovery_loops(settings: Settings, fleet: Fleet, process_id: str) -> 
         return []
     if find_spec("kubernetes_asyncio") is None:
         raise StartupError("--service-discovery needs Corral's `kubernetes` extra: pip install '.[kubernetes]'")
-    from corral.fleet.discovery.cluster import load_configuration
-    from corral.fleet.discovery.discoverer import Discoverer
+    from corral.controllers.discovery.cluster import load_configuration
+    from corral.controllers.discovery.controller import Discoverer
 
-    # Having no cluster to ask stops start-up. A cluster that does not answer must not: the known workers still serve.
+    # Missing credentials stop start-up. An unreachable cluster does not, since the known workers still serve.
     await load_configuration()
     return [Discoverer(fleet, selection, process_id).run()]
 
@@ -41,11 +41,8 @@ def read_selection(settings: Settings) -> Selection | None:
         "decode": settings.decode_selector,
     }
     selectors = {role: _labels(SELECTOR_FLAGS[role], words) for role, words in given.items() if words}
-    namespace, port, naming = (
-        settings.service_discovery_namespace,
-        settings.service_discovery_port,
-        settings.model_id_from,
-    )
+    namespace, port = settings.service_discovery_namespace, settings.service_discovery_port
+    naming = settings.model_id_from
     if not (settings.service_discovery or settings.discovery_provider):
         is_given = {SELECTOR_FLAGS[role]: True for role in selectors} | {
             "--service-discovery-namespace": namespace is not None,

@@ -4,17 +4,17 @@ from functools import partial
 
 from corral.app.process import RARELY_SECS, TICK_SECS, Process
 from corral.app.settings import Settings
-from corral.fleet.discovery.metrics import ProblemCounts
+from corral.controllers.discovery.reconciling import ProblemCounts
+from corral.controllers.health import HealthSettings, Prober
 from corral.fleet.feed import SnapshotFeed
-from corral.fleet.job_control import WORKFLOWS
-from corral.fleet.prober import HealthSettings, Prober
 from corral.jobs import sweeper
 from corral.jobs.dispatch import Dispatcher, LocalDispatcher
 from corral.jobs.periodic import repeat
 from corral.jobs.runner import Runner
 from corral.store import jobs
 from corral.store.database import Changes
-from corral.workflows.services import Services
+from corral.workflows.steps import CATALOG
+from corral.workflows.steps.base import Services
 
 
 def start_jobs(process: Process, feed: SnapshotFeed) -> Dispatcher:
@@ -26,8 +26,9 @@ def start_jobs(process: Process, feed: SnapshotFeed) -> Dispatcher:
         probe_timeout_secs=settings.health_check_timeout_secs,
         drain_timeout_secs=settings.drain_timeout_secs,
         default_policies=settings.default_policies,
+        snapshot=lambda: feed.snapshot,
     )
-    runner = Runner(database, WORKFLOWS.values(), services, process.id)
+    runner = Runner(database, CATALOG, services, process.id)
     problems = ProblemCounts(database)
     process.metrics.extend([runner.metrics, problems.metrics])
     dispatcher = LocalDispatcher(settings.job_queue_concurrency)

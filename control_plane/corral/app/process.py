@@ -10,7 +10,7 @@ from corral.app.settings import Settings
 from corral.engines.http import HttpPool
 from corral.jobs.periodic import stop
 from corral.store.database import Database
-from corral.telemetry.scraping import Source
+from corral.telemetry.metrics import Source
 
 #: The intervals of frequent and of occasional background work.
 TICK_SECS, RARELY_SECS = 1.0, 600.0

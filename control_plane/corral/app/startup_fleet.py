@@ -9,12 +9,12 @@ import msgspec
 from corral.app.commands.fleet import summarize_diff
 from corral.app.discovery import read_selection
 from corral.app.settings import Settings
+from corral.controllers.discovery.pods import SELECTOR_FLAGS
 from corral.domain.errors import StartupError
 from corral.domain.keys import SERVE_COMMAND
 from corral.domain.specs import FILE_SOURCE, FLAGS_SOURCE, Role
 from corral.fleet import applying
 from corral.fleet.applying import Application
-from corral.fleet.discovery.selection import SELECTOR_FLAGS
 from corral.fleet.service import Fleet
 from corral.fleetfile import reading, tree
 from corral.fleetfile.problems import InvalidFleet
@@ -52,7 +52,7 @@ def _from_flags(settings: Settings) -> Application | None:
         "--prefill": ("prefill", settings.prefill),
         "--decode": ("decode", settings.decode),
     }
-    # No flags at all say nothing, just as an empty file never prunes.
+    # Without any of these flags nothing is pruned, as with an empty file.
     if not any(words for _, words in flags.values()):
         return None
     return Application(reading.read_flags(flags), FLAGS_SOURCE, {}, prune=True)

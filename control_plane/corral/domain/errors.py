@@ -8,22 +8,34 @@ class CorralError(Exception):
     code = "internal_error"
 
     def __init__(
-        self, message: str, *, code: str | None = None, param: str | None = None, status: int | None = None
+        self,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        status: int | None = None,
+        extra: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
         self.code = code or self.code
         self.status = status or self.status
         self.param = param
+        #: Fields that the body has beside `error`.
+        self.extra = extra or {}
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": self.message, "type": kind, "code": self.code, "param": self.param}}
+        return {"error": {"message": self.message, "type": kind, "code": self.code, "param": self.param}, **self.extra}
 
 
 class InvalidRequest(CorralError):
     status = 400
     code = "bad_request"
+
+
+class InvalidValue(InvalidRequest):
+    code = "invalid_value"
 
 
 class NotFound(CorralError):

@@ -1,13 +1,51 @@
-"""Jobs, their steps, and the audit log's entries."""
+"""Jobs, the definitions that they run, and the audit log's entries."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 JobState = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 StepState = Literal["pending", "running", "waiting", "succeeded", "skipped", "failed", "cancelled"]
 OPEN_STATES: tuple[JobState, ...] = ("queued", "running", "waiting")
+#: The kind of subject that the API shows as `worker_id` and `worker_url`.
+WORKER = "worker"
+
+
+class Subject(NamedTuple):
+    """What a job acts on. At most one job runs for a subject at a time."""
+
+    kind: str
+    id: str
+    #: Kept so that history still reads well once the subject is gone.
+    name: str
+    #: The version of the subject that the job was started for.
+    generation: int | None = None
+
+
+class Step(Struct, frozen=True, omit_defaults=True):
+    #: Keys the step's checkpoint.
+    name: str
+    #: Selects the code that runs. It defaults to the name.
+    kind: str = ""
+    params: dict[str, Any] = {}
+    after: tuple[str, ...] = ()
+    #: The step is skipped unless the job's params have these values.
+    when: dict[str, Any] = {}
+    retries: int = 0
+    retry_delay_secs: float = 1.0
+    timeout_secs: float = 10.0
+    on_failure: Literal["fail", "continue"] = "fail"
+
+    def __post_init__(self) -> None:
+        structs.force_setattr(self, "kind", self.kind or self.name)
+
+
+class Definition(Struct, frozen=True):
+    """A job's own copy of its workflow, so that no edit or upgrade changes a job that has begun."""
+
+    description: str = ""
+    steps: tuple[Step, ...] = ()
 
 
 class StepRecord(Struct, omit_defaults=True):
@@ -22,22 +60,23 @@ class StepRecord(Struct, omit_defaults=True):
     #: What the step waits for.
     note: str | None = None
     error: str | None = None
+    #: The cause of the wait or the error, for programs.
+    code: str | None = None
 
 
 @dataclass(slots=True)
 class Job:
+    subject: Subject | None
     id: str
     workflow: str
+    definition: Definition
     #: The job that started this one.
     parent_id: str | None
-    worker_id: str | None
-    #: Kept so that history still reads well once the worker is gone.
-    worker_url: str | None
-    generation: int | None
     params: dict[str, Any]
     state: JobState
     steps: dict[str, StepRecord]
     error: str | None
+    error_code: str | None
     #: Rises with each claim and cancellation; a runner's writes must match it.
     epoch: int
     due_at: float | None
@@ -47,6 +86,14 @@ class Job:
     @property
     def is_open(self) -> bool:
         return self.state in OPEN_STATES
+
+    @property
+    def worker_id(self) -> str | None:
+        return self.subject.id if self.subject and self.subject.kind == WORKER else None
+
+    @property
+    def worker_url(self) -> str | None:
+        return self.subject.name if self.subject and self.subject.kind == WORKER else None
 
     @property
     def waiting_for(self) -> str | None:

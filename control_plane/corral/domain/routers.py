@@ -27,7 +27,7 @@ class RouterLease:
 
 
 @dataclass(frozen=True)
-class Holdout:
+class BlockingRouter:
     """A router that has not yet shown that it is done with a draining worker."""
 
     address: str

@@ -7,11 +7,31 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from corral.domain.address import Address, parse_address
+from corral.domain.errors import Conflict
+from corral.domain.jobs import WORKER, Subject
 from corral.domain.specs import ModelSpec, Role, WorkerSpec
 
 Lifecycle = Literal["pending", "failed", "active", "draining", "drained"]
 Status = Literal["pending", "ready", "not_ready", "failed", "draining", "drained"]
 Circuit = Literal["closed", "half_open", "open"]
+DrainCause = Literal["pod_gone", "pod_replaced"]
+Trigger = Literal[
+    "activate", "job_failed", "retry", "models_changed", "refresh_failed", "drain", "drain_proven", "in_use", "resume"
+]
+
+INITIAL_LIFECYCLE: Lifecycle = "pending"
+#: For each trigger, the states in which it is allowed and where it leads. `store.workers.transition` applies it.
+TRANSITIONS: dict[Trigger, dict[Lifecycle, Lifecycle]] = {
+    "activate": {"pending": "active", "active": "active"},
+    "job_failed": {"pending": "failed"},
+    "retry": {"failed": "pending"},
+    "models_changed": {"active": "pending"},
+    "refresh_failed": {"pending": "active"},
+    "drain": {"pending": "draining", "failed": "draining", "active": "draining"},
+    "drain_proven": {"draining": "drained"},
+    "in_use": {"drained": "draining"},
+    "resume": {"failed": "pending", "draining": "pending", "drained": "pending"},
+}
 
 LOST_KEY = "its api_key was stored under another secret key: restore CORRAL_SECRET_KEY, or set api_key again"
 
@@ -56,11 +76,11 @@ class ServedModel(Struct, frozen=True, omit_defaults=True):
 
 
 class Handoff(Struct, frozen=True, omit_defaults=True):
-    """How an engine passes a request's data on to another of its kind."""
+    """How an engine transfers a request's KV cache or embeddings to another of its kind."""
 
-    #: With rooms, all legs run at once and meet by a number. With parameters, prefill's answer tells decode the way.
+    #: `rooms`: all legs run at once and share a bootstrap room. `parameters`: decode gets prefill's transfer params.
     style: Literal["rooms", "parameters"]
-    #: What moves the data. Only workers that agree on it are paired.
+    #: The transfer backend. Only workers with the same one are paired.
     transport: str | None = None
     #: The role that it was launched in, if it says.
     role: Role | None = None
@@ -78,7 +98,7 @@ class PixelIntake(Struct, frozen=True, omit_defaults=True):
 
     dtype: str = "float32"
     can_share: bool = False
-    #: Tells its /dev/shm from another machine's or container's.
+    #: Identifies its /dev/shm, which another machine or container does not share.
     shm_namespace: str | None = None
 
 
@@ -100,7 +120,7 @@ class Facts(Struct, frozen=True):
 
 
 class Traffic(Struct, frozen=True):
-    """One router's dealings with one worker."""
+    """One router's request counts and circuit for one worker."""
 
     in_flight: int = 0
     requests_total: int = 0
@@ -124,7 +144,7 @@ class Selector(Struct, frozen=True, omit_defaults=True):
 
     pool: str | None = None
     labels: dict[str, str] = {}
-    #: Of the ids that it named, which may be thousands.
+    #: A hash of the ids that it named, which may be thousands.
     ids_digest: str | None = None
 
 
@@ -132,10 +152,12 @@ class DrainOwner(Struct, frozen=True, omit_defaults=True):
     """Who took a worker out of service."""
 
     actor: str
-    #: None if the worker was drained by itself.
+    #: None unless a bulk job drained it.
     selector: Selector | None = None
     #: A later bulk drain found it out of service, so the resume that follows that drain must not put it back.
     was_skipped: bool = False
+    #: Set by discovery, which calls off only its own drains.
+    cause: DrainCause | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +181,7 @@ class Worker:
     #: Routers must end the requests that they still have there.
     cut: bool
     facts: Facts | None
-    #: Why the prober holds it to be down.
+    #: Why its health check fails.
     health_error: str | None
     flushed_at: float | None = None
     drain_owner: DrainOwner | None = None
@@ -170,6 +192,14 @@ class Worker:
     def desired(self) -> "Worker":
         """What was last asked for, whether or not it is in force yet."""
         return self.staged or self
+
+    @property
+    def as_subject(self) -> Subject:
+        return Subject(WORKER, self.id, self.spec.url, self.generation)
+
+    @property
+    def drain_cause(self) -> DrainCause | None:
+        return self.drain_owner.cause if self.drain_owner else None
 
     @property
     def is_out_of_service(self) -> bool:
@@ -212,12 +242,18 @@ class Worker:
         return Endpoint(parse_address(self.facts.url if self.facts else self.spec.url), self.api_key)
 
 
+def next_lifecycle(current: Lifecycle, trigger: Trigger) -> Lifecycle:
+    if current not in TRANSITIONS[trigger]:
+        raise Conflict(f"A worker that is {current} does not allow {trigger!r}", code="invalid_transition")
+    return TRANSITIONS[trigger][current]
+
+
 def serve_models(
     spec: WorkerSpec, listed: tuple[EngineModel, ...], bindings: Mapping[str, str]
 ) -> tuple[ServedModel, ...]:
     """Every listed model is routed, unless the spec names the ones it wants.
 
-    A name that is bound to a listed model goes when that model goes, so that no other answers in its name.
+    A name that is bound to a listed model is dropped with that model, so that no other model is served under it.
     """
     if not spec.models:
         return tuple(_serve(ModelSpec(model.id, model.aliases), model) for model in listed)
@@ -228,7 +264,7 @@ def serve_models(
         if found is None and wanted.id in bindings:
             found = by_id.get(bindings[wanted.id])
         elif found is None:
-            # An engine with one model leaves no doubt about what another name stands for.
+            # If the engine lists one model, an unknown name is taken as a rename of it.
             found = listed[0] if len(listed) == 1 else EngineModel(wanted.id)
         if found is not None:
             served.append(_serve(wanted, found))

@@ -5,13 +5,31 @@ from typing import Any
 
 from corral.domain.specs import ROLES, Role
 from corral.domain.workers import Handoff
-from corral.engines.inference import Sampling
+from corral.engines.inference import EngineRequest, Sampling
 
 
 def common_fields(sampling: Sampling) -> dict[str, Any]:
     """Those that have one name and one meaning in every protocol."""
     names = ("temperature", "top_p", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty")
     return {name: getattr(sampling, name) for name in names}
+
+
+def scheduler_sampling(request: EngineRequest) -> dict[str, Any]:
+    """The SamplingParams that SGLang's and TokenSpeed's schedulers share."""
+    sampling = request.sampling
+    return dict(
+        n=1,
+        max_new_tokens=request.max_tokens,
+        min_new_tokens=sampling.min_tokens,
+        top_k=sampling.top_k or -1,
+        logit_bias={str(token): bias for token, bias in sampling.logit_bias.items()},
+        stop_token_ids=sampling.stop_token_ids,
+        ignore_eos=sampling.ignore_eos,
+        skip_special_tokens=True,
+        spaces_between_special_tokens=True,
+        **common_fields(sampling),
+        **constraint_field(sampling, "ebnf_grammar"),
+    )
 
 
 def constraint_field(sampling: Sampling, ebnf_name: str) -> dict[str, Any]:

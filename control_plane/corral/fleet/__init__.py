@@ -1,1 +1,1 @@
-"""What happens to the fleet: commands, health, snapshots and router leases."""
+"""Commands, the snapshot feed, and routers' leases and reports."""

@@ -1,5 +1,6 @@
 """What an operator can ask for. Each command is one transaction: the change, its job and its event."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -8,16 +9,27 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
 from corral.domain.address import parse_address
+from corral.domain.engine_reports import EngineInfo
 from corral.domain.errors import Conflict, InvalidRequest
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Model, Snapshot
-from corral.domain.specs import DrainOptions, ModelSettings, WorkerPatch, WorkerRequest, WorkerSpec
-from corral.domain.workers import DrainOwner, Selector, Worker
+from corral.domain.specs import API_SOURCE, DrainOptions, ModelSettings, WorkerPatch, WorkerRequest, WorkerSpec
+from corral.domain.workers import DrainCause, DrainOwner, Selector, Worker, serve_models
 from corral.jobs import transitions
-from corral.jobs.workflow import Workflow
+from corral.jobs.workflow import NO_HOOKS, Workflow
 from corral.store import events, jobs, models, snapshots, workers
 from corral.store.database import Transaction
-from corral.workflows.definitions import DRAIN, REFRESH, REGISTER, REMOVE, RESUME, UPDATE, WORKER_WORKFLOWS, steers
+from corral.workflows.definitions import (
+    ADD,
+    DRAIN,
+    REFRESH,
+    REGISTER,
+    REMOVE,
+    RESUME,
+    UPDATE,
+    WORKFLOWS,
+    changes_lifecycle,
+)
 
 #: With the key, these decide how a worker is reached. On a serving worker they change only once a probe has passed.
 _STAGED_FIELDS = (
@@ -29,6 +41,7 @@ _STAGED_FIELDS = (
     "kv_connector",
     "kv_engine_id",
 )
+_ENGINE_FACTS = ("version", "device", "kernels", "handoff", "pixels")
 
 
 @dataclass(frozen=True)
@@ -41,10 +54,21 @@ def add(tx: Transaction, request: WorkerRequest, source: str, actor: str) -> Acc
     spec = request.spec()
     existing = workers.find_by_url(tx, spec.url)
     if existing and not _open_job(tx, existing, REMOVE):
-        # A worker that registers itself again reads its id from this message.
+        # Workers of the first release read their id from `(id ...` in this message, so it must stay.
         message = f"{spec.url} is already registered as {existing.spec.url} (id {existing.id}, {existing.status})"
-        raise Conflict(message, code="worker_already_exists", param="url")
+        raise Conflict(message, code="worker_already_exists", param="url", extra={"worker_id": existing.id})
     return upsert(tx, spec, request.api_key, None, source, actor)
+
+
+def add_all(tx: Transaction, requests: Sequence[WorkerRequest], actor: str) -> Job:
+    """All or none. The job of a lone worker is its own registration."""
+    registrations = [add(tx, request, API_SOURCE, actor).job for request in requests]
+    if len(registrations) == 1:
+        return registrations[0]
+    job = transitions.enqueue(tx, ADD, None, {"workers": len(requests), "actor": actor})
+    for registration in registrations:
+        jobs.adopt(tx, job.id, registration.id)
+    return job
 
 
 def upsert(
@@ -56,7 +80,7 @@ def upsert(
         worker = workers.insert(tx, spec, api_key, source, api_key_env)
         return _start(tx, REGISTER, worker, "worker.added", "was added", actor)
     fields = workers.Fields(spec=spec, api_key_env=api_key_env)
-    # Only then, since a key that cannot be decrypted just now also reads as None.
+    # A key that cannot be decrypted also reads as None, and must not be overwritten with None.
     if api_key != existing.desired.api_key:
         fields["api_key"] = api_key
     if _open_job(tx, existing, REMOVE):
@@ -87,7 +111,7 @@ def put(tx: Transaction, worker_id: str, request: WorkerRequest, actor: str) -> 
     worker, spec = workers.require(tx, worker_id), request.spec()
     if parse_address(spec.url).identity != parse_address(worker.spec.url).identity:
         message = f"A worker's URL cannot change (it is {worker.spec.url}); add the new one and remove this one"
-        raise InvalidRequest(message, param="url")
+        raise InvalidRequest(message, code="url_immutable", param="url")
     return _update(tx, worker, actor, probe=True, spec=spec, api_key=request.api_key, api_key_env=None)
 
 
@@ -114,37 +138,47 @@ def drain(
     return _take_out(tx, workflow, worker, options, default_secs, DrainOwner(actor, selector))
 
 
-def remove(tx: Transaction, worker_id: str, options: DrainOptions, default_secs: float, actor: str) -> Accepted:
-    return _take_out(tx, REMOVE, workers.require(tx, worker_id), options, default_secs, DrainOwner(actor))
+def remove(
+    tx: Transaction,
+    worker_id: str,
+    options: DrainOptions,
+    default_secs: float,
+    actor: str,
+    cause: DrainCause | None = None,
+) -> Accepted:
+    return _take_out(tx, REMOVE, workers.require(tx, worker_id), options, default_secs, DrainOwner(actor, cause=cause))
 
 
 def resume(tx: Transaction, worker_id: str, actor: str) -> Accepted:
     worker = workers.require(tx, worker_id)
-    worker = _supersede(
-        tx,
-        worker,
-        RESUME,
-        actor,
-        lifecycle="active" if worker.lifecycle == "active" else "pending",
-        drain_reason=None,
-        drain_owner=None,
-        drain_revision=None,
-        cut=False,
-    )
+    if worker.lifecycle not in ("pending", "active"):
+        workers.transition(tx, worker.id, "resume")
+    worker = _supersede(tx, worker, RESUME, actor, drain_reason=None, drain_owner=None, drain_revision=None, cut=False)
     return _start(tx, RESUME, worker, "worker.resumed", "is being put back in service", actor)
 
 
-def refresh(tx: Transaction, probed: Worker, retry_secs: float, *, keep_serving: bool) -> None:
-    """Follow a change that the prober saw, unless a command or a job has the worker in hand."""
+def needs_refresh(worker: Worker, info: EngineInfo) -> bool:
+    """Whether what is routed differs from what the spec and the engine's description call for."""
+    assert worker.facts
+    routed = tuple(replace(model, tokenizer_hash=None) for model in worker.models)
+    is_same_engine = all(getattr(worker.facts, name) == getattr(info, name) for name in _ENGINE_FACTS)
+    return not (routed and is_same_engine and routed == serve_models(worker.spec, info.models, worker.facts.bindings))
+
+
+def refresh(tx: Transaction, probed: Worker, info: EngineInfo, retry_secs: float) -> None:
+    """Follow a change in the engine. The worker goes on serving meanwhile if it still has one of its models."""
     worker = workers.get(tx, probed.id)
-    if worker is None or (worker.generation, worker.facts) != (probed.generation, probed.facts):
+    if not (worker and worker.facts) or (worker.generation, worker.facts) != (probed.generation, probed.facts):
         return
-    if worker.lifecycle != "active" or any(map(steers, jobs.open_for_worker(tx, worker.id))):
+    if worker.lifecycle != "active" or any(map(changes_lifecycle, jobs.open_for_worker(tx, worker.id))):
         return
     last, _ = jobs.page(tx, worker_id=worker.id, workflow=REFRESH.name, limit=1)
     if last and last[0].state != "succeeded" and tx.now - last[0].created_at < retry_secs:
         return
-    worker = _supersede(tx, worker, REFRESH, events.SYSTEM, lifecycle="active" if keep_serving else "pending")
+    served = {model.engine_name for model in serve_models(worker.spec, info.models, worker.facts.bindings)}
+    if served.isdisjoint(model.engine_name for model in worker.models):
+        workers.transition(tx, worker.id, "models_changed")
+    worker = _supersede(tx, worker, REFRESH, events.SYSTEM)
     _start(tx, REFRESH, worker, "worker.changed", "reports other models or another version", events.SYSTEM)
 
 
@@ -153,13 +187,25 @@ def failed_update(tx: Transaction, worker: Worker) -> Job | None:
     if worker.lifecycle != "active" or not worker.job_error:
         return None
     failed, _ = jobs.page(tx, worker_id=worker.id, workflow=UPDATE.name, state="failed", limit=1)
-    return next((job for job in failed if job.generation == worker.generation), None)
+    return next((job for job in failed if job.subject and job.subject.generation == worker.generation), None)
 
 
 def retry_failed_update(tx: Transaction, worker_id: str) -> None:
     worker = workers.get(tx, worker_id)
     if worker and (job := failed_update(tx, worker)):
         transitions.retry(tx, UPDATE, job, events.SYSTEM)
+
+
+def retry_job(tx: Transaction, job_id: str, actor: str) -> Job:
+    job = jobs.require(tx, job_id)
+    transitions.retry(tx, WORKFLOWS.get(job.workflow, NO_HOOKS), job, actor)
+    return job
+
+
+def cancel_job(tx: Transaction, job_id: str, actor: str) -> Job:
+    job = jobs.require(tx, job_id)
+    transitions.cancel(tx, WORKFLOWS.get(job.workflow, NO_HOOKS), job, f"asked for by {actor}", actor)
+    return job
 
 
 def configure_model(tx: Transaction, known: Snapshot, name: str, settings: ModelSettings, actor: str) -> Model:
@@ -193,7 +239,8 @@ def _update(tx: Transaction, worker: Worker, actor: str, *, probe: bool, **field
         fields["spec"] = replace(fields["spec"], **{name: getattr(worker.spec, name) for name in changes})
         worker = workers.stage(tx, worker.id, changes, api_key, api_key_env)
     if probe:
-        fields["lifecycle"] = "active" if worker.lifecycle == "active" else "pending"
+        if worker.lifecycle == "failed":
+            workers.transition(tx, worker.id, "retry")
         worker = _supersede(tx, worker, UPDATE, actor, **fields)
     else:
         worker = workers.update(tx, worker.id, **fields)
@@ -202,16 +249,11 @@ def _update(tx: Transaction, worker: Worker, actor: str, *, probe: bool, **field
     if after.api_key != before.api_key:
         changed.append("api_key")
     what = f"was updated ({', '.join(changed) or 'no change'})"
-    return _start(tx, UPDATE, worker, "worker.updated", what, actor, {"probe": probe})
+    return _start(tx, UPDATE, worker, "worker.updated", what, actor, probe=probe)
 
 
 def _take_out(
-    tx: Transaction,
-    workflow: Workflow[Any],
-    worker: Worker,
-    options: DrainOptions,
-    default_secs: float,
-    owner: DrainOwner,
+    tx: Transaction, workflow: Workflow, worker: Worker, options: DrainOptions, default_secs: float, owner: DrainOwner
 ) -> Accepted:
     if options.timeout_secs is None:
         options = replace(options, timeout_secs=0 if options.force else default_secs)
@@ -222,44 +264,36 @@ def _take_out(
     if options.reason or not worker.is_out_of_service:
         fields["drain_owner"] = owner
     if not worker.is_out_of_service:
-        fields.update({"lifecycle": "draining", "drain_revision": tx.bump_revision()})
+        workers.transition(tx, worker.id, "drain", drain_revision=tx.bump_revision())
     if worker.staged:
-        # An engine is often drained to be given its new key, which a resume will probe. The rest goes with its job.
+        # An engine is often drained to be given its new key, which a resume will probe. The rest is dropped.
         fields.update({"staged": None, "api_key_env": worker.staged.api_key_env})
         if worker.staged.api_key != worker.api_key:
             fields["api_key"] = worker.staged.api_key
     worker = _supersede(tx, worker, workflow, owner.actor, **fields)
     kind, what = ("worker.removing", "is being removed") if workflow is REMOVE else ("worker.draining", "is draining")
     detail = (" by force" if options.force else "") + (f": {options.reason}" if options.reason else "")
-    return _start(tx, workflow, worker, kind, what + detail, owner.actor, params)
+    return _start(tx, workflow, worker, kind, what + detail, owner.actor, **params)
 
 
-def _supersede(
-    tx: Transaction, worker: Worker, by: Workflow[Any], actor: str, **fields: Unpack[workers.Fields]
-) -> Worker:
+def _supersede(tx: Transaction, worker: Worker, by: Workflow, actor: str, **fields: Unpack[workers.Fields]) -> Worker:
     """Change the worker in a way that outdates its jobs and any probe in flight."""
     fields.update({"generation": worker.generation + 1, "job_error": None})
     if not worker.staged:
         fields["staged"] = None  # that of a failed job, which can no longer be retried
     worker = workers.update(tx, worker.id, **fields)
-    for job in filter(steers, jobs.open_for_worker(tx, worker.id)):
-        transitions.cancel(tx, WORKER_WORKFLOWS[job.workflow], job, f"superseded by a later {by.name}", actor)
+    for job in filter(changes_lifecycle, jobs.open_for_worker(tx, worker.id)):
+        transitions.cancel(tx, WORKFLOWS[job.workflow], job, f"superseded by a later {by.name}", actor, "superseded")
     return worker
 
 
 def _start(
-    tx: Transaction,
-    workflow: Workflow[Any],
-    worker: Worker,
-    kind: str,
-    what: str,
-    actor: str,
-    params: dict[str, Any] | None = None,
+    tx: Transaction, workflow: Workflow, worker: Worker, kind: str, what: str, actor: str, **params: Any
 ) -> Accepted:
-    job = transitions.enqueue(tx, workflow, worker, params)
+    job = transitions.enqueue(tx, workflow, worker.as_subject, params)
     events.record(tx, kind, f"{worker.spec.url} {what}", actor=actor, worker_id=worker.id, job_id=job.id)
     return Accepted(worker, job)
 
 
-def _open_job(tx: Transaction, worker: Worker, workflow: Workflow[Any]) -> Job | None:
+def _open_job(tx: Transaction, worker: Worker, workflow: Workflow) -> Job | None:
     return next((job for job in jobs.open_for_worker(tx, worker.id) if job.workflow == workflow.name), None)

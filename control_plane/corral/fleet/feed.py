@@ -4,15 +4,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from typing import NoReturn
+from itertools import product
+from typing import NoReturn, get_args
 
 from corral.domain.snapshot import Snapshot
+from corral.domain.specs import ROLES
+from corral.domain.workers import Status
 from corral.jobs.periodic import repeat
 from corral.store import routers, snapshots
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Changes, Database
-from corral.telemetry.fleet import fleet_metrics
-from corral.telemetry.metrics import Metric
+from corral.telemetry.metrics import Metric, gauge, single
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +50,18 @@ class SnapshotFeed:
             return self.snapshot
 
     def metrics(self) -> Iterator[Metric]:
-        return fleet_metrics(self.snapshot, time.monotonic() - self._confirmed_at, self._database.is_available)
+        snapshot, age_secs, is_up = self.snapshot, time.monotonic() - self._confirmed_at, self._database.is_available
+        workers: dict[tuple[str, ...], int] = dict.fromkeys(product(ROLES, get_args(Status)), 0)
+        for worker in snapshot.workers.values():
+            workers[worker.spec.worker_type, worker.status] += 1
+        yield gauge("corral_workers", "Registered workers.", ("role", "status"), workers)
+        served = (model for model in snapshot.models.values() if model.workers)
+        ready: dict[tuple[str, ...], float] = {(model.id,): model.unready_reason is None for model in served}
+        yield gauge("corral_model_ready", "1 if the model's ready workers can serve it whole.", ("model",), ready)
+        revision = snapshot.revision
+        yield single("corral_snapshot_revision", "The revision of the fleet that this process acts on.", revision)
+        yield single("corral_snapshot_age_seconds", "Since the database last confirmed that revision.", age_secs)
+        yield single("corral_database_up", "1 unless this process's last read or last write failed.", is_up)
 
     def nudge(self) -> None:
         self._nudge.set()
@@ -71,7 +84,7 @@ class SnapshotFeed:
     async def _catch_up(self) -> None:
         known = self.snapshot
         changes = (await self.current()).revision - known.revision
-        # Each snapshot costs time in proportion to the fleet, so the heavier a burst, the more of it shares one.
+        # A snapshot costs time in proportion to the fleet, so pause to let a burst of changes share one.
         await asyncio.sleep(min(changes * _PAUSE_PER_CHANGE_SECS, _POLL_SECS))
 
     async def hold_drains_after_rollbacks(self) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Writing down what a router comes across: circuits, poison requests, and engines that have changed."""
+"""Recording what a router finds, off the request's path: circuits, poison requests, and engines that have changed."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.workers import Worker
-from corral.fleet import refreshing
+from corral.fleet import commands
 from corral.jobs.periodic import repeat
 from corral.store import events, poison_requests
 from corral.store.database import Database, Transaction
@@ -30,7 +30,7 @@ class IncidentWriter:
         self._unwritten: deque[Callable[[Transaction], None]] = deque(maxlen=_MAX_UNWRITTEN)
         #: By worker id, since every request to a changed engine reports it.
         self._changed: dict[str, tuple[Worker, EngineInfo]] = {}
-        self._news = asyncio.Event()
+        self._wake_up = asyncio.Event()
 
     def circuit_opened(self, worker: Worker, cause: str) -> None:
         log.warning("circuit opened", extra=fields(worker=worker.spec.url, reason=cause))
@@ -50,21 +50,21 @@ class IncidentWriter:
         self._queue(partial(events.record, kind="request.blocked", message=message))
 
     def engine_described(self, worker: Worker, info: EngineInfo) -> None:
-        if not refreshing.is_current(worker, info):
+        if commands.needs_refresh(worker, info):
             self._changed[worker.id] = worker, info
-            self._news.set()
+            self._wake_up.set()
 
     async def run(self) -> NoReturn:
-        await repeat(self._write, _RETRY_SECS, self._news)
+        await repeat(self._write, _RETRY_SECS, self._wake_up)
 
     def _queue(self, write: Callable[[Transaction], None]) -> None:
         self._unwritten.append(write)
-        self._news.set()
+        self._wake_up.set()
 
     async def _write(self) -> None:
         while self._changed:
             worker, info = self._changed.popitem()[1]
-            await self._database.write(refreshing.follow, worker, info, self._refresh_retry_secs)
+            await self._database.write(commands.refresh, worker, info, self._refresh_retry_secs)
         while self._unwritten:
             await self._database.write(first := self._unwritten[0])
             if self._unwritten[0] is first:  # or newer ones have pushed it out

@@ -26,7 +26,7 @@ def retire_detached(tx: Transaction, process_id: str) -> None:
 
 
 def dismiss(tx: Transaction, router_id: str, actor: str) -> RouterLease:
-    """Retire a silent router on an operator's word."""
+    """Retire a silent router that an operator has declared dead."""
     lease = next((lease for lease in routers.leases(tx) if lease.id == router_id), None)
     if lease is None:
         raise NotFound(f"No router has the id {router_id}", code="router_not_found")

@@ -112,7 +112,7 @@ def _mismatch(snapshot: Snapshot, rest: Model, added: Sequence[Worker], intent: 
     known = {(w.spec.pool, name) for w in snapshot.workers.values() if w.id not in intent.new for name in w.model_ids}
     for worker in added:
         is_expected = any(name in intent.declared or (worker.spec.pool, name) in known for name in worker.model_ids)
-        # Flags cannot name a model, so with them any is meant.
+        # Flags cannot name a model, so a fleet from flags counts as listing every model.
         is_meant = is_expected or worker.spec.models or intent.source == FLAGS_SOURCE
         if rest.id in intent.declared or not is_meant:
             served = ", ".join(worker.model_ids)

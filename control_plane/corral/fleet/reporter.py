@@ -64,7 +64,7 @@ class Reporter:
             await self._database.write(usage.add, slots)
 
     async def send_last_report(self) -> None:
-        """For the sake of the request counts, which are not worth failing a shutdown over."""
+        """Best effort: this report only saves the request counts, so its failure must not fail the shutdown."""
         with suppress(StoreUnavailable):
             await self.report()
             await self.report_usage()

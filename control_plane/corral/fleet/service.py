@@ -14,10 +14,9 @@ from corral.domain.workers import Circuit, Traffic
 from corral.fleet import applying
 from corral.fleet.feed import SnapshotFeed
 from corral.fleetfile.diff import Diff
-from corral.store import events, history, jobs, routers
+from corral.store import events, jobs, routers
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Changes, Database, Transaction
-from corral.store.history import EventCursor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,7 +49,7 @@ class Fleet:
         return self.stopping.is_set()
 
     async def read(self, query: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Whatever the result shows, this process's router already acts on."""
+        """This process's router is at least as current as the result."""
         result = await self.database.read(query, *args, **kwargs)
         await self.feed.current()
         return result
@@ -68,7 +67,7 @@ class Fleet:
         diff, job = await self.run(applying.apply, await self.feed.current(), application, actor)
         with suppress(TimeoutError, StoreUnavailable):
             async with asyncio.timeout(_EXPANSION_SECS):
-                while job and job.is_open and job.steps[applying.expand_workers.__name__].state != "succeeded":
+                while job and job.is_open and job.steps["expand_workers"].state != "succeeded":
                     await asyncio.sleep(_EXPANSION_POLL_SECS)
                     job = await self.database.read(jobs.require, job.id)
                 await self.feed.current()
@@ -91,21 +90,21 @@ class Fleet:
         return total
 
     async def with_circuits(self, traffic: Callable[[str], Traffic] | None = None) -> Snapshot:
-        """The current snapshot, knowing which workers fail their requests."""
+        """The current snapshot, with the workers whose circuits are open marked."""
         traffic, snapshot = traffic or await self.traffic(), await self.feed.current()
         failing = {worker_id for worker_id in snapshot.workers if traffic(worker_id).circuit != "closed"}
         return replace(snapshot, failing=failing) if failing else snapshot
 
     async def follow_events(self, after: int) -> AsyncIterator[list[Event]]:
         """Batches of new events, empty while nothing happens, until the process stops."""
-        news, cursor = asyncio.Event(), EventCursor(after)
+        news, cursor = asyncio.Event(), events.EventCursor(after)
         self._followers.add(news)
         try:
             while not self.is_stopping:
                 news.clear()
                 batch: list[Event] = []
                 with suppress(StoreUnavailable):
-                    cursor, batch = await self.read(_next_events, cursor)
+                    cursor, batch = await self.read(events.after, cursor, _EVENT_BATCH)
                 yield batch
                 if not batch:
                     with suppress(TimeoutError):
@@ -117,9 +116,3 @@ class Fleet:
         if changes.events:
             for follower in self._followers:
                 follower.set()
-
-
-def _next_events(tx: Transaction, cursor: EventCursor) -> tuple[EventCursor, list[Event]]:
-    cursor = history.surviving_cursor(tx, cursor)
-    batch = events.after(tx, cursor.id, _EVENT_BATCH)
-    return EventCursor(batch[-1].id, batch[-1].at) if batch else cursor, batch

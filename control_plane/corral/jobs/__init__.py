@@ -1,1 +1,1 @@
-"""The generic workflow runner, its wake-up and its sweeper."""
+"""The workflow engine. A job has a subject of any kind, and this package knows none of them."""

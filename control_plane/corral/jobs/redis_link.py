@@ -1,4 +1,4 @@
-"""Redis as a carrier of hints: arq for job wake-ups, pub/sub for news of a new snapshot.
+"""Redis as a carrier of hints: arq for job wake-ups, pub/sub to announce a new snapshot.
 
 Redis may lose everything at any time. The sweeper and the snapshot poll then do its work, a little later.
 """
@@ -29,7 +29,7 @@ _WAKE_UPS_PER_JOB = 100
 _RECONNECT_SECS = 0.5
 _CLOSE_SECS = 0.2
 # The sweeper finds any job whose wake-up is dropped or expires.
-_MOST_UNSENT = 1000
+_MAX_UNSENT = 1000
 _EXPIRY_SECS = 60
 
 
@@ -57,24 +57,24 @@ class RedisLink:
         self._redis = ArqRedis(pool, job_serializer=_serialize, job_deserializer=json.loads, default_queue_name=_QUEUE)
         self._own_runner = own_runner
         self._on_snapshot = on_snapshot
-        self._unsent: deque[tuple[str, float]] = deque(maxlen=_MOST_UNSENT)
+        self._unsent: deque[tuple[str, float]] = deque(maxlen=_MAX_UNSENT)
         self._has_snapshot = False
-        self._has_news = asyncio.Event()
+        self._has_unsent = asyncio.Event()
         self._is_down = False
-        # It logs each lost connection with a traceback.
+        # arq logs each lost connection with a traceback.
         logging.getLogger("arq").setLevel(logging.CRITICAL)
 
     def dispatch(self, job_id: str, delay_secs: float) -> None:
-        # A job that is waiting can go on where it is.
+        # A delayed job stays with this process's runner, as do all jobs while Redis is down.
         if self._own_runner and (delay_secs > 0 or self._is_down):
             self._own_runner.dispatch(job_id, delay_secs)
         else:
             self._unsent.append((job_id, delay_secs))
-            self._has_news.set()
+            self._has_unsent.set()
 
     def announce_snapshot(self) -> None:
         self._has_snapshot = True
-        self._has_news.set()
+        self._has_unsent.set()
 
     def loops(self) -> list[Coroutine[Any, Any, NoReturn]]:
         """To be run as tasks, and stopped before `close`."""
@@ -100,7 +100,7 @@ class RedisLink:
 
     async def _send(self) -> None:
         while True:
-            self._has_news.clear()
+            self._has_unsent.clear()
             if self._has_snapshot:
                 self._has_snapshot = False
                 await self._redis.publish(_CHANNEL, b"")
@@ -109,7 +109,7 @@ class RedisLink:
                 batch = [self._unsent.popleft() for _ in range(min(len(self._unsent), _WAKE_UPS_PER_JOB))]
                 await self._redis.enqueue_job(_FUNCTION, *batch, _expires=_EXPIRY_SECS)
             else:
-                await self._has_news.wait()
+                await self._has_unsent.wait()
 
     async def _listen(self) -> None:
         async with self._redis.pubsub() as subscription:

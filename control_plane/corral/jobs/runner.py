@@ -1,15 +1,16 @@
-"""The one claim path: whatever woke the runner, a job is claimed, run and checkpointed here."""
+"""Claiming a job, running its steps and checkpointing each. New, woken and recovered jobs all take this path."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Iterator
-from typing import Generic
+from collections.abc import Iterator
+from typing import Any, Generic
 
 from corral.domain.errors import CorralError
+from corral.domain.jobs import Job, Step
 from corral.jobs import transitions
-from corral.jobs.workflow import Context, Effect, Outcome, Services, Step, Workflow
-from corral.store import events, jobs, workers
+from corral.jobs.workflow import NO_HOOKS, Catalog, Context, Effect, Fail, Outcome, Services, Workflow
+from corral.store import jobs
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Database, Transaction
 from corral.telemetry.jobs import JobCounts
@@ -19,15 +20,13 @@ log = logging.getLogger(__name__)
 
 
 class Runner(Generic[Services]):
-    def __init__(
-        self, database: Database, workflows: Iterable[Workflow[Services]], services: Services, holder: str
-    ) -> None:
+    def __init__(self, database: Database, catalog: Catalog[Services], services: Services, holder: str) -> None:
         self._database = database
-        self._workflows = {workflow.name: workflow for workflow in workflows}
+        self._catalog = catalog
         self._services = services
         self._holder = holder
         self._running: dict[asyncio.Timeout, str] = {}
-        self._counts = JobCounts(self._workflows)
+        self._counts = JobCounts(catalog.workflows)
 
     async def run(self, job_id: str) -> None:
         """Run the job until it ends or has to wait. Harmless if it is not due, or is taken."""
@@ -55,54 +54,60 @@ class Runner(Generic[Services]):
         yield single("corral_jobs_running", "Jobs that this runner is running a step of.", len(self._running))
         yield from self._counts.metrics()
 
-    def _claim(self, tx: Transaction, job_id: str) -> tuple[Context[Services], Step[Services] | None] | None:
-        job = jobs.claim(tx, job_id, self._holder)
-        if job is None:
+    def _claim(self, tx: Transaction, job_id: str) -> tuple[Job, Step | None, Any, str] | None:
+        """The job, its next step, its subject, and the database's incarnation."""
+        if (job := jobs.claim(tx, job_id, self._holder)) is None:
             return None
-        workflow = self._workflows[job.workflow]
-        worker = workers.get(tx, job.worker_id) if job.worker_id else None
-        if job.worker_id and worker is None:
-            transitions.cancel(tx, workflow, job, "the worker was removed", events.SYSTEM)
-            return None
-        return Context(job, worker, self._services, tx.incarnation), transitions.resume(tx, workflow, job)
+        kind, subject = job.subject and job.subject.kind, None
+        if not job.definition.steps or (kind and kind not in self._catalog.subject_kinds):
+            reason = f"this version of Corral cannot run the workflow {job.workflow!r}"
+            transitions.abandon(tx, self._hooks(job), job, "failed", reason, "unknown_workflow")
+        elif job.subject and (subject := self._catalog.subject_kinds[job.subject.kind](tx, job.subject.id)) is None:
+            transitions.abandon(tx, self._hooks(job), job, "cancelled", f"the {kind} was removed", "subject_removed")
+        else:
+            return job, transitions.resume(tx, job), subject, tx.incarnation
+        return None
 
-    async def _run_steps(self, context: Context[Services], step: Step[Services] | None) -> None:
+    def _hooks(self, job: Job) -> Workflow:
+        return self._catalog.workflows.get(job.workflow, NO_HOOKS)
+
+    async def _run_steps(self, job: Job, step: Step | None, subject: Any, incarnation: str) -> None:
         async with asyncio.timeout(None) as scope:
-            self._running[scope] = context.job.id
+            self._running[scope] = job.id
             try:
                 while step is not None:
                     name, started = step.name, time.monotonic()
-                    step = await self._run_step(context, step)
-                    self._counts.note_step(context.job, name, time.monotonic() - started)
-                self._counts.note_job(context.job)
+                    step = await self._run_step(Context(job, step, subject, self._services), incarnation)
+                    self._counts.record_step(job, name, time.monotonic() - started)
+                self._counts.record_job(job)
             finally:
                 self._running.pop(scope, None)
 
-    async def _run_step(self, context: Context[Services], step: Step[Services]) -> Step[Services] | None:
+    async def _run_step(self, context: Context[Services, Any], incarnation: str) -> Step | None:
+        job, step = context.job, context.step
+
+        def checkpoint(tx: Transaction, result: Outcome | Effect | CorralError) -> Step | None:
+            # After a restore the claim may have been lost, and then the epoch no longer fences this runner.
+            if tx.incarnation != incarnation:
+                raise jobs.ClaimLost(job.id)
+            outcome = result(tx) if callable(result) else result
+            return transitions.checkpoint(tx, self._hooks(job), job, step, outcome)
+
         try:
             async with asyncio.timeout(step.timeout_secs):
-                result = await step.action(context)
-            return await self._database.write(self._checkpoint, context, step, result)
+                result = await self._catalog.step_kinds.get(step.kind, _unknown_kind)(context)
+            return await self._database.write(checkpoint, result)
         except (jobs.ClaimLost, StoreUnavailable):
             raise
         except TimeoutError:
-            failure: Exception = TimeoutError(f"no result within {step.timeout_secs:g} s")
+            failure = CorralError(f"no result within {step.timeout_secs:g} s", code="step_timeout")
         except CorralError as error:
             failure = error
         except Exception as error:
-            log.exception("Step %s of job %s raised", step.name, context.job.id)
-            failure = RuntimeError(f"internal error: {error!r}")
-        return await self._database.write(self._checkpoint, context, step, failure)
+            log.exception("Step %s of job %s raised", step.name, job.id)
+            failure = CorralError(f"internal error: {error!r}")
+        return await self._database.write(checkpoint, failure)
 
-    def _checkpoint(
-        self,
-        tx: Transaction,
-        context: Context[Services],
-        step: Step[Services],
-        result: Outcome | Effect | Exception,
-    ) -> Step[Services] | None:
-        # The claim or a checkpoint may have been lost, and then the epoch no longer fences this runner.
-        if tx.incarnation != context.incarnation:
-            raise jobs.ClaimLost(context.job.id)
-        outcome = result(tx) if callable(result) else result
-        return transitions.checkpoint(tx, self._workflows[context.job.workflow], context.job, step, outcome)
+
+async def _unknown_kind(context: Context[Any, Any]) -> Outcome:
+    return Fail(f"this version of Corral has no step kind {context.step.kind!r}", "unknown_step_kind")

@@ -3,7 +3,7 @@
 import time
 
 from corral.jobs.dispatch import Dispatcher
-from corral.store import events, history, jobs, processes, sessions, tokenizers, usage
+from corral.store import events, jobs, processes, sessions, snapshots, tokenizers, usage
 from corral.store.database import Database
 
 # Small enough that pruning never holds up other writers for long.
@@ -25,5 +25,5 @@ async def prune(database: Database, retention_secs: float) -> None:
     await database.write(tokenizers.prune, before - _TOKENIZER_GRACE_SECS)
     await database.write(usage.prune)
     await database.write(sessions.prune)
-    await database.write(history.prune)
+    await database.write(snapshots.prune)
     await database.write(processes.prune, before)

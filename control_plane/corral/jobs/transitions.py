@@ -1,35 +1,31 @@
-"""Every change of a job's state, each within the caller's transaction."""
+"""Every change of a job's state, each within the caller's transaction.
 
-from typing import Any, Literal
+The steps come from the job's stored definition. The `workflow` argument supplies only the hooks.
+"""
+
+from typing import Any
 
 import msgspec
 
-from corral.domain.errors import Conflict
-from corral.domain.jobs import Job, StepRecord
-from corral.domain.workers import Worker
-from corral.jobs.workflow import Done, Fail, Outcome, Step, Wait, Workflow
+from corral.domain.errors import Conflict, CorralError
+from corral.domain.jobs import Definition, Job, JobState, Step, StepRecord, Subject
+from corral.jobs.workflow import Done, Fail, Outcome, Wait, Workflow
 from corral.store import events, jobs
 from corral.store.database import Transaction
 
 _SETTLED = ("succeeded", "skipped", "failed")
 
 
-def enqueue(
-    tx: Transaction, workflow: Workflow[Any], worker: Worker | None, params: dict[str, Any] | None = None
-) -> Job:
-    return jobs.insert(tx, workflow.name, (step.name for step in workflow.steps), worker, params or {})
+def enqueue(tx: Transaction, workflow: Workflow, subject: Subject | None, params: dict[str, Any] | None = None) -> Job:
+    return jobs.insert(tx, workflow.name, Definition(workflow.description, workflow.steps), subject, params or {})
 
 
-def advance(tx: Transaction, workflow: Workflow[Any], job: Job) -> Step[Any] | None:
+def advance(tx: Transaction, job: Job) -> Step | None:
     """Start the next step and return it. If there is none, the job is left waiting, or has succeeded."""
-    for step in workflow.steps:
-        job.steps.setdefault(step.name, StepRecord())  # the job may be older than the step
-    unblocked = _unblocked(workflow, job)
-    while unwanted := [step for step in unblocked if not step.when(job)]:
+    while unwanted := [step for step in _unblocked(job) if not step.when.items() <= job.params.items()]:
         job.steps[unwanted[0].name].state = "skipped"
-        unblocked = _unblocked(workflow, job)
-    if not unblocked:
-        _finish(tx, job, "succeeded", None, events.SYSTEM)
+    if not (unblocked := _unblocked(job)):
+        _finish(tx, job, "succeeded", events.SYSTEM)
         return None
 
     step = min(unblocked, key=lambda step: job.steps[step.name].due_at or 0)
@@ -45,48 +41,54 @@ def advance(tx: Transaction, workflow: Workflow[Any], job: Job) -> Step[Any] | N
     return step
 
 
-def resume(tx: Transaction, workflow: Workflow[Any], job: Job) -> Step[Any] | None:
+def resume(tx: Transaction, job: Job) -> Step | None:
     """Go on with a job that was just claimed, perhaps woken before its waiting step was due."""
-    for record in job.steps.values():
-        record.due_at = None
-    return advance(tx, workflow, job)
+    for step in job.definition.steps:
+        # A job from before definitions were stored may have no record of a step.
+        job.steps.setdefault(step.name, StepRecord()).due_at = None
+    return advance(tx, job)
 
 
-def checkpoint(
-    tx: Transaction, workflow: Workflow[Any], job: Job, step: Step[Any], result: Outcome | Exception
-) -> Step[Any] | None:
+def checkpoint(tx: Transaction, workflow: Workflow, job: Job, step: Step, result: Outcome | CorralError) -> Step | None:
     """Record how an attempt ended, and advance."""
     record = job.steps[step.name]
-    record.note = record.error = None
+    record.note = record.error = record.code = None
     match result:
         case Done(output):
             record.state, record.output, record.finished_at = "succeeded", msgspec.to_builtins(output), tx.now
-        case Wait(secs, note):
-            record.state, record.note, record.due_at = "waiting", note, tx.now + secs
-        case Exception() if record.failures < step.retries:
+        case Wait(secs, note, code):
+            record.state, record.note, record.code, record.due_at = "waiting", note, code, tx.now + secs
+        case CorralError(message=reason, code=code) if record.failures < step.retries:
             record.failures += 1
-            record.state, record.error, record.due_at = "waiting", str(result), tx.now + step.retry_delay_secs
-        case Fail() | Exception():
-            record.error = result.reason if isinstance(result, Fail) else str(result)
-            record.state, record.finished_at = "failed", tx.now
+            record.state, record.error, record.code = "waiting", reason, code
+            record.due_at = tx.now + step.retry_delay_secs
+        case Fail(reason, code) | CorralError(message=reason, code=code):
+            record.state, record.error, record.code, record.finished_at = "failed", reason, code, tx.now
             if step.on_failure == "fail":
-                _finish(tx, job, "failed", f"{step.name}: {record.error}", events.SYSTEM)
-                workflow.on_abandon(tx, job)
+                abandon(tx, workflow, job, "failed", f"{step.name}: {reason}", code)
                 return None
-    return advance(tx, workflow, job)
+    return advance(tx, job)
 
 
-def cancel(tx: Transaction, workflow: Workflow[Any], job: Job, reason: str, actor: str) -> None:
+def cancel(tx: Transaction, workflow: Workflow, job: Job, reason: str, actor: str, code: str = "cancelled") -> None:
     if not job.is_open:
         raise Conflict(f"Job {job.id} has already ended ({job.state})", code="job_finished")
+    abandon(tx, workflow, job, "cancelled", reason, code, actor)
+
+
+def abandon(
+    tx: Transaction, workflow: Workflow, job: Job, state: JobState, reason: str, code: str, actor: str = events.SYSTEM
+) -> None:
+    """End the job as failed or cancelled."""
     for record in job.steps.values():
         if record.state in ("running", "waiting"):
             record.state, record.finished_at, record.due_at = "cancelled", tx.now, None
-    _finish(tx, job, "cancelled", reason, actor)
+    job.error, job.error_code = reason, code
+    _finish(tx, job, state, actor)
     workflow.on_abandon(tx, job)
 
 
-def retry(tx: Transaction, workflow: Workflow[Any], job: Job, actor: str) -> None:
+def retry(tx: Transaction, workflow: Workflow, job: Job, actor: str) -> None:
     """Run a failed or cancelled job again, from the step at which it stopped."""
     if job.state not in ("failed", "cancelled"):
         message = f"Only a failed or cancelled job can be retried, and job {job.id} is in state {job.state}"
@@ -95,29 +97,17 @@ def retry(tx: Transaction, workflow: Workflow[Any], job: Job, actor: str) -> Non
     for name, record in job.steps.items():
         if record.state in ("failed", "cancelled"):
             job.steps[name] = StepRecord(attempts=record.attempts)
-    job.state, job.error, job.due_at, job.finished_at = "queued", None, tx.now, None
+    job.state, job.error, job.error_code, job.due_at, job.finished_at = "queued", None, None, tx.now, None
     jobs.save(tx, job)
-    _record(tx, job, "retried", None, actor)
+    events.record_job(tx, job, "retried", actor)
 
 
-def _unblocked(workflow: Workflow[Any], job: Job) -> list[Step[Any]]:
+def _unblocked(job: Job) -> list[Step]:
     settled = {name for name, record in job.steps.items() if record.state in _SETTLED}
-    return [step for step in workflow.steps if step.name not in settled and settled.issuperset(step.after)]
+    return [step for step in job.definition.steps if step.name not in settled and settled.issuperset(step.after)]
 
 
-def _finish(
-    tx: Transaction,
-    job: Job,
-    state: Literal["succeeded", "failed", "cancelled"],
-    error: str | None,
-    actor: str,
-) -> None:
-    job.state, job.error, job.due_at, job.finished_at = state, error, None, tx.now
+def _finish(tx: Transaction, job: Job, state: JobState, actor: str) -> None:
+    job.state, job.due_at, job.finished_at = state, None, tx.now
     jobs.save(tx, job)
-    _record(tx, job, state, error, actor)
-
-
-def _record(tx: Transaction, job: Job, verb: str, detail: str | None, actor: str) -> None:
-    name = f"{job.workflow} of {job.worker_url}" if job.worker_url else job.workflow
-    message = f"{name} {verb}" + (f": {detail}" if detail else "")
-    events.record(tx, f"job.{verb}", message, actor=actor, worker_id=job.worker_id, job_id=job.id)
+    events.record_job(tx, job, state, actor)

@@ -1,18 +1,17 @@
-"""A workflow is data: named steps with dependencies, retries, a timeout and a failure action."""
+"""What a workflow is made of, and what its steps are given and return."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from functools import wraps
 from graphlib import CycleError, TopologicalSorter
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from corral.domain.jobs import Job
-from corral.domain.workers import Worker
+from corral.domain.jobs import Job, Step, StepRecord
 from corral.store.database import Transaction
 
 Services = TypeVar("Services")
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -27,13 +26,15 @@ class Wait:
 
     secs: float
     note: str
+    code: str | None = None
 
 
 @dataclass(frozen=True)
 class Fail:
-    """A failure that trying again would not mend. An exception, by contrast, is retried."""
+    """A failure that a retry would not fix. An exception, by contrast, is retried."""
 
     reason: str
+    code: str = "step_failed"
 
 
 Outcome = Done | Wait | Fail
@@ -42,49 +43,34 @@ Effect = Callable[[Transaction], Outcome]
 
 
 @dataclass(frozen=True)
-class Context(Generic[Services]):
+class Context(Generic[Services, S]):
     job: Job
-    #: The job's worker as it was when the job was claimed. A command that outdates it also cancels the job.
-    subject: Worker | None
+    step: Step
+    #: As it was when the job was claimed. None for a job that has no subject.
+    subject: S
     services: Services
-    #: The database's, when the job was claimed.
-    incarnation: str = ""
 
     @property
-    def worker(self) -> Worker:
-        assert self.subject, "this step is for jobs that have a worker"
-        return self.subject
+    def record(self) -> StepRecord:
+        return self.job.steps[self.step.name]
+
+    def params(self, shape: type[T]) -> T:
+        return msgspec.convert(self.step.params, shape)
 
     def output(self, step: str, shape: type[T]) -> T:
         return msgspec.convert(self.job.steps[step].output, shape)
 
 
-Action = Callable[[Context[Services]], Awaitable[Outcome | Effect]]
+#: The code of a step kind. It may run more than once; its effect commits once.
+Action = Callable[[Context[Services, Any]], Awaitable[Outcome | Effect]]
 
 
 @dataclass(frozen=True)
-class Step(Generic[Services]):
-    """The action may run more than once; its effect commits once. Its name keys the checkpoint."""
-
-    action: Action[Services]
-    after: tuple[str, ...] = ()
-    when: Callable[[Job], bool] = lambda job: True
-    retries: int = 0
-    retry_delay_secs: float = 1.0
-    timeout_secs: float = 10.0
-    on_failure: Literal["fail", "continue"] = "fail"
-
-    @property
-    def name(self) -> str:
-        return self.action.__name__
-
-
-@dataclass(frozen=True)
-class Workflow(Generic[Services]):
+class Workflow:
     name: str
     description: str
-    steps: tuple[Step[Services], ...]
-    #: Runs in the transaction that fails or cancels a job, and in the one that retries it.
+    steps: tuple[Step, ...]
+    #: The first runs in the transaction that fails or cancels a job, and the second in the one that retries it.
     on_abandon: Callable[[Transaction, Job], None] = lambda tx, job: None
     on_retry: Callable[[Transaction, Job], None] = lambda tx, job: None
 
@@ -100,11 +86,15 @@ class Workflow(Generic[Services]):
             raise ValueError(f"Workflow {self.name} has a cycle: {' > '.join(error.args[1])}") from None
 
 
-def in_transaction(work: Callable[[Transaction, Context[Services]], Outcome]) -> Action[Services]:
-    """Make an action of a function that only touches SQL."""
+#: Stands in for a workflow that is not in the catalog. Its jobs still run, from their stored definitions.
+NO_HOOKS = Workflow("", "", ())
 
-    @wraps(work)
-    async def action(context: Context[Services]) -> Effect:
-        return lambda tx: work(tx, context)
 
-    return action
+@dataclass(frozen=True)
+class Catalog(Generic[Services]):
+    """The code behind the names that stored jobs refer to."""
+
+    workflows: Mapping[str, Workflow]
+    step_kinds: Mapping[str, Action[Services]]
+    #: By subject kind: loads a subject by its id, or gives None if it is gone.
+    subject_kinds: Mapping[str, Callable[[Transaction, str], Any]]

@@ -19,9 +19,9 @@ log = logging.getLogger(__name__)
 
 #: How long a call waits for its transaction to begin, while the database answers no statement.
 TIMEOUT_SECS = 11.0
-# The same once an outage is known, so that the timeouts of one request's several calls do not add up.
+# The wait once an outage is known. It is short, so that the timeouts of one request's calls do not add up.
 _OUTAGE_TIMEOUT_SECS = 2.0
-# A stall that ends before any call is refused has silenced routers all the same.
+# A stall this long counts as an outage even if no call was refused, since it has delayed routers' reports.
 _STALL_SECS = 3.0
 _CHECK_SECS = 0.1
 
@@ -38,7 +38,7 @@ class StoreUnavailable(Unavailable):
 class Call:
     work: Callable[[Any], Any]
     reply: asyncio.Future[Any]
-    #: Cancelling it and beginning the work exclude each other, so a call that was refused never runs.
+    #: It is either cancelled or begun, never both, so a call that was refused never runs.
     turn: Future[None] = field(default_factory=Future)
     queued_at: float = field(default_factory=time.monotonic)
     result: Any = None
@@ -119,7 +119,7 @@ class CallQueue:
         with suppress(IndexError):
             while len(batch) < size:
                 batch.append(self._queued.popleft())
-        # One that sat out another's failure must not begin a long wait of its own.
+        # A call that was queued behind a failed one must not begin a long wait of its own.
         for call in batch:
             if call.queued_at + _OUTAGE_TIMEOUT_SECS < self._failed_at:
                 call.turn.cancel()

@@ -81,7 +81,7 @@ class Transaction:
         #: By the database's clock, so that leases hold between machines whose clocks differ.
         self.now = time.time() + begun.clock_offset
         self.incarnation = begun.incarnation
-        #: As this process saw it. Others may need a while yet to reconnect.
+        #: Since this process last saw an outage. Other processes may still be reconnecting.
         self.secs_since_outage = queue.secs_since_outage
         self.changes = Changes()
 

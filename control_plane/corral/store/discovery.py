@@ -28,6 +28,8 @@ class Problem:
     scope: Scope
     title: str
     detail: str
+    #: Set where the detail quotes a server or a library, whose words may differ each time for one cause.
+    code: str | None = None
 
 
 def origins(tx: Transaction) -> dict[str, Origin]:
@@ -43,7 +45,7 @@ def set_origin(tx: Transaction, worker_id: str, origin: Origin) -> None:
 
 def problems(tx: Transaction) -> list[Problem]:
     rows = tx.execute(discovery_problems.select().order_by(discovery_problems.c.title))
-    return [Problem(row.scope, row.title, row.detail) for row in rows]
+    return [Problem(row.scope, row.title, row.detail, row.code) for row in rows]
 
 
 def standing_problems(tx: Transaction) -> list[Problem]:
@@ -63,9 +65,8 @@ def set_problems(tx: Transaction, found: Iterable[Problem]) -> list[Problem]:
         tx.execute(discovery_problems.delete())
         if now:
             tx.execute(discovery_problems.insert(), [asdict(problem) for problem in now.values()])
-    # What follows a colon is a library's or a server's words, which may differ each time.
-    known = {(old.title, old.detail.partition(":")[0]) for old in before.values()}
-    new = [problem for problem in now.values() if (problem.title, problem.detail.partition(":")[0]) not in known]
+    known = {(old.title, old.code or old.detail) for old in before.values()}
+    new = [problem for problem in now.values() if (problem.title, problem.code or problem.detail) not in known]
     for problem in new:
         events.record(tx, "discovery.problem", f"{problem.title}. {problem.detail}")
     return new

@@ -1,10 +1,11 @@
 """The audit log."""
 
 import logging
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from corral.domain.jobs import Event
+from corral.domain.jobs import Event, Job
 from corral.domain.keys import SYSTEM as SYSTEM
 from corral.store.database import Changes, Transaction
 from corral.store.tables import events
@@ -13,6 +14,12 @@ from corral_common.logs import fields
 log = logging.getLogger("corral.events")
 
 _INSERT = events.insert()
+
+
+class EventCursor(NamedTuple):
+    id: int
+    #: That event's time, if it is known.
+    at: float | None = None
 
 
 def record(
@@ -27,6 +34,12 @@ def record(
     values = {"kind": kind, "actor": actor, "worker_id": worker_id, "job_id": job_id}
     tx.execute(_INSERT, {"at": tx.now, "message": message, **values})
     tx.changes.events.append((message, values))
+
+
+def record_job(tx: Transaction, job: Job, verb: str, actor: str) -> None:
+    name = f"{job.workflow} of {job.subject.name}" if job.subject else job.workflow
+    message = f"{name} {verb}" + (f": {job.error}" if job.error else "")
+    record(tx, f"job.{verb}", message, actor=actor, worker_id=job.worker_id, job_id=job.id)
 
 
 def log_committed(changes: Changes) -> None:
@@ -56,9 +69,15 @@ def page(
     return found, tx.execute(sa.select(sa.func.count()).select_from(events).where(*conditions)).scalar_one()
 
 
-def after(tx: Transaction, event_id: int, limit: int) -> list[Event]:
-    rows = tx.execute(events.select().where(events.c.id > event_id).order_by(events.c.id).limit(limit))
-    return [Event(*row) for row in rows]
+def after(tx: Transaction, cursor: EventCursor, limit: int) -> tuple[EventCursor, list[Event]]:
+    """The next events, and the cursor past them. It first steps back over any that a restore has lost."""
+    seen = sa.select(events.c.id, events.c.at).where(events.c.id <= cursor.id)
+    if cursor.at is not None:
+        seen = seen.where(events.c.at <= cursor.at)
+    cursor = EventCursor(*tx.execute(seen.order_by(events.c.id.desc()).limit(1)).first() or (0,))
+    rows = tx.execute(events.select().where(events.c.id > cursor.id).order_by(events.c.id).limit(limit))
+    batch = [Event(*row) for row in rows]
+    return EventCursor(batch[-1].id, batch[-1].at) if batch else cursor, batch
 
 
 def last_id(tx: Transaction) -> int:

@@ -1,25 +1,28 @@
-"""Job rows: the queue, its leases and its history."""
+"""Job rows: the queue, its leases, parents and children, and history."""
 
 import uuid
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
 import sqlalchemy as sa
 
 from corral.domain.errors import NotFound
-from corral.domain.jobs import Job, JobState, StepRecord
-from corral.domain.workers import Worker
+from corral.domain.jobs import WORKER, Definition, Job, JobState, StepRecord, Subject
 from corral.store.database import Transaction
-from corral.store.tables import jobs
+from corral.store.tables import jobs, workers
 
 LEASE_SECS = 10.0
 
-_FIELDS = [jobs.c[field.name] for field in fields(Job)]
-_SELECT = sa.select(*_FIELDS)
+_SUBJECT = [jobs.c.subject_kind, jobs.c.subject_id, jobs.c.subject_name, jobs.c.generation]
+_FIELDS = [jobs.c[field.name] for field in fields(Job)[1:]]
+_SAVED = ("state", "steps", "error", "error_code", "epoch", "due_at", "finished_at")
+_SELECT = sa.select(*_SUBJECT, *_FIELDS)
+_IS_WORKERS = jobs.c.subject_kind == WORKER
+_ADOPT = jobs.update().where(jobs.c.id == sa.bindparam("child_id"))
 _INSERT = jobs.insert()
 _SAVE = jobs.update().where(jobs.c.id == sa.bindparam("job_id"), jobs.c.epoch == sa.bindparam("held_epoch"))
-_OPEN = _SELECT.where(jobs.c.worker_id == sa.bindparam("worker_id"), jobs.c.finished_at.is_(None))
+_OPEN = _SELECT.where(_IS_WORKERS, jobs.c.subject_id == sa.bindparam("worker_id"), jobs.c.finished_at.is_(None))
 _other = jobs.alias("other")
 _CLAIM = (
     jobs.update()
@@ -27,11 +30,12 @@ _CLAIM = (
         jobs.c.id == sa.bindparam("job_id"),
         jobs.c.due_at <= sa.bindparam("now"),
         ~sa.exists().where(
-            _other.c.worker_id == jobs.c.worker_id, _other.c.state == "running", _other.c.id != jobs.c.id
+            (_other.c.subject_kind == jobs.c.subject_kind) & (_other.c.subject_id == jobs.c.subject_id),
+            (_other.c.state == "running") & (_other.c.id != jobs.c.id),
         ),
     )
     .values(state="running", epoch=jobs.c.epoch + 1, holder=sa.bindparam("by"), due_at=sa.bindparam("until"))
-    .returning(*_FIELDS)
+    .returning(*_SUBJECT, *_FIELDS)
 )
 
 
@@ -39,24 +43,27 @@ class ClaimLost(Exception):
     """The job was cancelled, or claimed by another runner."""
 
 
-def insert(tx: Transaction, workflow: str, steps: Iterable[str], worker: Worker | None, params: dict[str, Any]) -> Job:
+def insert(
+    tx: Transaction, workflow: str, definition: Definition, subject: Subject | None, params: dict[str, Any]
+) -> Job:
     job = Job(
+        subject=subject,
         id=str(uuid.uuid4()),
         workflow=workflow,
+        definition=definition,
         parent_id=None,
-        worker_id=worker.id if worker else None,
-        worker_url=worker.spec.url if worker else None,
-        generation=worker.generation if worker else None,
         params=params,
         state="queued",
-        steps={name: StepRecord() for name in steps},
+        steps={step.name: StepRecord() for step in definition.steps},
         error=None,
+        error_code=None,
         epoch=0,
         due_at=tx.now,
         created_at=tx.now,
         finished_at=None,
     )
-    tx.execute(_INSERT, {field.name: getattr(job, field.name) for field in _FIELDS})
+    values = {column.key: value for column, value in zip(_SUBJECT, subject or (), strict=False)}
+    tx.execute(_INSERT, values | {column.key: getattr(job, column.key) for column in _FIELDS})
     tx.changes.due_jobs[job.id] = 0
     return job
 
@@ -65,32 +72,32 @@ def require(tx: Transaction, job_id: str) -> Job:
     row = tx.execute(_SELECT.where(jobs.c.id == job_id)).first()
     if row is None:
         raise NotFound(f"No job has the id {job_id}", code="job_not_found")
-    return Job(*row)
+    return _from_row(row)
 
 
 def open_for_worker(tx: Transaction, worker_id: str) -> list[Job]:
-    return [Job(*row) for row in tx.execute(_OPEN, {"worker_id": worker_id})]
+    return [_from_row(row) for row in tx.execute(_OPEN, {"worker_id": worker_id})]
 
 
 def open_for_workflow(tx: Transaction, workflow: str) -> list[Job]:
-    return [Job(*row) for row in tx.execute(_SELECT.where(jobs.c.workflow == workflow, jobs.c.finished_at.is_(None)))]
+    return list(map(_from_row, tx.execute(_SELECT.where(jobs.c.workflow == workflow, jobs.c.finished_at.is_(None)))))
 
 
 def latest(tx: Transaction, workflow: str) -> Job | None:
-    """Of the jobs that have no worker."""
-    query = _SELECT.where(jobs.c.worker_id.is_(None), jobs.c.workflow == workflow).order_by(jobs.c.number.desc())
+    """Of the jobs that have no subject."""
+    query = _SELECT.where(jobs.c.subject_id.is_(None), jobs.c.workflow == workflow).order_by(jobs.c.number.desc())
     row = tx.execute(query.limit(1)).first()
-    return Job(*row) if row else None
+    return _from_row(row) if row else None
 
 
 def later_of_workflow(tx: Transaction, job: Job) -> list[Job]:
     number = sa.select(_other.c.number).where(_other.c.id == job.id).scalar_subquery()
-    return [Job(*row) for row in tx.execute(_SELECT.where(jobs.c.workflow == job.workflow, jobs.c.number > number))]
+    return list(map(_from_row, tx.execute(_SELECT.where(jobs.c.workflow == job.workflow, jobs.c.number > number))))
 
 
 def busy_workers(tx: Transaction, workflow: str) -> set[str]:
     """The ids of the workers that have an open job of the workflow."""
-    query = sa.select(jobs.c.worker_id).where(jobs.c.workflow == workflow, jobs.c.finished_at.is_(None))
+    query = sa.select(jobs.c.subject_id).where(_IS_WORKERS, jobs.c.workflow == workflow, jobs.c.finished_at.is_(None))
     return set(tx.execute(query).scalars())
 
 
@@ -106,19 +113,21 @@ def page(
     url_part: str = "",
 ) -> tuple[list[Job], int]:
     """Matching jobs, newest first, and how many there are in all."""
-    wanted = {"state": state, "workflow": workflow, "worker_id": worker_id, "parent_id": parent_id}
+    wanted = {"state": state, "workflow": workflow, "parent_id": parent_id}
     conditions = [jobs.c[name] == value for name, value in wanted.items() if value is not None]
+    if worker_id is not None:
+        conditions += [_IS_WORKERS, jobs.c.subject_id == worker_id]
     if url_part:
-        conditions.append(jobs.c.worker_url.icontains(url_part, autoescape=True))
+        conditions.append(jobs.c.subject_name.icontains(url_part, autoescape=True))
     rows = tx.execute(_SELECT.where(*conditions).order_by(jobs.c.number.desc()).limit(limit).offset(offset))
-    found = [Job(*row) for row in rows]
+    found = [_from_row(row) for row in rows]
     return found, tx.execute(sa.select(sa.func.count()).select_from(jobs).where(*conditions)).scalar_one()
 
 
 def claim(tx: Transaction, job_id: str, holder: str) -> Job | None:
-    """Take a job that is due or whose lease has run out, unless another is running for its worker."""
+    """Take a job that is due or whose lease has run out, unless another is running for its subject."""
     row = tx.execute(_CLAIM, {"job_id": job_id, "now": tx.now, "by": holder, "until": tx.now + LEASE_SECS}).first()
-    return Job(*row) if row else None
+    return _from_row(row) if row else None
 
 
 def save(tx: Transaction, job: Job) -> None:
@@ -128,17 +137,17 @@ def save(tx: Transaction, job: Job) -> None:
     held_epoch = job.epoch
     if not job.is_open:
         job.epoch += 1
-    values = {name: getattr(job, name) for name in ("state", "steps", "error", "epoch", "due_at", "finished_at")}
+    values = {name: getattr(job, name) for name in _SAVED}
     if tx.execute(_SAVE, {**values, "job_id": job.id, "held_epoch": held_epoch}).rowcount == 0:
         raise ClaimLost(job.id)
     if job.state != "running" and job.due_at is not None:
         tx.changes.due_jobs[job.id] = job.due_at - tx.now
 
 
-def wake_for_worker(tx: Transaction, worker_id: str, state: JobState) -> None:
-    """Make the worker's jobs in that state due now."""
-    wake = jobs.update().where(jobs.c.worker_id == worker_id, jobs.c.state == state).values(due_at=tx.now)
-    for job_id in tx.execute(wake.returning(jobs.c.id)).scalars():
+def wake_for_worker(tx: Transaction, worker_id: str) -> None:
+    """Make the worker's waiting jobs due now."""
+    waiting = jobs.update().where(_IS_WORKERS, jobs.c.subject_id == worker_id, jobs.c.state == "waiting")
+    for job_id in tx.execute(waiting.values(due_at=tx.now).returning(jobs.c.id)).scalars():
         tx.changes.due_jobs[job_id] = 0
 
 
@@ -163,3 +172,34 @@ def due(tx: Transaction) -> list[str]:
 def prune(tx: Transaction, before: float, limit: int) -> int:
     old = sa.select(jobs.c.number).where(jobs.c.finished_at < before).limit(limit)
     return tx.execute(jobs.delete().where(jobs.c.number.in_(old))).rowcount
+
+
+def adopt(tx: Transaction, parent_id: str | None, child_id: str) -> None:
+    tx.execute(_ADOPT, {"child_id": child_id, "parent_id": parent_id})
+
+
+def count_children(tx: Transaction, parent_id: str) -> dict[JobState, int]:
+    query = sa.select(jobs.c.state, sa.func.count()).where(jobs.c.parent_id == parent_id).group_by(jobs.c.state)
+    return {row[0]: row[1] for row in tx.execute(query)}
+
+
+def child_states(tx: Transaction, parent_id: str) -> dict[str, JobState]:
+    """By the id of each child's subject."""
+    query = sa.select(jobs.c.subject_id, jobs.c.state).where(jobs.c.parent_id == parent_id)
+    return {row[0]: row[1] for row in tx.execute(query)}
+
+
+def count_untried_children(tx: Transaction, parent_id: str) -> int:
+    """The children whose worker is pending, and has not yet been found to be down."""
+    query = (
+        sa.select(sa.func.count())
+        .join_from(jobs, workers, jobs.c.subject_id == workers.c.id)
+        .where(jobs.c.parent_id == parent_id, workers.c.lifecycle == "pending", workers.c.job_error.is_(None))
+    )
+    count: int = tx.execute(query).scalar_one()
+    return count
+
+
+def _from_row(row: sa.Row[*tuple[Any, ...]]) -> Job:
+    subject, rest = row[: len(_SUBJECT)], row[len(_SUBJECT) :]
+    return Job(Subject(*subject) if row.subject_kind else None, *rest)

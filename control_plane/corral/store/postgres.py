@@ -43,7 +43,7 @@ _SESSION_SETTINGS = (
     "SET idle_in_transaction_session_timeout = '10s';"
     # Tables can grow a thousandfold in one apply, and a plan made while they were empty would scan them whole.
     "SET enable_seqscan = off;"
-    # That makes any scan that remains look costly enough to compile, which takes far longer than running it.
+    # Without sequential scans, plans look costly enough for JIT, which takes far longer than running them.
     "SET jit = off"
 )
 _SCHEMA_ERRORS = (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn)

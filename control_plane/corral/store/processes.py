@@ -21,6 +21,6 @@ def delete(tx: Transaction, process_id: str) -> None:
 
 
 def prune(tx: Transaction, before: float) -> None:
-    """Only a router's lease outlasts its process. One that is still running records itself again."""
+    """Keep those that still have a router's lease. A process that is still running records itself again."""
     is_router = processes.c.id.in_(sa.select(routers.c.id))
     tx.execute(processes.delete().where(processes.c.recorded_at < before, ~is_router))

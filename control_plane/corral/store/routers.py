@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import sqlalchemy as sa
 from msgspec.structs import asdict
 
-from corral.domain.routers import Holdout, RouterLease, RouterReport
+from corral.domain.routers import BlockingRouter, RouterLease, RouterReport
 from corral.domain.workers import Traffic, Worker
-from corral.store import events, history, jobs
+from corral.store import events, jobs, snapshots
 from corral.store import workers as worker_rows
 from corral.store.database import Transaction
 from corral.store.tables import registry, routers, traffic, workers
@@ -16,18 +16,18 @@ from corral.store.tables import registry, routers, traffic, workers
 LEASE_SECS = 10.0
 
 _same_pair = (traffic.c.router_id == routers.c.id) & (traffic.c.worker_id == workers.c.id)
-# An expired lease excuses nobody: that router may still be serving.
-_holds_out = (routers.c.revision < workers.c.drain_revision) | sa.exists().where(
+# A drain still waits for a router whose lease has expired, since that router may still be serving.
+_blocks_drain = (routers.c.revision < workers.c.drain_revision) | sa.exists().where(
     _same_pair, traffic.c.in_flight > 0
 ).correlate(routers, workers)
 _HOLD = sa.select(registry.c.incarnation, registry.c.drains_held_until)
 _PROVEN = workers.select().where(
-    workers.c.lifecycle == "draining", ~sa.exists().select_from(routers).where(_holds_out).correlate(workers)
+    workers.c.lifecycle == "draining", ~sa.exists().select_from(routers).where(_blocks_drain).correlate(workers)
 )
 
 
 def join(tx: Transaction, router_id: str, address: str) -> None:
-    """Take a lease. Until its first report, the router holds out on every drain."""
+    """Take a lease. Until its first report, the router blocks every drain."""
     if tx.execute(routers.select().where(routers.c.id == router_id)).first() is None:
         tx.execute(routers.insert().values(id=router_id, address=address, revision=0, lease_until=tx.now + LEASE_SECS))
 
@@ -35,13 +35,13 @@ def join(tx: Transaction, router_id: str, address: str) -> None:
 def report(
     tx: Transaction, router_id: str, news: RouterReport, number: int | None = None, *, is_difference: bool = False
 ) -> bool:
-    """Renew the lease, and record the traffic. False if there is no lease, or a difference has nothing to add to."""
+    """Renew the lease, and record the traffic. False if the lease, or the report before a difference, is gone."""
     is_held = drains_are_held(tx)
     own = routers.update().where(routers.c.id == router_id)
     if number and is_difference:
         own = own.where(routers.c.report_number == number - 1)
-    # A revision from a history that was lost says nothing about the drains of this one.
-    revision = news.revision if news.stamp is None or history.contains(tx, news.stamp) else 0
+    # A revision that a restore has lost cannot prove a drain, since its number may have been reused.
+    revision = news.revision if news.stamp is None or snapshots.is_in_history(tx, news.stamp) else 0
     lease = {"revision": revision, "lease_until": tx.now + LEASE_SECS, "report_number": number}
     if tx.execute(own.values(lease)).rowcount == 0:
         return False
@@ -53,7 +53,7 @@ def report(
 
 
 def rejoin(tx: Transaction, router_id: str, address: str, news: RouterReport, number: int) -> None:
-    """For a router that was dismissed, or whose reports were lost. The same may have happened to others."""
+    """For a router that was dismissed, or whose row a restore has lost. Other routers may be missing too."""
     hold_drains(tx, f"the router at {address} found its lease or its last reports gone")
     join(tx, router_id, address)
     report(tx, router_id, news, number)
@@ -66,9 +66,9 @@ def _record_traffic(tx: Transaction, router_id: str, revision: int, news: Mappin
     if rows := [{"router_id": router_id, "worker_id": w.id, **asdict(news[w.id])} for w in known]:
         tx.execute(traffic.insert(), rows)
     for row in known:
-        # The proof left this router out, or is from before a resume that was lost.
+        # The drain was proven without this router, or a restore has lost a later resume.
         if row.lifecycle == "drained" and (news[row.id].in_flight or revision < (row.drain_revision or 0)):
-            worker = worker_rows.update(tx, row.id, lifecycle="draining", drain_revision=tx.bump_revision())
+            worker = worker_rows.transition(tx, row.id, "in_use", drain_revision=tx.bump_revision())
             message = f"{worker.spec.url} is draining again: a router that the drain did not count may be using it"
             events.record(tx, "worker.draining", message, worker_id=row.id)
 
@@ -99,7 +99,7 @@ def remove(tx: Transaction, router_id: str) -> None:
 
 
 def settle_drains(tx: Transaction) -> None:
-    """Mark as drained each worker that no router holds out on. Nothing else writes `drained`."""
+    """Mark as drained each worker that no router blocks."""
     if not drains_are_held(tx):
         _mark_drained(tx)
 
@@ -124,23 +124,23 @@ def hold_drains(tx: Transaction, cause: str) -> None:
 
 def _mark_drained(tx: Transaction) -> None:
     for row in tx.execute(_PROVEN).all():
-        worker_rows.update(tx, row.id, lifecycle="drained", job_error=None, cut=False)
+        worker_rows.transition(tx, row.id, "drain_proven", job_error=None, cut=False)
         events.record(tx, "worker.drained", f"{row.spec.url} is drained and safe to stop", worker_id=row.id)
-        jobs.wake_for_worker(tx, row.id, "waiting")
+        jobs.wake_for_worker(tx, row.id)
 
 
-def holdouts(tx: Transaction, worker: Worker) -> list[Holdout]:
+def blocking(tx: Transaction, worker: Worker) -> list[BlockingRouter]:
     in_flight = sa.select(traffic.c.in_flight).where(_same_pair).correlate(routers, workers).scalar_subquery()
     query = (
         sa.select(routers.c.address, in_flight, routers.c.lease_until)
         .join_from(routers, workers, workers.c.id == worker.id)
-        .where(_holds_out)
+        .where(_blocks_drain)
     )
-    return [Holdout(address, count or 0, until < tx.now) for address, count, until in tx.execute(query)]
+    return [BlockingRouter(address, count or 0, until < tx.now) for address, count, until in tx.execute(query)]
 
 
 def traffic_of_others(tx: Transaction, router_id: str) -> dict[str, list[Traffic]]:
-    """By worker id: what every other router reports, and what past ones sent."""
+    """By worker id: the traffic of every other router, including routers that have left."""
     found = defaultdict(list)
     for row in tx.execute(traffic.select().where(traffic.c.router_id != router_id)):
         found[row.worker_id].append(Traffic(row.in_flight, row.requests_total, row.circuit, row.error))

@@ -1,14 +1,19 @@
-"""Reading the registry as a snapshot."""
+"""Reading the registry as a snapshot.
+
+A restore, or a failover that lost commits, gives out revision numbers again. So each revision also has a random stamp.
+"""
 
 import sqlalchemy as sa
 
 from corral.domain.snapshot import Snapshot
-from corral.store import history, keys, models, workers
+from corral.store import keys, models, workers
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Transaction
-from corral.store.tables import registry
+from corral.store.tables import registry, revisions
 from corral.store.tables import workers as table
 
+_KEPT_REVISIONS = 100_000
+_FIND = sa.select(revisions.c.revision).where(revisions.c.stamp == sa.bindparam("stamp"))
 _REVISION = sa.select(registry.c.revision, registry.c.stamp)
 _CHANGED = table.select().where(table.c.revision > sa.bindparam("since")).order_by(table.c.created_at)
 _COUNT = sa.select(sa.func.count()).select_from(table)
@@ -21,7 +26,7 @@ def load(tx: Transaction, known: Snapshot) -> Snapshot:
     revision, stamp = head
     if (revision, stamp) == (known.revision, known.stamp):
         return known
-    if known.stamp and (revision < known.revision or not history.contains(tx, known.stamp)):
+    if known.stamp and (revision < known.revision or not is_in_history(tx, known.stamp)):
         known = Snapshot(rollbacks=known.rollbacks + 1)
     current = dict(known.workers)
     for row in tx.execute(_CHANGED, {"since": known.revision}):
@@ -32,3 +37,13 @@ def load(tx: Transaction, known: Snapshot) -> Snapshot:
     changed_keys = {key.hash: key for key in keys.changed_since(tx, known.revision)}
     all_keys = {**known.keys, **changed_keys}
     return Snapshot(revision, current, models.all_settings(tx), all_keys, stamp=stamp, rollbacks=known.rollbacks)
+
+
+def is_in_history(tx: Transaction, stamp: str) -> bool:
+    return tx.execute(_FIND, {"stamp": stamp}).first() is not None
+
+
+def prune(tx: Transaction) -> None:
+    """A process that is further behind than this reads the registry whole, as after a restore."""
+    oldest = sa.select(registry.c.revision - _KEPT_REVISIONS).scalar_subquery()
+    tx.execute(revisions.delete().where(revisions.c.revision < oldest))

@@ -81,7 +81,7 @@ class SqliteFiles:
         fcntl.flock(file, fcntl.LOCK_SH)
 
     def _take_lock(self) -> list[str]:
-        """Alone if it is free, and else shared. Returns what other running processes have written in theirs."""
+        """Exclusive if the lock is free, else shared. Returns what other running processes have written in theirs."""
         deadline = time.monotonic() + _LOCK_TIMEOUT_SECS
         while time.monotonic() < deadline:
             with suppress(BlockingIOError):

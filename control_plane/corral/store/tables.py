@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from corral.domain.jobs import StepRecord
+from corral.domain.jobs import Definition, StepRecord
 from corral.domain.processes import ProcessRecord
 from corral.domain.specs import ModelSettings, WorkerSpec
 from corral.domain.usage import Usage
@@ -117,9 +117,9 @@ jobs = sa.Table(
     sa.Column("number", Serial, primary_key=True),
     sa.Column("id", sa.Text, nullable=False, unique=True),
     sa.Column("workflow", sa.Text, nullable=False),
-    # No foreign key: history outlives the worker.
-    sa.Column("worker_id", sa.Text, index=True),
-    sa.Column("worker_url", sa.Text),
+    # These hold a subject of any kind, under their released names. No foreign key: history outlives the subject.
+    sa.Column("worker_id", sa.Text, key="subject_id", index=True),
+    sa.Column("worker_url", sa.Text, key="subject_name"),
     sa.Column("generation", sa.Integer),
     sa.Column("params", Document(dict[str, Any]), nullable=False),
     sa.Column("state", sa.Text, nullable=False),
@@ -132,10 +132,14 @@ jobs = sa.Table(
     sa.Column("created_at", sa.Double, nullable=False),
     sa.Column("finished_at", sa.Double, index=True),
     sa.Column("parent_id", sa.Text),
+    sa.Column("subject_kind", sa.Text),
+    sa.Column("definition", Document(Definition), nullable=False, server_default="{}"),
+    sa.Column("error_code", sa.Text),
     sa.Index("ix_jobs_parent_id", "parent_id", "state"),
     sa.Index(
-        "one_running_job_per_worker",
-        "worker_id",
+        "one_running_job_per_subject",
+        "subject_kind",
+        "subject_id",
         unique=True,
         sqlite_where=sa.text("state = 'running'"),
         postgresql_where=sa.text("state = 'running'"),
@@ -247,4 +251,5 @@ discovery_problems = sa.Table(
     sa.Column("title", sa.Text, primary_key=True),
     sa.Column("scope", sa.Text, nullable=False),
     sa.Column("detail", sa.Text, nullable=False),
+    sa.Column("code", sa.Text),
 )

@@ -11,12 +11,13 @@ from msgspec import UNSET, UnsetType
 from corral.domain.address import parse_address
 from corral.domain.errors import NotFound
 from corral.domain.specs import WorkerSpec
-from corral.domain.workers import DrainOwner, Facts, Lifecycle, StagedChange, Worker
+from corral.domain.workers import INITIAL_LIFECYCLE, DrainOwner, Facts, StagedChange, Trigger, Worker, next_lifecycle
 from corral.store.database import Transaction
 from corral.store.tables import workers
 
 _GET = workers.select().where(workers.c.id == sa.bindparam("worker_id"))
 _FIND = workers.select().where(workers.c.identity == sa.bindparam("identity"))
+_LIFECYCLE = sa.select(workers.c.lifecycle).where(workers.c.id == sa.bindparam("worker_id"))
 _INSERT = workers.insert().returning(workers)
 _UPDATE = workers.update().where(workers.c.id == sa.bindparam("worker_id")).returning(workers)
 
@@ -27,7 +28,6 @@ class Fields(TypedDict, total=False):
     api_key: str | None
     api_key_env: str | None
     generation: int
-    lifecycle: Lifecycle
     job_error: str | None
     drain_reason: str | None
     drain_revision: int | None
@@ -78,7 +78,7 @@ def insert(
         "sealed_key": _sealed(tx, api_key),
         "api_key_env": api_key_env,
         "generation": 1,
-        "lifecycle": "pending",
+        "lifecycle": INITIAL_LIFECYCLE,
         "cut": False,
         "past_requests": 0,
     }
@@ -86,10 +86,14 @@ def insert(
 
 
 def update(tx: Transaction, worker_id: str, **fields: Unpack[Fields]) -> Worker:
-    values: dict[str, Any] = {**fields}
-    if "api_key" in values:
-        values["sealed_key"] = _sealed(tx, values.pop("api_key"))
-    return _write(tx, worker_id, **values)
+    return _write(tx, worker_id, **fields)
+
+
+def transition(tx: Transaction, worker_id: str, trigger: Trigger, **fields: Unpack[Fields]) -> Worker:
+    """An update that also changes the lifecycle. Nothing else does."""
+    if (current := tx.execute(_LIFECYCLE, {"worker_id": worker_id}).scalar()) is None:
+        raise not_found(worker_id)
+    return _write(tx, worker_id, lifecycle=next_lifecycle(current, trigger), **fields)
 
 
 def stage(
@@ -118,7 +122,7 @@ def set_staged_open(tx: Transaction, worker_id: str, *, is_open: bool) -> None:
         _write(tx, worker_id, staged=msgspec.structs.replace(change, is_open=is_open))
 
 
-def note_flush(tx: Transaction, worker_ids: list[str]) -> None:
+def record_flush(tx: Transaction, worker_ids: list[str]) -> None:
     if worker_ids:
         flushed = workers.update().where(workers.c.id.in_(worker_ids))
         tx.execute(flushed.values(flushed_at=tx.now, revision=tx.bump_revision()))
@@ -159,6 +163,8 @@ def from_row(tx: Transaction, row: sa.Row[*tuple[Any, ...]]) -> Worker:
 
 
 def _write(tx: Transaction, worker_id: str, **values: Any) -> Worker:
+    if "api_key" in values:
+        values["sealed_key"] = _sealed(tx, values.pop("api_key"))
     row = tx.execute(_UPDATE, {**values, "worker_id": worker_id, "revision": tx.bump_revision()}).first()
     if row is None:  # a runner that was stopped for long may come back to a worker that is gone
         raise not_found(worker_id)

@@ -1,4 +1,4 @@
-"""Prometheus's text format. This is imported at the first scrape, to keep start-up quick and small."""
+"""Prometheus's text format."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate

@@ -11,19 +11,19 @@ from corral.telemetry.metrics import Histogram, Metric, counter, histogram
 class JobCounts:
     def __init__(self, workflows: Iterable[str]) -> None:
         # From zero, or Prometheus would not see the first failure as an increase.
-        self._jobs: dict[tuple[str, ...], int] = dict.fromkeys(product(workflows, ("succeeded", "failed")), 0)
+        self._jobs: Counter[tuple[str, ...]] = Counter(dict.fromkeys(product(workflows, ("succeeded", "failed")), 0))
         self._job_secs: dict[tuple[str, ...], Histogram] = defaultdict(Histogram)
         self._steps: Counter[tuple[str, ...]] = Counter()
         self._step_secs: dict[tuple[str, ...], Histogram] = defaultdict(Histogram)
 
-    def note_step(self, job: Job, step: str, secs: float) -> None:
+    def record_step(self, job: Job, step: str, secs: float) -> None:
         """Once the attempt's checkpoint is committed."""
         record = job.steps[step]
         outcome = "failed" if record.error is not None else "succeeded" if record.state == "succeeded" else "waiting"
         self._steps[job.workflow, step, outcome] += 1
         self._step_secs[step,].observe(secs)
 
-    def note_job(self, job: Job) -> None:
+    def record_job(self, job: Job) -> None:
         if job.finished_at is not None:
             self._jobs[job.workflow, job.state] += 1
             self._job_secs[job.workflow,].observe(job.finished_at - job.created_at)

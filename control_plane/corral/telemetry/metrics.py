@@ -1,7 +1,7 @@
 """Metrics as plain data, so that counting needs no library and no lock."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from corral_common.buckets import LONG_BOUNDS
@@ -38,6 +38,9 @@ class Metric(NamedTuple):
     labels: Sequence[str]
     #: By the labels' values.
     series: Series
+
+
+Source = Callable[[], Iterable[Metric]]
 
 
 def counter(name: str, help: str, labels: Sequence[str], series: Mapping[tuple[str, ...], float]) -> Metric:

@@ -1,1 +1,1 @@
-"""The workflows, and their steps."""
+"""`definitions` has the workflows, as data that commands enqueue. `steps` has the code, which may call commands."""

@@ -1,85 +1,112 @@
-"""The workflows. Stored jobs refer to them and their steps by name, so names must not change."""
+"""The built-in workflows. Stored jobs refer to them, and to the kinds of their steps, by name."""
 
 from msgspec.structs import replace
 
 from corral.domain.errors import Conflict
-from corral.domain.jobs import Job
+from corral.domain.jobs import Job, Step
 from corral.domain.workers import Worker
-from corral.jobs.workflow import Step, Workflow
-from corral.store import workers
+from corral.jobs import transitions
+from corral.jobs.workflow import NO_HOOKS, Workflow
+from corral.store import events, jobs, workers
 from corral.store.database import Transaction
-from corral.workflows import draining, probing
-from corral.workflows.services import Services
 
 
-def steers(job: Job) -> bool:
-    """False for an update that changes nothing about how the worker is reached, and so probes nothing."""
-    return bool(job.params.get("probe", True))
+def changes_lifecycle(job: Job) -> bool:
+    """Commands supersede only such jobs, so a job of any other workflow can drain or resume its own worker."""
+    return job.workflow in WORKER_WORKFLOWS and bool(job.params.get("probe", True))
 
 
 def _current_worker(tx: Transaction, job: Job) -> Worker | None:
     """The job's worker, unless a later command has outdated the job."""
-    worker = workers.get(tx, job.worker_id) if job.worker_id else None
-    return worker if worker and worker.generation == job.generation else None
+    worker = workers.get(tx, job.subject.id) if job.subject else None
+    return worker if worker and job.subject and worker.generation == job.subject.generation else None
 
 
-def _explain_on_worker(tx: Transaction, job: Job) -> None:
+def _record_failure(tx: Transaction, job: Job) -> None:
     worker = _current_worker(tx, job)
-    if worker is None or not steers(job) or worker.lifecycle == "drained":
+    if worker is None or not changes_lifecycle(job) or worker.lifecycle == "drained":
         return
-    fields = workers.Fields(job_error=f"{job.workflow} {job.state}: {job.error}")
+    error = f"{job.workflow} {job.state}: {job.error}"
     if worker.lifecycle == "pending" and job.workflow == REFRESH.name and worker.facts:
-        # Nobody asked for this job, so nobody should have to retry it: the prober will, and routes nothing till then.
-        nothing = replace(worker.facts, models=())
-        fields.update({"lifecycle": "active", "facts": nothing, "health_error": fields["job_error"]})
+        # No operator asked for this job, so the prober retries it. Until then the worker serves no model.
+        workers.transition(tx, worker.id, "refresh_failed", facts=replace(worker.facts, models=()), health_error=error)
     elif worker.lifecycle == "pending":
-        fields["lifecycle"] = "failed"
+        workers.transition(tx, worker.id, "job_failed")
     elif worker.staged:
-        fields["job_error"] = f"{fields['job_error']}. It is still reached as it was before the change"
+        error += ". It is still reached as it was before the change"
         workers.set_staged_open(tx, worker.id, is_open=False)
-    workers.update(tx, worker.id, **fields)
+    workers.update(tx, worker.id, job_error=error)
 
 
 def _reopen_worker(tx: Transaction, job: Job) -> None:
-    worker = _current_worker(tx, job)
-    if worker is None:
+    if (worker := _current_worker(tx, job)) is None:
         message = f"Job {job.id} is out of date: its worker has since been changed or removed"
         raise Conflict(message, code="job_superseded")
-    if steers(job):
-        lifecycle = "pending" if worker.lifecycle == "failed" else worker.lifecycle
-        workers.update(tx, worker.id, lifecycle=lifecycle, job_error=None)
+    if changes_lifecycle(job):
+        if worker.lifecycle == "failed":
+            workers.transition(tx, worker.id, "retry")
         workers.set_staged_open(tx, worker.id, is_open=True)
+        workers.update(tx, worker.id, job_error=None)
 
 
-def _workflow(name: str, description: str, *steps: Step[Services]) -> Workflow[Services]:
-    return Workflow(name, description, steps, on_abandon=_explain_on_worker, on_retry=_reopen_worker)
+def _retry_children(tx: Transaction, parent: Job) -> None:
+    for child in jobs.page(tx, parent_id=parent.id, state="failed", limit=None)[0]:
+        try:
+            transitions.retry(tx, WORKFLOWS.get(child.workflow, NO_HOOKS), child, events.SYSTEM)
+        except Conflict:
+            jobs.adopt(tx, None, child.id)  # a later command has dealt with its worker
 
 
-_PROBING = (
-    Step(probing.detect_connection, when=steers, timeout_secs=300),
-    Step(probing.detect_backend, after=("detect_connection",), when=steers, retries=2, timeout_secs=30),
-    Step(probing.probe_model_info, after=("detect_backend",), when=steers, retries=2, timeout_secs=30),
-    Step(probing.expand_ranks, after=("probe_model_info",), when=steers, retries=2, on_failure="continue"),
-    Step(probing.load_tokenizer, after=("probe_model_info",), when=steers, retries=2, timeout_secs=300),
-    Step(probing.apply_policies, after=("probe_model_info",)),
-    Step(probing.activate, after=("expand_ranks", "load_tokenizer", "apply_policies"), when=steers),
-)
+def _retry_apply(tx: Transaction, job: Job) -> None:
+    later_sources = {later.params["source"] for later in jobs.later_of_workflow(tx, job)}
+    if job.error_code == "superseded" or job.params["source"] in later_sources:
+        raise Conflict(f"Job {job.id} is out of date: a later fleet has been applied", code="job_superseded")
+    _retry_children(tx, job)
+
+
+def _for_worker(name: str, description: str, *steps: Step) -> Workflow:
+    return Workflow(name, description, steps, on_abandon=_record_failure, on_retry=_reopen_worker)
+
+
+def _probing(**when: bool) -> tuple[Step, ...]:
+    return (
+        Step("detect_connection", when=when, timeout_secs=300),
+        Step("detect_backend", after=("detect_connection",), when=when, retries=2, timeout_secs=30),
+        Step("probe_model_info", after=("detect_backend",), when=when, retries=2, timeout_secs=30),
+        Step("expand_ranks", after=("probe_model_info",), when=when, retries=2, on_failure="continue"),
+        Step("load_tokenizer", after=("probe_model_info",), when=when, retries=2, timeout_secs=300),
+        Step("apply_policies", after=("probe_model_info",)),
+        Step("activate", after=("expand_ranks", "load_tokenizer", "apply_policies"), when=when),
+    )
+
+
 _DRAINING = (
-    Step(draining.await_requests),
-    Step(draining.cut_requests, after=("await_requests",), when=draining.is_forced),
-    Step(draining.confirm_drained, after=("cut_requests",)),
+    Step("await_requests"),
+    Step("cut_requests", after=("await_requests",), when={"force": True}),
+    Step("confirm_drained", after=("cut_requests",)),
 )
+_REMOVING = (*_DRAINING, Step("delete_worker", after=("confirm_drained",)))
+_ADDING = (Step("await_children"),)
+_APPLYING = (
+    Step("apply_model_settings"),
+    Step("expand_workers", after=("apply_model_settings",)),
+    Step("await_first_tries", after=("expand_workers",)),
+    Step("prune_workers", after=("await_first_tries",)),
+    Step("await_children", after=("prune_workers",)),
+)
+_ROLLING = (Step("take_turns"), Step("await_children", after=("take_turns",)))
 
-REGISTER = _workflow("register", "Find out what a new worker serves, and route to it.", *_PROBING)
-UPDATE = _workflow("update", "Apply a changed spec, probing again if the change calls for it.", *_PROBING)
-RESUME = _workflow("resume", "Probe a worker afresh, and put it back in service.", *_PROBING)
-REFRESH = _workflow("refresh", "Follow an engine whose models or version have changed.", *_PROBING)
-DRAIN = _workflow("drain", "Prove that a worker has no request left.", *_DRAINING)
-REMOVE = _workflow(
-    "remove",
-    "Drain a worker, then forget it.",
-    *_DRAINING,
-    Step(draining.delete_worker, after=("confirm_drained",)),
+REGISTER = _for_worker("register", "Find out what a new worker serves, and route to it.", *_probing())
+UPDATE = _for_worker("update", "Apply a changed spec, probing again if the change calls for it.", *_probing(probe=True))
+RESUME = _for_worker("resume", "Probe a worker afresh, and put it back in service.", *_probing())
+REFRESH = _for_worker("refresh", "Follow an engine whose models or version have changed.", *_probing())
+DRAIN = _for_worker("drain", "Prove that a worker has no request left.", *_DRAINING)
+REMOVE = _for_worker("remove", "Drain a worker, then forget it.", *_REMOVING)
+ADD = Workflow("add", "Register several workers.", _ADDING, on_retry=_retry_children)
+APPLY = Workflow("apply", "Make the fleet match a file, or the flags.", _APPLYING, on_retry=_retry_apply)
+MAINTAIN = Workflow(
+    "maintain", "Drain or resume the selected workers, a few at a time.", _ROLLING, on_retry=_retry_children
 )
 
 WORKER_WORKFLOWS = {workflow.name: workflow for workflow in (REGISTER, UPDATE, RESUME, REFRESH, DRAIN, REMOVE)}
+WORKFLOWS = WORKER_WORKFLOWS | {workflow.name: workflow for workflow in (ADD, APPLY, MAINTAIN)}

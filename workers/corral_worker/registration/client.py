@@ -13,9 +13,10 @@ class Unavailable(Exception):
 
 
 class Refused(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, body: Any = None) -> None:
         super().__init__(message)
         self.status = status
+        self.body: dict[str, Any] = body if isinstance(body, dict) else {}
 
 
 class Client:
@@ -32,7 +33,7 @@ class Client:
             problem = "the admin key is wrong" if self._headers else "it needs its admin key"
             raise Refused(status, f"{problem} (401); set CORRAL_ADMIN_KEY")
         if status >= 300 or not isinstance(answer, dict) or field not in answer:
-            raise Refused(status, _explain(status, answer))
+            raise Refused(status, _explain(status, answer), answer)
         return answer
 
     async def _send(self, method: str, path: str, body: dict[str, Any] | None) -> tuple[int, Any]:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import re
 from typing import Any
 
 from corral_worker.errors import StartupError
@@ -17,9 +16,6 @@ OUT_OF_SERVICE = ("draining", "drained")
 FIRST_RETRY_SECS, LONGEST_RETRY_SECS = 0.25, 2.0
 POLL_SECS = 0.1
 _OPERATORS_FIELDS = ("url", "pool", "labels", "priority", "cost", "health")
-
-# Only the control plane knows which spellings of a URL are one worker, and its 409 names that worker.
-_ID_IN_CONFLICT = re.compile(r"\(id ([0-9a-f-]{36})\b")
 
 
 class Membership:
@@ -69,10 +65,10 @@ class Membership:
         try:
             accepted = await self._client.call("POST", "/workers", "worker_id", {"url": self._url, **self._role})
         except Refused as error:
-            known = _ID_IN_CONFLICT.search(str(error))
-            if error.status != 409 or known is None:
+            # Only the control plane knows which spellings of a URL are one worker, and its 409 gives that worker's id.
+            if error.status != 409 or "worker_id" not in error.body:
                 raise
-            self._path = f"/workers/{known[1]}"
+            self._path = f"/workers/{error.body['worker_id']}"
             await self._rejoin()
         else:
             self._path = f"/workers/{accepted['worker_id']}"

@@ -7,13 +7,12 @@ from typing import Literal, get_args
 
 from corral.admin.ui.context import url
 from corral.admin.ui.templating import duration, plural
+from corral.controllers.health import Prober
 from corral.domain.snapshot import Snapshot
 from corral.domain.workers import Traffic, Worker
-from corral.fleet import prober
-from corral.fleet.applying import APPLY
-from corral.fleet.maintenance import MAINTAIN
 from corral.store import discovery, jobs, leases, routers
 from corral.store.database import Transaction
+from corral.workflows.definitions import APPLY, MAINTAIN
 
 Severity = Literal["bad", "warn", "info"]
 
@@ -66,7 +65,7 @@ def _processes(tx: Transaction) -> Iterator[Alert]:
         if router.silent:
             detail = "No drain can finish until it reports again, or is dismissed."
             yield Alert("bad", f"The router at {router.address} has stopped reporting", detail, "/ui/routers")
-    if not leases.is_held(tx, prober.LEASE):
+    if not leases.is_held(tx, Prober.lease):
         detail = "Jobs wait, and health is not probed. Start one with corral serve --only jobs."
         yield Alert("bad", "No job runner is running", detail, "/ui/jobs?state=queued")
 

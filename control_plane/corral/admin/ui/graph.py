@@ -3,9 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
-from typing import Any
 
-from corral.jobs.workflow import Workflow
+from corral.domain.jobs import Definition
 
 _NODE_WIDTH, _NODE_HEIGHT = 188, 52
 _GAP_ACROSS, _GAP_DOWN = 14, 34
@@ -23,7 +22,7 @@ class Graph:
     node_height: int = _NODE_HEIGHT
 
 
-def lay_out(workflow: Workflow[Any]) -> Graph:
+def lay_out(workflow: Definition) -> Graph:
     after = {step.name: step.after for step in workflow.steps}
     depths: dict[str, int] = {}
     for name in TopologicalSorter(after).static_order():
@@ -33,14 +32,14 @@ def lay_out(workflow: Workflow[Any]) -> Graph:
         rows[depths[name]].append(name)
 
     across, down = _NODE_WIDTH + _GAP_ACROSS, _NODE_HEIGHT + _GAP_DOWN
-    widest = max(map(len, rows.values()))
+    widest = max(map(len, rows.values()), default=1)
     nodes = {
         name: ((widest - len(row)) * across // 2 + column * across, depth * down)
         for depth, row in rows.items()
         for column, name in enumerate(row)
     }
     edges = [(earlier, _arrow(nodes[earlier], nodes[name])) for name in after for earlier in after[name]]
-    return Graph(widest * across - _GAP_ACROSS, len(rows) * down - _GAP_DOWN, nodes, edges)
+    return Graph(widest * across - _GAP_ACROSS, max(len(rows), 1) * down - _GAP_DOWN, nodes, edges)
 
 
 def _arrow(source: tuple[int, int], target: tuple[int, int]) -> str:

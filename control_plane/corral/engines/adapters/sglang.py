@@ -8,7 +8,7 @@ from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerSt
 
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.workers import Handoff
-from corral.engines.fields import common_fields, constraint_field, launch_arguments, positive_int, read_room_handoff
+from corral.engines.fields import launch_arguments, positive_int, read_room_handoff, scheduler_sampling
 from corral.engines.grpc import GrpcEngine
 from corral.engines.http import HttpEngine, TokenRoutes
 from corral.engines.inference import EngineRequest, KvTransfer, Room
@@ -70,23 +70,10 @@ class SglangGrpc(GrpcEngine):
 
     def generate_request(self, request: EngineRequest) -> pb.GenerateRequest:
         sampling = request.sampling
-        params = pb.SamplingParams(
-            n=1,
-            max_new_tokens=request.max_tokens,
-            min_new_tokens=sampling.min_tokens,
-            top_k=sampling.top_k or -1,
-            logit_bias={str(token): bias for token, bias in sampling.logit_bias.items()},
-            stop_token_ids=sampling.stop_token_ids,
-            ignore_eos=sampling.ignore_eos,
-            skip_special_tokens=True,
-            spaces_between_special_tokens=True,
-            **common_fields(sampling),
-            **constraint_field(sampling, "ebnf_grammar"),
-        )
         return pb.GenerateRequest(
             request_id=request.request_id,
             tokenized=self.tokenized(request.prompt_ids),
-            sampling_params=params,
+            sampling_params=pb.SamplingParams(**scheduler_sampling(request)),
             return_logprob=sampling.logprobs is not None,
             top_logprobs_num=sampling.logprobs or 0,
             logprob_start_len=0 if sampling.prompt_logprobs else -1,

@@ -13,14 +13,7 @@ from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSch
 from corral.domain.engine_errors import EngineError
 from corral.domain.images import Image
 from corral.domain.workers import Handoff, PixelIntake
-from corral.engines.fields import (
-    common_fields,
-    constraint_field,
-    launch_arguments,
-    pixel_dtype,
-    read_room_handoff,
-    seed_in,
-)
+from corral.engines.fields import launch_arguments, pixel_dtype, read_room_handoff, scheduler_sampling, seed_in
 from corral.engines.grpc import GrpcEngine
 from corral.engines.inference import EngineRequest, Room, Sampling, Tokens
 from corral.engines.media import Packer, tokenspeed_inputs
@@ -40,23 +33,9 @@ class TokenSpeedGrpc(GrpcEngine):
     lacks = ("prompt_logprobs",)
 
     def generate_request(self, request: EngineRequest) -> pb.GenerateRequest:
-        sampling = request.sampling
-        params = pb.SamplingParams(
-            n=1,
-            max_new_tokens=request.max_tokens,
-            min_new_tokens=sampling.min_tokens,
-            top_k=sampling.top_k or -1,
-            sampling_seed=seed_in(64, sampling),
-            logit_bias={str(token): bias for token, bias in sampling.logit_bias.items()},
-            stop_token_ids=sampling.stop_token_ids,
-            ignore_eos=sampling.ignore_eos,
-            skip_special_tokens=True,
-            spaces_between_special_tokens=True,
-            # Like the other engines, it then sends the token that stopped it.
-            no_stop_trim=True,
-            **common_fields(sampling),
-            **constraint_field(sampling, "ebnf_grammar"),
-        )
+        sampling, seed = request.sampling, seed_in(64, request.sampling)
+        # With no_stop_trim it sends the token that stopped it, like the other engines.
+        params = pb.SamplingParams(**scheduler_sampling(request), sampling_seed=seed, no_stop_trim=True)
         return pb.GenerateRequest(
             request_id=request.request_id,
             tokenized=self.tokenized(request.prompt_ids),

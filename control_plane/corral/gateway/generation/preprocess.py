@@ -11,14 +11,14 @@ from corral.gateway.generation.messages import count_characters, image_parts, pl
 from corral.gateway.generation.prompts import Preprocessor, Prompt, check_choices
 from corral.gateway.generation.request import Chat, GenerationRequest, SamplingFields, unsupported
 from corral.gateway.generation.tool_use import read_tool_use
+from corral.multimodal.placeholders import expand
 from corral.prompts.content import images_in
 from corral.prompts.conversation import Conversation, render
-from corral.multimodal.placeholders import expand
 from corral.prompts.parsers import harmony
 from corral.prompts.parsers.base import Parser, PlainText, ToolCall
 from corral.prompts.parsers.config import detect_parsers
 from corral.prompts.parsers.think import ThinkParser
-from corral.prompts.parsers.tools import ToolParser, ConstrainedCallsParser
+from corral.prompts.parsers.tools import ConstrainedCallsParser, ToolParser
 from corral.prompts.template import Message, TooLong
 
 # Each choice is a request of its own to the engine. These bound the copies, over all choices.
@@ -151,7 +151,9 @@ class _RenderedChat:
         if len(chat.tools) > _MAX_TOOLS:
             message = f"The request has more than {_MAX_TOOLS} tools"
             raise InvalidRequest(message, code="context_length_exceeded", param="tools")
-        self.parsers = detect_parsers(preprocessor.tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser)
+        self.parsers = detect_parsers(
+            preprocessor.tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser
+        )
         self.tools = read_tool_use(chat.tools, chat.tool_choice, is_parallel=chat.parallel_tool_calls)
         self.constraint = self.tools.constrain(fields.constraint())
         # Not a cached_property: in Python 3.11 all instances share its lock, so one slow render would stop every chat.

@@ -10,7 +10,7 @@ from corral.admin.ui.routes import action, page
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import ROLES, WorkerRequest
-from corral.fleet import adding
+from corral.fleet import commands
 from corral.fleetfile import url_sets
 
 # They are added in one transaction, which blocks every other write.
@@ -34,7 +34,7 @@ async def add(ctx: PageContext, form: Form) -> Page | Redirect:
         urls = _read_urls(form["url"])
     if form.is_valid:
         with form.capture("url"):
-            job = await ctx.fleet.run(adding.add_all, [replace(shared, url=url) for url in urls], ctx.caller.name)
+            job = await ctx.fleet.run(commands.add_all, [replace(shared, url=url) for url in urls], ctx.caller.name)
             return Redirect(f"/ui/jobs/{job.id}")
     return _page(form)
 

@@ -8,7 +8,7 @@ from corral.admin.ui.routes import action
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import Maintenance
 from corral.fleet import maintenance
-from corral.fleet.drain_owners import is_held_by_name
+from corral.fleet.maintenance import is_held_by_name
 
 
 @action("/workers/bulk")

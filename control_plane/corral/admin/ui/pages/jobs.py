@@ -8,9 +8,9 @@ from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
 from corral.domain.jobs import JobState
-from corral.fleet import job_control
-from corral.fleet.job_control import WORKFLOWS
-from corral.store import job_families, jobs
+from corral.fleet import commands
+from corral.store import jobs
+from corral.workflows.definitions import WORKFLOWS
 
 _STATES: tuple[JobState, ...] = get_args(JobState)
 
@@ -35,15 +35,14 @@ async def listing(ctx: PageContext) -> Page:
 async def show(ctx: PageContext) -> Page:
     read, paging = ctx.fleet.database.read, ctx.paging
     job = await read(jobs.require, ctx.id_of("job"))
-    counts = await read(job_families.count_by_state, job.id)
+    counts = await read(jobs.count_children, job.id)
     children, total = await read(
         jobs.page, parent_id=job.id, state=_state(ctx), limit=paging.size, offset=paging.offset
     )
-    workflow = WORKFLOWS[job.workflow]
     context = {
         "job": job,
-        "workflow": workflow,
-        "graph": graph.lay_out(workflow),
+        "workflow": job.definition,
+        "graph": graph.lay_out(job.definition),
         "workers": (await ctx.fleet.feed.current()).workers,
         "counts": {state: counts[state] for state in _STATES if state in counts},
         "children": children,
@@ -55,13 +54,13 @@ async def show(ctx: PageContext) -> Page:
 
 @action("/jobs/{id:str}/retry")
 async def retry(ctx: PageContext, _form: Form) -> Redirect:
-    job = await ctx.fleet.run(job_control.retry, ctx.id_of("job"), ctx.caller.name)
+    job = await ctx.fleet.run(commands.retry_job, ctx.id_of("job"), ctx.caller.name)
     return Redirect(f"/ui/jobs/{job.id}")
 
 
 @action("/jobs/{id:str}/cancel")
 async def cancel(ctx: PageContext, _form: Form) -> Redirect:
-    job = await ctx.fleet.run(job_control.cancel, ctx.id_of("job"), ctx.caller.name)
+    job = await ctx.fleet.run(commands.cancel_job, ctx.id_of("job"), ctx.caller.name)
     return Redirect(f"/ui/jobs/{job.id}")
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.fleet.discovery.documents import pod
+from tests.controllers.discovery.documents import pod
 
 PORTS, BOOTSTRAP, PREFILL = "smg.ai/worker-ports", "sglang.ai/bootstrap-port", {"role": "prefill"}
 
@@ -39,10 +39,10 @@ def test_the_model_is_named_as_the_flag_says(naming, models):
 )
 def test_a_bad_annotation_is_explained(annotations, words):
     spoiled = pod("a", annotations, labels=PREFILL, naming="annotation:m")
-    assert words in spoiled.flaw and not spoiled.specs
+    assert words in spoiled.error and not spoiled.specs
 
 
 def test_a_pod_needs_exactly_one_role_and_an_address():
     assert pod("a", labels={"role": "other"}) is None and pod("a", phase="Failed") is None
-    assert "--prefill-selector and --decode-selector" in pod("a", labels=PREFILL | {"decode": "yes"}).flaw
-    assert (pod("a", ip="").specs, pod("a", ip="").flaw) == ((), None)
+    assert "--prefill-selector and --decode-selector" in pod("a", labels=PREFILL | {"decode": "yes"}).error
+    assert (pod("a", ip="").specs, pod("a", ip="").error) == ((), None)

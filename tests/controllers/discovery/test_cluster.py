@@ -4,12 +4,12 @@ import asyncio
 import sys
 from dataclasses import replace
 
-from corral.fleet.discovery import cluster
-from corral.fleet.discovery.selection import Selection
-from corral.fleet.discovery.watching import PodWatch
+from corral.controllers.discovery import cluster
+from corral.controllers.discovery.controller import PodWatch
+from corral.controllers.discovery.pods import Selection
 from corral.jobs.periodic import stop
-from tests.fleet.discovery.api_server import MANIFESTS, NAMESPACE, ApiServer, path_of
-from tests.fleet.discovery.link import Link
+from tests.controllers.discovery.api_server import MANIFESTS, NAMESPACE, ApiServer, path_of
+from tests.controllers.discovery.link import Link
 from tests.support.corral import ADMIN_KEY, bearer
 from tests.support.http_engine import ANSWER
 from tests.support.processes import Process
@@ -164,7 +164,7 @@ async def an_expired_watch_is_listed_afresh(monkeypatch):
         while not (view := await views.get()).failure:
             pass
     await stop([task])
-    assert "in all namespaces, or pass --service-discovery-namespace" in view.failure and view.pods is None
+    assert "in all namespaces, or pass --service-discovery-namespace" in view.failure.detail and view.pods is None
 
 
 def listed(corral):

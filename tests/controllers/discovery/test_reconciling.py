@@ -5,18 +5,18 @@ from types import SimpleNamespace
 import pytest
 
 from corral.admin.fleets import exported
+from corral.controllers.discovery import reconciling
+from corral.controllers.discovery.reconciling import reconcile
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import DrainOptions, WorkerPatch, WorkerRequest
 from corral.fleet import commands
-from corral.fleet.discovery import reconciling
-from corral.fleet.discovery.reconciling import reconcile
 from corral.fleet.feed import SnapshotFeed
 from corral.jobs import transitions
 from corral.jobs.workflow import Fail
 from corral.store import discovery, jobs, leases, routers, snapshots, workers
 from corral.store.discovery import Problem
 from corral.workflows.definitions import REGISTER, REMOVE, UPDATE
-from tests.fleet.discovery.documents import pod
+from tests.controllers.discovery.documents import pod
 
 
 class Registry:
@@ -119,13 +119,13 @@ async def test_workers_of_pods_are_not_exported_and_are_a_problem_while_nobody_d
 
 
 async def test_a_problem_is_news_again_when_its_cause_changes(database):
-    for detail, is_news in [("Check it: refused", True), ("Check it: reset", False), ("Give it rights: 403", True)]:
-        assert bool(await database.write(discovery.set_problems, [Problem("cluster", "Down", detail)])) == is_news
+    for detail, code, is_news in [("refused", "down", True), ("reset", "down", False), ("reset", "denied", True)]:
+        assert bool(await database.write(discovery.set_problems, [Problem("cluster", "Down", detail, code)])) == is_news
 
 
 async def test_a_key_that_the_engine_refuses_is_tried_again_only_after_a_pause(registry, monkeypatch):
     await registry.follow(pod("a"), api_key="old")
-    await registry.write(workers.update, registry.worker.id, lifecycle="active")
+    await registry.write(workers.transition, registry.worker.id, "activate")
     assert await registry.follow(pod("a"), api_key="typo") == ["update"]
 
     def refuse(tx):

@@ -3,29 +3,29 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import islice
+from typing import get_args
 
 from msgspec import UNSET, UnsetType
 
+from corral.controllers.discovery.pods import Pod
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
 from corral.domain.jobs import Job
 from corral.domain.keys import SYSTEM
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import KUBERNETES_SOURCE, DrainOptions, WorkerSpec
-from corral.domain.workers import Worker
+from corral.domain.workers import DrainCause, Worker
 from corral.fleet import commands
-from corral.fleet.discovery.pods import Pod
 from corral.store import discovery, jobs, snapshots
-from corral.store.database import Transaction
+from corral.store.database import Database, Transaction
 from corral.store.discovery import Origin, Problem
+from corral.telemetry.metrics import Metric, gauge
 from corral.workflows.definitions import REMOVE
 
 # Small enough that other writers never wait long. The changes make a new snapshot, which brings the next round.
 _BATCH = 250
 #: How long a registration that has failed is left alone.
 RETRY_SECS = 60.0
-_LEFT = "its pod is terminating or gone"
-_REPLACED = "a new pod has its address"
 
 _Change = Callable[[], object]
 
@@ -33,7 +33,7 @@ _Change = Callable[[], object]
 def reconcile(
     tx: Transaction, known: Snapshot, pods: Mapping[str, Pod], drain_secs: float, api_key: str | None = None
 ) -> list[Problem]:
-    """Gives what keeps pods from being followed."""
+    """Gives the problems of the pods that had to be skipped."""
     round_ = _Round(tx, snapshots.load(tx, known), pods, drain_secs, api_key)
     for change in islice(round_.changes(), _BATCH):
         change()
@@ -62,8 +62,8 @@ class _Round:
                 if claim and claim[0] is pod:
                     yield from self._keep(worker, origin, *claim)
                 # A bad edit of a pod leaves its workers as they were.
-                elif claim or not (pod and pod.flaw) or pod.is_terminating:
-                    yield from self._let_go(worker, is_replaced=claim is not None and pod is None)
+                elif claim or not (pod and pod.error) or pod.is_terminating:
+                    yield from self._remove(worker, is_replaced=claim is not None and pod is None)
         # A new pod at an old address gets its turn once the old worker is gone.
         for address, (pod, spec) in claims.items():
             if address not in self._registered:
@@ -75,19 +75,19 @@ class _Round:
         for pod in sorted(self._pods.values(), key=lambda pod: (pod.created, pod.uid), reverse=True):
             if pod.is_terminating:
                 continue
-            if pod.flaw:
-                self._complain(pod, pod.flaw)
+            if pod.error:
+                self._report(pod, pod.error)
             for spec in pod.specs:
                 worker = self._registered.get(spec.url)
                 origin = self._origins.get(worker.id) if worker else None
-                # Once registered, its health is the prober's to judge, so a drain outlasts a restart of its container.
+                # Readiness matters only until the pod is registered, so a drain outlasts a restart of its container.
                 if not (pod.is_ready or (origin and origin.pod_uid == pod.uid)):
                     continue
                 if worker and not origin:
                     advice = "remove that worker to let discovery have it"
-                    self._complain(pod, f"{spec.url} is already registered, with the source {worker.source}; {advice}")
+                    self._report(pod, f"{spec.url} is already registered, with the source {worker.source}; {advice}")
                 elif spec.url in claims:
-                    self._complain(pod, f"The newer pod {claims[spec.url][0].name} has {spec.url} too; delete one")
+                    self._report(pod, f"The newer pod {claims[spec.url][0].name} has {spec.url} too; delete one")
                 else:
                     claims[spec.url] = pod, spec
         return claims
@@ -104,19 +104,22 @@ class _Round:
             if all(map(self._is_old, last)):
                 yield partial(commands.resume, self._tx, worker.id, SYSTEM)
         # Only discovery's own drain is called off.
-        if worker.drain_reason == _LEFT:
+        if worker.drain_cause == "pod_gone":
             yield partial(commands.resume, self._tx, worker.id, SYSTEM)
 
-    def _let_go(self, worker: Worker, *, is_replaced: bool) -> Iterator[_Change]:
-        if is_replaced and worker.drain_reason != _REPLACED:
+    def _remove(self, worker: Worker, *, is_replaced: bool) -> Iterator[_Change]:
+        cause: DrainCause | None
+        if is_replaced and worker.drain_cause != "pod_replaced":
             # Requests to the old pod will never be answered, and would keep the new one waiting.
-            options = DrainOptions(force=True, reason=_REPLACED)
+            options, cause = DrainOptions(force=True, reason="a new pod has its address"), "pod_replaced"
         elif worker.lifecycle == "draining" or worker.id in self._being_removed:
-            # Whoever began the drain, and even if its job has given up, the proof brings the next round.
+            # Wait for the drain, even if its job has failed. Its proof makes a new snapshot, and so a new round.
             return
+        elif worker.lifecycle == "drained":
+            options, cause = DrainOptions(), None
         else:
-            options = DrainOptions(reason=None if worker.lifecycle == "drained" else _LEFT)
-        yield partial(commands.remove, self._tx, worker.id, options, self._drain_secs, SYSTEM)
+            options, cause = DrainOptions(reason="its pod is terminating or gone"), "pod_gone"
+        yield partial(commands.remove, self._tx, worker.id, options, self._drain_secs, SYSTEM, cause)
 
     def _add(self, pod: Pod, spec: WorkerSpec) -> None:
         accepted = commands.upsert(self._tx, spec, self._api_key, None, KUBERNETES_SOURCE, SYSTEM)
@@ -126,7 +129,7 @@ class _Round:
         try:
             commands.edit(self._tx, worker.id, origin.spec, spec, self._new_key(worker), SYSTEM)
         except InvalidRequest as error:
-            self._complain(pod, f"Its change conflicts with an edit of the worker {spec.url}: {error.message}")
+            self._report(pod, f"Its change conflicts with an edit of the worker {spec.url}: {error.message}")
         else:
             discovery.set_origin(self._tx, worker.id, Origin(pod.uid, spec))
 
@@ -136,5 +139,24 @@ class _Round:
     def _new_key(self, worker: Worker) -> str | UnsetType:
         return self._api_key if self._api_key and self._api_key != worker.desired.api_key else UNSET
 
-    def _complain(self, pod: Pod, detail: str) -> None:
+    def _report(self, pod: Pod, detail: str) -> None:
         self.problems.append(Problem("pod", f"The pod {pod.name} is passed over", detail))
+
+
+class ProblemCounts:
+    """Read from the registry, since another process may have found the problems."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._scopes: list[str] = []
+
+    async def refresh(self) -> None:
+        self._scopes = [problem.scope for problem in await self._database.read(discovery.standing_problems)]
+
+    def metrics(self) -> Iterator[Metric]:
+        yield gauge(
+            "corral_discovery_problems",
+            "Problems of Kubernetes discovery, as the overview lists them.",
+            ("scope",),
+            {(scope,): self._scopes.count(scope) for scope in get_args(discovery.Scope)},
+        )

@@ -11,11 +11,12 @@ from corral.domain.specs import API_SOURCE, POLICY_LABEL, ModelSettings
 from corral.domain.workers import LOST_KEY, Endpoint, Facts, ServedModel, serve_models
 from corral.engines import catalog, detection
 from corral.engines.base import Engine
-from corral.jobs.workflow import Done, Effect, Fail, Outcome, Wait, in_transaction
+from corral.jobs.workflow import Done, Effect, Fail, Outcome, Wait
 from corral.store import models, tokenizers, workers
 from corral.store.database import Transaction
-from corral.workflows.services import StepContext
-from corral.workflows.tokenizer_sources import find_tokenizer
+from corral.workflows.definitions import REFRESH
+from corral.workflows.steps.base import WorkerContext, sql_step, step
+from corral.workflows.steps.tokenizer_sources import find_tokenizer
 
 _FIRST_BACKOFF_SECS = 0.25
 
@@ -37,65 +38,72 @@ class LoadedTokenizer(Struct):
     source: str
 
 
-async def detect_connection(context: StepContext) -> Outcome | Effect:
+@step
+async def detect_connection(context: WorkerContext) -> Outcome | Effect:
     """Wait for the engine to come up, and find its protocol."""
-    worker, services = context.worker.desired, context.services
+    worker, services = context.subject.desired, context.services
     if worker.key_lost:
-        return Fail(LOST_KEY)
+        return Fail(LOST_KEY, "api_key_lost")
     endpoint = Endpoint(parse_address(worker.spec.url), worker.api_key)
     timeout = worker.spec.health.timeout_secs or services.probe_timeout_secs
     try:
         address = await detection.reach(endpoint, worker.spec.connection_mode, services.http, timeout)
     except EngineError as error:
-        # An engine that is starting may refuse in many ways, but it does not redirect or talk nonsense.
+        # An engine that is starting may refuse in many ways, but it does not redirect or send a malformed answer.
         if isinstance(error, BadResponse) or 300 <= error.status < 400:
-            return Fail(error.message)
+            return Fail(error.message, "not_an_engine")
         return _key_refused(context, error) or _wait_for_engine(context, error.message)
     return Done(Connection(address.url))
 
 
-async def detect_backend(context: StepContext) -> Outcome | Effect:
+@step
+async def detect_backend(context: WorkerContext) -> Outcome | Effect:
     """Tell which engine it is, unless the spec says."""
     endpoint = _endpoint(context)
-    runtime_type: str | None = context.worker.desired.spec.runtime_type
+    runtime_type: str | None = context.subject.desired.spec.runtime_type
     if runtime_type == "unspecified":
         try:
             async with detection.deadline(detection.DESCRIBE_TIMEOUT_SECS):
                 runtime_type = await detection.identify(endpoint, context.services.http)
         except EngineError as error:
-            return _wait_if_passing(context, error)
+            return _wait_if_transient(context, error)
     if runtime_type is None or (endpoint.address.mode == "grpc" and runtime_type not in catalog.GRPC_ENGINES):
         known = ", ".join(catalog.GRPC_ENGINES)
-        return Fail(f"over gRPC Corral speaks only to {known}; register the engine's HTTP server instead")
+        message = f"over gRPC Corral speaks only to {known}; register the engine's HTTP server instead"
+        return Fail(message, "unsupported_engine")
     return Done(Backend(runtime_type))
 
 
-async def probe_model_info(context: StepContext) -> Outcome | Effect:
+@step
+async def probe_model_info(context: WorkerContext) -> Outcome | Effect:
     """Ask which models it serves."""
     try:
         async with _engine(context) as engine, detection.deadline(detection.DESCRIBE_TIMEOUT_SECS):
             info = await engine.describe()
     except EngineError as error:
-        return _wait_if_passing(context, error)
-    launched, registered = info.handoff and info.handoff.role, context.worker.desired.spec.worker_type
+        return _wait_if_transient(context, error)
+    launched, registered = info.handoff and info.handoff.role, context.subject.desired.spec.worker_type
     if launched and launched != registered:
-        return Fail(f"it was launched as a {launched} worker, and its worker_type is {registered}: change one of them")
-    if serve_models(context.worker.desired.spec, info.models, _bindings(context)):
+        message = f"it was launched as a {launched} worker, and its worker_type is {registered}: change one of them"
+        return Fail(message, "role_mismatch")
+    if serve_models(context.subject.desired.spec, info.models, _bindings(context)):
         return Done(info)
     if gone := ", ".join(_bindings(context).values()):
         return _wait_for_engine(context, f"it no longer lists {gone}; change the worker's `models`, or resume it")
     return _wait_for_engine(context, "it lists no models; load one, or name them in the worker's `models`")
 
 
-async def expand_ranks(context: StepContext) -> Outcome:
+@step
+async def expand_ranks(context: WorkerContext) -> Outcome:
     """Count its data-parallel ranks, which routers choose among."""
     async with _engine(context) as engine:
         return Done(Ranks(await engine.count_ranks()))
 
 
-async def load_tokenizer(context: StepContext) -> Outcome | Effect:
+@step
+async def load_tokenizer(context: WorkerContext) -> Outcome | Effect:
     """Find and store the tokenizer of each model that is served as token ids, or whose spec names one."""
-    specs = {model.id: model for model in context.worker.desired.spec.models}
+    specs = {model.id: model for model in context.subject.desired.spec.models}
     named = {model.id for model in specs.values() if model.tokenizer_path}
     async with _engine(context) as engine:
         wanted = [model for model in _served_models(context) if engine.takes_token_ids or model.id in named]
@@ -107,10 +115,10 @@ async def load_tokenizer(context: StepContext) -> Outcome | Effect:
     )
 
 
-@in_transaction
-def apply_policies(tx: Transaction, context: StepContext) -> Outcome:
+@sql_step
+def apply_policies(tx: Transaction, context: WorkerContext) -> Outcome:
     """Give each of its models that has no policy the one in the worker's `policy` label."""
-    worker = workers.require(tx, context.worker.id).desired
+    worker = workers.require(tx, context.subject.id).desired
     label = next((name for name in POLICY_NAMES if name == worker.spec.labels.get(POLICY_LABEL)), None)
     probed = context.job.steps["probe_model_info"].state == "succeeded"
     stored = models.all_settings(tx)
@@ -124,14 +132,14 @@ def apply_policies(tx: Transaction, context: StepContext) -> Outcome:
     return Done(in_force)
 
 
-@in_transaction
-def activate(tx: Transaction, context: StepContext) -> Outcome:
+@sql_step
+def activate(tx: Transaction, context: WorkerContext) -> Outcome:
     """Publish what was found, and let routers use the worker."""
     info = context.output("probe_model_info", EngineInfo)
     hashes = {name: t.hash for name, t in context.output("load_tokenizer", dict[str, LoadedTokenizer]).items()}
     has_ranks = context.job.steps["expand_ranks"].state == "succeeded"
     served, listed = _served_models(context), {model.id for model in info.models}
-    named = {m.id: m.engine_name for m in served if context.worker.desired.spec.models and m.engine_name in listed}
+    named = {m.id: m.engine_name for m in served if context.subject.desired.spec.models and m.engine_name in listed}
     facts = Facts(
         url=context.output("detect_connection", Connection).url,
         runtime_type=context.output("detect_backend", Backend).runtime_type,
@@ -144,20 +152,20 @@ def activate(tx: Transaction, context: StepContext) -> Outcome:
         models=tuple(replace(model, tokenizer_hash=hashes.get(model.id)) for model in served),
         bindings=_bindings(context) | named,
     )
-    if context.worker.staged:
-        workers.commit_staged(tx, context.worker.id)
-    worker = workers.update(tx, context.worker.id, facts=facts, lifecycle="active", job_error=None, health_error=None)
+    if context.subject.staged:
+        workers.commit_staged(tx, context.subject.id)
+    worker = workers.transition(tx, context.subject.id, "activate", facts=facts, job_error=None, health_error=None)
     return Done({"models": worker.model_ids})
 
 
-def _key_refused(context: StepContext, error: EngineError) -> Fail | None:
+def _key_refused(context: WorkerContext, error: EngineError) -> Fail | None:
     if error.status not in (401, 403):
         return None
-    advice = "its api_key was refused" if context.worker.desired.api_key else "it wants an api_key"
-    return Fail(f"{advice} ({error.message})")
+    advice = "its api_key was refused" if context.subject.desired.api_key else "it wants an api_key"
+    return Fail(f"{advice} ({error.message})", "api_key_refused")
 
 
-def _wait_if_passing(context: StepContext, error: EngineError) -> Outcome | Effect:
+def _wait_if_transient(context: WorkerContext, error: EngineError) -> Outcome | Effect:
     """An engine may pass its health check before it can answer anything else."""
     if error.is_retryable and not isinstance(error, BadResponse):
         return _wait_for_engine(context, error.message)
@@ -166,37 +174,36 @@ def _wait_if_passing(context: StepContext, error: EngineError) -> Outcome | Effe
     raise error
 
 
-def _wait_for_engine(context: StepContext, reason: str) -> Outcome | Effect:
-    record = next(record for record in context.job.steps.values() if record.state == "running")
-    patience = context.services.startup_timeout_secs
+def _wait_for_engine(context: WorkerContext, reason: str) -> Outcome | Effect:
+    record, timeout = context.record, context.services.startup_timeout_secs
 
     def wait(tx: Transaction) -> Outcome:
-        if tx.now - (record.started_at or 0) >= patience:
-            return Fail(f"not up after {patience:g} s: {reason}")
-        if reason != context.worker.job_error:
-            workers.update(tx, context.worker.id, job_error=reason)
+        if tx.now - (record.started_at or 0) >= timeout:
+            return Fail(f"not up after {timeout:g} s: {reason}", "startup_timeout")
+        if reason != context.subject.job_error:
+            workers.update(tx, context.subject.id, job_error=reason)
         backoff = _FIRST_BACKOFF_SECS * 2 ** min(record.attempts - 1, 8)
         return Wait(min(backoff, context.services.startup_check_interval_secs), reason)
 
     return wait
 
 
-def _endpoint(context: StepContext) -> Endpoint:
-    return Endpoint(parse_address(context.output("detect_connection", Connection).url), context.worker.desired.api_key)
+def _endpoint(context: WorkerContext) -> Endpoint:
+    return Endpoint(parse_address(context.output("detect_connection", Connection).url), context.subject.desired.api_key)
 
 
-def _engine(context: StepContext) -> Engine:
+def _engine(context: WorkerContext) -> Engine:
     runtime_type = context.output("detect_backend", Backend).runtime_type
     return catalog.connect(_endpoint(context), runtime_type, context.services.http)
 
 
-def _served_models(context: StepContext) -> tuple[ServedModel, ...]:
+def _served_models(context: WorkerContext) -> tuple[ServedModel, ...]:
     return serve_models(
-        context.worker.desired.spec, context.output("probe_model_info", EngineInfo).models, _bindings(context)
+        context.subject.desired.spec, context.output("probe_model_info", EngineInfo).models, _bindings(context)
     )
 
 
-def _bindings(context: StepContext) -> dict[str, str]:
+def _bindings(context: WorkerContext) -> dict[str, str]:
     """An operator's command binds the spec's names afresh. A refresh must keep their meaning."""
-    facts = context.worker.facts
-    return facts.bindings if facts and context.job.workflow == "refresh" else {}
+    facts = context.subject.facts
+    return facts.bindings if facts and context.job.workflow == REFRESH.name else {}

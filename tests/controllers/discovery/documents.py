@@ -2,9 +2,8 @@
 
 import msgspec
 
-from corral.fleet.discovery import pods
-from corral.fleet.discovery.documents import PodDocument
-from corral.fleet.discovery.selection import Selection
+from corral.controllers.discovery import pods
+from corral.controllers.discovery.pods import PodDocument, Selection
 
 SELECTORS = {"regular": {"role": "regular"}, "prefill": {"role": "prefill"}, "decode": {"decode": "yes"}}
 

@@ -1,4 +1,4 @@
-"""Health probing. One process holds the lease and probes for all; only transitions are written."""
+"""The health prober. It writes only changes of health."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import msgspec
 
+from corral.controllers.base import Controller, LeaseLost
 from corral.domain.engine_errors import EngineError
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.errors import CorralError
@@ -16,18 +17,15 @@ from corral.domain.workers import Worker
 from corral.engines import catalog
 from corral.engines.detection import DESCRIBE_TIMEOUT_SECS, deadline
 from corral.engines.http import HttpPool
-from corral.fleet import commands, refreshing
+from corral.fleet import commands
 from corral.fleet.feed import SnapshotFeed
-from corral.jobs.periodic import repeat
-from corral.store import events, leases, workers
+from corral.jobs.periodic import repeat, stop
+from corral.store import events, workers
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Database, Transaction
 
 log = logging.getLogger(__name__)
 
-LEASE = "prober"
-_LEASE_SECS = 10.0
-_RENEW_SECS = 3.0
 _RECONCILE_SECS = 0.5
 _RECHECK_SECS = 1.0
 _FIRST_PROBE_SECS = 5.0
@@ -56,39 +54,34 @@ class _Streak:
     described_at: float | None = None
 
 
-class Prober:
+class Prober(Controller):
+    lease = "prober"
+
     def __init__(
         self, database: Database, feed: SnapshotFeed, http: HttpPool, settings: HealthSettings, holder: str
     ) -> None:
-        self._database = database
+        super().__init__(database, holder)
         self._feed = feed
         self._http = http
         self._settings = settings
-        self._holder = holder
-        self._leading = False
-        self._rollbacks = 0
-        self._renewed_at = -_LEASE_SECS
+        #: The snapshot's count at the last round. None before the first round under this lease.
+        self._rollbacks: int | None = None
         self._watches: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
 
-    async def run(self) -> NoReturn:
+    async def lead(self) -> NoReturn:
+        self._rollbacks = None
         try:
             await repeat(self._reconcile, _RECONCILE_SECS)
         finally:
-            for _, watch in self._watches.values():
-                watch.cancel()
+            await stop([watch for _, watch in self._watches.values()])
 
     async def _reconcile(self) -> None:
-        was_leading = self._leading
-        if time.monotonic() - self._renewed_at >= _RENEW_SECS:
-            self._leading = await self._database.write(leases.acquire, LEASE, self._holder, _LEASE_SECS)
-            self._renewed_at = time.monotonic()
-        fleet = self._feed.snapshot.workers if self._leading else {}
-        # What was learnt from the engines since may have been lost, so each is described again.
-        was_rolled_back = self._rollbacks != self._feed.snapshot.rollbacks
-        self._rollbacks = self._feed.snapshot.rollbacks
+        fleet, rollbacks = self._feed.snapshot.workers, self._feed.snapshot.rollbacks
+        # After a takeover or a restore the stored facts may be stale, so every engine is described again.
+        is_restart, self._rollbacks = self._rollbacks != rollbacks, rollbacks
         for worker_id, (watched, watch) in list(self._watches.items()):
             now = fleet.get(worker_id)
-            if was_rolled_back or watch.done() or not (now is watched or (now and _watched_alike(now, watched))):
+            if is_restart or watch.done() or not (now is watched or (now and _watched_alike(now, watched))):
                 watch.cancel()
                 del self._watches[worker_id]
             elif now is not watched:
@@ -96,7 +89,7 @@ class Prober:
         for worker_id in fleet.keys() - self._watches.keys():
             if _is_watched(worker := fleet[worker_id]):
                 # A worker that has just been registered has just been described.
-                is_new = was_leading and not was_rolled_back and worker.generation == 1
+                is_new = not is_restart and worker.generation == 1
                 streak = _Streak(described_at=time.monotonic() if is_new else None)
                 self._watches[worker_id] = worker, asyncio.create_task(self._watch(worker, streak))
 
@@ -109,15 +102,10 @@ class Prober:
             started = time.monotonic()
             try:
                 await self._probe(worker, settings, streak)
-            except StoreUnavailable:
-                pass  # the outage is logged once, and the next probe writes again
+            except (StoreUnavailable, LeaseLost):
+                pass  # each is logged where it is found, and the next probe writes again
             except Exception as error:
-                log.error(
-                    "Probing %s failed: %s",
-                    worker.spec.url,
-                    error,
-                    exc_info=not isinstance(error, CorralError),
-                )
+                log.error("Probing %s failed: %s", worker.spec.url, error, exc_info=not isinstance(error, CorralError))
             # A result that disagrees with the stored health is confirmed or refuted quickly.
             in_doubt = 0 < streak.misses < settings.failure_threshold or 0 < streak.hits < settings.success_threshold
             pause = max(settings.check_interval_secs, self._round_secs(worker)) * random.uniform(0.8, 1.0)
@@ -134,15 +122,15 @@ class Prober:
         except EngineError as error:
             streak.hits, streak.misses, streak.described_at = 0, streak.misses + 1, None
             if streak.misses >= settings.failure_threshold and worker.health_error != error.message:
-                await self._database.write(_set_health, worker, error.message)
+                await self.write(_set_health, worker, error.message)
                 if error.status in (401, 403):  # the engine may by now want the key that it refused earlier
-                    await self._database.write(commands.retry_failed_update, worker.id)
+                    await self.write(commands.retry_failed_update, worker.id)
             return
         streak.hits, streak.misses = streak.hits + 1, 0
-        if info and not refreshing.is_current(worker, info):
-            await self._database.write(refreshing.follow, worker, info, settings.info_interval_secs)
+        if info and commands.needs_refresh(worker, info):
+            await self.write(commands.refresh, worker, info, settings.info_interval_secs)
         elif worker.health_error and worker.models and streak.hits >= settings.success_threshold:
-            await self._database.write(_set_health, worker, None)
+            await self.write(_set_health, worker, None)
 
     async def _ask(self, worker: Worker, settings: HealthSettings, streak: _Streak) -> EngineInfo | None:
         """Check health, and return the engine's description if one is due."""

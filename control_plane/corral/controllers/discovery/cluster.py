@@ -10,9 +10,8 @@ import aiohttp
 import msgspec
 from kubernetes_asyncio import client, config
 
+from corral.controllers.discovery.pods import Metadata, PodDocument, Selection
 from corral.domain.errors import CorralError
-from corral.fleet.discovery.documents import PodDocument, PodList, Refusal
-from corral.fleet.discovery.selection import Selection
 
 _PAGE_SIZE = 500
 # The server ends each watch after this long, so one that lasts much longer has a dead connection.
@@ -23,9 +22,21 @@ _TIMEOUT = aiohttp.ClientTimeout(total=_WATCH_SECS + 10, connect=5)
 class ClusterError(CorralError):
     """Pods cannot be read. The message says what to change."""
 
+    code = "cluster_not_configured"
+
 
 class Expired(ClusterError):
     """The server no longer has the changes since that version."""
+
+
+class PodList(msgspec.Struct):
+    metadata: Metadata
+    items: list[PodDocument]
+
+
+class Refusal(msgspec.Struct):
+    code: int
+    message: str = ""
 
 
 class _Event(msgspec.Struct):
@@ -34,7 +45,9 @@ class _Event(msgspec.Struct):
 
 
 class Cluster:
-    """Answers are decoded here, since the library's models would take the event loop for a millisecond a pod."""
+    """Does without the library's models, which block the event loop for a millisecond a pod, and without its `Watch`,
+    which does not tell when the server has accepted the watch.
+    """
 
     def __init__(self, api: client.ApiClient, selection: Selection) -> None:
         self._selection = selection
@@ -89,14 +102,16 @@ class Cluster:
         elif refusal.code == 403:
             advice = f"Let Corral's account list and watch pods in {self._selection.place}"
             advice += "" if self._selection.namespace else ", or pass --service-discovery-namespace"
-        return ClusterError(f"{advice}. Kubernetes answered {refusal.code}: {refusal.message}")
+        return ClusterError(
+            f"{advice}. Kubernetes answered {refusal.code}: {refusal.message}", code=f"cluster_{refusal.code}"
+        )
 
 
 async def load_configuration() -> client.Configuration:
     in_cluster, path = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBECONFIG")
     if not (in_cluster or path):
         raise ClusterError("Discovery needs a cluster: run Corral in a pod, or set KUBECONFIG")
-    # Without a host, a file that names no server leaves none, and not the library's localhost.
+    # The library's default host is localhost, which would hide a file that names no server.
     configuration = client.Configuration(host="")
     try:
         if in_cluster:
@@ -120,8 +135,8 @@ async def connect(selection: Selection) -> AsyncIterator[Cluster]:
         async with client.ApiClient(configuration) as api:
             yield Cluster(api, selection)
     except (aiohttp.ClientError, OSError, msgspec.DecodeError) as error:
-        message = f"Check the API server at {configuration.host}, and the way to it: {_first_line(error)}"
-        raise ClusterError(message) from None
+        message = f"Check the API server at {configuration.host}, and the network path to it: {_first_line(error)}"
+        raise ClusterError(message, code="cluster_unreachable") from None
 
 
 def _first_line(error: Exception) -> str:

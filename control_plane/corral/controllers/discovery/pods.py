@@ -1,21 +1,89 @@
-"""What a pod asks for: its workers, by its labels and SMG's annotations."""
+"""Which pods are selected, and the workers that their labels and SMG's annotations ask for."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec import Struct
 
 from corral.domain.address import Address
 from corral.domain.decoding import convert
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import Role, WorkerSpec
-from corral.fleet.discovery.documents import Metadata, PodDocument
-from corral.fleet.discovery.selection import SELECTOR_FLAGS, Selection
 
+SELECTOR_FLAGS: dict[Role, str] = {
+    "regular": "--selector",
+    "encode": "--encode-selector",
+    "prefill": "--prefill-selector",
+    "decode": "--decode-selector",
+}
 _WORKER_PORTS = "smg.ai/worker-ports"
 _BOOTSTRAP_PORT = "sglang.ai/bootstrap-port"
 _KV_CONNECTOR = "smg.ai/kv-connector"
 _KV_ENGINE_ID = "smg.ai/kv-engine-id"
-_MOST_PORTS = 64
+_MAX_PORTS = 64
 _SHOWN_CHARACTERS = 80
+
+
+@dataclass(frozen=True)
+class Selection:
+    #: The labels that a role's pods have. There is at least one role, and each has at least one label.
+    selectors: Mapping[Role, Mapping[str, str]]
+    #: None for all.
+    namespace: str | None
+    default_port: int
+    #: `namespace`, `label:KEY` or `annotation:KEY`.
+    model_id_from: str | None
+    api_key: str | None = field(default=None, repr=False)
+
+    def roles_of(self, labels: Mapping[str, str]) -> list[Role]:
+        return [role for role, wanted in self.selectors.items() if wanted.items() <= labels.items()]
+
+    @property
+    def label_selector(self) -> str:
+        """One query that every role's pods meet. With one watch for all, a pod never vanishes as it changes roles."""
+        selectors = self.selectors.values()
+        shared = set.intersection(*map(set, selectors))
+        return ",".join(f"{key} in ({','.join(sorted({s[key] for s in selectors}))})" for key in sorted(shared))
+
+    @property
+    def place(self) -> str:
+        return f"the namespace {self.namespace}" if self.namespace else "all namespaces"
+
+    def as_flags(self) -> str:
+        return " ".join(
+            " ".join([SELECTOR_FLAGS[role], *(f"{key}={value}" for key, value in labels.items())])
+            for role, labels in self.selectors.items()
+        )
+
+
+class Metadata(Struct, rename="camel"):
+    uid: str = ""
+    name: str = ""
+    namespace: str = ""
+    resource_version: str = ""
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    next_page: str | None = msgspec.field(default=None, name="continue")
+
+
+class Condition(Struct):
+    type: str
+    status: str
+
+
+class PodStatus(Struct):
+    phase: str = ""
+    ip: str = msgspec.field(default="", name="podIP")
+    conditions: list[Condition] = []
+
+
+class PodDocument(Struct):
+    metadata: Metadata
+    status: PodStatus = msgspec.field(default_factory=PodStatus)
 
 
 @dataclass(frozen=True)
@@ -26,9 +94,10 @@ class Pod:
     created: str
     is_ready: bool
     is_terminating: bool
-    #: There are none until it has an address, or if it has a flaw.
+    #: There are none until it has an address, or if it has an error.
     specs: tuple[WorkerSpec, ...]
-    flaw: str | None
+    #: What is wrong with its labels or annotations.
+    error: str | None
 
 
 def read(document: PodDocument, selection: Selection) -> Pod | None:
@@ -38,9 +107,9 @@ def read(document: PodDocument, selection: Selection) -> Pod | None:
     if not roles or status.phase in ("Succeeded", "Failed"):
         return None
     try:
-        specs, flaw = _specs(document, _only(roles), selection) if status.ip else (), None
+        specs, problem = _specs(document, _only(roles), selection) if status.ip else (), None
     except InvalidRequest as error:
-        specs, flaw = (), error.message
+        specs, problem = (), error.message
     return Pod(
         uid=metadata.uid,
         name=f"{metadata.namespace}/{metadata.name}",
@@ -48,7 +117,7 @@ def read(document: PodDocument, selection: Selection) -> Pod | None:
         is_ready=status.phase == "Running" and any((c.type, c.status) == ("Ready", "True") for c in status.conditions),
         is_terminating=metadata.deletion_timestamp is not None,
         specs=specs,
-        flaw=flaw,
+        error=problem,
     )
 
 
@@ -62,8 +131,8 @@ def _only(roles: list[Role]) -> Role:
 def _specs(document: PodDocument, role: Role, selection: Selection) -> tuple[WorkerSpec, ...]:
     metadata = document.metadata
     ports = _ports(metadata, _WORKER_PORTS) or [selection.default_port]
-    if len(set(ports)) < len(ports) or len(ports) > _MOST_PORTS:
-        raise _bad_annotation(metadata, _WORKER_PORTS, f"list each port once, and at most {_MOST_PORTS}")
+    if len(set(ports)) < len(ports) or len(ports) > _MAX_PORTS:
+        raise _bad_annotation(metadata, _WORKER_PORTS, f"list each port once, and at most {_MAX_PORTS}")
     # Pods of all roles often share a template, so a decode pod's bootstrap port is no mistake.
     bootstrap_ports = _ports(metadata, _BOOTSTRAP_PORT) if role in ("encode", "prefill") else []
     engine_ids = _items(metadata, _KV_ENGINE_ID)

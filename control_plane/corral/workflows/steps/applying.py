@@ -1,0 +1,121 @@
+"""The steps that turn an applied fleet into child jobs."""
+
+from collections.abc import Collection
+
+from corral.domain.address import parse_address
+from corral.domain.errors import CorralError
+from corral.domain.jobs import Job
+from corral.domain.snapshot import Snapshot
+from corral.domain.specs import DrainOptions, ModelSettings
+from corral.fleet import commands, replacements
+from corral.fleet.applying import SealedUpsert
+from corral.fleet.replacements import Hold, Intent
+from corral.jobs.workflow import Done, Fail, Outcome, Wait
+from corral.store import job_items, jobs, models, snapshots
+from corral.store.database import Transaction
+from corral.workflows.definitions import REMOVE
+from corral.workflows.steps import children
+from corral.workflows.steps.base import FleetContext, sql_step
+
+# Small enough that other writers never wait long for a large fleet.
+_BATCH = 250
+# Each check of the replacements goes through every worker in memory, so a large fleet is checked less often.
+_POLL_SECS_PER_WORKER = 0.001
+
+
+@sql_step
+def apply_model_settings(tx: Transaction, context: FleetContext) -> Outcome:
+    """Set policies and aliases. An alias that moves to a model of new workers is left until they serve."""
+    _set_models(tx, context, is_expanded=False)
+    return Done({"models": context.job.params["models"]})
+
+
+@sql_step
+def expand_workers(tx: Transaction, context: FleetContext) -> Outcome:
+    """Start a child job for each worker that is new or has changed."""
+    job = context.job
+    batch = job_items.take(tx, job.id, "upserts", SealedUpsert, _BATCH)
+    for item in batch:
+        api_key = tx.sealer.unseal(item.sealed_key) if item.sealed_key else None
+        if item.sealed_key and api_key is None:
+            message = "this job runner has another CORRAL_SECRET_KEY than the process that took the file"
+            raise CorralError(message, code="secret_key_mismatch")
+        accepted = commands.upsert(tx, item.spec, api_key, item.api_key_env, job.params["source"], job.params["actor"])
+        jobs.adopt(tx, job.id, accepted.job.id)
+    if len(batch) == _BATCH:
+        return Wait(0, "starting child jobs")
+    return Done({"jobs": job.params["added"] + job.params["changed"]})
+
+
+@sql_step
+def await_first_tries(tx: Transaction, context: FleetContext) -> Outcome:
+    """Let each new worker be probed once, and move the aliases that waited for them."""
+    job = context.job
+    if job.params["removed"] and not _allows_outage(job) and (starting := jobs.count_untried_children(tx, job.id)):
+        return Wait(children.POLL_SECS, f"{starting} workers are being probed")
+    return _set_models(tx, context, is_expanded=True) or Done()
+
+
+@sql_step
+def prune_workers(tx: Transaction, context: FleetContext) -> Outcome:
+    """Drain and remove the workers of this source that are no longer listed, once their replacements serve."""
+    job = context.job
+    if not (removals := job_items.read(tx, job.id, "removals", str)):
+        return Done({"jobs": job.params["removed"]})
+    snapshot, source = snapshots.load(tx, context.services.snapshot()), job.params["source"]
+    removals = [worker_id for worker_id in removals if worker_id in snapshot.workers]
+    leaving = {*removals, *jobs.busy_workers(tx, REMOVE.name)}
+    held, holds = replacements.held_removals(snapshot, leaving, _intent(tx, job, snapshot, leaving))
+    batch = [worker_id for worker_id in removals if _allows_outage(job) or worker_id not in held][:_BATCH]
+    options = DrainOptions(reason=f"no longer listed in the {source}")
+    for worker_id in batch:
+        accepted = commands.remove(tx, worker_id, options, context.services.drain_timeout_secs, job.params["actor"])
+        jobs.adopt(tx, job.id, accepted.job.id)
+    if batch or not removals:
+        job_items.replace(tx, job.id, "removals", sorted({*removals} - {*batch}))
+    if len(batch) == len(removals):
+        return Done({"jobs": job.params["removed"]})
+    return Wait(0, "starting child jobs") if batch else _wait_or_fail(holds, snapshot)
+
+
+def _set_models(tx: Transaction, context: FleetContext, *, is_expanded: bool) -> Outcome | None:
+    """Store the settings that can take effect now. Gives the wait, or the failure, of any that cannot."""
+    job = context.job
+    if not (changes := dict(job_items.take(tx, job.id, "models", tuple[str, ModelSettings]))):
+        return None
+    may_wait = job_items.read(tx, job.id, "new", str) and not _allows_outage(job)
+    snapshot = snapshots.load(tx, context.services.snapshot()) if may_wait else Snapshot()
+    moves = replacements.early_alias_moves(snapshot, changes)
+    held = {name for pair in moves.values() for name in pair}
+    if not is_expanded:
+        # An alias that is dropped may be in the spec of a worker that has yet to be added.
+        stored = snapshot.model_settings
+        held |= {name for name in changes.keys() & stored.keys() if {*stored[name].aliases} - {*changes[name].aliases}}
+    for name in changes.keys() - held:
+        models.put(tx, name, changes[name], job.params["source"])
+    job_items.put(tx, job.id, "models", [change for change in changes.items() if change[0] in held])
+    if not moves:
+        return None
+    new = _intent(tx, job, snapshot, ()).new
+    holds = [replacements.held_alias(snapshot, alias, target, new) for alias, (_, target) in moves.items()]
+    return _wait_or_fail(holds, snapshot)
+
+
+def _intent(tx: Transaction, job: Job, snapshot: Snapshot, leaving: Collection[str]) -> Intent:
+    source, urls = job.params["source"], job_items.read(tx, job.id, "new", str)
+    ids = {parse_address(w.spec.url).identity: w.id for w in snapshot.workers.values()} if urls else {}
+    found = {url: ids.get(parse_address(url).identity) for url in urls}
+    new = {worker_id for worker_id in found.values() if worker_id and worker_id not in leaving}
+    missing = [url for url, worker_id in found.items() if worker_id not in new]
+    return Intent(source, new, missing, {name for name, owner in models.sources(tx).items() if owner == source})
+
+
+def _allows_outage(job: Job) -> bool:
+    return bool(job.params.get("allow_outage"))
+
+
+def _wait_or_fail(holds: list[Hold], snapshot: Snapshot) -> Outcome:
+    if waiting := next((hold for hold in holds if hold.may_clear), None):
+        return Wait(max(children.POLL_SECS, len(snapshot.workers) * _POLL_SECS_PER_WORKER), waiting.reason)
+    advice = "To go ahead anyway, apply with --allow-outage, or remove the old workers by name"
+    return Fail(f"{holds[0].reason}. The old workers go on serving. {advice}", "no_replacement")

@@ -1,0 +1,98 @@
+"""The steps that take a worker out of service. The command has already marked it as draining."""
+
+import msgspec
+
+from corral.domain.routers import BlockingRouter
+from corral.domain.specs import DrainOptions
+from corral.jobs.workflow import Done, Fail, Outcome, Wait
+from corral.store import events, routers, workers
+from corral.store.database import Transaction
+from corral.workflows.steps.base import WorkerContext, sql_step
+
+# The proof wakes the job. Polling only keeps its note fresh, and notices deadlines and silence.
+_POLL_SECS = 1.0
+_SECOND_LOOK_SECS = 3.0
+_STAYS = "The worker stays draining, and becomes drained once every router reports that it is idle"
+
+
+@sql_step
+def await_requests(tx: Transaction, context: WorkerContext) -> Outcome:
+    """Let running requests finish, until the deadline."""
+    blocking = _blocking_routers(tx, context)
+    if blocking is None:
+        return Done({"in_flight": 0})
+    options = msgspec.convert(context.job.params, DrainOptions)
+    timeout, is_silent = options.timeout_secs or 0, _any_silent(blocking)
+    left = (context.record.started_at or tx.now) + timeout - tx.now
+    in_flight = sum(router.in_flight for router in blocking)
+    if left > 0 and (options.force or not is_silent):
+        return Wait(min(left, _POLL_SECS), _describe(blocking))
+    # With no request known to be running, the routers are about to confirm, and the last step waits for that.
+    if options.force or not (in_flight or is_silent):
+        return Done({"in_flight": in_flight})
+    if _is_recovering(tx):
+        return Wait(_POLL_SECS, _describe(blocking))
+    if left > 0:
+        return _no_proof(context, blocking)
+    code = "router_silent" if is_silent else "drain_deadline_passed"
+    return Fail(f"the deadline of {timeout:g} s passed: {_describe(blocking)}. {_STAYS}", code)
+
+
+@sql_step
+def cut_requests(tx: Transaction, context: WorkerContext) -> Outcome:
+    """Tell routers to end what is still running."""
+    needed = _blocking_routers(tx, context) is not None
+    if needed:
+        workers.update(tx, context.subject.id, cut=True)
+    return Done({"cut": needed})
+
+
+@sql_step
+def confirm_drained(tx: Transaction, context: WorkerContext) -> Outcome:
+    """Wait for every router to report that it knows of the drain and has nothing in flight."""
+    blocking = _blocking_routers(tx, context)
+    if blocking is None:
+        return Done({"revision": context.subject.drain_revision})
+    waited = tx.now - (context.record.started_at or tx.now)
+    if (_any_silent(blocking) or waited > routers.LEASE_SECS) and not _is_recovering(tx):
+        return _no_proof(context, blocking)
+    return Wait(_POLL_SECS, _describe(blocking))
+
+
+@sql_step
+def delete_worker(tx: Transaction, context: WorkerContext) -> Outcome:
+    """Forget the worker. Its jobs and events stay."""
+    worker = context.subject
+    if (blocking := _blocking_routers(tx, context)) is not None:  # a router has come back since the proof
+        return Wait(_POLL_SECS, _describe(blocking))
+    workers.delete(tx, worker.id)
+    events.record(tx, "worker.removed", f"{worker.spec.url} was removed", worker_id=worker.id, job_id=context.job.id)
+    return Done()
+
+
+def _no_proof(context: WorkerContext, blocking: list[BlockingRouter]) -> Outcome:
+    """Fail only on a second look: after a stall of the database, every router seems silent until its next report."""
+    if context.record.code != "second_look":
+        return Wait(_SECOND_LOOK_SECS, f"one last look: {_describe(blocking)}", "second_look")
+    code = "router_silent" if _any_silent(blocking) else "drain_unconfirmed"
+    return Fail(f"no proof: {_describe(blocking)}. {_STAYS}", code)
+
+
+def _blocking_routers(tx: Transaction, context: WorkerContext) -> list[BlockingRouter] | None:
+    """None once the worker is drained. Empty if only a hold on all drains is left to wait for."""
+    routers.settle_drains(tx)
+    worker = workers.require(tx, context.subject.id)
+    return None if worker.lifecycle == "drained" else routers.blocking(tx, worker)
+
+
+def _is_recovering(tx: Transaction) -> bool:
+    """After an outage, routers get time to reconnect before their old reports can fail a drain."""
+    return tx.secs_since_outage < routers.LEASE_SECS or routers.drains_are_held(tx)
+
+
+def _any_silent(blocking: list[BlockingRouter]) -> bool:
+    return any(router.silent for router in blocking)
+
+
+def _describe(blocking: list[BlockingRouter]) -> str:
+    return "; ".join(map(str, blocking)) or "routers that the database may have lost are given time to join again"
