@@ -15,7 +15,12 @@ class Upload:
         self._messages = asyncio.Queue()
         scope = {"method": "POST", "path": "/v1/completions", "query_string": b"", "headers": []}
         exchange = Exchange(scope, self._messages.get, None)
-        self.body = asyncio.create_task(exchange.read_body(64 * MIB, RequestMemory(shared, exchange.interrupt)))
+
+        async def read():
+            async with exchange.interruptible():
+                return await exchange.read_body(64 * MIB, RequestMemory(shared, exchange.interrupt))
+
+        self.body = asyncio.create_task(read())
 
     async def send(self, size, more=True):
         self._messages.put_nowait({"type": "http.request", "body": bytes(size), "more_body": more})

@@ -14,9 +14,9 @@ import msgspec
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from corral.domain.errors import CorralError, InvalidRequest
+from corral.domain.errors import ClientLeft, CorralError, InvalidRequest
 from corral.gateway.apis import error_format
-from corral.gateway.exchange import REFUSAL
+from corral.gateway.exchange import ON_DISCONNECT, REFUSAL
 from corral.gateway.limits import Overloaded
 
 _MAX_HEAD_BYTES = 64 << 10
@@ -157,6 +157,7 @@ class Connection(HttpToolsProtocol):
             super().on_message_complete()
             self._expecting, self._head_bytes = None, 0
             self._clients.uploading.pop(self, None)
+            self.flow.resume_reading()  # only reading shows that the client has left
 
     def on_response_complete(self) -> None:
         self._running = self.pipeline[-1][0] if self.pipeline else None
@@ -276,6 +277,9 @@ class Connection(HttpToolsProtocol):
         if cycle:
             cycle.disconnected, cycle.waiting_for_100_continue = True, False
             cycle.message_event.set()
+            scope = cast(dict[str, Any], cycle.scope)
+            if interrupt := scope.get(ON_DISCONNECT):
+                interrupt(scope.get(REFUSAL) or ClientLeft())
 
     def shutdown(self) -> None:
         if self._is_refused and (self._running is None or self._running.disconnected):

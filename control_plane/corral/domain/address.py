@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -33,7 +33,7 @@ class Address:
         """Equal for two URLs of one engine. A port speaks one protocol, so the scheme is no part of it."""
         return self.authority + self.path
 
-    @property
+    @cached_property
     def url(self) -> str:
         if self.scheme is None:
             return self.identity

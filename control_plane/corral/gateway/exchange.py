@@ -19,6 +19,8 @@ Headers = Iterable[tuple[bytes, bytes]]
 
 #: In a scope, the error with which the server has answered a request that did not arrive whole.
 REFUSAL = "corral.refusal"
+#: In a scope, what the server calls with the reason if the connection ends. ASGI's way costs a task per request.
+ON_DISCONNECT = "corral.on_disconnect"
 END_OF_STREAM = b"data: [DONE]\n\n"
 JSON_HEADER = (b"content-type", b"application/json")
 STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))
@@ -79,50 +81,29 @@ class Exchange:
             raise _too_large(limit)
         # Joining chunks would hold the body twice.
         with io.BytesIO() as body:
-
-            async def read_chunk() -> bool:
-                """Whether more follows."""
+            has_more = True
+            while has_more:
                 if (message := await self._receive())["type"] == "http.disconnect":
                     raise self._asgi_scope.get(REFUSAL) or ClientLeft()
-                chunk = message.get("body", b"")
+                chunk, has_more = message.get("body", b""), message.get("more_body", False)
                 if body.tell() + len(chunk) > limit:
                     raise _too_large(limit)
                 memory.add(len(chunk))
                 body.write(chunk)
-                return bool(message.get("more_body"))
-
-            # Most bodies come in one chunk, and are spared the cost of a timeout.
-            if await read_chunk():
-                try:
-                    async with asyncio.timeout(None) as self._scope:
-                        while await read_chunk():
-                            pass
-                except TimeoutError as error:
-                    raise self._interruption or error from None
-                finally:
-                    self._scope = None
             memory.end_upload()
             return body.getvalue()
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
-        """A block that ends when `interrupt` is called, or when the client disconnects."""
-
-        async def watch() -> None:
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            self.interrupt(ClientLeft())
-
+        """A block that ends when `interrupt` is called, as it is when the client disconnects."""
+        self._asgi_scope[ON_DISCONNECT] = self.interrupt
         try:
             async with asyncio.timeout(None) as self._scope:
-                watcher = asyncio.create_task(watch())
-                try:
-                    yield
-                finally:
-                    watcher.cancel()
-                    self._scope = None
+                yield
         except TimeoutError as error:
             raise self._interruption or error from None
+        finally:
+            self._scope = self._asgi_scope[ON_DISCONNECT] = None
 
     def interrupt(self, reason: Exception) -> None:
         if self._scope and not self._interruption:

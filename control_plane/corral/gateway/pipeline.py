@@ -68,9 +68,9 @@ class Gateway:
                 RequestMemory(self._memory, exchange.interrupt) as memory,
                 RequestImages(self.images, memory.add) as images,
             ):
-                # Parse
-                body = await exchange.read_body(self.max_body_bytes, memory)
                 async with exchange.interruptible():
+                    # Parse
+                    body = await exchange.read_body(self.max_body_bytes, memory)
                     request = await parse_request(exchange, body, takes_forms=api_type is Api)
                     context.counts, context.has_one_choice = router.counts_of(request.model), request.choices <= 1
 

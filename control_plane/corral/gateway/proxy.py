@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -125,14 +125,16 @@ class Proxy:
         await reply.end(last_events)
         raise EngineError(f"its stream ended with {said}", status=status)
 
-    @asynccontextmanager
-    async def _prefilling(self) -> AsyncIterator[dict[str, Any]]:
+    def _prefilling(self) -> AbstractAsyncContextManager[dict[str, Any]]:
         """Runs the prefill leg, if there is one, and gives the fields to add to the decode leg's body."""
-        decode, prefill, choices = self._attempt.answering, self._attempt.prefill, max(self._request.choices, 1)
-        if prefill is None or (choices > 1 and not uses_rooms(prefill)):
+        return self._handing_off(prefill) if (prefill := self._attempt.prefill) else nullcontext({})
+
+    @asynccontextmanager
+    async def _handing_off(self, prefill: Leg) -> AsyncIterator[dict[str, Any]]:
+        decode, choices = self._attempt.answering, max(self._request.choices, 1)
+        if choices > 1 and not uses_rooms(prefill):
             # One set of `kv_transfer_params` serves one choice, so decode computes these prompts itself.
-            if prefill:
-                prefill.release()
+            prefill.release()
             yield {}
             return
         if choices > _MAX_ROOMS:

@@ -64,7 +64,7 @@ class Shared:
 
 class Target:
     def __init__(self, worker: Worker, shared: Shared) -> None:
-        self.worker = worker
+        self.worker, self.is_grpc = worker, worker.endpoint.address.mode == "grpc"
         self.shared = shared
         self.ranks = self._make_ranks()
         self.requests_total = self.faults_total = 0
@@ -82,10 +82,6 @@ class Target:
     @property
     def traffic(self) -> Traffic:
         return Traffic(self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause)
-
-    @property
-    def is_grpc(self) -> bool:
-        return self.worker.endpoint.address.mode == "grpc"
 
     @property
     def kind(self) -> object:
@@ -117,7 +113,7 @@ class Target:
 
     def update(self, worker: Worker) -> bool:
         """Returns whether later requests need a new connection."""
-        before, self.worker = self.worker, worker
+        before, self.worker, self.is_grpc = self.worker, worker, worker.endpoint.address.mode == "grpc"
         if len(ranks := self._make_ranks()) != len(self.ranks):
             self.ranks = ranks
         for rank in self.ranks:
