@@ -60,6 +60,6 @@ def test_bad_settings_are_refused(corral, http_engine):
     corral.ok("PUT", "/models/a", {"aliases": ["first"]})
     assert "least_load" in error(corral.request("PUT", "/models/b", {"policy": "best"}), 400)["message"]
     for taken in ("a", "first"):
-        assert "the model a" in error(corral.request("PUT", "/models/b", {"aliases": [taken]}), 409)["message"]
+        assert error(corral.request("PUT", "/models/b", {"aliases": [taken]}), 409)["code"] == "alias_taken"
     error(corral.request("PUT", "/models/c", {}), 404)
     assert [model["aliases"] for model in corral.get("/models")["models"]] == [["first"], []]

@@ -102,14 +102,14 @@ def test_errors_and_failed_jobs_have_codes(corral, http_engine):
     path, job = accepted["location"], f"/jobs/{accepted['job_id']}"
     for method, target, body, status, code in [
         ("POST", "/workers", {"url": url}, 409, "worker_already_exists"),
-        ("POST", "/workers", {"url": url, "bootstrap_port": 1}, 400, "invalid_value"),
-        ("PUT", path, {"url": http_engine().url}, 400, "url_immutable"),
-        ("GET", "/workers/seven", None, 400, "invalid_value"),
+        ("POST", "/workers", {"url": url, "bootstrap_port": 1}, 400, "bad_request"),
+        ("PUT", path, {"url": http_engine().url}, 400, "bad_request"),
+        ("GET", "/workers/seven", None, 400, "bad_request"),
         ("GET", f"/workers/{uuid.uuid4()}", None, 404, "worker_not_found"),
-        ("GET", "/jobs?workflow=polish", None, 400, "unknown_workflow"),
+        ("GET", "/jobs?workflow=polish", None, 400, "bad_request"),
         ("POST", f"{job}/cancel", None, 409, "job_finished"),
         ("POST", f"{job}/retry", None, 409, "job_not_retryable"),
-        ("POST", "/maintenance", {"action": "drain"}, 400, "invalid_value"),
+        ("POST", "/maintenance", {"action": "drain"}, 400, "bad_request"),
         ("POST", "/maintenance", {"action": "drain", "pool": "none"}, 400, "no_workers_selected"),
     ]:
         assert error(corral.request(method, target, body), status)["code"] == code, (method, target)

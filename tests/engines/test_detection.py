@@ -50,7 +50,7 @@ def test_tokenspeed_is_detected(corral, grpc_engine):
 
 def test_a_grpc_server_of_another_kind_is_explained(corral, grpc_engine):
     engine = grpc_engine(started=False).start(with_service=False)
-    assert "speaks only to tokenspeed" in corral.finish(corral.post_worker(engine.url), "failed")["error"]
+    assert corral.finish(corral.post_worker(engine.url), "failed")["error_code"] == "unsupported_engine"
 
 
 def test_host_and_port_are_enough(corral, any_engine):

@@ -14,14 +14,12 @@ from smg_grpc_proto.generated import common_pb2
 
 from corral.domain.engine_errors import Unsupported
 from corral.domain.images import Image, Normalization, Pixels, Span
-from corral.engines.media import (
-    Packer,
-    remove_orphans,
-    sglang_inputs,
-    shared,
-    tokenspeed_inputs,
-    vllm_inputs,
-)
+from corral.engines.adapters.sglang import sglang_inputs
+from corral.engines.adapters.tokenspeed import tokenspeed_inputs
+from corral.engines.adapters.vllm import vllm_inputs
+from corral.engines.media import shared
+from corral.engines.media.packer import Packer
+from corral.engines.media.shared import remove_orphans
 from corral_common import shm
 
 NORMALIZATION = Normalization(1 / 255, (0.48, 0.45, 0.4), (0.26, 0.25, 0.27))

@@ -154,7 +154,8 @@ def test_a_bad_or_empty_file_changes_nothing(corral, http_engine):
 def test_a_failed_child_fails_the_job_and_retry_tries_it_again(corral, http_engine):
     good, locked = http_engine(), http_engine(api_key="key")
     applied = corral.accept("PUT", "/fleet", fleet(good.url, locked.url))
-    assert f"1 of its jobs failed. {locked.url}: " in corral.finish(applied, "failed")["error"]
+    failed = corral.finish(applied, "failed")
+    assert failed["error_code"] == "child_failed" and locked.url in failed["error"]
     assert statuses(corral) == {good.url: "ready", locked.url: "failed"}
     locked.api_key = None
     job = corral.finish(corral.accept("POST", f"/jobs/{applied['job_id']}/retry"))

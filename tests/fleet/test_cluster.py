@@ -29,7 +29,7 @@ def test_separate_parts_serve_and_drain_together(start_cluster, database_url, wa
     worker_id = api.add(engine.url, api_key="key")
     wait_for(router.model_names)
     assert content(router.chat("default")) == engine.answer
-    assert "runs no router" in error(api.chat(), 404)["message"]
+    assert error(api.chat(), 404)["code"] == "unknown_url"
     for process in (runner, router):
         assert process.request("GET", "/health").ok
         error(process.request("GET", "/workers"), 404)
@@ -63,7 +63,7 @@ def test_routers_leave_are_superseded_or_are_dismissed(start_cluster, postgres, 
     stream = frozen.open_stream()
     api.wait_worker(worker_id, load=1)
     frozen.signal(signal.SIGSTOP)
-    assert "has gone silent" in api.finish(api.drain(worker_id), "failed")["error"]
+    assert api.finish(api.drain(worker_id), "failed")["error_code"] == "router_silent"
     wait_for(lambda: leases(api)[successor.port]["live"])
     (row,) = [row for row in api.cli("routers").stdout.splitlines() if "silent" in row]
     assert api.cli("routers", "dismiss", row.split()[0]).returncode == 0

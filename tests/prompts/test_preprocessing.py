@@ -210,6 +210,6 @@ async def test_settings_are_found_where_newer_files_keep_them(new_reader):
 
 
 def test_a_router_starts_without_numpy_and_pillow():
-    modules = "corral.app.wiring, corral.gateway.generation.images, corral.engines.media"
+    modules = "corral.app.wiring, corral.gateway.generation.images, corral.engines.media.packer"
     code = f"import sys, {modules}; print(sorted({{'numpy', 'PIL'}} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

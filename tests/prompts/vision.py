@@ -11,7 +11,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from corral.domain.images import ImageSettings
 from corral.domain.workers import ServedModel
-from corral.engines.media import Packer
+from corral.engines.media.packer import Packer
 from corral.gateway.apis.chat import ChatApi
 from corral.gateway.generation.images import ImageLoader, RequestImages
 from corral.gateway.generation.messages import image_parts

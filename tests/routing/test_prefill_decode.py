@@ -34,7 +34,7 @@ def test_every_generating_route_is_split_and_answered_by_decode(corral, add_pair
     assert corral.ok("POST", "/generate", {"text": "Hi"})["text"] == ANSWER
     assert corral.ok("POST", "/v1/tokenize", {"prompt": "Hi"})["count"] > 0
     refused = error(corral.request("POST", "/v1/embeddings", {"model": MODEL, "input": "Hi"}), 400)
-    assert "needs a regular worker" in refused["message"]
+    assert refused["code"] == "unsupported_route"
     assert [corral.worker(engine.id)["requests_total"] for engine in vars(pair).values()] == [5, 5]
     assert [seen["request_id"] for seen in pair.prefill.seen] == [seen["request_id"] for seen in pair.decode.seen]
     wait_idle(corral, pair.prefill, pair.decode)
@@ -204,4 +204,4 @@ def test_the_engines_own_role_and_bootstrap_port_are_heeded(corral, add_leg, grp
     mistaken = grpc_engine()
     mistaken.launch = launch
     failed = corral.finish(corral.post_worker(mistaken.url), "failed")
-    assert "launched as a prefill worker, and its worker_type is regular" in failed["error"]
+    assert failed["error_code"] == "role_mismatch"

@@ -55,7 +55,7 @@ def test_a_passed_deadline_fails_the_job_and_the_proof_still_counts(corral, http
     engine = http_engine()
     worker_id, stream = hold_stream(corral, engine)
     job = corral.finish(corral.drain(worker_id, timeout_secs=0, reason="new driver"), "failed")
-    assert "deadline of 0 s passed: 1 request in flight" in job["error"]
+    assert job["error_code"] == "drain_deadline_passed"
     worker = corral.worker(worker_id)
     assert (worker["status"], worker["drain_reason"]) == ("draining", "new driver")
     assert "deadline" in worker["last_error"]
@@ -160,7 +160,7 @@ def test_a_silent_router_fails_the_job_until_it_speaks_again(start_corral, http_
         second.signal(signal.SIGSTOP)
         wait_for(lambda: psutil.Process(second.pid).status() == psutil.STATUS_STOPPED)
     job = first.finish(first.drain(worker_id), "failed")
-    assert f"the router at 127.0.0.1:{second.port} has gone silent" in job["error"]
+    assert job["error_code"] == "router_silent" and f"127.0.0.1:{second.port}" in job["error"]
     assert first.worker(worker_id)["status"] == "draining"
     second.signal(signal.SIGCONT)
     first.wait_worker(worker_id, status="drained")

@@ -17,7 +17,7 @@ def test_a_dead_url_is_pending_then_failed_and_retry_works(start_corral, any_eng
     assert [(w["id"], w["status"]) for w in corral.get("/workers")["workers"]] == [(worker_id, "pending")]
 
     job = corral.finish(accepted, "failed")
-    assert "not up after 2 s: cannot connect: connection refused" in job["error"]
+    assert job["error_code"] == "startup_timeout" and "refused" in job["error"]
     worker = corral.worker(worker_id)
     assert worker["status"] == worker["job_status"]["status"] == "failed"
     assert "connection refused" in worker["last_error"]
@@ -91,7 +91,7 @@ def test_a_pending_worker_that_is_deleted_never_serves(corral, http_engine):
     engine.gate.set()
 
     corral.add(http_engine(models=["other"]).url)
-    assert "superseded by a later remove" in corral.finish(registration, "cancelled")["error"]
+    assert corral.finish(registration, "cancelled")["error_code"] == "superseded"
     assert corral.model_names() == ["other"]
     error(corral.request("POST", f"/jobs/{registration['job_id']}/retry"), 409)
     assert corral.add(engine.url) != registration["worker_id"]

@@ -43,9 +43,9 @@ def test_a_stream_outlives_a_change_of_key(corral, any_engine):
 def test_a_missing_or_wrong_key_is_explained_and_a_patch_mends_it(corral, any_engine):
     engine = any_engine(api_key="right-key")
     accepted = corral.post_worker(engine.url)
-    assert "it wants an api_key" in corral.finish(accepted, "failed")["error"]
+    assert corral.finish(accepted, "failed")["error_code"] == "api_key_refused"
     wrong = corral.finish(corral.accept("PATCH", accepted["location"], {"api_key": "wrong-key"}), "failed")
-    assert "its api_key was refused" in wrong["error"]
+    assert wrong["error_code"] == "api_key_refused"
     assert "wrong-key" not in str(wrong)
     corral.finish(corral.accept("PATCH", accepted["location"], {"api_key": "right-key"}))
     assert content(corral.chat()) == engine.answer

@@ -10,7 +10,7 @@ from litestar.openapi.spec import OpenAPIMediaType, Operation, RequestBody
 from litestar.params import QueryParameter
 
 from corral.domain.decoding import decode, suggestion
-from corral.domain.errors import InvalidRequest, InvalidValue
+from corral.domain.errors import InvalidRequest
 
 T = TypeVar("T")
 AnyRequest = Request[Any, Any, Any]
@@ -67,7 +67,7 @@ def checked_id(text: str, kind: str) -> str:
     try:
         return str(uuid.UUID(text))
     except ValueError:
-        raise InvalidValue(f"{text[:100]!r} is not a {kind} id, which is a UUID", param=f"{kind}_id") from None
+        raise InvalidRequest(f"{text[:100]!r} is not a {kind} id, which is a UUID", param=f"{kind}_id") from None
 
 
 def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:

@@ -84,8 +84,7 @@ async def list_jobs(
 ) -> JobList:
     """Jobs, newest first."""
     if workflow is not None and workflow not in WORKFLOWS:
-        message = f"Unknown workflow {workflow!r}. {suggestion(workflow, WORKFLOWS)}"
-        raise InvalidRequest(message, code="unknown_workflow", param="workflow")
+        raise InvalidRequest(f"Unknown workflow {workflow!r}. {suggestion(workflow, WORKFLOWS)}", param="workflow")
     worker_id = worker_id and checked_id(worker_id, "worker")
     parent_id = parent_id and checked_id(parent_id, "job")
     found, total = await fleet.read(

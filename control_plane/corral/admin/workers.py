@@ -1,6 +1,7 @@
 """/workers"""
 
 from collections import Counter
+from collections.abc import Callable
 
 import msgspec
 from litestar import Response, Router, delete, get, patch, post, put
@@ -101,12 +102,7 @@ async def remove_worker(
     """Drain the worker, then forget it. The drain's options go in the query or the body."""
     query = {name: value for name, value in (("force", force), ("timeout_secs", timeout_secs)) if value is not None}
     options = convert(msgspec.to_builtins(await body_as(request, DrainOptions)) | query, DrainOptions)
-    worker_id = checked_id(worker_id, "worker")
-    warning = await _drain_warning(fleet, worker_id)
-    return acceptance_view(
-        await fleet.run(commands.remove, worker_id, options, fleet.drain_timeout_secs, actor(request)),
-        warning,
-    )
+    return await _take_out(commands.remove, fleet, request, checked_id(worker_id, "worker"), options)
 
 
 @post(
@@ -118,11 +114,7 @@ async def remove_worker(
 async def drain_worker(fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]) -> Acceptance:
     """Send the worker no new requests. It is `drained` once no router has one there."""
     options = await body_as(request, DrainOptions)
-    worker_id = checked_id(worker_id, "worker")
-    warning = await _drain_warning(fleet, worker_id)
-    return acceptance_view(
-        await fleet.run(commands.drain, worker_id, options, fleet.drain_timeout_secs, actor(request)), warning
-    )
+    return await _take_out(commands.drain, fleet, request, checked_id(worker_id, "worker"), options)
 
 
 @post("/{worker_id:str}/resume", status_code=202, operation_id="resume_worker")
@@ -132,10 +124,15 @@ async def resume_worker(fleet: NamedDependency[Fleet], request: AnyRequest, work
     return acceptance_view(await fleet.run(commands.resume, checked_id(worker_id, "worker"), actor(request)))
 
 
-async def _drain_warning(fleet: Fleet, worker_id: str) -> str | None:
+async def _take_out(
+    command: Callable[..., commands.Accepted], fleet: Fleet, request: AnyRequest, worker_id: str, options: DrainOptions
+) -> Acceptance:
     snapshot = await fleet.with_circuits()
     worker = snapshot.workers.get(worker_id)
-    return snapshot.drain_warning(worker) if worker else None
+    warning = snapshot.drain_warning(worker) if worker else None
+    return acceptance_view(
+        await fleet.run(command, worker_id, options, fleet.drain_timeout_secs, actor(request)), warning
+    )
 
 
 routes = Router(

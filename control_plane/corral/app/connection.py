@@ -49,13 +49,13 @@ class Clients:
 
     def admit(self, connection: "Connection") -> bool:
         """At the limit, another is closed for it. False if all are being answered."""
-        most = _most_connections()
-        while len(self.open) >= most and (oldest := self._oldest_waiting()):
+        limit = _max_connections()
+        while len(self.open) >= limit and (oldest := self._oldest_waiting()):
             self.forget(oldest)
             oldest.transport.abort()
         self.open.add(connection)
         self.idle[connection] = None
-        return len(self.open) <= most
+        return len(self.open) <= limit
 
     def forget(self, connection: "Connection") -> None:
         self.open.discard(connection)
@@ -68,7 +68,7 @@ class Clients:
         return next((one for one in waiting if not one.transport.get_write_buffer_size()), None)
 
 
-def _most_connections() -> int:
+def _max_connections() -> int:
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     # Each may need another to a worker.
     return max(files - _RESERVED_FILES, files // 2) // 2
@@ -110,7 +110,7 @@ class Connection(HttpToolsProtocol):
         self.flow = _Flow(transport)
         self._timer = self.loop.call_later(self._check_secs, self._check)
         if not self._clients.admit(self):
-            self._refuse(Overloaded(f"The server is at its limit of {_most_connections()} connections"))
+            self._refuse(Overloaded(f"The server is at its limit of {_max_connections()} connections"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._clients.forget(self)

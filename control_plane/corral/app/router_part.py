@@ -11,7 +11,7 @@ from corral.dispatch.router import Router, RouterSettings
 from corral.domain.access import Access
 from corral.domain.address import Address
 from corral.engines import catalog
-from corral.engines.media import remove_orphans
+from corral.engines.media.shared import remove_orphans
 from corral.fleet.incidents import IncidentWriter
 from corral.fleet.reporter import Reporter
 from corral.gateway.generation.images import ImageLoader

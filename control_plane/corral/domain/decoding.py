@@ -125,6 +125,6 @@ def _checked_fields(document: dict[str, Any], shape: inspect.StructType, path: s
             message = f"Unknown field {place!r}. {advice}"
             raise InvalidRequest(message, code="unknown_field", param=place)
         if name in checked:
-            raise InvalidRequest(f"The field {name!r} is given under two names", code="invalid_value", param=place)
+            raise InvalidRequest(f"The field {name!r} is given under two names", param=place)
         checked[name] = _checked(value, fields[name], place)
     return checked

@@ -34,10 +34,6 @@ class InvalidRequest(CorralError):
     code = "bad_request"
 
 
-class InvalidValue(InvalidRequest):
-    code = "invalid_value"
-
-
 class NotFound(CorralError):
     status = 404
     code = "not_found"

@@ -70,18 +70,18 @@ class Job:
     id: str
     workflow: str
     definition: Definition
-    #: The job that started this one.
-    parent_id: str | None
     params: dict[str, Any]
-    state: JobState
     steps: dict[str, StepRecord]
-    error: str | None
-    error_code: str | None
-    #: Rises with each claim and cancellation; a runner's writes must match it.
-    epoch: int
-    due_at: float | None
     created_at: float
-    finished_at: float | None
+    due_at: float | None
+    #: The job that started this one.
+    parent_id: str | None = None
+    state: JobState = "queued"
+    error: str | None = None
+    error_code: str | None = None
+    #: Rises with each claim and cancellation; a runner's writes must match it.
+    epoch: int = 0
+    finished_at: float | None = None
 
     @property
     def is_open(self) -> bool:

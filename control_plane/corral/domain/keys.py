@@ -9,7 +9,7 @@ from typing import Annotated, Literal, get_args
 from msgspec import Meta
 
 from corral.domain.decoding import Input
-from corral.domain.errors import InvalidValue
+from corral.domain.errors import InvalidRequest
 from corral.domain.specs import Name
 
 KeyRole = Literal["admin", "viewer", "inference"]
@@ -44,19 +44,19 @@ class KeyRequest(Input, frozen=True):
 
     def __post_init__(self) -> None:
         if not (0 < len(self.name.strip()) <= _LONGEST_NAME and self.name.isprintable()):
-            raise InvalidValue(f"A key's name has 1 to {_LONGEST_NAME} characters, on one line", param="name")
+            raise InvalidRequest(f"A key's name has 1 to {_LONGEST_NAME} characters, on one line", param="name")
         if self.name.strip().lower() in _RESERVED:
-            raise InvalidValue(f"{self.name!r} has another meaning in the audit log; pick another name", param="name")
+            raise InvalidRequest(f"{self.name!r} has another meaning in the audit log; pick another name", param="name")
         if self.models and self.role != "inference":
-            raise InvalidValue("Only an inference key can be limited to models", param="models")
+            raise InvalidRequest("Only an inference key can be limited to models", param="models")
         if self.expires_at and self.expires_in_secs:
-            raise InvalidValue("Give expires_at or expires_in_secs, not both", param="expires_at")
+            raise InvalidRequest("Give expires_at or expires_in_secs, not both", param="expires_at")
 
     def expiry(self, now: float) -> float | None:
         if self.expires_at is None:
             return self.expires_in_secs and now + self.expires_in_secs
         if not 0 < self.expires_at.timestamp() - now <= _LONGEST_LIFE_SECS:
-            raise InvalidValue("The expiry must lie in the future, within 100 years", param="expires_at")
+            raise InvalidRequest("The expiry must lie in the future, within 100 years", param="expires_at")
         return self.expires_at.timestamp()
 
 

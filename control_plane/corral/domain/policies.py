@@ -7,7 +7,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from corral.domain.decoding import Input
-from corral.domain.errors import InvalidValue
+from corral.domain.errors import InvalidRequest
 
 PolicyName = Literal[
     "cache_and_load",
@@ -95,7 +95,7 @@ class ModelParameters(ParameterChanges, frozen=True, omit_defaults=True):
             by_path = {f"{name}.{n}": v for n, v in value.items()} if isinstance(value, dict) else {name: value}
             for path, number in by_path.items():
                 if isinstance(number, int | float) and number > _MAX_VALUE:
-                    raise InvalidValue(f"{path} may be at most {_MAX_VALUE:.0e}", param=f"parameters.{path}")
+                    raise InvalidRequest(f"{path} may be at most {_MAX_VALUE:.0e}", param=f"parameters.{path}")
 
     def applied_to(self, defaults: Parameters, role: str) -> Parameters:
         given = msgspec.to_builtins(self)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from corral.domain.address import ConnectionMode, parse_address
 from corral.domain.decoding import Input, convert
-from corral.domain.errors import InvalidValue
+from corral.domain.errors import InvalidRequest
 from corral.domain.policies import POLICY_NAMES, ModelParameters, PolicyName
 
 Role = Literal["regular", "encode", "prefill", "decode"]
@@ -35,7 +35,7 @@ Cost = Annotated[float, Meta(ge=1e-6, le=1_000_000, description="Divides its sha
 
 def check_api_key(key: object, name: str = "api_key") -> None:
     if isinstance(key, str) and not re.fullmatch(r"[!-~]+", key):
-        raise InvalidValue(f"{name} must be printable ASCII with no spaces or line breaks", param="api_key")
+        raise InvalidRequest(f"{name} must be printable ASCII with no spaces or line breaks", param="api_key")
 
 
 class ModelSpec(Input, frozen=True, omit_defaults=True):
@@ -89,19 +89,19 @@ class WorkerSpec(WorkerFields, frozen=True):
         address = parse_address(self.url)
         if self.connection_mode and address.mode and self.connection_mode != address.mode:
             message = f"connection_mode is {self.connection_mode!r}, but the URL's scheme is {address.scheme!r}"
-            raise InvalidValue(message, param="connection_mode")
+            raise InvalidRequest(message, param="connection_mode")
         if self.connection_mode == "grpc" and address.path:
-            raise InvalidValue("A gRPC URL has no path", code="invalid_url", param="url")
+            raise InvalidRequest("A gRPC URL has no path", code="invalid_url", param="url")
         if self.bootstrap_port and self.worker_type not in ("prefill", "encode"):
-            raise InvalidValue("Only prefill and encode workers have a bootstrap_port", param="bootstrap_port")
+            raise InvalidRequest("Only prefill and encode workers have a bootstrap_port", param="bootstrap_port")
         if self.worker_type == "prefill" and self.kv_connector == MOONCAKE and not self.kv_engine_id:
-            raise InvalidValue(f"{MOONCAKE} needs the worker's kv_engine_id too", param="kv_engine_id")
+            raise InvalidRequest(f"{MOONCAKE} needs the worker's kv_engine_id too", param="kv_engine_id")
         if len({model.id for model in self.models}) < len(self.models):
-            raise InvalidValue("models lists an id twice", param="models")
+            raise InvalidRequest("models lists an id twice", param="models")
         labels = {name: text.strip().lower() if name == POLICY_LABEL else text for name, text in self.labels.items()}
         if (policy := labels.get(POLICY_LABEL)) is not None and policy not in POLICY_NAMES:
             message = f"The label 'policy' is {policy!r}, which is not one of {', '.join(POLICY_NAMES)}"
-            raise InvalidValue(message, param="labels.policy")
+            raise InvalidRequest(message, param="labels.policy")
         return replace(self, url=address.url, labels=labels)
 
 
@@ -176,9 +176,9 @@ class Maintenance(DrainOptions, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.pool is None and not self.labels and self.worker_ids is None:
-            raise InvalidValue("Select the workers by pool, labels or worker_ids", param="pool")
+            raise InvalidRequest("Select the workers by pool, labels or worker_ids", param="pool")
         if self.action == "resume" and (self.force or self.reason or self.timeout_secs is not None):
-            raise InvalidValue("force, reason and timeout_secs are for a drain", param="action")
+            raise InvalidRequest("force, reason and timeout_secs are for a drain", param="action")
 
     def selects(self, spec: WorkerSpec) -> bool:
         return self.pool in (None, spec.pool) and self.labels.items() <= spec.labels.items()

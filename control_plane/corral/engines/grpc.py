@@ -33,7 +33,7 @@ from corral.engines.base import Engine
 from corral.engines.cache_events import read_events
 from corral.engines.fields import launch_arguments, positive_int
 from corral.engines.inference import EngineRequest, Feature, Finish, Logprob, PixelForm, Sampling, Tokens
-from corral.engines.media import Packer
+from corral.engines.media.packer import Packer
 from corral.transport.grpc import Channel, NoStatus, RpcFailed, StreamingMethod
 from corral.transport.grpcio import (
     DEFAULT_MESSAGE_MB,

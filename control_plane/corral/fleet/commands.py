@@ -111,7 +111,7 @@ def put(tx: Transaction, worker_id: str, request: WorkerRequest, actor: str) -> 
     worker, spec = workers.require(tx, worker_id), request.spec()
     if parse_address(spec.url).identity != parse_address(worker.spec.url).identity:
         message = f"A worker's URL cannot change (it is {worker.spec.url}); add the new one and remove this one"
-        raise InvalidRequest(message, code="url_immutable", param="url")
+        raise InvalidRequest(message, param="url")
     return _update(tx, worker, actor, probe=True, spec=spec, api_key=request.api_key, api_key_env=None)
 
 

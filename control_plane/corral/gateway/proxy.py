@@ -17,7 +17,7 @@ from corral.engines.http import MAX_RESPONSE_BYTES
 from corral.engines.inference import KvTransfer
 from corral.gateway import framing
 from corral.gateway.exchange import END_OF_STREAM, JSON_HEADER, Headers, Reply
-from corral.gateway.request import GENERATING, ClientRequest, decode_body
+from corral.gateway.request import ClientRequest, decode_body
 from corral.transport.http1 import Response
 
 _PER_HOP = {
@@ -56,9 +56,9 @@ class _PrefillResponse(msgspec.Struct):
 class Proxy:
     """One attempt at a request."""
 
-    def __init__(self, attempt: Attempt, request: ClientRequest) -> None:
-        self._attempt = attempt
-        self._request = request
+    def __init__(self, attempt: Attempt, request: ClientRequest, *, generates: bool = True) -> None:
+        """On a route that `generates`, an engine marks a stream's end, and takes a rank in the body."""
+        self._attempt, self._request, self._generates = attempt, request, generates
         self._prefill: asyncio.Future[PrefillResult] | None = None
 
     async def relay(self, reply: Reply) -> None:
@@ -86,7 +86,7 @@ class Proxy:
 
     async def _relay_stream(self, response: Response, reply: Reply) -> None:
         attempt, context, leg = self._attempt, self._attempt.context, self._attempt.answering
-        framer = framing.EventFramer(max(self._request.choices, 1) if self._request.path in GENERATING else 0)
+        framer = framing.EventFramer(max(self._request.choices, 1) if self._generates else 0)
         try:
             while chunk := await response.read_some():
                 if not (events := framer.push(chunk)):
@@ -170,7 +170,7 @@ class Proxy:
     async def _post(self, leg: Leg, added: Mapping[str, Any]) -> Response:
         """The caller must release the response."""
         request = self._request
-        if leg.rank is not None and request.path in GENERATING and not request.names_rank:
+        if leg.rank is not None and self._generates and not request.names_rank:
             added = {**leg.engine.rank_fields(leg.rank), **added}
         body = request.body_for(leg.model.engine_name, added)
         headers = {name: value for name, value in request.headers.items() if name not in _NOT_SENT}

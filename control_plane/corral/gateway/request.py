@@ -20,8 +20,6 @@ from corral.gateway.threads import run_by_size
 P = ParamSpec("P")
 T = TypeVar("T")
 
-#: The routes on which HTTP engines mark a stream's end, and take a rank or a KV transfer in the body.
-GENERATING = ("/v1/chat/completions", "/v1/completions", "/generate", "/v1/responses")
 # Counting more would stall other requests. A larger batch's stream counts as whole after fewer choices.
 _MAX_COUNTED_BYTES = 1 << 20
 _BATCH = re.compile(rb'\[\s*+["\[]')

@@ -46,22 +46,8 @@ class ClaimLost(Exception):
 def insert(
     tx: Transaction, workflow: str, definition: Definition, subject: Subject | None, params: dict[str, Any]
 ) -> Job:
-    job = Job(
-        subject=subject,
-        id=str(uuid.uuid4()),
-        workflow=workflow,
-        definition=definition,
-        parent_id=None,
-        params=params,
-        state="queued",
-        steps={step.name: StepRecord() for step in definition.steps},
-        error=None,
-        error_code=None,
-        epoch=0,
-        due_at=tx.now,
-        created_at=tx.now,
-        finished_at=None,
-    )
+    steps = {step.name: StepRecord() for step in definition.steps}
+    job = Job(subject, str(uuid.uuid4()), workflow, definition, params, steps, created_at=tx.now, due_at=tx.now)
     values = {column.key: value for column, value in zip(_SUBJECT, subject or (), strict=False)}
     tx.execute(_INSERT, values | {column.key: getattr(job, column.key) for column in _FIELDS})
     tx.changes.due_jobs[job.id] = 0

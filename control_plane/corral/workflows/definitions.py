@@ -86,7 +86,6 @@ _DRAINING = (
     Step("confirm_drained", after=("cut_requests",)),
 )
 _REMOVING = (*_DRAINING, Step("delete_worker", after=("confirm_drained",)))
-_ADDING = (Step("await_children"),)
 _APPLYING = (
     Step("apply_model_settings"),
     Step("expand_workers", after=("apply_model_settings",)),
@@ -102,7 +101,7 @@ RESUME = _for_worker("resume", "Probe a worker afresh, and put it back in servic
 REFRESH = _for_worker("refresh", "Follow an engine whose models or version have changed.", *_probing())
 DRAIN = _for_worker("drain", "Prove that a worker has no request left.", *_DRAINING)
 REMOVE = _for_worker("remove", "Drain a worker, then forget it.", *_REMOVING)
-ADD = Workflow("add", "Register several workers.", _ADDING, on_retry=_retry_children)
+ADD = Workflow("add", "Register several workers.", (Step("await_children"),), on_retry=_retry_children)
 APPLY = Workflow("apply", "Make the fleet match a file, or the flags.", _APPLYING, on_retry=_retry_apply)
 MAINTAIN = Workflow(
     "maintain", "Drain or resume the selected workers, a few at a time.", _ROLLING, on_retry=_retry_children

@@ -7,12 +7,13 @@ from smg_grpc_proto.generated import sglang_scheduler_pb2 as pb
 from smg_grpc_proto.generated.sglang_scheduler_pb2_grpc import SglangSchedulerStub
 
 from corral.domain.engine_reports import EngineInfo
+from corral.domain.images import Image
 from corral.domain.workers import Handoff
 from corral.engines.fields import launch_arguments, positive_int, read_room_handoff, scheduler_sampling
 from corral.engines.grpc import GrpcEngine
 from corral.engines.http import HttpEngine, TokenRoutes
 from corral.engines.inference import EngineRequest, KvTransfer, Room
-from corral.engines.media import Packer, sglang_inputs
+from corral.engines.media.packer import Packer, grid_tensors
 
 
 class SglangHttp(HttpEngine):
@@ -95,3 +96,15 @@ class SglangGrpc(GrpcEngine):
 
     def read_version(self, server_info: pb.GetServerInfoResponse) -> str:
         return server_info.sglang_version
+
+
+def sglang_inputs(images: Sequence[Image], packer: Packer) -> pb.MultimodalInputs:
+    """All images in one tensor, always inline. SGLang fills every position of a range with an embedding."""
+    inputs = pb.MultimodalInputs(im_token_id=images[0].placeholder_token_id)
+    for image in images:
+        for span in image.placeholders:
+            inputs.mm_placeholders.add(offset=span.offset, length=span.length)
+    for name, tensor in grid_tensors(images).items():
+        packer.fill(inputs.model_specific_tensors[name], tensor)
+    packer.fill(inputs.pixel_values, packer.pixels(images))
+    return inputs

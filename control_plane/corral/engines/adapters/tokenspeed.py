@@ -2,10 +2,11 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
+from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import DESCRIPTOR, EncodeRequest
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerStub
@@ -16,7 +17,7 @@ from corral.domain.workers import Handoff, PixelIntake
 from corral.engines.fields import launch_arguments, pixel_dtype, read_room_handoff, scheduler_sampling, seed_in
 from corral.engines.grpc import GrpcEngine
 from corral.engines.inference import EngineRequest, Room, Sampling, Tokens
-from corral.engines.media import Packer, tokenspeed_inputs
+from corral.engines.media.packer import Packer, grid_tensors
 from corral.transport.grpc import RpcFailed
 
 _ENCODE = DESCRIPTOR.services_by_name["TokenSpeedEncoder"].methods_by_name["Encode"]
@@ -97,3 +98,19 @@ class TokenSpeedGrpc(GrpcEngine):
             return tokens
 
         return read
+
+
+def tokenspeed_inputs(images: Sequence[Image], packer: Packer, *, pixels: bool) -> pb.MultimodalInputs:
+    """An item for each image."""
+    inputs = pb.MultimodalInputs()
+    for image in images:
+        item = inputs.items.add(
+            modality=common_pb2.IMAGE, content_hash=image.content_hash, placeholder_token_id=image.placeholder_token_id
+        )
+        for span in image.placeholders:
+            item.placeholders.add(offset=span.offset, length=span.length)
+        for name, tensor in grid_tensors([image]).items():
+            packer.fill(item.model_specific_tensors[name], tensor)
+        if pixels:
+            packer.fill(item.encoder_input, packer.pixels([image]))
+    return inputs

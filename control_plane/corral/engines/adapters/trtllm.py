@@ -11,7 +11,7 @@ from corral.domain.workers import EngineModel
 from corral.engines.fields import common_fields, positive_int, seed_in
 from corral.engines.grpc import GrpcEngine
 from corral.engines.inference import EngineRequest, Logprob, Sampling, Tokens
-from corral.engines.media import Packer
+from corral.engines.media.packer import Packer
 
 # It needs a limit, and may not have told its context length.
 _FALLBACK_MAX_TOKENS = 2048

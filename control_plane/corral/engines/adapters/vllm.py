@@ -1,20 +1,23 @@
 """vLLM: its OpenAI server, and its gRPC server."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import msgspec
 from msgspec import UNSET
+from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from corral.domain.engine_reports import EngineInfo
+from corral.domain.images import Image
 from corral.domain.workers import Handoff, PixelIntake
 from corral.engines.fields import common_fields, constraint_field, pixel_dtype, positive_int, seed_in
 from corral.engines.grpc import GrpcEngine
 from corral.engines.http import HttpEngine, TokenRoutes, read_samples, whole_number
 from corral.engines.inference import EngineRequest, KvTransfer
-from corral.engines.media import Packer, vllm_inputs
+from corral.engines.media.packer import Packer, Tensor, grid_tensors
 
 # A prefill worker must stop at one token, by length, and respond in one piece.
 _ONE_TOKEN = {"max_tokens": 1, "max_completion_tokens": 1, "stream": False, "ignore_eos": True}
@@ -115,3 +118,34 @@ class VllmGrpc(GrpcEngine):
 
     def abort_request(self, request_id: str) -> pb.AbortRequest:
         return pb.AbortRequest(request_ids=[request_id])
+
+
+def vllm_inputs(images: Sequence[Image], packer: Packer, *, pixels: bool) -> pb.MultimodalInputs:
+    """All images in one tensor, with the keys by which vLLM cuts it up again."""
+    inputs = pb.MultimodalInputs(
+        modality=common_pb2.IMAGE,
+        im_token_id=images[0].placeholder_token_id,
+        mm_hashes=[image.content_hash.hex() for image in images],
+    )
+    for image in images:
+        # vLLM counts one image a range, and finds the placeholders in it by their token.
+        first, last = image.placeholders[0], image.placeholders[-1]
+        inputs.mm_placeholders.add(offset=first.offset, length=last.offset + last.length - first.offset)
+    tensors = grid_tensors(images)
+    if tensors:
+        inputs.batched_keys.extend(tensors)
+        inputs.keep_on_cpu_keys.append("image_grid_thw")
+        if pixels:
+            inputs.flat_keys["pixel_values"] = "patches_per_image"
+    elif pixels:
+        counts = [image.pixels.shape[0] for image in images]
+        tensors["num_patches"] = Tensor.of_integers(counts, len(images))
+        # Every tile is full, but vLLM's Idefics3 insists on the mask.
+        tensors["pixel_attention_mask"] = Tensor.of_ones(sum(counts), *images[0].pixels.shape[2:])
+        inputs.batched_keys.append("num_patches")
+        inputs.flat_keys.update(pixel_values="num_patches", pixel_attention_mask="num_patches")
+    for name, tensor in tensors.items():
+        packer.fill(inputs.model_specific_tensors[name], tensor)
+    if pixels:
+        packer.fill(inputs.pixel_values, packer.pixels(images))
+    return inputs

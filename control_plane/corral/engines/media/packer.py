@@ -64,3 +64,14 @@ class Packer:
             message.shm.name, message.shm.nbytes, message.shm.owner_id = name, size, self._files.owner
         else:
             message.inline = bytes(tensor.data)
+
+
+def grid_tensors(images: Sequence[Image]) -> dict[str, Tensor]:
+    """Qwen's side tensors. Its positions depend on them, so every leg gets them."""
+    grids = [count for image in images for count in image.pixels.grid or ()]
+    if not grids:
+        return {}
+    return {
+        "image_grid_thw": Tensor.of_integers(grids, len(images), 3),
+        "patches_per_image": Tensor.of_integers([image.pixels.shape[0] for image in images], len(images)),
+    }

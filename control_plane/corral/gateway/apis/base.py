@@ -21,7 +21,7 @@ from corral.gateway.generation.request import Chat, GenerationRequest, unsupport
 from corral.gateway.generation.run import Generation
 from corral.gateway.json_size import MAX_CONTAINERS
 from corral.gateway.proxy import Proxy
-from corral.gateway.request import GENERATING, ClientRequest, decode_body
+from corral.gateway.request import ClientRequest, decode_body
 from corral.routing.prefixes import PromptBytes
 from corral.routing.request import RouteRequest
 from corral.routing.selector import PreprocessingConfig
@@ -44,6 +44,8 @@ class Api:
 
     def __init__(self, request: ClientRequest, exchange: Exchange, images: RequestImages) -> None:
         self.request, self.exchange, self.images = request, exchange, images
+        # The Responses API is only passed through.
+        self._generates = isinstance(self, GeneratingApi) or request.path == "/v1/responses"
 
     @property
     def can_resume(self) -> bool:
@@ -55,14 +57,13 @@ class Api:
         route.prompt, route.may_have_images = PromptBytes(self.request.prompt), self.request.may_have_images
 
     async def serve(self, attempt: Attempt) -> None:
-        path = self.request.path
-        if attempt.prefill and path not in GENERATING:
-            message = f"{path} needs a regular worker, and this model's are split by role"
+        if attempt.prefill and not self._generates:
+            message = f"{self.request.path} needs a regular worker, and this model's are split by role"
             raise Unsupported(message, code="unsupported_route", param="model")
         await (self.serve_grpc(attempt) if attempt.answering.engine.takes_token_ids else self.serve_http(attempt))
 
     async def serve_http(self, attempt: Attempt) -> None:
-        await Proxy(attempt, self.request).relay(self.exchange)
+        await Proxy(attempt, self.request, generates=self._generates).relay(self.exchange)
 
     async def serve_grpc(self, attempt: Attempt) -> None:
         message = f"{self.request.path} is only passed on to HTTP workers, and this model is served over gRPC"
