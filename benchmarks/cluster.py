@@ -1,5 +1,6 @@
 """Large fleets, propagation, a runner's death and chaos, on real PostgreSQL and Redis servers."""
 
+import gc
 import statistics
 import sys
 import tempfile
@@ -112,7 +113,9 @@ def latency() -> None:
 def chaos(faults: int, seed: int) -> None:
     Process.forks = True  # so that most of the run is not spent on starting processes
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as model:
-        counts = Chaos(Path(folder), write_tiny_model(Path(model)), seed).run(faults)
+        run = Chaos(Path(folder), write_tiny_model(Path(model)), seed)
+        gc.freeze()  # a full collection, with torch loaded, would stop every engine at once
+        counts = run.run(faults)
     click.echo("Every invariant held: " + ", ".join(f"{count} {name}" for name, count in sorted(counts.items())))
 
 

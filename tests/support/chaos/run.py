@@ -63,7 +63,7 @@ class Chaos:
             # Before the processes' logs are checked, so that a long run's verdict is not lost to a traceback there.
             counts, violations = self.ledger.verdict()
             print(f"{len(violations)} violations, in {dict(self.counts + counts)}", flush=True)
-            assert not violations, "\n".join(violations[:20])
+            assert not violations, "\n".join(violations)
         return self.counts + counts
 
     def let_requests_pass(self, secs=1):
@@ -103,6 +103,8 @@ class Chaos:
                 return
             fault(self, chance)
             self.counts["faults"] += 1
+            if self.counts["faults"] % 50 == 0:
+                print(f"{self.counts['faults']} of {faults} faults", flush=True)
         self._let_commands_pass()
 
     def _let_commands_pass(self):
@@ -116,8 +118,12 @@ class Chaos:
         """At a steady rate, so that requests that hang hold up no others."""
         chance, sending = random.Random(self._seed), []
         for number in count():
+            before = time.monotonic()
             if self._stop.wait(1 / _REQUESTS_PER_SEC):
                 break
+            # The engines run in this process, so they all freeze with it, and that is no fault that was planned.
+            if (secs := time.monotonic() - before) > 2:
+                print(f"This process stood still for {secs:.0f} s from {before:.0f}", flush=True)
             # As a load balancer would, it sends none to a router that is known to be dead.
             router = chance.choice([one for one in self.cluster.routers if one not in self.ledger.killed_routers])
             model, stream = chance.choice(self.models), chance.random() < 0.5
