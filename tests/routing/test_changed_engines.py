@@ -4,7 +4,8 @@ import grpc
 import pytest
 
 from tests.support.corral import MODEL, NO_PROBES, error, routed_to
-from tests.support.http_engine import answering
+from tests.support.http_engine import BODY, answering
+from tests.support.waiting import wait_for
 
 
 @pytest.fixture
@@ -28,6 +29,27 @@ def test_the_old_models_requests_move_and_the_worker_is_refreshed(corral, any_en
     assert [routed_to(corral.chat(stream=stream)) for _ in range(3)] == [steady.url] * 3
     corral.wait_worker(worker_id, status="ready", model_id="successor", circuit="closed")
     assert routed_to(corral.chat("successor")) == swapped.url
+
+
+def test_so_does_one_whose_404_comes_after_the_refresh(corral, http_engine, in_background):
+    swapped, steady = http_engine("vllm"), http_engine("vllm")
+    worker_id = corral.add(swapped.url, priority=60)
+    corral.add(steady.url)
+    restart_with(swapped, "successor")
+
+    async def answer(request):
+        if b"slow" in request[BODY]:
+            await swapped.pass_gate()
+        return await swapped.complete(request)
+
+    swapped.on_chat(answer)
+    swapped.gate.clear()
+    slow = in_background(corral.chat, user="slow")
+    wait_for(lambda: swapped.running)
+    assert routed_to(corral.chat()) == steady.url
+    corral.wait_worker(worker_id, status="ready", model_id="successor")
+    swapped.gate.set()
+    assert routed_to(slow.result()) == steady.url
 
 
 def test_with_no_other_worker_it_is_a_503_until_the_model_is_known_to_be_gone(corral, any_engine):

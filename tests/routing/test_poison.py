@@ -92,6 +92,32 @@ def test_an_engine_may_answer_first_and_die_later(start_corral, http_engine, sta
     assert sum(len(engine.requests) for engine in engines) == 2
 
 
+def test_an_engine_that_recovers_between_probes_can_die_again(start_corral, http_engine):
+    corral, engines, dead, checks = start_corral(*NO_PROBES), [http_engine() for _ in range(4)], set(), []
+    for priority, engine in enumerate(engines):
+
+        async def die(request, engine=engine):
+            dead.add(engine)
+            return web.Response(status=500)
+
+        async def health(request, engine=engine):
+            if engine in dead:
+                return web.Response(status=500)
+            checks.append(engine)
+            return web.Response()
+
+        engine.routes["/health"] = health
+        engine.on_chat(die)
+        corral.add(engine.url, priority=priority)
+    for seed in range(2):
+        assert error(corral.chat(seed=seed), 422)["code"] == "poison_request"
+        assert dead == set(engines[2:])
+        checks.clear()
+        dead.clear()
+        wait_for(lambda: set(checks) >= set(engines[2:]))
+        corral.get("/workers")  # by whose answer the router has read those of the engines
+
+
 def test_equal_requests_that_each_meet_one_death_are_served(start_corral, http_engine, in_background):
     corral, doomed, good = (
         start_corral(*NO_PROBES, "--policy", "round_robin"),

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # An engine that is crashing may pass its health check for some seconds more.
 _WATCH_SECS, _POLL_SECS = 5.0, 0.25
+_RECOVERY_WATCH_SECS = 60.0
 _HEALTH_TIMEOUT_SECS = 3.0
 _DESCRIBE_TIMEOUT_SECS = 2.0
 
@@ -53,6 +54,8 @@ class Inspector:
             if not leg.is_sent:
                 leg.mark_sent()  # it counts as a try at this worker, as a refused connection does
             raise NotDelivered(info.message)
+        if all(model.id != leg.model.id for model in target.worker.models):  # a refresh has overtaken the request
+            raise ModelGone(leg.model.id)
         if info is not None:
             listed = {model.id for model in info.models}
             gone = [model.id for model in target.listed_models if model.engine_name not in listed]
@@ -73,12 +76,12 @@ class Inspector:
         return task
 
     async def _watch(self, target: Target) -> None:
-        due = self._watches[target]
+        due, ends_at = self._watches[target], time.monotonic() + _RECOVERY_WATCH_SECS
         try:
-            while due:
+            # It may recover before the prober notices, and then its next death must count again.
+            while due or (target.was_found_dead and target.worker.status == "ready" and time.monotonic() < ends_at):
                 await asyncio.sleep(_POLL_SECS)
-                is_dead = await self._is_dead(target)
-                target.was_found_dead |= is_dead
+                target.was_found_dead = is_dead = await self._is_dead(target)
                 while due and (is_dead or due[0][1] < time.monotonic()):
                     due.popleft()[0].set_result(is_dead)
         finally:

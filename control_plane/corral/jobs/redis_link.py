@@ -31,6 +31,8 @@ _CLOSE_SECS = 0.2
 # The sweeper finds any job whose wake-up is dropped or expires.
 _MAX_UNSENT = 1000
 _EXPIRY_SECS = 60
+# uvloop raises RuntimeError for a write to a connection that has just been reset.
+_CONNECTION_ERRORS = (redis.exceptions.RedisError, OSError, RuntimeError)
 
 
 def _serialize(document: Any) -> bytes:
@@ -41,11 +43,11 @@ class _Worker(Worker):
     """arq tidies up after a job in a task that nobody awaits, where a lost connection would be logged as a bug."""
 
     async def finish_job(self, *arguments: Any, **options: Any) -> None:
-        with suppress(redis.exceptions.RedisError, OSError):
+        with suppress(*_CONNECTION_ERRORS):
             await super().finish_job(*arguments, **options)
 
     async def finish_failed_job(self, *arguments: Any, **options: Any) -> None:
-        with suppress(redis.exceptions.RedisError, OSError):
+        with suppress(*_CONNECTION_ERRORS):
             await super().finish_failed_job(*arguments, **options)
 
 
@@ -82,7 +84,7 @@ class RedisLink:
         return [self._reconnecting(work) for work in (self._send, self._listen, *receiving)]
 
     async def close(self) -> None:
-        with suppress(redis.exceptions.RedisError, OSError):
+        with suppress(*_CONNECTION_ERRORS):
             async with asyncio.timeout(_CLOSE_SECS):
                 await self._redis.connection_pool.disconnect()
 
@@ -90,7 +92,7 @@ class RedisLink:
         while True:
             try:
                 await work()
-            except (redis.exceptions.RedisError, OSError) as error:
+            except _CONNECTION_ERRORS as error:
                 if not self._is_down:
                     log.warning("Redis is unavailable, so changes take up to a second longer: %s", error)
                 self._is_down = True
