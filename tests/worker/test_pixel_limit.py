@@ -5,10 +5,10 @@ import mmap
 from unittest.mock import Mock
 
 import pytest
-from corral_worker.server.embeddings import Embeddings
 
 from corral_protos.worker_admin_pb2 import Record
 from corral_worker.errors import QueueFull
+from corral_worker.multimodal.encoder import ImageEncoder
 from corral_worker.raw import RawTensor
 
 
@@ -16,7 +16,7 @@ async def test_an_image_is_refused_while_a_gibibyte_of_pixels_waits():
     # Never written, so it takes no memory.
     half = RawTensor("float32", (1, 1 << 27), memoryview(mmap.mmap(-1, 1 << 29)))
     tiny = RawTensor("float32", (1, 1), memoryview(bytes(4)))
-    queue = Embeddings(Mock(tiles_at_once=1, run=lambda tiles: tiny), 0)
+    queue = ImageEncoder(Mock(max_batch_tiles=1, run=lambda tiles: tiny), 0)
     waiting = [queue.submit(name, half, Record()) for name in (b"first", b"second")]
     with pytest.raises(QueueFull):
         queue.submit(b"third", tiny, Record())
