@@ -12,6 +12,7 @@ from tests.support.grpc_engine import GrpcEngine
 from tests.support.http_engine import HttpEngine
 from tests.support.ports import HeldPort
 from tests.support.processes import Process
+from tests.support.receiver import Receiver
 from tests.support.servers import Postgres, Redis
 from tests.support.tiny_vision_model import write_tiny_vision_model
 
@@ -71,6 +72,16 @@ def http_engine(cleanup):
         return engine.start() if started else engine
 
     return make
+
+
+@pytest.fixture
+def start_receiver(cleanup):
+    return lambda *arguments: cleanup.enter_context(closing(Receiver(*arguments))).start()
+
+
+@pytest.fixture
+def receiver(start_receiver):
+    return start_receiver()
 
 
 @pytest.fixture

@@ -47,6 +47,30 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} {{ $labels.role }} worker(s) have the status {{ $labels.status }}"
+      - alert: CorralWorkerQuarantined
+        expr: max by (model) (corral_workers_quarantined) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} worker(s) of {{ $labels.model }} are quarantined. `corral workers` says why"
+      - alert: CorralCheckFailing
+        expr: max by (model) (corral_workers_failing_checks) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} worker(s) of {{ $labels.model }} fail a check, and still get requests"
+      - alert: CorralApprovalWaiting
+        expr: max(corral_jobs_awaiting_approval) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} job(s) wait for an approval. `corral jobs --state waiting` lists them"
+      - alert: CorralNotificationsHeldUp
+        expr: max by (receiver) (corral_notification_backlog) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.receiver }} has yet to get {{ $value }} event(s). `corral notifications` says why"
       - alert: CorralCircuitOpen
         expr: max by (worker) (corral_circuit_state) > 0
         for: 5m

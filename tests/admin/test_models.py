@@ -45,6 +45,8 @@ def test_policy_and_aliases_are_set_live_and_outlive_the_workers(corral, http_en
         "topology": {"regular": {"ready": 1, "total": 1, "worker_ids": [worker_id]}},
         "max_image_tiles": None,
         "parameters": None,
+        "checks": None,
+        "first_token_timeout_secs": None,
     }
     corral.finish(corral.accept("DELETE", f"/workers/{worker_id}"))
     assert corral.get(path)["reason"] == "it has no workers"

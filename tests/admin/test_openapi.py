@@ -26,6 +26,7 @@ ODD_TEXTS = [
     "9999-12-31T23:59:59-23:59",
 ]
 ODD_VALUES = [*ODD_TEXTS, 2**31, 2**63, 2**64, -(2**63) - 1, 10**400, 1e308, 5e-324, None, [], {}]
+PAUSE = {"name": "pause", "wait": {"secs": 1}}
 
 
 def spoiled(value, draw):
@@ -55,9 +56,11 @@ class Fuzzer:
             "router_id": router["id"],
             "model_id": MODEL,
             "job_id": self.corral.post_worker(self.unregistered.url)["job_id"],
+            "name": "fuzzed",
             "key_id": self.corral.make_key("first", "viewer")["id"],
         }
         self._numbers = count()
+        self.corral.declare("pause", PAUSE)
 
     def run(self, random_seed, examples):
         """The statuses that each operation answered with."""
@@ -107,6 +110,10 @@ class Fuzzer:
             case.path_parameters = {name: self._ids[name] for name in case.path_parameters}
             case.query = case.query | {name: self._ids[name] for name in case.query.keys() & self._ids}
             case.body = self._with_real_names(case.body, case.operation.label)
+            if case.operation.label in ("GET /workflows/{name}", "DELETE /workflows/{name}"):
+                self.corral.declare("fuzzed", PAUSE)
+            elif case.operation.label == "DELETE /notifications/{name}":
+                self.corral.ok("PUT", "/notifications/fuzzed", {"url": self.unregistered.url})
         request = case.as_transport_kwargs(base_url=self.corral.url)
         if is_odd and isinstance(case.body, dict):
             request.pop("json", None)
@@ -128,6 +135,12 @@ class Fuzzer:
                 return body | {"url": self._ready.url}
             case "POST /maintenance", _:
                 return {"action": "drain"} | body | {"pool": None, "labels": {}, "worker_ids": [self._ids["worker_id"]]}
+            case "POST /jobs", _:
+                return body | {"workflow": "pause", "pool": None, "labels": {}, "worker_ids": None}
+            case "PUT /workflows/{name}", _:
+                return body | {"steps": [PAUSE], "on_failure": []}
+            case "PUT /notifications/{name}", _:
+                return {"url": url} | {name: body[name] for name in body.keys() & {"format"}}
             case "POST /keys", _:
                 return {"role": "inference"} | body | {"name": f"key {next(self._numbers)}"}
             case "PUT /fleet", {"pools": dict(pools)}:
@@ -140,7 +153,7 @@ class Fuzzer:
             # The answer waits for its job to be run or cancelled.
             wait_for(lambda: answer.done() or self._cancel_applies())
         with answer.result() as response:
-            text = "" if "event-stream" in response.headers["content-type"] else response.text
+            text = "" if "event-stream" in response.headers.get("content-type", "") else response.text
         is_unready = response.status_code == 503 and request["url"].endswith("/readiness")
         assert response.status_code < 500 or is_unready, f"{request}\n{text}\n{self.corral.output[-3000:]}"
         return response.status_code

@@ -21,7 +21,7 @@ def test_a_workers_life_from_the_shell(corral, http_engine):
     options = ("--label", "zone=b", "--api-key-env", "ENGINE_KEY", "--wait")
     added = corral.cli("workers", "add", engine.url, *options, env={"ENGINE_KEY": "key"})
     assert "is ready" in ok(added)
-    assert "[7/7] activate succeeded" in added.stderr
+    assert "[8/8] activate succeeded" in added.stderr
 
     heading, row = ok(corral.cli("workers", "list")).splitlines()
     assert heading.split()[:3] == ["ID", "URL", "STATUS"]

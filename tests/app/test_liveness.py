@@ -7,7 +7,8 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from corral.app import host, process_locks
+from corral import host
+from corral.app import process_locks
 from corral.app.liveness import Evidence, judge
 from corral.app.process_locks import ProcessLocks
 from corral.domain.processes import ProcessRecord

@@ -79,8 +79,8 @@ def test_the_whole_story(start_corral, cleanup, tiny_model):
 
     corral = start_up(start_corral, *arguments)
     for words in (
-        "worker 1: [7/7] activate succeeded",
-        "worker 2: [7/7]",
+        "worker 1: [8/8] activate succeeded",
+        "worker 2: [8/8]",
         f"curl {corral.url}/v1/chat/completions",
     ):
         assert words in corral.output

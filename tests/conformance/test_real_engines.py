@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 
 from tests.conformance.conftest import Served
 from tests.engines.gguf_model import write_gguf
+from tests.support.corral import steps
 from tests.support.ports import HeldPort
 from tests.support.processes import Process, WorkerProcess
 from tests.support.programs import require_program
@@ -55,6 +56,16 @@ def test_the_answer_streamed_and_not(real):
         (choice,), usage = answer.choices, answer.usage
         assert (choice.message.content, choice.finish_reason) == (ANSWER, "stop")
         assert (usage.prompt_tokens, usage.completion_tokens) == (37, 8)
+
+
+def test_two_engines_with_the_same_weights_pass_for_peers(engines, shared_corral, start_corral):
+    corral = start_corral()
+    checks = [{"name": "same", "compare": "peers"}, {"name": "capital", "messages": QUESTION, "expect": "Paris"}]
+    corral.finish(corral.apply(json.dumps({"models": {"mixed": {"checks": checks}}})))
+    for name in engines:
+        [worker] = shared_corral.get(f"/workers?model={name}")["workers"]
+        job = corral.finish(corral.post_worker(worker["url"], models=[{"id": "mixed"}]))
+    assert [check["outcome"] for check in steps(job)["verify"]["output"]["checks"]] == ["passed", "passed"]
 
 
 def test_stops_choices_and_bias(real):

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from tests.support.corral import NO_PROBES, content, error
+from tests.support.corral import NO_CHECKS, NO_PROBES, content, error
 from tests.support.pictures import QUESTION, about, picture
 from tests.support.reference import SMOLVLM
 from tests.support.team import register, workers
@@ -63,7 +63,7 @@ def check_topology(corral, encoders, prefills, decodes):
 def test_smolvlm_in_every_topology(start_corral, in_background):
     with workers(SMOLVLM, encode=2, prefill=2, decode=2) as team:
         for counts in [(1, 1, 1), (1, 2, 1), (1, 1, 2), (2, 1, 1)]:
-            corral = start_corral(*NO_PROBES, folder=str(counts))
+            corral = start_corral(*NO_PROBES, *NO_CHECKS, folder=str(counts))
             check_topology(corral, *(members[:count] for members, count in zip(team.values(), counts, strict=True)))
 
         answer = ask(corral, "red", question="Describe this image.")

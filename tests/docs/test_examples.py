@@ -96,6 +96,7 @@ def test_the_examples_for_a_running_corral(corral, http_engine, grpc_engine, tmp
     pool = {"workers": [{"url": f"{spare.url}/shard1", "labels": {"zone": "b"}}]}
     (tmp_path / "fleet.yaml").write_text(json.dumps({"pools": {"chat": pool}}))
     (tmp_path / "docs").mkdir()
+    corral.declare("upgrade", {"name": "pause", "wait": {"secs": 0}})
     reference_pages = [path for path in PAGES if path != TUTORIAL]
     scripts = [block for block in blocks("sh", reference_pages) if not STARTS_SOMETHING.search(block)]
     assert len(scripts) > 4
@@ -106,11 +107,16 @@ def test_the_examples_for_a_running_corral(corral, http_engine, grpc_engine, tmp
 
 def test_the_fleet_files_and_specs_are_accepted(start_corral, tmp_path):
     # With no job runner, nothing could contact the hosts that they name.
-    corral, files = start_corral("--only", "api"), [b for b in blocks("yaml") if re.match("pools:|models:", b)]
+    corral, files = (
+        start_corral("--only", "api", "--hooks-dir", tmp_path),
+        [b for b in blocks("yaml") if re.match("pools:|models:|workflows:|notifications:", b)],
+    )
     assert len(files) > 1
+    (tmp_path / "upgrade.sh").touch(0o755)
+    variables = {"GPU5_KEY": "key", "PAGER_URL": "http://pager", "SLACK_HOOK": "http://slack", "AUDIT_SECRET": "secret"}
     for text in files:
         (tmp_path / "fleet.yaml").write_text(text)
-        result = corral.cli("apply", tmp_path / "fleet.yaml", "--dry-run", env={"GPU5_KEY": "key"})
+        result = corral.cli("apply", tmp_path / "fleet.yaml", "--dry-run", env=variables)
         assert result.returncode == 0, result.stderr
     for block in blocks("json"):
         if block.startswith('{"url"'):

@@ -49,6 +49,35 @@ def test_an_idle_connection_is_closed(corral, cleanup):
     assert time.monotonic() - asked_at > 74
 
 
+def test_checks_workflows_and_notifications(start_corral, unused_url):
+    corral = start_corral("--only", "api")
+    corral.post_worker(unused_url, models=[{"id": MODEL}])
+
+    def steps(count, **fields):
+        return {"steps": [{"name": str(n), "approval": {}, **fields} for n in range(count)]}
+
+    def checks(count, **fields):
+        return {"checks": [{"name": str(n), "prompt": "a", **fields} for n in range(count)]}
+
+    for path, body, limit, param in [
+        (f"/models/{MODEL}", checks, 20, "checks"),
+        (f"/models/{MODEL}", lambda n: checks(1, prompt="a" * n), 100_000, "checks[0].prompt"),
+        (f"/models/{MODEL}", lambda n: checks(1, expect="a" * n), 2000, "checks[0].expect"),
+        (f"/models/{MODEL}", lambda n: checks(1, max_tokens=n), 8192, "checks[0].max_tokens"),
+        ("/workflows/0", steps, 100, "steps"),
+        ("/workflows/0", lambda n: steps(1, name="a" * n), 64, "steps[0].name"),
+        ("/workflows/0", lambda n: steps(1, retries=n), 1000, "steps[0].retries"),
+        ("/workflows/0", lambda n: steps(1, timeout_secs=n), 30 * DAY, "steps[0].timeout_secs"),
+        ("/workflows/0", lambda n: steps(1, params={"a": "a" * (n - 8)}), 64 << 10, "steps[0].params"),
+    ]:
+        corral.ok("PUT", path, body(limit))
+        assert refusal(corral.request("PUT", path, body(limit + 1))) == ("invalid_value", param)
+    for kind, body, limit in [("workflows", steps(1), 200), ("notifications", {"url": unused_url}, 100)]:
+        for number in range(limit):
+            corral.ok("PUT", f"/{kind}/{number}", body)
+        assert f"at most {limit}" in error(corral.request("PUT", f"/{kind}/more", body), 400)["message"]
+
+
 def test_admin_fields(start_corral, unused_url):
     corral = start_corral("--only", "api")
     worker = f"/workers/{corral.post_worker(unused_url)['worker_id']}"

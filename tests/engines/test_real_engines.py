@@ -1,6 +1,13 @@
+from contextlib import AsyncExitStack
+
 import pytest
 
+from corral.domain.address import parse_address
+from corral.domain.workers import Endpoint
+from corral.engines import catalog
+from corral.engines.http import HttpPool
 from tests.engines.gguf_model import write_gguf
+from tests.support.corral import steps
 from tests.support.ports import HeldPort
 from tests.support.processes import BIN, Process
 from tests.support.programs import require_program
@@ -67,3 +74,28 @@ def test_llama_cpp(corral, start_server, tiny_model, tmp_path):
 
     corral.finish(corral.accept("PATCH", f"/workers/{worker['id']}", {"api_key": "typo"}), "failed")
     assert streamed(client, model="tiny", **request) == "Hello there"
+
+
+async def test_llama_cpp_shows_its_progress_and_its_embedding_models_are_checked(
+    corral, start_server, tiny_model, tmp_path
+):
+    program = require_program("llama-server", "install llama.cpp, for example from conda-forge")
+    command = (program, "--model", write_gguf(tiny_model, tmp_path / "tiny.gguf"), "--ctx-size", 256, "--threads", 1)
+    address = start_server(*command, "--alias", "chat")
+    for one in (address, start_server(*command, "--alias", "embedder", "--embeddings", "--pooling", "mean")):
+        [checked] = steps(corral.finish(corral.post_worker(one)))["verify"]["output"]["checks"]
+        assert checked["outcome"] == "passed"
+
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback((pool := HttpPool("/health")).close)
+        engine = catalog.connect(Endpoint(parse_address(f"http://{address}")), "llamacpp", pool)
+        idle = await engine.read_progress()
+        assert idle == await engine.read_progress()
+        assert corral.chat("chat", grammar='root ::= "Hello"').status_code == 200
+        assert await engine.read_progress() not in (idle, None)
+
+
+def test_a_llama_cpp_reranker_is_admitted(corral, start_server, tiny_model, tmp_path):
+    program = require_program("llama-server", "install llama.cpp, for example from conda-forge")
+    model = write_gguf(tiny_model, tmp_path / "tiny.gguf")
+    corral.add(start_server(program, "--model", model, "--ctx-size", 256, "--threads", 1, "--reranking"))

@@ -9,12 +9,15 @@ import sqlalchemy as sa
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from corral.checks.checker import Checker
+from corral.domain.check_policy import CheckPolicy
 from corral.domain.errors import Conflict, NotFound, Unavailable
 from corral.domain.policies import Parameters
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import ROLES, DrainOptions, WorkerPatch, WorkerRequest
 from corral.engines.http import HttpPool
 from corral.fleet import commands, processes
+from corral.fleet.feed import SnapshotFeed
 from corral.jobs.runner import Runner
 from corral.routing.breaker import BreakerSettings
 from corral.routing.request import RouteRequest
@@ -40,7 +43,9 @@ class World:
     def __init__(self, database, http, urls):
         self.database, self.urls = database, urls
         policies = dict.fromkeys(ROLES, "round_robin")
-        services = Services(http, 600, 2, 60, 600, policies, Snapshot)
+        feed = SnapshotFeed(database, None)
+        checker = Checker(Mock(), Mock(), CheckPolicy(has_builtin_check=False), lambda: feed.snapshot)
+        services = Services(http, 600, 2, 60, 600, policies, database, feed, checker, Mock())
         self.runner = Runner(database, CATALOG, services, "runner")
         self.routers = [
             RoutingTable(policies, Parameters(), Shared(BreakerSettings(1, 1, 1), Mock(), Mock(), Mock()))

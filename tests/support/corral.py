@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import textwrap
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
@@ -15,6 +16,7 @@ MODEL = "test-model"
 ADMIN_KEY = "admin-secret"
 HELLO = [{"role": "user", "content": "Hello"}]
 FAST_PROBES = ("--health-check-interval-secs", 0.1, "--model-info-interval-secs", 0.2)
+NO_CHECKS = ("--disable-builtin-check",)
 NO_PROBES = ("--disable-health-check",)
 
 
@@ -52,6 +54,25 @@ class Corral(Process):
 
     def drain(self, worker_id, **options):
         return self.accept("POST", f"/workers/{worker_id}/drain", options)
+
+    def declare(self, name, *steps, **fields):
+        return self.ok("PUT", f"/workflows/{name}", {"steps": steps, **fields})
+
+    def run(self, workflow, **fields):
+        return self.accept("POST", "/jobs", {"workflow": workflow, **fields})
+
+    def children(self, accepted):
+        """Oldest first."""
+        return self.get(f"/jobs?parent_id={accepted.get('job_id') or accepted['id']}")["jobs"][::-1]
+
+    def apply(self, text, status=202, **query):
+        response = self.request("PUT", "/fleet", data=textwrap.dedent(text).encode(), params=query)
+        assert response.status_code == status, response.text
+        return response.json()
+
+    def events(self, kind):
+        """Oldest first."""
+        return self.get(f"/events?kind={kind}")["events"][::-1]
 
     def worker(self, worker_id):
         return self.get(f"/workers/{worker_id}")

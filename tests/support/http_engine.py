@@ -76,7 +76,9 @@ class HttpEngine:
         self.routes = {}
         self.gate = threading.Event()
         self.gate.set()
-        self.requests, self.probes = [], []
+        self.requests, self.probes, self.checks = [], [], []
+        #: While this is set, Corral's checks get `answer` at once, whatever `routes` and `gate` say.
+        self.passes_checks = True
         self.running = self.cancelled = 0
         self._runner = None
 
@@ -134,12 +136,15 @@ class HttpEngine:
             request.path_qs, {k.lower(): v for k, v in request.headers.items()}, await request.content.read()
         )
         request[BODY] = received.body
-        (self.requests if request.method == "POST" else self.probes).append(received)
+        is_check = "x-corral-check" in received.headers
+        (self.checks if is_check else self.requests if request.method == "POST" else self.probes).append(received)
         sent_key = received.headers.get("authorization")
         if self.api_key and path != "/health" and sent_key != f"Bearer {self.api_key}":
             return web.json_response({"error": f"Incorrect key: {sent_key}"}, status=401)
         if request.method == "GET":
             return await self.routes[path](request) if path in self.routes else self._describe(path)
+        if is_check and self.passes_checks:
+            return self._whole_answer(json.loads(received.body)["model"])
         self.running += 1
         try:
             return await self.routes.get(path, self.complete)(request)
@@ -156,18 +161,17 @@ class HttpEngine:
         routes = {"/health": {}, "/v1/models": {"object": "list", "data": listed}, **_OWN_ROUTES[self.kind]}
         return web.json_response(routes[path]) if path in routes else web.Response(status=404)
 
+    def _whole_answer(self, model):
+        choice = {"index": 0, "message": {"role": "assistant", "content": self.answer}, "finish_reason": "stop"}
+        return web.json_response({"model": model, "choices": [choice]})
+
     async def complete(self, request):
         body = json.loads(request[BODY])
         if body["model"] not in self.models:
             return web.json_response({"error": {"message": "no such model here"}}, status=404)
         if not body.get("stream"):
             await self.pass_gate()
-            choice = {
-                "index": 0,
-                "message": {"role": "assistant", "content": ANSWER},
-                "finish_reason": "stop",
-            }
-            return web.json_response({"model": body["model"], "choices": [choice]})
+            return self._whole_answer(body["model"])
         response = await begin_stream(request)
         for word in WORDS:
             await response.write(chunk(word))

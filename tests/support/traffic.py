@@ -7,13 +7,13 @@ from tests.support.waiting import wait_for
 
 
 @contextmanager
-def traffic(corral, answer, clients=3):
+def traffic(corral, answer, clients=3, **fields):
     """Chat without pause during the block, insisting on right answers. Gives a wait for a few more."""
     stop, answered = threading.Event(), []
 
     def chat():
         while not stop.is_set():
-            assert content(corral.chat()) == answer
+            assert content(corral.chat(**fields)) == answer
             answered.append(True)
 
     def more_requests():

@@ -68,12 +68,13 @@ def exposed(families):
 
 
 def test_a_worker_counts_its_calls_and_all_that_is_named_is_exposed(
-    start_corral, dead_cluster, http_engine, grpc_engine, tiny_model, cleanup
+    start_corral, dead_cluster, http_engine, grpc_engine, tiny_model, cleanup, receiver
 ):
     discovery = ("--service-discovery", "--selector", "app=a")
     corral = start_corral(*discovery, "--policy", "least_load", "--load-monitor-interval", 0.2)
     worker = WorkerProcess(tiny_model, "--served-model-name", MODEL, "--cache-mb", 16, "--metrics-port", 0, *JSON_LOG)
     cleanup.callback(worker.kill)
+    corral.finish(corral.apply(f"models: {{{MODEL}: {{checks: []}}}}"))  # the worker would count them
     corral.add(worker.url)
     chat = {"messages": [{"role": "user", "content": "Tell me a story. " * 8}], "max_tokens": 4, "ignore_eos": True}
     usage = [corral.chat(headers={"x-request-id": name}, **chat).json()["usage"] for name in ("cold", "warm")][-1]
@@ -91,6 +92,7 @@ def test_a_worker_counts_its_calls_and_all_that_is_named_is_exposed(
     assert own("corral_worker_kv_capacity_tokens") > own("corral_worker_running_requests") == 0
 
     # Some series begin with their first event.
+    corral.ok("PUT", "/notifications/pager", {"url": receiver.hook})
     corral.add(grpc_engine("polled").url)
     worker_down = http_engine(models=["down"])
     corral.add(worker_down.url)
@@ -100,6 +102,7 @@ def test_a_worker_counts_its_calls_and_all_that_is_named_is_exposed(
     wait_for(lambda: scrape(corral)("corral_jobs_total", state="failed"))
     wait_for(lambda: scrape(corral)("corral_engine_kv_usage_ratio") is not None)
     wait_for(lambda: scrape(corral)("corral_discovery_problems", scope="cluster") == 1)
+    wait_for(lambda: scrape(corral)("corral_notification_backlog") is not None)
     plane = scrape(corral)
     assert exposed(plane.families + own.families) == {name: sorted(labels) for name, labels in documented().items()}
     for expression, shown in queries():

@@ -5,7 +5,7 @@ import re
 import grpc
 
 from tests.support import team
-from tests.support.corral import ADMIN_KEY, MODEL, NO_PROBES, bearer, content
+from tests.support.corral import ADMIN_KEY, MODEL, NO_CHECKS, NO_PROBES, bearer, content
 from tests.support.http_engine import answering
 from tests.support.pictures import about
 from tests.support.ports import HeldPort
@@ -116,7 +116,7 @@ def test_a_dead_collector_costs_no_request_and_the_text_log_has_the_same_fields(
 
 
 def test_the_id_and_the_trace_reach_our_own_workers_of_each_role(start_corral, collector, tiny_vision_model):
-    corral = start_corral(*NO_PROBES, *JSON_LOG, *collector.flags)
+    corral = start_corral(*NO_PROBES, *NO_CHECKS, *JSON_LOG, *collector.flags)
     flags = ("--served-model-name", MODEL, "--metrics-port", 0, *JSON_LOG)
     with team.workers(tiny_vision_model, *flags, encode=1, prefill=1, decode=1) as by_role:
         workers = {role: worker for role, [worker] in by_role.items()}

@@ -72,7 +72,10 @@ def test_corral_cannot_be_its_own_worker_but_can_be_anothers(corral, http_engine
     cleanup.callback(outer.kill)
     outer.add(corral.url)
     assert outer.chat().ok
-    corral.add(outer.url, priority=99)
+    looping = corral.post_worker(outer.url, priority=99)
+    assert corral.finish(looping, "failed")["error_code"] == "check_failed"
+    corral.ok("PUT", f"/models/{MODEL}", {"checks": []})
+    corral.finish(corral.accept("POST", f"/jobs/{looping['job_id']}/retry"))
     assert error(outer.chat(), 508)["code"] == "routing_loop"
 
 

@@ -51,10 +51,10 @@ function morphNode(target, source, isLive) {
   morphChildren(target, source, isLive);
 }
 
-// Live updates skip a data-keep element. A form is skipped only while it has the focus, an edit or an error.
+// Live updates skip a data-keep element. A form is skipped only while it has the focus, an edit, an error or a result.
 function isKept(element) {
   if (!element.hasAttribute("data-keep")) return false;
-  if (element.nodeName !== "FORM" || element.querySelector(":focus, [aria-invalid], [role=alert] *")) return true;
+  if (element.nodeName !== "FORM" || element.querySelector(":focus, [aria-invalid], [role=alert] *, [data-result]")) return true;
   return [...element.querySelectorAll("input, textarea, select")].some(isEdited);
 }
 

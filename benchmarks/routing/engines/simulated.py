@@ -26,6 +26,9 @@ class Tally(msgspec.Struct):
     waits: list[float] = []
     #: By how many real seconds each first token was sent late.
     delays: list[float] = []
+    #: By engine: its clients' requests, and Corral's checks, which count nowhere else.
+    requests: list[int] = []
+    checks: list[int] = []
 
 
 class SimulatedEngine(Engine):
@@ -33,6 +36,9 @@ class SimulatedEngine(Engine):
         self._model, self._speedup, self._tally = model, speedup, tally
         self._started = time.monotonic()
         self._connections: dict[Job, Connection] = {}
+        #: The prompts' tokens of the jobs that are answered whole.
+        self._unstreamed: dict[Job, int] = {}
+        self.requests = self.checks = 0
         self._timer: asyncio.TimerHandle | None = None
 
     def generate(self, chat: Chat, connection: Connection) -> None:
@@ -40,10 +46,17 @@ class SimulatedEngine(Engine):
         now, tokens = self._now(), len(prompt) // CHARS_PER_TOKEN
         job = self._model.submit(now, _block_ids(prompt), tokens, chat.max_tokens)
         self._connections[job] = connection
-        self._tally.prompt_tokens += tokens
-        self._tally.cached_tokens += job.cached_tokens
-        self._tally.waits.append(job.first_token_at - now)
-        connection.begin_stream()
+        if connection.is_check:
+            self.checks += 1
+        else:
+            self.requests += 1
+            self._tally.prompt_tokens += tokens
+            self._tally.cached_tokens += job.cached_tokens
+            self._tally.waits.append(job.first_token_at - now)
+        if chat.stream:
+            connection.begin_stream()
+        else:
+            self._unstreamed[job] = tokens
         self._catch_up()
 
     def load(self) -> Load:
@@ -55,7 +68,10 @@ class SimulatedEngine(Engine):
 
     def _catch_up(self) -> None:
         for due, job, start, end in self._model.advance(self._now()):
-            self._connections[job].send_tokens(start, end, job.output_tokens)
+            if job not in self._unstreamed:
+                self._connections[job].send_tokens(start, end, job.output_tokens)
+            elif end == job.output_tokens:
+                self._connections[job].send_completion(self._unstreamed.pop(job), end)
             if start == 0:
                 self._tally.delays.append((self._now() - due) / self._speedup)
             if end == job.output_tokens:
@@ -80,6 +96,7 @@ async def main(count: int, speedup: float, model: dict[str, Any]) -> None:
     engines = [SimulatedEngine(EngineModel(**model), speedup, tally) for _ in range(count)]
     print("engines:", *[await engine.listen() for engine in engines])
     await ended.wait()
+    tally.requests, tally.checks = [engine.requests for engine in engines], [engine.checks for engine in engines]
     print("tally:", msgspec.json.encode(tally).decode())
 
 

@@ -52,6 +52,8 @@ class Connection(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._body: list[bytes] = []
+        #: Whether the request that has just arrived is one of Corral's checks.
+        self.is_check = False
 
     @property
     def is_open(self) -> bool:
@@ -77,6 +79,12 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
 
+    def on_message_begin(self) -> None:
+        self.is_check = False
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.is_check |= name.lower() == b"x-corral-check"
+
     def on_url(self, url: bytes) -> None:
         self._url += url
 
@@ -98,7 +106,8 @@ class Connection(asyncio.Protocol):
 
     def _send(self, body: bytes, status: bytes = b"200 OK", kind: bytes = b"application/json") -> None:
         head = b"HTTP/1.1 %b\r\ncontent-type: %b\r\ncontent-length: %d\r\n\r\n" % (status, kind, len(body))
-        self._transport.write(head + body)
+        if self.is_open:
+            self._transport.write(head + body)
 
 
 def _metrics(load: Load) -> bytes:

@@ -12,7 +12,7 @@ from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
-from corral.admin import engines, events, fleets, health, jobs, keys, models, routers, workers
+from corral.admin import engines, events, fleets, health, jobs, keys, models, notifications, routers, workers, workflows
 from corral.admin.inputs import AnyRequest, query_names, refuse_unknown_query
 from corral.admin.openapi import describe_errors
 from corral.domain.access import Access
@@ -26,7 +26,9 @@ _MAX_BODY_BYTES = 1 << 20
 
 
 def create_admin(fleet: Fleet, access: Access, http: HttpPool, *, health_only: bool) -> Litestar:
-    api = [] if health_only else [workers, fleets, jobs, models, routers, events, keys, engines]
+    api = (
+        [] if health_only else [workers, fleets, jobs, workflows, models, routers, events, notifications, keys, engines]
+    )
     return Litestar(
         route_handlers=[module.routes for module in (*api, health)],
         dependencies={

@@ -1,7 +1,6 @@
 """/events"""
 
 from collections.abc import AsyncIterator
-from datetime import datetime
 from typing import Annotated
 
 import msgspec
@@ -11,24 +10,14 @@ from litestar.params import FromQuery, HeaderParameter, QueryParameter
 from litestar.response import Stream
 
 from corral.admin.inputs import AnyRequest, checked_id
-from corral.admin.views import Limit, Offset, moment
+from corral.admin.views import Limit, Offset
 from corral.domain.access import Access, bearer
 from corral.domain.errors import InvalidRequest
-from corral.domain.jobs import Event
+from corral.domain.events import EventInfo
 from corral.fleet.service import Fleet
 from corral.store import events
 
 _EVENT_STREAM = "text/event-stream"
-
-
-class EventInfo(msgspec.Struct):
-    id: int
-    at: datetime
-    kind: str
-    message: str
-    actor: str
-    worker_id: str | None
-    job_id: str | None
 
 
 class EventList(msgspec.Struct):
@@ -54,7 +43,7 @@ async def list_events(
         actor=actor,
         worker_id=worker_id and checked_id(worker_id, "worker"),
     )
-    return EventList([_event_view(event) for event in found], total)
+    return EventList([event.info for event in found], total)
 
 
 @get("/stream", operation_id="stream_events", media_type=_EVENT_STREAM)
@@ -76,15 +65,11 @@ async def stream_events(
                 access.admit("view", bearer(request.headers), request.headers)
             except InvalidRequest:
                 return  # the key has been revoked, or has expired
-            framed = (b"id: %d\ndata: %b\n\n" % (e.id, msgspec.json.encode(_event_view(e))) for e in batch)
+            framed = (b"id: %d\ndata: %b\n\n" % (e.id, msgspec.json.encode(e.info)) for e in batch)
             # A comment keeps proxies from closing a quiet stream.
             yield b"".join(framed) or b":\n\n"
 
     return Stream(messages(), media_type=_EVENT_STREAM, headers={"Cache-Control": "no-cache"})
-
-
-def _event_view(event: Event) -> EventInfo:
-    return EventInfo(event.id, moment(event.at), event.kind, event.message, event.actor, event.worker_id, event.job_id)
 
 
 routes = Router("/events", tags=["events"], route_handlers=[list_events, stream_events])

@@ -21,7 +21,7 @@ from corral.fleet.service import Fleet
 from corral.fleetfile import export, reading, tree
 from corral.fleetfile.diff import Diff
 from corral.fleetfile.format import ENVELOPE_TYPE, Envelope, FleetFile, json_schema
-from corral.store import jobs
+from corral.store import declarations, jobs
 from corral.workflows.definitions import REMOVE
 
 
@@ -52,7 +52,9 @@ async def exported(fleet: Fleet) -> dict[str, Any]:
     # Workers from these sources have short-lived addresses.
     transient = (UP_SOURCE, KUBERNETES_SOURCE)
     staying = (w.desired for w in snapshot.workers.values() if w.source not in transient and w.id not in leaving)
-    return await asyncio.to_thread(export.to_document, staying, snapshot.model_settings)
+    workflows = {name: one.declared for name, one in (await fleet.database.read(declarations.all_workflows)).items()}
+    notifications = [one.declared for one in (await fleet.database.read(declarations.receivers)).values()]
+    return await asyncio.to_thread(export.to_document, staying, snapshot.model_settings, workflows, notifications)
 
 
 @put(
@@ -76,7 +78,12 @@ async def apply_fleet(
     envelope = decode(body, Envelope) if request.content_type[0] == ENVELOPE_TYPE else Envelope(body)
     desired = await asyncio.to_thread(reading.read_file, envelope.file)
     application = Application(
-        desired, FILE_SOURCE, ChainMap(envelope.variables, os.environ), prune, allow_outage=allow_outage
+        desired,
+        FILE_SOURCE,
+        ChainMap(envelope.variables, os.environ),
+        prune,
+        allow_outage=allow_outage,
+        hooks_dir=fleet.hooks_dir,
     )
     if dry_run:
         plan = await fleet.database.read(applying.preview, await fleet.feed.current(), application)

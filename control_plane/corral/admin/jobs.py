@@ -1,23 +1,25 @@
-"""/jobs and /workflows"""
+"""/jobs"""
 
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from litestar import Router, get, post
+from litestar import Response, Router, get, post
 from litestar.di import NamedDependency
+from litestar.openapi import ResponseSpec
 from litestar.params import FromPath, FromQuery, QueryParameter
 from msgspec import Struct
 
-from corral.admin.inputs import AnyRequest, actor, checked_id
+from corral.admin.inputs import AnyRequest, actor, body_as, checked_id, takes
 from corral.admin.views import Limit, Offset, moment
+from corral.domain.declarations import Decision, RunRequest
 from corral.domain.decoding import suggestion
 from corral.domain.errors import InvalidRequest
-from corral.domain.jobs import Job, JobState, Step, StepState
-from corral.fleet import commands
+from corral.domain.jobs import Job, JobState, StepState
+from corral.fleet import approvals, commands, runs
+from corral.fleet.maintenance import Skipped
 from corral.fleet.service import Fleet
 from corral.store import jobs
 from corral.workflows.definitions import WORKFLOWS
-from corral.workflows.steps import CATALOG
 
 
 class StepInfo(Struct, omit_defaults=True):
@@ -52,24 +54,13 @@ class JobList(Struct):
     total: int
 
 
-class StepDefinition(Struct):
-    name: str
-    kind: str
-    description: str
-    after: list[str]
-    retries: int
-    timeout_secs: float
-    on_failure: str
-
-
-class WorkflowDefinition(Struct):
-    name: str
-    description: str
-    steps: list[StepDefinition]
-
-
-class WorkflowList(Struct):
-    workflows: list[WorkflowDefinition]
+class RunAccepted(Struct):
+    status: Literal["accepted", "dry_run"]
+    job_id: str | None
+    worker_ids: list[str]
+    warning: str | None
+    #: Those of them that someone else has taken out of service, and that the job will leave alone.
+    skipped: list[Skipped]
 
 
 @get("/jobs", operation_id="list_jobs")
@@ -83,8 +74,8 @@ async def list_jobs(
     offset: Offset = 0,
 ) -> JobList:
     """Jobs, newest first."""
-    if workflow is not None and workflow not in WORKFLOWS:
-        raise InvalidRequest(f"Unknown workflow {workflow!r}. {suggestion(workflow, WORKFLOWS)}", param="workflow")
+    if workflow not in (None, *WORKFLOWS) and workflow not in (known := await fleet.database.read(runs.workflow_names)):
+        raise InvalidRequest(f"Unknown workflow {workflow!r}. {suggestion(workflow or '', known)}", param="workflow")
     worker_id = worker_id and checked_id(worker_id, "worker")
     parent_id = parent_id and checked_id(parent_id, "job")
     found, total = await fleet.read(
@@ -117,18 +108,51 @@ async def cancel_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id:
     return job_view(await fleet.run(commands.cancel_job, checked_id(job_id, "job"), actor(request)))
 
 
-@get("/workflows", operation_id="list_workflows")
-async def list_workflows() -> WorkflowList:
-    """The definitions that jobs run."""
-    found = [WorkflowDefinition(w.name, w.description, list(map(_step_view, w.steps))) for w in WORKFLOWS.values()]
-    return WorkflowList(found)
+@post(
+    "/jobs",
+    status_code=202,
+    operation_id="run_workflow",
+    operation_class=takes(RunRequest),
+    responses={200: ResponseSpec(RunAccepted, description="A dry run")},
+)
+async def run_workflow(
+    fleet: NamedDependency[Fleet], request: AnyRequest, dry_run: FromQuery[bool] = False
+) -> Response[RunAccepted]:
+    """Run a declared workflow on the selected workers, or on all if none is selected."""
+    run, known = await body_as(request, RunRequest), await fleet.feed.current()
+    if dry_run:
+        plan = await fleet.database.read(runs.preview, known, run)
+        return Response(RunAccepted("dry_run", None, plan.worker_ids, plan.warning, plan.skipped), status_code=200)
+    job, plan = await fleet.run(runs.start, known, run, actor(request))
+    accepted = RunAccepted("accepted", job.id, plan.worker_ids, plan.warning, plan.skipped)
+    return Response(accepted, status_code=202, headers={"Location": f"/jobs/{job.id}"})
 
 
-def _step_view(step: Step) -> StepDefinition:
-    text = CATALOG.step_kinds[step.kind].__doc__ or ""
-    return StepDefinition(
-        step.name, step.kind, text, list(step.after), step.retries, step.timeout_secs, step.on_failure
-    )
+@post(
+    "/jobs/{job_id:str}/approve",
+    status_code=202,
+    operation_id="approve_job",
+    operation_class=takes(Decision, required=False),
+)
+async def approve_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id: FromPath[str]) -> JobInfo:
+    """Let a job go on from its approval step. For a parent, it lets all of its children that wait go on."""
+    return await _decide(fleet, request, job_id, is_approved=True)
+
+
+@post(
+    "/jobs/{job_id:str}/reject",
+    status_code=202,
+    operation_id="reject_job",
+    operation_class=takes(Decision, required=False),
+)
+async def reject_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id: FromPath[str]) -> JobInfo:
+    """Fail a job's approval step, or that of each of its children that wait."""
+    return await _decide(fleet, request, job_id, is_approved=False)
+
+
+async def _decide(fleet: Fleet, request: AnyRequest, job_id: str, *, is_approved: bool) -> JobInfo:
+    decided = approvals.Decided(is_approved, actor(request), (await body_as(request, Decision)).reason)
+    return job_view(await fleet.run(approvals.decide, checked_id(job_id, "job"), decided))
 
 
 def job_view(job: Job) -> JobInfo:
@@ -152,4 +176,8 @@ def job_view(job: Job) -> JobInfo:
     )
 
 
-routes = Router("/", tags=["jobs"], route_handlers=[list_jobs, get_job, retry_job, cancel_job, list_workflows])
+routes = Router(
+    "/",
+    tags=["jobs"],
+    route_handlers=[list_jobs, get_job, retry_job, cancel_job, run_workflow, approve_job, reject_job],
+)

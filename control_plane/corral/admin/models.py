@@ -8,6 +8,7 @@ from litestar.params import FromPath
 from msgspec import Struct
 
 from corral.admin.inputs import AnyRequest, actor, body_as, takes
+from corral.domain.checks import Check
 from corral.domain.policies import ModelParameters, PolicyName
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import ROLES, ModelSettings, Role
@@ -30,6 +31,9 @@ class ModelInfo(Struct):
     topology: dict[str, RoleInfo]
     max_image_tiles: int | None
     parameters: ModelParameters | None
+    #: None if the built-in check runs.
+    checks: tuple[Check, ...] | None
+    first_token_timeout_secs: float | None
 
 
 class ModelList(Struct):
@@ -84,6 +88,8 @@ def _model_view(snapshot: Snapshot, model: Model, default_policies: Mapping[Role
         topology,
         model.settings.max_image_tiles,
         model.settings.parameters,
+        model.settings.checks,
+        model.settings.first_token_timeout_secs,
     )
 
 

@@ -4,9 +4,11 @@ from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from corral.admin.views import moment
 from corral.domain.address import ConnectionMode
+from corral.domain.checks import FailureCode
 from corral.domain.jobs import Job, JobState
 from corral.domain.specs import HealthSpec, ModelSpec, Role
 from corral.domain.workers import Circuit, Status, Traffic, Worker
@@ -18,6 +20,17 @@ _SMG_JOB_STATUSES: dict[JobState, str] = {
     "running": "processing",
     "waiting": "processing",
 }
+
+
+class FailedCheckInfo(Struct):
+    reason: str
+    since: datetime
+    model: str
+    check: str
+    code: FailureCode
+    prompt: str
+    expected: str
+    got: str
 
 
 class WorkerInfo(Struct):
@@ -51,6 +64,9 @@ class WorkerInfo(Struct):
     drain_reason: str | None
     source: str
     created_at: datetime
+    quarantine: FailedCheckInfo | None
+    #: A check that it fails, though it stays in service.
+    failing_check: FailedCheckInfo | None
 
 
 class JobStatus(Struct):
@@ -102,6 +118,8 @@ def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
     served = [
         ModelSpec(m.id, m.aliases, m.context_length, m.tokenizer_path, templates.get(m.id)) for m in worker.models
     ]
+    failing = worker.failing_check
+    failed = FailedCheckInfo(since=moment(failing.since), **asdict(failing.failure)) if failing else None
     return WorkerInfo(
         id=worker.id,
         url=spec.url,
@@ -133,6 +151,8 @@ def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
         drain_reason=worker.drain_reason,
         source=worker.source,
         created_at=moment(worker.created_at),
+        quarantine=failed if worker.quarantine else None,
+        failing_check=None if worker.quarantine else failed,
     )
 
 

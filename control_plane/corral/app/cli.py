@@ -11,6 +11,7 @@ from corral.app.commands.jobs import jobs
 from corral.app.commands.keys import keys
 from corral.app.commands.routers import routers
 from corral.app.commands.workers import workers
+from corral.app.commands.workflows import notifications, run, workflows
 from corral.app.options import ServerCommand, option
 from corral.app.settings import Settings, settings_options
 from corral.domain.errors import CorralError, StartupError
@@ -30,7 +31,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[workers, jobs, routers, keys, apply, export],
+    commands=[workers, jobs, routers, keys, apply, export, run, workflows, notifications],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="corral")

@@ -16,6 +16,8 @@ class DataDir:
         self.path = path.expanduser()
         self.database = self.path / "corral.db"
         self.processes = self.path / "processes"
+        #: The pid files of the programs that exec steps are running.
+        self.hook_pids = self.path / "hook-pids"
         with self.reporting_errors():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.processes.mkdir(exist_ok=True)

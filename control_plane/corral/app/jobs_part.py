@@ -1,12 +1,20 @@
-"""Starting the part that runs jobs and probes health, and waking it."""
+"""Starting the part that runs jobs, probes and checks workers and sends notifications, and waking it."""
 
 from functools import partial
 
+from corral.app.data_dir import DataDir
 from corral.app.process import RARELY_SECS, TICK_SECS, Process
+from corral.app.router_part import start_direct_sender
 from corral.app.settings import Settings
+from corral.checks.checker import Checker
+from corral.checks.progress import Progress
+from corral.controllers.checks import CheckScheduler
 from corral.controllers.discovery.reconciling import ProblemCounts
 from corral.controllers.health import HealthSettings, Prober
+from corral.controllers.notifications import Notifier
+from corral.fleet.backlogs import Backlogs
 from corral.fleet.feed import SnapshotFeed
+from corral.hooks.programs import HooksDir, Programs
 from corral.jobs import sweeper
 from corral.jobs.dispatch import Dispatcher, LocalDispatcher
 from corral.jobs.periodic import repeat
@@ -17,8 +25,10 @@ from corral.workflows.steps import CATALOG
 from corral.workflows.steps.base import Services
 
 
-def start_jobs(process: Process, feed: SnapshotFeed) -> Dispatcher:
+def start_jobs(process: Process, feed: SnapshotFeed, data_dir: DataDir) -> Dispatcher:
     settings, database = process.settings, process.database
+    sender, progress = start_direct_sender(process), Progress(database, process.http)
+    checker = Checker(sender, progress, settings.check_policy, lambda: feed.snapshot)
     services = Services(
         http=process.http,
         startup_timeout_secs=settings.worker_startup_timeout_secs,
@@ -26,11 +36,14 @@ def start_jobs(process: Process, feed: SnapshotFeed) -> Dispatcher:
         probe_timeout_secs=settings.health_check_timeout_secs,
         drain_timeout_secs=settings.drain_timeout_secs,
         default_policies=settings.default_policies,
-        snapshot=lambda: feed.snapshot,
+        database=database,
+        feed=feed,
+        checker=checker,
+        programs=Programs(HooksDir(settings.hooks_dir), data_dir.hook_pids),
     )
     runner = Runner(database, CATALOG, services, process.id)
-    problems = ProblemCounts(database)
-    process.metrics.extend([runner.metrics, problems.metrics])
+    problems, backlogs = ProblemCounts(database), Backlogs(database, runner.counts.add_workflows)
+    process.metrics.extend([runner.metrics, problems.metrics, checker.metrics, backlogs.metrics])
     dispatcher = LocalDispatcher(settings.job_queue_concurrency)
     process.run_in_background(
         dispatcher.serve(runner.run),
@@ -39,6 +52,9 @@ def start_jobs(process: Process, feed: SnapshotFeed) -> Dispatcher:
         repeat(partial(sweeper.prune, database, settings.history_days * 86_400), RARELY_SECS),
         repeat(problems.refresh, TICK_SECS),
         Prober(database, feed, process.http, _health_settings(settings), process.id).run(),
+        CheckScheduler(database, feed, checker, probes=not settings.disable_health_check, holder=process.id).run(),
+        Notifier(database, process.id).run(),
+        repeat(backlogs.refresh, TICK_SECS),
     )
     return dispatcher
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from corral.app import host
+from corral import host
 from corral.app.data_dir import DataDir
 from corral.app.process_locks import ProcessLocks
 from corral.domain.processes import LockFile, ProcessRecord, Verdict

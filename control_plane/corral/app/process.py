@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from corral.app.settings import Settings
+from corral.dispatch.tokenizers import Tokenizers
 from corral.engines.http import HttpPool
 from corral.jobs.periodic import stop
 from corral.store.database import Database
@@ -24,6 +25,7 @@ class Process:
     settings: Settings
     database: Database
     http: HttpPool
+    tokenizers: Tokenizers
     stack: AsyncExitStack
     #: Each part adds its metric sources.
     metrics: list[Source] = field(default_factory=list)

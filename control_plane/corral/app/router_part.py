@@ -1,26 +1,30 @@
 """Starting the part that serves inference."""
 
 import socket
+import sys
 from functools import partial
 
 from corral.app.process import RARELY_SECS, TICK_SECS, Process
 from corral.app.settings import Settings
+from corral.dispatch.clients import Connect
 from corral.dispatch.monitor import Monitor
 from corral.dispatch.retries import RetrySettings
 from corral.dispatch.router import Router, RouterSettings
+from corral.dispatch.stalls import StallWatch
 from corral.domain.access import Access
 from corral.domain.address import Address
 from corral.engines import catalog
 from corral.engines.media.shared import remove_orphans
 from corral.fleet.incidents import IncidentWriter
 from corral.fleet.reporter import Reporter
+from corral.gateway.direct import DirectSender
 from corral.gateway.generation.images import ImageLoader
 from corral.gateway.limits import Admission, QueueSettings
 from corral.gateway.pipeline import Gateway
 from corral.jobs.periodic import repeat
 from corral.routing.breaker import BreakerSettings
 from corral.routing.metrics import target_metrics
-from corral.store import poison_requests, tokenizers
+from corral.store import poison_requests
 from corral.telemetry.observer import Observer
 
 _POISON_POLL_SECS = 0.5
@@ -28,16 +32,18 @@ _POISON_POLL_SECS = 0.5
 
 async def start_router(process: Process, address: Address) -> Router:
     settings, database = process.settings, process.database
-    connect = partial(catalog.connect, pool=process.http, message_mb=settings.grpc_max_message_mb)
     name = f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
     incidents = IncidentWriter(database, name, settings.model_info_interval_secs)
-    router = Router(_router_settings(settings), connect, lambda key: database.read(tokenizers.get, key), incidents)
+    router = Router(_router_settings(settings), _connector(process), process.tokenizers, incidents)
     process.stack.push_async_callback(router.close)
     process.metrics.extend([router.counts.metrics, lambda: target_metrics(router.table.targets.values())])
-    monitor = Monitor(router, settings.load_monitor_interval, settings.stream_idle_timeout_secs)
+    monitor, stalls = (
+        Monitor(router, settings.load_monitor_interval),
+        StallWatch(router, settings.stream_idle_timeout_secs),
+    )
     process.stack.push_async_callback(monitor.close)
     process.run_in_background(
-        repeat(monitor.follow_table, RARELY_SECS, router.table_news), repeat(monitor.cut_stalled, TICK_SECS)
+        repeat(monitor.follow_table, RARELY_SECS, router.table_news), repeat(stalls.look, TICK_SECS)
     )
     reporter = Reporter(database, router, process.id, name)
     # The lease comes before the first snapshot, so that no drain can be proven behind this router's back.
@@ -55,17 +61,31 @@ async def start_router(process: Process, address: Address) -> Router:
 def start_gateway(process: Process, router: Router, access: Access, observer: Observer) -> Gateway:
     settings = process.settings
     queue, limit = QueueSettings(settings.queue_size, settings.queue_timeout_secs), settings.max_concurrent_requests
-    image_slots = Admission(settings.max_image_requests, queue, "requests with images")
-    images = ImageLoader(
-        settings.images, image_slots, settings.multimodal_tensor_transport, settings.grpc_max_message_mb
-    )
-    process.stack.push_async_callback(images.close)
+    images = _start_image_loader(process, queue)
     if settings.multimodal_tensor_transport != "inline":
         remove_orphans()
     admission = Admission(limit, queue, "requests") if limit > 0 else None
     gateway = Gateway(router, access, observer, admission, images, settings.max_payload_size, process.http.via)
     process.metrics.append(gateway.metrics)
     return gateway
+
+
+def start_direct_sender(process: Process) -> DirectSender:
+    """For checks. It has image slots of its own, so that checks and clients never wait for each other."""
+    images = _start_image_loader(process, QueueSettings(sys.maxsize, process.settings.request_timeout_secs))
+    return DirectSender(_router_settings(process.settings), _connector(process), process.tokenizers, images)
+
+
+def _connector(process: Process) -> Connect:
+    return partial(catalog.connect, pool=process.http, message_mb=process.settings.grpc_max_message_mb)
+
+
+def _start_image_loader(process: Process, queue: QueueSettings) -> ImageLoader:
+    settings = process.settings
+    slots = Admission(settings.max_image_requests, queue, "requests with images")
+    images = ImageLoader(settings.images, slots, settings.multimodal_tensor_transport, settings.grpc_max_message_mb)
+    process.stack.push_async_callback(images.close)
+    return images
 
 
 def _router_settings(settings: Settings) -> RouterSettings:
@@ -84,5 +104,10 @@ def _router_settings(settings: Settings) -> RouterSettings:
         enabled=not settings.disable_circuit_breaker,
     )
     return RouterSettings(
-        settings.default_policies, settings.parameters, breaker, retries, settings.request_timeout_secs
+        settings.default_policies,
+        settings.parameters,
+        breaker,
+        retries,
+        settings.request_timeout_secs,
+        settings.check_policy,
     )

@@ -10,6 +10,7 @@ import click
 from msgspec import inspect
 
 from corral.app.options import Command, FiniteFloat, Words, flag_of, option, option_of_type
+from corral.domain.check_policy import CheckPolicy
 from corral.domain.images import ImageSettings
 from corral.domain.policies import POLICY_NAMES, Parameters, PolicyName
 from corral.domain.specs import Role
@@ -79,6 +80,11 @@ class Settings:
     drain_timeout_secs: float = _setting(1800, _POSITIVE, "Default deadline of a drain.")
     job_queue_concurrency: int = _setting(200, _COUNT, "Jobs that may run at once. Waiting ones do not count.")
     history_days: float = _setting(14, _POSITIVE, "How long finished jobs and events are kept.")
+    hooks_dir: Path | None = _setting(
+        None,
+        click.Path(exists=True, file_okay=False, path_type=Path),
+        "The folder of the programs that exec steps may run.  [default: none may]",
+    )
 
     health_check_endpoint: str = _setting("/health", str, "Route probed on HTTP workers.")
     health_check_interval_secs: float = _setting(5, _POSITIVE, "Time between a worker's probes.")
@@ -88,6 +94,7 @@ class Settings:
     health_success_threshold: int = _setting(1, _COUNT, "Consecutive good probes that make a worker ready again.")
     model_info_interval_secs: float = _setting(60, _POSITIVE, "Time between polls of a worker's models.")
     disable_health_check: bool = _setting(False, bool, "Do not probe workers once they are registered.")
+    disable_builtin_check: bool = _setting(False, bool, "Send no check to a model that declares none.")
 
     retry_max_retries: int = _setting(5, click.IntRange(min=0), "Maximum retries of a request on other workers.")
     retry_initial_backoff_ms: float = _setting(50, _NOT_NEGATIVE, "Backoff before retrying a worker's error response.")
@@ -104,6 +111,9 @@ class Settings:
     header_read_timeout_secs: float = _setting(30, _POSITIVE, "Timeout for request headers, or a pause in the body.")
     send_timeout_secs: float = _setting(60, _POSITIVE, "Timeout for a client that has stopped reading.")
     request_timeout_secs: float = _setting(1800, _POSITIVE, "Overall timeout of an inference request.")
+    first_token_timeout_secs: float | None = _setting(
+        None, _POSITIVE, "Time for a first token, after which a request moves to another worker.  [default: none]"
+    )
     stream_idle_timeout_secs: float = _setting(300, _POSITIVE, "Timeout between chunks of a worker's response.")
     max_concurrent_requests: int = _setting(-1, click.IntRange(min=-1), "Requests served at once; -1 is no limit.")
     max_payload_size: int = _setting(64 << 20, _COUNT, "Largest inference request, in bytes.")
@@ -141,6 +151,10 @@ class Settings:
     def default_policies(self) -> dict[Role, PolicyName]:
         prefill, decode = self.prefill_policy or self.policy, self.decode_policy or self.policy
         return {"regular": self.policy, "encode": self.encode_policy, "prefill": prefill, "decode": decode}
+
+    @property
+    def check_policy(self) -> CheckPolicy:
+        return CheckPolicy(not self.disable_builtin_check, self.first_token_timeout_secs)
 
     @property
     def images(self) -> ImageSettings:

@@ -18,6 +18,7 @@ from corral.fleet.applying import Application
 from corral.fleet.service import Fleet
 from corral.fleetfile import reading, tree
 from corral.fleetfile.problems import InvalidFleet
+from corral.hooks.programs import HooksDir
 
 
 async def apply_at_start(settings: Settings, fleet: Fleet) -> None:
@@ -65,7 +66,9 @@ def _from_file(settings: Settings) -> Application:
             data = file.read(tree.MAX_BYTES + 1)
     except OSError as error:
         raise StartupError(f"Cannot read the fleet file {settings.fleet}: {error.strerror}") from None
-    return Application(reading.read_file(data), FILE_SOURCE, os.environ, prune=False)
+    return Application(
+        reading.read_file(data), FILE_SOURCE, os.environ, prune=False, hooks_dir=HooksDir(settings.hooks_dir)
+    )
 
 
 def _check_topology(settings: Settings, listed: set[Role]) -> None:

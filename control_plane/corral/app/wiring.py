@@ -20,6 +20,7 @@ from corral.app.liveness import LivenessLock
 from corral.app.process import TICK_SECS, Process
 from corral.app.router_part import start_gateway, start_router
 from corral.app.settings import Settings
+from corral.dispatch.tokenizers import Tokenizers
 from corral.domain.access import Access, Caller
 from corral.domain.address import Address, is_loopback
 from corral.domain.errors import StartupError
@@ -29,8 +30,9 @@ from corral.engines.http import HttpPool
 from corral.fleet import key_commands
 from corral.fleet.feed import SnapshotFeed
 from corral.fleet.service import Fleet
+from corral.hooks.programs import HooksDir
 from corral.jobs.periodic import repeat
-from corral.store import events
+from corral.store import events, tokenizers
 from corral.store.backends import open_url
 from corral.store.database import Database
 from corral.store.sealing import Sealer
@@ -60,7 +62,8 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         database.on_commit(events.log_committed)
         http = HttpPool(settings.health_check_endpoint)
         stack.push_async_callback(http.close)
-        process = Process(str(uuid.uuid4()), settings, database, http, stack)
+        stored_tokenizers = Tokenizers(lambda content_hash: database.read(tokenizers.get, content_hash))
+        process = Process(str(uuid.uuid4()), settings, database, http, stored_tokenizers, stack)
         liveness = LivenessLock(
             database,
             data_dir,
@@ -76,10 +79,18 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         process.metrics.append(feed.metrics)
         await feed.current()
         process.run_in_background(feed.run(), feed.hold_drains_after_rollbacks())
-        connect_wake_ups(process, feed, start_jobs(process, feed) if "jobs" in settings.parts else None)
+        connect_wake_ups(process, feed, start_jobs(process, feed, data_dir) if "jobs" in settings.parts else None)
 
         own_traffic = router.traffic if router else lambda worker_id: Traffic()
-        fleet = Fleet(database, feed, process.id, own_traffic, settings.default_policies, settings.drain_timeout_secs)
+        fleet = Fleet(
+            database,
+            feed,
+            process.id,
+            own_traffic,
+            settings.default_policies,
+            settings.drain_timeout_secs,
+            HooksDir(settings.hooks_dir),
+        )
         process.run_in_background(_hurry_at_shutdown(fleet, settings.shutdown_grace_period_secs))
         process.run_in_background(*await discovery_loops(settings, fleet, process.id))
         access = await _access(settings, fleet, address)

@@ -1,13 +1,14 @@
 """One try at a request: its legs, its progress, and the leg that is at fault if it fails."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 from corral.dispatch.blame import Blame
 from corral.dispatch.clients import EngineClients
-from corral.dispatch.leg import JUST_NOW, NOT_WAITING, Leg
+from corral.dispatch.leg import JUST_NOW, NOT_WAITING, STALL_SECS, Leg
 from corral.domain.engine_errors import (
     DeadConnection,
     EngineError,
@@ -15,6 +16,7 @@ from corral.domain.engine_errors import (
     NotDelivered,
     PeerFailed,
     TransportError,
+    WorkerHung,
 )
 from corral.domain.groups import bootstrap_address
 from corral.routing.request import RouteRequest
@@ -53,6 +55,11 @@ class Attempt:
     @property
     def failed_leg(self) -> Leg:
         return self._culprit or self.answering
+
+    @property
+    def shows_tokens(self) -> bool:
+        """Whether the router sees each token as it comes. An HTTP worker's whole answer comes at its end."""
+        return self.route.streams or self.answering.target.is_grpc
 
     @property
     def routed_header(self) -> tuple[bytes, bytes]:
@@ -117,6 +124,11 @@ class Attempt:
             task.cancel()
             await asyncio.gather(task, return_exceptions=True)
 
+    def record_success(self) -> None:
+        self.answering.mark_succeeded()
+        if self.shows_tokens or self.context.prompt_tokens:  # or the engine has not said how long its answer is
+            self.answering.target.record_length(self.context.output_tokens)
+
     def record_failure(self, error: EngineError) -> Target:
         """Counts it against the worker that caused it, and keeps the next try away from that worker."""
         route, blame = self.route, self._blame
@@ -135,6 +147,7 @@ class Attempt:
         if isinstance(error, DeadConnection):
             return leg.target  # which has just answered on a new connection
         route.failed.append(leg.target)
+        route.has_left_hung_worker |= isinstance(error, WorkerHung)
         if is_timeout and leg.reservation.is_answered:
             return leg.target  # the slow one may be the client
         if isinstance(error, TransportError):
@@ -147,6 +160,9 @@ class Attempt:
 
     def possible_victims(self, error: EngineError) -> list[Target]:
         """The workers that had the request when this try failed, if the failure could be a crash."""
+        if isinstance(error, WorkerHung):  # a request can hang an engine too, but not one that was already silent
+            leg = self.failed_leg
+            return [leg.target] if time.monotonic() - leg.reservation.reserved_at > STALL_SECS else []
         # A proxy reports a crash as a 503, whose code tells it from Corral's own.
         may_be_crash = error.is_fault or (error.status == 503 and error.code == EngineError.code)
         if not may_be_crash or isinstance(error, KeyRefused | DeadConnection | NotDelivered):

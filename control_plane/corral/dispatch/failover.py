@@ -11,7 +11,14 @@ from corral.dispatch.blame import Blame
 from corral.dispatch.leg import Leg
 from corral.dispatch.poison import PoisonRequest, WatchedRequest
 from corral.dispatch.router import Router
-from corral.domain.engine_errors import EngineError, ModelGone, TransportError, Unsupported
+from corral.domain.engine_errors import (
+    EngineError,
+    FirstTokenTimeout,
+    ModelGone,
+    TransportError,
+    Unsupported,
+    WorkerHung,
+)
 from corral.domain.errors import CorralError
 from corral.routing.request import RouteRequest
 from corral.telemetry.context import RequestContext
@@ -52,7 +59,7 @@ class Failover:
                 async with scope:
                     for leg in attempt.legs:
                         # For a suspect, this shows whether the worker was dead before the request came.
-                        if self._route.is_suspect or leg.target.may_have_changed:
+                        if self._route.is_suspect or leg.target.may_have_changed or leg.target.worker.health_error:
                             await self._require_model(attempt, leg)
                     try:
                         yield attempt
@@ -69,7 +76,7 @@ class Failover:
             await self._record_failure(attempt, error, began_at)
             raise
         else:
-            attempt.answering.mark_succeeded()
+            attempt.record_success()
             self._blame.record_success(leg.target for leg in attempt.legs)
             router.poison.record_success(self._watched)
         finally:
@@ -92,7 +99,8 @@ class Failover:
         if not (route.retries_left and error.is_retryable) or error.code == "request_timeout":
             raise error
         # A worker that has gone says nothing of the others' load, and all its requests must move at once.
-        if not isinstance(error, TransportError | ModelGone) and error.code != "worker_drained":
+        has_gone = isinstance(error, TransportError | ModelGone | WorkerHung | FirstTokenTimeout)
+        if not has_gone and error.code != "worker_drained":
             if not router.table.can_retry(route):
                 raise error
             if not router.retry_budget.spend():

@@ -35,7 +35,7 @@ class Inspector:
 
     def dies_soon(self, target: Target) -> asyncio.Future[bool]:
         answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        if target.worker.health_error:
+        if target.worker.health_error or target.worker.is_hung:
             answer.set_result(True)
             return answer
         if target not in self._watches:
@@ -45,7 +45,7 @@ class Inspector:
         return answer
 
     async def require_model(self, leg: Leg) -> None:
-        """Raises if the engine cannot be reached, or no longer lists the model. One that is slow to answer passes."""
+        """Raises if the engine cannot be reached, or no longer lists the model. A ready one that is slow passes."""
         target = leg.target
         if target not in self._descriptions:
             self._descriptions[target] = self._start(self._describe(target))
@@ -106,7 +106,8 @@ class Inspector:
             target.was_found_dead |= error.status >= 500
             return error if isinstance(error, TransportError) else None
         except TimeoutError:
-            return None
+            # The prober finds it down too, so a request would only wait there.
+            return TransportError(worker.health_error) if worker.health_error else None
         finally:
             del self._descriptions[target]
         if target.may_have_changed:  # it could not be reached, and now it can

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from corral.dispatch.clients import EngineClients
+from corral.domain.checks import CHECK_HEADER
 from corral.engines.inference import EngineRequest, Events, PixelForm, TensorTransport
 from corral.routing.reservation import Reservation
 from corral.telemetry.context import ID_HEADER, RequestContext
@@ -13,8 +14,10 @@ from corral_common.shm import shm_namespace_id
 if TYPE_CHECKING:
     from corral.telemetry.traces import LegSpan
 
-#: Values of `waiting_since`. The monitor turns JUST_NOW into a time, which spares each token a read of the clock.
+#: Values of `waiting_since`. `StallWatch` turns JUST_NOW into a time, which spares each token a read of the clock.
 NOT_WAITING, JUST_NOW = math.inf, 0.0
+#: A worker that sends nothing for this long, while a request waits, is checked.
+STALL_SECS = 10.0
 
 
 class Leg:
@@ -32,6 +35,8 @@ class Leg:
     @property
     def metadata(self) -> dict[str, str]:
         """The request's id and trace context, as headers or gRPC metadata, once the leg is marked as sent."""
+        if self._context.check:
+            return {ID_HEADER: self._context.id, CHECK_HEADER: self._context.check}
         return {ID_HEADER: self._context.id, **self._span.headers} if self._span else {ID_HEADER: self._context.id}
 
     def generate(self, request: EngineRequest, *, sends_pixels: bool = True) -> Events:

@@ -1,4 +1,4 @@
-"""What a router learns beside its requests: the engines' loads and caches, and which streams have stalled."""
+"""What a router learns beside its requests: the engines' loads and caches."""
 
 import asyncio
 import logging
@@ -9,9 +9,8 @@ from functools import partial
 from random import random
 from typing import Any
 
-from corral.dispatch.leg import JUST_NOW
 from corral.dispatch.router import Router
-from corral.domain.engine_errors import DeadConnection, EngineError, TransportError, Unsupported
+from corral.domain.engine_errors import DeadConnection, EngineError, Unsupported
 from corral.routing.cache_mirror import CacheMirror
 from corral.routing.prefixes import PrefixIndex
 from corral.routing.target import Target
@@ -22,17 +21,14 @@ log = logging.getLogger(__name__)
 _MAX_POLLS_PER_SEC = 100
 _POLL_TIMEOUT_SECS = 5
 _FIRST_RETRY_SECS, _LONGEST_RETRY_SECS = 0.25, 30.0
-# A worker that fails its health checks and still streams is only slow.
-_SILENT_AND_DOWN_SECS = 3
 
 Watch = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Monitor:
-    def __init__(self, router: Router, load_interval_secs: float, idle_timeout_secs: float) -> None:
+    def __init__(self, router: Router, load_interval_secs: float) -> None:
         self._router = router
         self._load_interval_secs = load_interval_secs
-        self._idle_timeout_secs = idle_timeout_secs
         self._watches: dict[Hashable, asyncio.Task[None]] = {}
 
     async def follow_table(self) -> None:
@@ -42,16 +38,6 @@ class Monitor:
             self._watches.pop(key).cancel()
         for key in wanted.keys() - self._watches.keys():
             self._watches[key] = asyncio.create_task(_logged(wanted[key]))
-
-    async def cut_stalled(self) -> None:
-        now = time.monotonic()
-        for attempt, leg in self._router.open_legs():
-            is_down = leg.target.worker.health_error is not None
-            limit = min(self._idle_timeout_secs, _SILENT_AND_DOWN_SECS) if is_down else self._idle_timeout_secs
-            if leg.waiting_since == JUST_NOW:
-                leg.waiting_since = leg.target.answered_at = now
-            elif now - leg.waiting_since > limit:
-                attempt.cut(leg, TransportError(f"it sent nothing more for {limit:g} s", code="stream_stalled"))
 
     async def close(self) -> None:
         for task in self._watches.values():

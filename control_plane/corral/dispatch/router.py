@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,14 +12,15 @@ from corral.dispatch.inspection import Inspector
 from corral.dispatch.leg import Leg
 from corral.dispatch.poison import PoisonGuard
 from corral.dispatch.retries import RetryBudget, RetrySettings
-from corral.domain.engine_errors import EngineError, TransportError
+from corral.dispatch.tokenizers import Tokenizers
+from corral.domain.check_policy import CheckPolicy
+from corral.domain.engine_errors import EngineError, TransportError, WorkerHung
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.policies import Parameters, PolicyName
 from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
 from corral.domain.workers import LOST_KEY, Traffic, Worker
-from corral.prompts import bundle
 from corral.prompts.tokenizer import Tokenizer
 from corral.routing.breaker import BreakerSettings
 from corral.routing.table import RoutingTable
@@ -49,6 +50,7 @@ class RouterSettings:
     breaker: BreakerSettings
     retries: RetrySettings
     timeout_secs: float
+    check_policy: CheckPolicy
 
 
 class Router:
@@ -56,7 +58,7 @@ class Router:
         self,
         settings: RouterSettings,
         connect: Connect,
-        fetch_bundle: Callable[[str], Awaitable[bytes]],
+        tokenizers: Tokenizers,
         incidents: Incidents,
     ) -> None:
         self.snapshot = Snapshot()
@@ -72,14 +74,15 @@ class Router:
         self.attempts: set[Attempt] = set()
         self.meter = Meter()
         self.counts = RequestCounts()
-        self._fetch_bundle = fetch_bundle
-        self._tokenizers: dict[str, Tokenizer | None] = {}
+        self.check_policy = settings.check_policy
+        self._stored_tokenizers = tokenizers
+        self.tokenizers: dict[str, Tokenizer | None] = {}
 
     async def apply(self, snapshot: Snapshot) -> None:
-        self._tokenizers = await self._load_tokenizers(snapshot)
+        self.tokenizers = await self._load_tokenizers(snapshot)
         # No await from here on: requests and reports see the old table or the new one.
         before, self.snapshot = self.snapshot.workers, snapshot
-        for target in self.table.apply(snapshot, self._tokenizers):
+        for target in self.table.apply(snapshot, self.tokenizers):
             self.clients.retire(target)
         self.counts.keep(self.table.entries)
         self.table_news.set()
@@ -112,6 +115,8 @@ class Router:
         worker = leg.target.worker
         if worker.cut:
             attempt.cut(leg, EngineError("The worker was drained by force", status=503, code="worker_drained"))
+        elif worker.is_hung and not leg.reservation.is_answered:
+            attempt.cut(leg, WorkerHung())
         elif worker.status == "not_ready" and not leg.reservation.is_answered:
             # It is left to wait if no other worker can take it, unless that keeps other legs waiting.
             just_failed = before is not None and before.status == "ready"
@@ -121,14 +126,5 @@ class Router:
     async def _load_tokenizers(self, snapshot: Snapshot) -> dict[str, Tokenizer | None]:
         """Ahead of the table, so that no request waits for SQL."""
         hashes = {model.tokenizer_hash for worker in snapshot.workers.values() for model in worker.models}
-        known = self._tokenizers
-        return {h: known[h] if h in known else await self._load_tokenizer(h) for h in hashes if h}
-
-    async def _load_tokenizer(self, content_hash: str) -> Tokenizer | None:
-        files = bundle.unpack(await self._fetch_bundle(content_hash))
-        try:
-            return await asyncio.to_thread(Tokenizer, files)
-        except bundle.TokenizerError as error:
-            # It loaded when it was stored, but libraries change. Other models must go on being routed.
-            log.error("The stored tokenizer %s no longer loads: %s", content_hash, error)
-            return None
+        known = self.tokenizers
+        return {h: known[h] if h in known else await self._stored_tokenizers.get(h) for h in hashes if h}

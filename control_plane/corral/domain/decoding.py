@@ -3,7 +3,7 @@
 import codecs
 import difflib
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cache
 from typing import Any, ClassVar, TypeVar, cast
 
@@ -51,10 +51,16 @@ def decode(body: bytes, into: type[T]) -> T:
 
 def convert(document: Any, into: type[T], *, from_text: bool = False) -> T:
     """With `from_text`, numbers and booleans may be given as strings."""
+    shape = _shape(cast(Hashable, into))
+    document = _checked(document, shape, "")
     try:
-        return msgspec.convert(_checked(document, _shape(cast(Hashable, into)), ""), into, strict=not from_text)
+        return msgspec.convert(document, into, strict=not from_text)
     except msgspec.ValidationError as error:
         raise invalid_field(error) from None
+    except InvalidValue as error:
+        # A nested struct's own check does not know where in the document it stands.
+        path = next(_invalid_structs(document, shape, "", strict=not from_text), "")
+        raise InvalidValue(f"{path}.{error.param}".strip("."), error.problem) from None
 
 
 def invalid_json(body: bytes, error: Exception) -> InvalidRequest:
@@ -128,3 +134,24 @@ def _checked_fields(document: dict[str, Any], shape: inspect.StructType, path: s
             raise InvalidRequest(f"The field {name!r} is given under two names", param=place)
         checked[name] = _checked(value, fields[name], place)
     return checked
+
+
+def _invalid_structs(value: Any, shape: inspect.Type, path: str, *, strict: bool) -> Iterator[str]:
+    """The paths of the structs that fail their own checks, innermost first."""
+    match shape, value:
+        case inspect.Metadata(), _:
+            yield from _invalid_structs(value, shape.type, path, strict=strict)
+        case inspect.UnionType(), _:
+            for option in shape.types:
+                yield from _invalid_structs(value, option, path, strict=strict)
+        case inspect.VarTupleType(), list():
+            for index, item in enumerate(value):
+                yield from _invalid_structs(item, shape.item_type, f"{path}[{index}]", strict=strict)
+        case inspect.StructType(), dict():
+            fields = {field.encode_name: field.type for field in shape.fields}
+            for name, item in value.items():
+                yield from _invalid_structs(item, fields[name], f"{path}.{name}", strict=strict)
+            try:
+                msgspec.convert(value, shape.cls, strict=strict)
+            except InvalidValue:
+                yield path

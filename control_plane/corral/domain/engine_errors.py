@@ -74,3 +74,21 @@ class ModelGone(EngineError):
 
     def __init__(self, model_id: str) -> None:
         super().__init__(f"The worker no longer serves the model {model_id}, and no other could take the request")
+
+
+class WorkerHung(EngineError):
+    """The worker was quarantined for giving no answer, while it had the request."""
+
+    status = 503
+    code = "no_available_workers"
+
+    def __init__(self) -> None:
+        super().__init__("The worker has stopped answering, and no other could take the request")
+
+
+class FirstTokenTimeout(EngineError):
+    status = 504
+    code = "first_token_timeout"
+
+    def __init__(self, secs: float) -> None:
+        super().__init__(f"The worker sent no first token within {secs:g} s")

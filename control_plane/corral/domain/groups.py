@@ -52,10 +52,14 @@ def form_groups(workers: Iterable[Worker]) -> list[DisaggregationGroup]:
     groups: dict[CompatibilityKey, list[Worker]] = {}
     for worker in workers:
         if worker.facts and worker.spec.worker_type != "regular":
-            handoff, mode = worker.handoff or Handoff("rooms"), worker.endpoint.address.mode
-            key = CompatibilityKey(worker.facts.runtime_type, mode, handoff.is_corral_worker, handoff.transport or "")
-            groups.setdefault(key, []).append(worker)
+            groups.setdefault(compatibility_key(worker), []).append(worker)
     return [DisaggregationGroup(key, members) for key, members in sorted(groups.items())]
+
+
+def compatibility_key(worker: Worker) -> CompatibilityKey:
+    assert worker.facts
+    handoff, mode = worker.handoff or Handoff("rooms"), worker.endpoint.address.mode
+    return CompatibilityKey(worker.facts.runtime_type, mode, handoff.is_corral_worker, handoff.transport or "")
 
 
 def has_vision_tower(worker: Worker) -> bool:
@@ -67,7 +71,7 @@ def explain_absence(workers: Sequence[Worker], role: Role) -> str:
     """Why none of a role's workers serves."""
     noun = "worker" if role == "regular" else f"{role} worker"
     why = ", which its prefill workers need since they have no vision tower" if role == "encode" else ""
-    counts = Counter(worker.status for worker in workers)
+    counts = Counter("quarantined" if worker.quarantine else worker.status for worker in workers)
     if not counts:
         return f"it has no {noun}{why}"
     if counts["ready"]:

@@ -1,4 +1,4 @@
-"""Jobs, the definitions that they run, and the audit log's entries."""
+"""Jobs, and the definitions that they run."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -41,11 +41,19 @@ class Step(Struct, frozen=True, omit_defaults=True):
         structs.force_setattr(self, "kind", self.kind or self.name)
 
 
-class Definition(Struct, frozen=True):
+class Definition(Struct, frozen=True, omit_defaults=True):
     """A job's own copy of its workflow, so that no edit or upgrade changes a job that has begun."""
 
     description: str = ""
     steps: tuple[Step, ...] = ()
+    #: These run once a step has failed for good. The job fails when they have ended.
+    on_failure: tuple[Step, ...] = ()
+    #: Whether the job goes on once its subject is gone, as it must if it has steps after removing it.
+    outlives_subject: bool = False
+
+    @property
+    def all_steps(self) -> tuple[Step, ...]:
+        return self.steps + self.on_failure
 
 
 class StepRecord(Struct, omit_defaults=True):
@@ -77,6 +85,7 @@ class Job:
     #: The job that started this one.
     parent_id: str | None = None
     state: JobState = "queued"
+    #: Set while the job is still open, if its `on_failure` steps are running.
     error: str | None = None
     error_code: str | None = None
     #: Rises with each claim and cancellation; a runner's writes must match it.
@@ -98,14 +107,3 @@ class Job:
     @property
     def waiting_for(self) -> str | None:
         return next((step.note or step.error for step in self.steps.values() if step.state == "waiting"), None)
-
-
-@dataclass(frozen=True, slots=True)
-class Event:
-    id: int
-    at: float
-    kind: str
-    message: str
-    actor: str
-    worker_id: str | None
-    job_id: str | None

@@ -8,7 +8,7 @@ from functools import cached_property
 from corral.domain.errors import NotFound
 from corral.domain.groups import DisaggregationGroup, explain_absence, form_groups
 from corral.domain.keys import Key
-from corral.domain.specs import ROLES, Maintenance, ModelSettings, Role
+from corral.domain.specs import ROLES, Maintenance, ModelSettings, Role, WorkerSelection
 from corral.domain.workers import Worker
 
 
@@ -68,7 +68,7 @@ class Snapshot:
             for model_id in worker.model_ids:
                 members[model_id].append(worker)
         return {
-            model_id: Model(model_id, self.model_settings.get(model_id, ModelSettings()), tuple(workers), self.failing)
+            model_id: Model(model_id, self.settings_of(model_id), tuple(workers), self.failing)
             for model_id, workers in sorted(members.items())
         }
 
@@ -94,6 +94,9 @@ class Snapshot:
             raise NotFound(f"No worker serves a model named {name!r}", code="model_not_found")
         return model
 
+    def settings_of(self, model_id: str) -> ModelSettings:
+        return self.model_settings.get(model_id) or ModelSettings()
+
     def aliases_of(self, model_id: str) -> list[str]:
         return sorted(alias for alias, target in self.aliases.items() if target == model_id)
 
@@ -106,9 +109,10 @@ class Snapshot:
             return None
         return f"{worker.spec.url} is the last ready {role} worker of {', '.join(alone)}"
 
-    def select(self, wanted: Maintenance) -> list[str]:
+    def select(self, wanted: WorkerSelection) -> list[str]:
         named = self.workers.keys() if wanted.worker_ids is None else set(wanted.worker_ids)
-        return [worker.id for worker in self.workers.values() if worker.id in named and wanted.selects(worker.spec)]
+        in_pool = (w for w in self.workers.values() if w.id in named and wanted.pool in (None, w.spec.pool))
+        return [worker.id for worker in in_pool if wanted.labels.items() <= worker.spec.labels.items()]
 
     def maintenance_warning(self, wanted: Maintenance) -> str | None:
         if wanted.action != "drain":

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, ClassVar, Literal, Protocol, get_args
 
 import msgspec
 from msgspec import UNSET, Meta, UnsetType
 from msgspec.structs import replace
 
 from corral.domain.address import ConnectionMode, parse_address
-from corral.domain.decoding import Input, convert
+from corral.domain.checks import MAX_CHECKS, Check
+from corral.domain.decoding import Input, InvalidValue, convert
 from corral.domain.errors import InvalidRequest
 from corral.domain.policies import POLICY_NAMES, ModelParameters, PolicyName
 
@@ -27,6 +28,9 @@ API_SOURCE, FILE_SOURCE, FLAGS_SOURCE, UP_SOURCE, KUBERNETES_SOURCE = "api", "fi
 Name = Annotated[str, Meta(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f]*$(?!\n)")]
 Text = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]*$")]
 ApiKey = Annotated[str, Meta(max_length=4096, description="Sent to the engine as a bearer token.")]
+VariableName = Annotated[
+    str, Meta(max_length=256, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$(?!\n)", description="An environment variable's name.")
+]
 Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Count = Annotated[int, Meta(ge=1, le=1000)]
 Priority = Annotated[int, Meta(ge=0, le=1_000_000, description="Higher tiers get all the traffic they can.")]
@@ -180,8 +184,16 @@ class Maintenance(DrainOptions, frozen=True, kw_only=True):
         if self.action == "resume" and (self.force or self.reason or self.timeout_secs is not None):
             raise InvalidRequest("force, reason and timeout_secs are for a drain", param="action")
 
-    def selects(self, spec: WorkerSpec) -> bool:
-        return self.pool in (None, spec.pool) and self.labels.items() <= spec.labels.items()
+
+class WorkerSelection(Protocol):
+    """A request that chooses workers. One that gives none of these chooses them all."""
+
+    @property
+    def pool(self) -> str | None: ...
+    @property
+    def labels(self) -> dict[str, str]: ...
+    @property
+    def worker_ids(self) -> tuple[str, ...] | None: ...
 
 
 class RolePolicies(Input, frozen=True, omit_defaults=True):
@@ -194,7 +206,7 @@ class RolePolicies(Input, frozen=True, omit_defaults=True):
 
 
 class ModelSettings(Input, frozen=True):
-    """A model's routing policy (one name, or one for each role), its other names, and how finely it sees images."""
+    """A model's routing policy (one name, or one for each role), its other names, its checks and its limits."""
 
     policy: PolicyName | RolePolicies | None = None
     aliases: tuple[Name, ...] = ()
@@ -203,6 +215,16 @@ class ModelSettings(Input, frozen=True):
     )
 
     parameters: ModelParameters | None = None
+    checks: (
+        Annotated[tuple[Check, ...], Meta(max_length=MAX_CHECKS, description="Unset, the built-in check runs.")] | None
+    ) = None
+    first_token_timeout_secs: Seconds | None = None
+
+    def __post_init__(self) -> None:
+        names = [check.name for check in self.checks or ()]
+        for index, name in enumerate(names):
+            if name in names[:index]:
+                raise InvalidValue(f"checks[{index}].name", f"there is already a check named {name!r}")
 
     def policy_in_force(self, role: Role, defaults: Mapping[Role, PolicyName]) -> PolicyName:
         return self.policy_for(role) or defaults[role]
@@ -222,4 +244,8 @@ class ModelSettings(Input, frozen=True):
         aliases = f"the aliases {', '.join(self.aliases)}" if self.aliases else "no aliases"
         extra = f", max_image_tiles {self.max_image_tiles}" if self.max_image_tiles else ""
         extra += f", the parameters {msgspec.json.encode(self.parameters).decode()}" if self.parameters else ""
+        if self.checks is not None:
+            extra += f", the checks {', '.join(check.name for check in self.checks)}" if self.checks else ", no checks"
+        if self.first_token_timeout_secs:
+            extra += f", first_token_timeout_secs {self.first_token_timeout_secs:g}"
         return f"{f'the policy {policy}' if policy else 'the default policy'}{extra}, and {aliases}"

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from corral.domain.address import Address, parse_address
+from corral.domain.checks import FailingCheck
 from corral.domain.errors import Conflict
 from corral.domain.jobs import WORKER, Subject
 from corral.domain.specs import ModelSpec, Role, WorkerSpec
@@ -14,6 +15,8 @@ from corral.domain.specs import ModelSpec, Role, WorkerSpec
 Lifecycle = Literal["pending", "failed", "active", "draining", "drained"]
 Status = Literal["pending", "ready", "not_ready", "failed", "draining", "drained"]
 Circuit = Literal["closed", "half_open", "open"]
+#: What a router has seen of a worker, beside its peers, that calls for a check.
+Suspicion = Literal["stalled", "errors", "empty", "runaway", "slow"]
 DrainCause = Literal["pod_gone", "pod_replaced"]
 Trigger = Literal[
     "activate", "job_failed", "retry", "models_changed", "refresh_failed", "drain", "drain_proven", "in_use", "resume"
@@ -56,6 +59,8 @@ class EngineModel(Struct, frozen=True, omit_defaults=True):
     vocab_size: int | None = None
     #: None if the engine does not say.
     takes_images: bool | None = None
+    #: True only if the engine says that it cannot generate.
+    only_embeds: bool = False
 
 
 class ServedModel(Struct, frozen=True, omit_defaults=True):
@@ -70,6 +75,7 @@ class ServedModel(Struct, frozen=True, omit_defaults=True):
     eos_tokens: tuple[int, ...] = ()
     vocab_size: int | None = None
     takes_images: bool | None = None
+    only_embeds: bool = False
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     tokenizer_hash: str | None = None
@@ -119,6 +125,28 @@ class Facts(Struct, frozen=True):
     pixels: PixelIntake = PixelIntake()
 
 
+class LongRequest(Struct, frozen=True):
+    """A request that has had no output yet, and that a sound worker could still be at work on."""
+
+    #: Its prefill, or the writing of an answer that is not streamed.
+    phase: Literal["prompt", "answer"]
+    #: In whole seconds since the epoch.
+    sent_at: int
+
+
+class Activity(Struct, frozen=True, omit_defaults=True):
+    """What one router has seen of a worker's work. The counts only rise."""
+
+    #: Rises whenever the worker has sent output.
+    progress: int = 0
+    faults: int = 0
+    #: The responses that have begun, and the sum of the times that they took to begin.
+    responses: int = 0
+    wait_secs: float = 0.0
+    #: Its oldest request, if that is one.
+    long_request: LongRequest | None = None
+
+
 class Traffic(Struct, frozen=True):
     """One router's request counts and circuit for one worker."""
 
@@ -126,6 +154,8 @@ class Traffic(Struct, frozen=True):
     requests_total: int = 0
     circuit: Circuit = "closed"
     error: str | None = None
+    suspicion: Suspicion | None = None
+    activity: Activity = Activity()
 
 
 class StagedChange(Struct, frozen=True):
@@ -158,6 +188,8 @@ class DrainOwner(Struct, frozen=True, omit_defaults=True):
     was_skipped: bool = False
     #: Set by discovery, which calls off only its own drains.
     cause: DrainCause | None = None
+    #: The declared workflow whose step drained it.
+    workflow: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -187,6 +219,7 @@ class Worker:
     drain_owner: DrainOwner | None = None
     #: The worker as it will be if the probe that is under way passes.
     staged: "Worker | None" = None
+    failing_check: FailingCheck | None = None
 
     @property
     def desired(self) -> "Worker":
@@ -206,17 +239,31 @@ class Worker:
         return self.lifecycle in ("draining", "drained")
 
     @property
+    def quarantine(self) -> FailingCheck | None:
+        return self.failing_check if self.failing_check and self.failing_check.is_quarantined else None
+
+    def fails(self, model_id: str, check_name: str) -> bool:
+        failure = self.failing_check.failure if self.failing_check else None
+        return failure is not None and (failure.model, failure.check) == (model_id, check_name)
+
+    @property
+    def is_hung(self) -> bool:
+        """It is quarantined for giving no answer at all."""
+        return self.quarantine is not None and self.quarantine.failure.code == "timeout"
+
+    @property
     def status(self) -> Status:
         if self.lifecycle != "active":
             return self.lifecycle
-        return "not_ready" if self.health_error or self.key_lost else "ready"
+        return "not_ready" if self.health_error or self.key_lost or self.quarantine else "ready"
 
     @property
     def last_error(self) -> str | None:
         if self.key_lost:
             return LOST_KEY
         if self.lifecycle == "active":
-            return self.health_error or self.job_error
+            failing = self.failing_check.failure.reason if self.failing_check else None
+            return self.health_error or failing or self.job_error
         return self.job_error
 
     @property
@@ -282,6 +329,7 @@ def _serve(wanted: ModelSpec, found: EngineModel) -> ServedModel:
         eos_tokens=found.eos_tokens,
         vocab_size=found.vocab_size,
         takes_images=found.takes_images,
+        only_embeds=found.only_embeds,
         tool_parser=wanted.tool_parser,
         reasoning_parser=wanted.reasoning_parser,
     )

@@ -1,13 +1,14 @@
 """The interface of an engine adapter. Code outside this package uses nothing else of one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Hashable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from corral.domain.engine_errors import Unsupported
 from corral.domain.engine_reports import CacheEvent, EngineInfo, RankLoad, Vitals
 from corral.domain.images import Image
 from corral.domain.specs import Runtime
+from corral.domain.words import quote
 from corral.domain.workers import Endpoint
 from corral.engines.inference import EngineRequest, Events, KvTransfer, Room, Sampling
 from corral.engines.media.packer import Packer
@@ -26,6 +27,12 @@ class Engine(ABC):
     takes_token_ids: ClassVar[bool]
     #: Whether it is known to take `chat_template_kwargs`. A strict server refuses fields that OpenAI lacks.
     takes_template_variables: ClassVar[bool] = False
+    #: Whether it answers a chat for an embedding model with a 500, where others give a 4xx.
+    fails_chats_on_embedding_models: ClassVar[bool] = False
+    #: For an engine that gives a 500 if an answer is cut inside a character: the request fields that rule that out.
+    ascii_only: ClassVar[Mapping[str, str]] = {}
+    #: Whether it runs many requests at once, and `read_progress` moves with each chunk of a prompt.
+    batches_in_chunks: ClassVar[bool] = False
     room_bits: ClassVar[int] = 63
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -49,6 +56,10 @@ class Engine(ABC):
     @abstractmethod
     async def read_loads(self) -> list[RankLoad]:
         """Empty if the engine does not report them."""
+
+    @abstractmethod
+    async def read_progress(self) -> Hashable | None:
+        """A value that changes while the engine works, and not when a request only arrives. None if it has none."""
 
     @abstractmethod
     async def flush_cache(self) -> None: ...
@@ -115,10 +126,7 @@ class Engine(ABC):
 
     def quote(self, text: str) -> str:
         """Text from an engine, shortened and without its key or control characters."""
-        if self.endpoint.api_key:
-            text = text.replace(self.endpoint.api_key, "[key]")
-        text = " ".join(text[: _MAX_MESSAGE_LENGTH * 4].split())[:_MAX_MESSAGE_LENGTH]
-        return "".join(character for character in text if character.isprintable())
+        return quote(text, [self.endpoint.api_key or ""], _MAX_MESSAGE_LENGTH, mask="[key]")
 
     async def __aenter__(self) -> Self:
         return self

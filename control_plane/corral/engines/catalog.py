@@ -19,3 +19,7 @@ def connect(endpoint: Endpoint, runtime_type: str, pool: HttpPool, message_mb: i
     if endpoint.address.mode == "grpc":
         return GRPC_ENGINES[runtime_type](endpoint, message_mb)
     return HTTP_ENGINES.get(runtime_type, HttpEngine)(endpoint, pool)
+
+
+def engine_class(endpoint: Endpoint, runtime_type: str) -> type[Engine]:
+    return GRPC_ENGINES[runtime_type] if endpoint.address.mode == "grpc" else HTTP_ENGINES.get(runtime_type, HttpEngine)

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import chain, repeat
@@ -100,6 +100,7 @@ class GrpcEngine(Engine):
             eos_tokens=tuple(info.eos_token_ids),
             vocab_size=positive_int(info.vocab_size),
             takes_images=getattr(info, "supports_vision", False),
+            only_embeds=not getattr(info, "is_generation", True),
         )
 
     def chunk_reader(self, sampling: Sampling) -> Callable[[Any], Tokens]:
@@ -161,6 +162,9 @@ class GrpcEngine(Engine):
             running=sum(rank.num_running_reqs for rank in ranks) if ranks else None,
             waiting=sum(rank.num_waiting_reqs for rank in ranks),
         )
+
+    async def read_progress(self) -> Hashable | None:
+        return tuple(rank.num_used_tokens for rank in await self.read_loads()) or None
 
     async def flush_cache(self) -> None:
         reply = await self.ask("FlushCache", common_pb2.FlushCacheRequest(), optional="flush its cache")

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from itertools import chain
 from statistics import fmean
@@ -76,6 +76,8 @@ class HttpEngine(Engine):
     owners: ClassVar[tuple[str, ...]] = ()
     #: The names in /metrics of its KV cache's use, and of its running and waiting requests.
     gauges: ClassVar[tuple[str, str, str] | None] = None
+    #: The names in /metrics of the counters that rise as it works.
+    counters: ClassVar[tuple[str, ...]] = ()
     flush_path: ClassVar[str] = "/flush_cache"
     token_routes: ClassVar[TokenRoutes | None] = None
 
@@ -137,6 +139,14 @@ class HttpEngine(Engine):
             )
             loads.append(load)
         return loads
+
+    async def read_progress(self) -> Hashable | None:
+        if not (self.gauges and self.counters):
+            return None
+        metrics = await self._get("/metrics") or b""
+        counts = [sample.value for name in self.counters for sample in read_samples(metrics, name)]
+        # The cache fills as a long prompt is read, before any token is counted.
+        return (*counts, *chain(*_gauge(metrics, self.gauges[0]).values())) if counts else None
 
     async def flush_cache(self) -> None:
         if await self._ask("POST", self.flush_path, {}) is None:

@@ -1,7 +1,7 @@
 """Applying a desired fleet: plan the change, and store it as the work lists of one `apply` job."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from msgspec import Struct
 
@@ -9,9 +9,12 @@ from corral.domain.address import parse_address
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import WorkerSpec
+from corral.fleet import declaring
+from corral.fleet.declaring import DeclarationPlan, Environment
 from corral.fleetfile import diff
 from corral.fleetfile.diff import Diff, Plan, Registry
 from corral.fleetfile.format import DesiredFleet
+from corral.hooks.programs import HooksDir
 from corral.jobs import transitions
 from corral.store import events, job_items, jobs, models, snapshots
 from corral.store.database import Transaction
@@ -28,6 +31,7 @@ class Application:
     spared: Collection[str] = ()
     #: Prune and move aliases whether or not the replacements serve.
     allow_outage: bool = False
+    hooks_dir: HooksDir = field(default_factory=HooksDir)
 
 
 class SealedUpsert(Struct, omit_defaults=True):
@@ -37,15 +41,12 @@ class SealedUpsert(Struct, omit_defaults=True):
 
 
 def preview(tx: Transaction, known: Snapshot, application: Application) -> Plan:
-    registry = Registry(
-        snapshots.load(tx, known), jobs.busy_workers(tx, REMOVE.name), models.sources(tx), application.spared
-    )
-    return diff.plan(application.desired, registry, application.source, application.variables, prune=application.prune)
+    return _plan(tx, known, application)[0]
 
 
 def apply(tx: Transaction, known: Snapshot, application: Application, actor: str) -> tuple[Diff, Job | None]:
     """There is no job if there is nothing to change."""
-    plan, source = preview(tx, known, application), application.source
+    (plan, declared), source = _plan(tx, known, application), application.source
     new = _inherited_workers(tx, application.desired)
     # This plan replaces whatever an earlier apply has yet to do.
     for earlier in jobs.open_for_workflow(tx, APPLY.name):
@@ -55,7 +56,10 @@ def apply(tx: Transaction, known: Snapshot, application: Application, actor: str
     if changes.is_empty:
         return changes, None
 
-    counts = {name: len(getattr(changes, name)) for name in ("added", "changed", "removed", "models")}
+    # Before any worker is added, so that the file's own gates hold for its workers.
+    declaring.store(tx, declared, source, actor)
+    counted = ("added", "changed", "removed", "models", "workflows", "notifications")
+    counts = {name: len(getattr(changes, name)) for name in counted}
     params = {"source": source, "actor": actor, "allow_outage": application.allow_outage, **counts}
     params["unlisted"] = len(changes.unlisted)
     job = transitions.enqueue(tx, APPLY, None, params)
@@ -77,3 +81,20 @@ def _inherited_workers(tx: Transaction, desired: DesiredFleet) -> list[str]:
     if last is None or (last.state == "succeeded" and not last.params.get("unlisted")):
         return []
     return [url for url in job_items.read(tx, last.id, "new", str) if parse_address(url).identity in desired.workers]
+
+
+def _plan(tx: Transaction, known: Snapshot, application: Application) -> tuple[Plan, DeclarationPlan]:
+    desired, source, variables, prune = (
+        application.desired,
+        application.source,
+        application.variables,
+        application.prune,
+    )
+    declared = declaring.plan(tx, desired, source, Environment(variables, application.hooks_dir), prune=prune)
+    registry = Registry(
+        snapshots.load(tx, known), jobs.busy_workers(tx, REMOVE.name), models.sources(tx), application.spared
+    )
+    desired = replace(desired, problems=[*desired.problems, *declared.problems])
+    plan = diff.plan(desired, registry, source, variables, prune=prune)
+    plan.diff.workflows, plan.diff.notifications = declared.workflow_changes, declared.notification_changes
+    return plan, declared

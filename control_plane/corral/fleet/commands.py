@@ -11,14 +11,18 @@ from msgspec.structs import asdict, replace
 from corral.domain.address import parse_address
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.errors import Conflict, InvalidRequest
-from corral.domain.jobs import Job
+from corral.domain.events import EventKind
+from corral.domain.jobs import Definition, Job
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import API_SOURCE, DrainOptions, ModelSettings, WorkerPatch, WorkerRequest, WorkerSpec
+from corral.domain.worker_summary import WorkerSummary
 from corral.domain.workers import DrainCause, DrainOwner, Selector, Worker, serve_models
+from corral.fleet import gates, runs
 from corral.jobs import transitions
-from corral.jobs.workflow import NO_HOOKS, Workflow
-from corral.store import events, jobs, models, snapshots, workers
+from corral.jobs.workflow import Workflow
+from corral.store import declarations, events, job_items, jobs, models, snapshots, workers
 from corral.store.database import Transaction
+from corral.workflows.building import build
 from corral.workflows.definitions import (
     ADD,
     DRAIN,
@@ -41,6 +45,8 @@ _STAGED_FIELDS = (
     "kv_connector",
     "kv_engine_id",
 )
+#: The job item that describes a worker to the steps that follow its removal.
+LAST_SEEN = "worker"
 _ENGINE_FACTS = ("version", "device", "kernels", "handoff", "pixels")
 
 
@@ -130,12 +136,13 @@ def drain(
     default_secs: float,
     actor: str,
     selector: Selector | None = None,
+    workflow: str | None = None,
 ) -> Accepted:
-    """`selector` is that of the bulk job which asks for it."""
+    """`selector` is that of the bulk job which asks for it, and `workflow` the declared one that does."""
     worker = workers.require(tx, worker_id)
     # Draining a worker that is being removed hurries the removal along; it does not call it off.
-    workflow = REMOVE if _open_job(tx, worker, REMOVE) else DRAIN
-    return _take_out(tx, workflow, worker, options, default_secs, DrainOwner(actor, selector))
+    builtin = REMOVE if _open_job(tx, worker, REMOVE) else DRAIN
+    return _take_out(tx, builtin, worker, options, default_secs, DrainOwner(actor, selector, workflow=workflow))
 
 
 def remove(
@@ -154,7 +161,7 @@ def resume(tx: Transaction, worker_id: str, actor: str) -> Accepted:
     if worker.lifecycle not in ("pending", "active"):
         workers.transition(tx, worker.id, "resume")
     worker = _supersede(tx, worker, RESUME, actor, drain_reason=None, drain_owner=None, drain_revision=None, cut=False)
-    return _start(tx, RESUME, worker, "worker.resumed", "is being put back in service", actor)
+    return _start(tx, RESUME, worker, "worker.resumed", "is being put back in service", actor, admits=True)
 
 
 def needs_refresh(worker: Worker, info: EngineInfo) -> bool:
@@ -177,7 +184,7 @@ def refresh(tx: Transaction, probed: Worker, info: EngineInfo, retry_secs: float
         return
     served = {model.engine_name for model in serve_models(worker.spec, info.models, worker.facts.bindings)}
     if served.isdisjoint(model.engine_name for model in worker.models):
-        workers.transition(tx, worker.id, "models_changed")
+        workers.transition(tx, worker.id, "models_changed", failing_check=None)
     worker = _supersede(tx, worker, REFRESH, events.SYSTEM)
     _start(tx, REFRESH, worker, "worker.changed", "reports other models or another version", events.SYSTEM)
 
@@ -198,13 +205,13 @@ def retry_failed_update(tx: Transaction, worker_id: str) -> None:
 
 def retry_job(tx: Transaction, job_id: str, actor: str) -> Job:
     job = jobs.require(tx, job_id)
-    transitions.retry(tx, WORKFLOWS.get(job.workflow, NO_HOOKS), job, actor)
+    transitions.retry(tx, WORKFLOWS.get(job.workflow, runs.DECLARED), job, actor)
     return job
 
 
 def cancel_job(tx: Transaction, job_id: str, actor: str) -> Job:
     job = jobs.require(tx, job_id)
-    transitions.cancel(tx, WORKFLOWS.get(job.workflow, NO_HOOKS), job, f"asked for by {actor}", actor)
+    transitions.cancel(tx, WORKFLOWS.get(job.workflow, runs.DECLARED), job, f"asked for by {actor}", actor)
     return job
 
 
@@ -220,21 +227,29 @@ def configure_model(tx: Transaction, known: Snapshot, name: str, settings: Model
     return Model(model.id, settings, model.workers)
 
 
+def enqueue(tx: Transaction, workflow: str, definition: Definition, worker: Worker, params: dict[str, Any]) -> Job:
+    job = jobs.insert(tx, workflow, definition, worker.as_subject, params)
+    if definition.outlives_subject:
+        job_items.put(tx, job.id, LAST_SEEN, [WorkerSummary.of(worker)])
+    return job
+
+
 def _calls_for_probe(worker: Worker, fields: workers.Fields) -> bool:
     old, new = worker.desired.spec, fields["spec"]
     return "api_key" in fields or old.models != new.models or bool(_changes_to_stage(old, new))
 
 
-def _changes_to_stage(old: WorkerSpec, new: WorkerSpec) -> dict[str, Any]:
-    return {name: getattr(new, name) for name in _STAGED_FIELDS if getattr(new, name) != getattr(old, name)}
+def _changes_to_stage(old: WorkerSpec, new: WorkerSpec, *also: str) -> dict[str, Any]:
+    return {name: getattr(new, name) for name in (*_STAGED_FIELDS, *also) if getattr(new, name) != getattr(old, name)}
 
 
 def _update(tx: Transaction, worker: Worker, actor: str, *, probe: bool, **fields: Unpack[workers.Fields]) -> Accepted:
     before = worker.desired
     # A worker that is out of service may well be stopped. It is probed when it is resumed.
-    probe = probe and not worker.is_out_of_service
+    is_gated = not worker.is_out_of_service and gates.meets_new_condition(tx, worker, fields["spec"])
+    probe = (probe or is_gated) and not worker.is_out_of_service
     if worker.lifecycle == "active" and (probe or worker.staged):
-        changes = _changes_to_stage(worker.spec, fields["spec"])
+        changes = _changes_to_stage(worker.spec, fields["spec"], *(gates.CONDITION_FIELDS if is_gated else ()))
         api_key, api_key_env = fields.pop("api_key", UNSET), fields.pop("api_key_env", before.api_key_env)
         fields["spec"] = replace(fields["spec"], **{name: getattr(worker.spec, name) for name in changes})
         worker = workers.stage(tx, worker.id, changes, api_key, api_key_env)
@@ -249,7 +264,8 @@ def _update(tx: Transaction, worker: Worker, actor: str, *, probe: bool, **field
     if after.api_key != before.api_key:
         changed.append("api_key")
     what = f"was updated ({', '.join(changed) or 'no change'})"
-    return _start(tx, UPDATE, worker, "worker.updated", what, actor, probe=probe)
+    admits = is_gated or (probe and worker.lifecycle != "active")
+    return _start(tx, UPDATE, worker, "worker.updated", what, actor, admits=admits, probe=probe)
 
 
 def _take_out(
@@ -260,9 +276,12 @@ def _take_out(
     params = msgspec.to_builtins(options)
     if (repeated := _open_job(tx, worker, workflow)) and repeated.params == params:
         return Accepted(worker, repeated)
-    fields = workers.Fields(drain_reason=options.reason or worker.drain_reason)
+    fields = workers.Fields(drain_reason=options.reason or worker.drain_reason, failing_check=None)
     if options.reason or not worker.is_out_of_service:
         fields["drain_owner"] = owner
+    if worker.quarantine:
+        message = f"{worker.spec.url} is no longer quarantined, since it is being drained. A resume will check it"
+        events.record(tx, "worker.released", message, actor=owner.actor, worker_id=worker.id)
     if not worker.is_out_of_service:
         workers.transition(tx, worker.id, "drain", drain_revision=tx.bump_revision())
     if worker.staged:
@@ -271,7 +290,8 @@ def _take_out(
         if worker.staged.api_key != worker.api_key:
             fields["api_key"] = worker.staged.api_key
     worker = _supersede(tx, worker, workflow, owner.actor, **fields)
-    kind, what = ("worker.removing", "is being removed") if workflow is REMOVE else ("worker.draining", "is draining")
+    kind: EventKind = "worker.removing" if workflow is REMOVE else "worker.draining"
+    what = "is being removed" if workflow is REMOVE else "is draining"
     detail = (" by force" if options.force else "") + (f": {options.reason}" if options.reason else "")
     return _start(tx, workflow, worker, kind, what + detail, owner.actor, **params)
 
@@ -288,9 +308,20 @@ def _supersede(tx: Transaction, worker: Worker, by: Workflow, actor: str, **fiel
 
 
 def _start(
-    tx: Transaction, workflow: Workflow, worker: Worker, kind: str, what: str, actor: str, **params: Any
+    tx: Transaction,
+    workflow: Workflow,
+    worker: Worker,
+    kind: EventKind,
+    what: str,
+    actor: str,
+    *,
+    admits: bool = False,
+    **params: Any,
 ) -> Accepted:
-    job = transitions.enqueue(tx, workflow, worker.as_subject, params)
+    """A job that `admits` a worker to service also runs the steps that were added to `register`."""
+    names = [REGISTER.name, workflow.name] if admits else [workflow.name]
+    added = filter(None, (declarations.find_workflow(tx, name) for name in names))
+    job = enqueue(tx, workflow.name, build(workflow.name, *added), worker, params)
     events.record(tx, kind, f"{worker.spec.url} {what}", actor=actor, worker_id=worker.id, job_id=job.id)
     return Accepted(worker, job)
 

@@ -58,6 +58,13 @@ class SnapshotFeed:
         served = (model for model in snapshot.models.values() if model.workers)
         ready: dict[tuple[str, ...], float] = {(model.id,): model.unready_reason is None for model in served}
         yield gauge("corral_model_ready", "1 if the model's ready workers can serve it whole.", ("model",), ready)
+        failing: dict[tuple[str, ...], float] = {}
+        quarantined: dict[tuple[str, ...], float] = {}
+        for model in snapshot.models.values():
+            quarantined[model.id,] = sum(bool(worker.quarantine) for worker in model.workers)
+            failing[model.id,] = sum(bool(worker.failing_check) for worker in model.workers) - quarantined[model.id,]
+        yield gauge("corral_workers_quarantined", "Workers that a check has taken out.", ("model",), quarantined)
+        yield gauge("corral_workers_failing_checks", "Workers that fail a check, and stay in.", ("model",), failing)
         revision = snapshot.revision
         yield single("corral_snapshot_revision", "The revision of the fleet that this process acts on.", revision)
         yield single("corral_snapshot_age_seconds", "Since the database last confirmed that revision.", age_secs)

@@ -9,15 +9,15 @@ from msgspec import Struct
 from corral.domain.errors import Conflict, InvalidRequest
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
-from corral.domain.specs import Maintenance
+from corral.domain.specs import Maintenance, WorkerSelection
 from corral.domain.workers import DrainOwner, Selector, Worker
 from corral.jobs import transitions
 from corral.store import events, job_items, jobs, snapshots
 from corral.store.database import Transaction
 from corral.workflows.definitions import MAINTAIN
 
-#: The job's work list of worker ids.
-SELECTED = "selected"
+#: A bulk job's work lists: the ids of its workers, and those of them that it has left alone.
+SELECTED, SKIPPED = "selected", "skipped"
 
 
 class Skipped(Struct):
@@ -26,7 +26,7 @@ class Skipped(Struct):
     reason: str
 
 
-def select(snapshot: Snapshot, wanted: Maintenance) -> list[str]:
+def select(snapshot: Snapshot, wanted: WorkerSelection) -> list[str]:
     ids = snapshot.select(wanted)
     if not ids:
         raise InvalidRequest("No worker matches the selector", code="no_workers_selected")
@@ -56,7 +56,7 @@ def selector_of(wanted: Maintenance) -> Selector:
 def skipped_among(workers: Iterable[Worker], wanted: Maintenance, actor: str) -> list[Skipped]:
     selector = selector_of(wanted)
     others = (w for w in workers if w.is_out_of_service and not _may_touch(w, wanted, selector, actor))
-    return [Skipped(worker.id, worker.spec.url, _explain(worker)) for worker in others]
+    return [Skipped(worker.id, worker.spec.url, explain_drain(worker)) for worker in others]
 
 
 def is_held_by_name(worker: Worker) -> bool:
@@ -84,6 +84,6 @@ def _includes(wide: Selector, narrow: Selector) -> bool:
     return not wide.ids_digest and wide.pool in (None, narrow.pool) and wide.labels.items() <= narrow.labels.items()
 
 
-def _explain(worker: Worker) -> str:
+def explain_drain(worker: Worker) -> str:
     by = f" by {worker.drain_owner.actor}" if worker.drain_owner else ""
     return f"it was drained separately{by}" + (f": {worker.drain_reason}" if worker.drain_reason else "")

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Concatenate, ParamSpec, TypeVar, get_args
 
-from corral.domain.jobs import Event, Job
+from corral.domain.events import Event
+from corral.domain.jobs import Job
 from corral.domain.policies import PolicyName
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
@@ -14,6 +15,7 @@ from corral.domain.workers import Circuit, Traffic
 from corral.fleet import applying
 from corral.fleet.feed import SnapshotFeed
 from corral.fleetfile.diff import Diff
+from corral.hooks.programs import HooksDir
 from corral.store import events, jobs, routers
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Changes, Database, Transaction
@@ -36,6 +38,7 @@ class Fleet:
     own_traffic: Callable[[str], Traffic]
     default_policies: Mapping[Role, PolicyName]
     drain_timeout_secs: float
+    hooks_dir: HooksDir = field(default_factory=HooksDir)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     #: Set once the workers from the flags and the fleet file have been accepted.
     started: asyncio.Event = field(default_factory=asyncio.Event)

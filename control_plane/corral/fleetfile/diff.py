@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -21,7 +21,7 @@ _PARTNERS: dict[Role, tuple[Role, ...]] = {
     "prefill": ("decode",),
     "decode": ("prefill",),
 }
-_HIDDEN = "(hidden)"
+HIDDEN = "(hidden)"
 
 
 class FieldChange(Struct):
@@ -40,6 +40,14 @@ class ModelChange(Struct):
     fields: dict[str, FieldChange]
 
 
+class DeclarationChange(Struct):
+    """Of a workflow or a notification."""
+
+    id: str
+    action: Literal["add", "change", "remove"]
+    fields: dict[str, FieldChange]
+
+
 class Diff(Struct):
     added: list[WorkerChange] = []
     changed: list[WorkerChange] = []
@@ -51,10 +59,12 @@ class Diff(Struct):
     others: int = 0
     models: list[ModelChange] = []
     warning: str | None = None
+    workflows: list[DeclarationChange] = []
+    notifications: list[DeclarationChange] = []
 
     @property
     def is_empty(self) -> bool:
-        return not (self.added or self.changed or self.removed or self.models)
+        return not (self.added or self.changed or self.removed or self.models or self.workflows or self.notifications)
 
 
 @dataclass(frozen=True)
@@ -159,7 +169,7 @@ def _plan_worker(result: Plan, upsert: Upsert, worker: Worker | None, registry: 
     if old_variable != upsert.api_key_env:
         fields["api_key_env"] = FieldChange(old_variable, upsert.api_key_env)
     if worker and old_key != upsert.api_key:
-        fields["api_key"] = FieldChange(old_key and _HIDDEN, upsert.api_key and _HIDDEN)
+        fields["api_key"] = FieldChange(old_key and HIDDEN, upsert.api_key and HIDDEN)
     if worker and worker.id in registry.being_removed:
         fields["removal"] = FieldChange("under way", "called off")
     if worker and not fields:

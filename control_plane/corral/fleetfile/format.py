@@ -1,13 +1,14 @@
 """The shape of a fleet file, and the desired fleet that it stands for."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
+from corral.domain.declarations import DeclaredWorkflow, Notification, Slug
 from corral.domain.decoding import Input
-from corral.domain.specs import ModelSettings, Name, Role, WorkerFields, WorkerRequest, WorkerSpec
+from corral.domain.specs import ModelSettings, Name, Role, VariableName, WorkerFields, WorkerRequest, WorkerSpec
 from corral.fleetfile.problems import Place, Problem
 
 #: A pool's keys, and the role of the workers under each.
@@ -20,11 +21,8 @@ ROLE_SETS: dict[str, Role] = {
 #: Top-level keys with this prefix are ignored, so they can hold YAML anchors.
 EXTENSION_PREFIX = "x-"
 ENVELOPE_TYPE = "application/vnd.corral.fleet+json"
-
-VariableName = Annotated[
-    str,
-    Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", description="The environment variable with the engine's key."),
-]
+#: Gives the place of a field, by its path within one entry of the file.
+Locate = Callable[[str | None], Place]
 
 
 class WorkerEntry(WorkerFields, frozen=True):
@@ -44,14 +42,16 @@ class Pool(Input, frozen=True):
 
 
 class FleetFile(Input, frozen=True):
-    """A Corral fleet: workers in pools, and each model's policy and aliases."""
+    """A Corral fleet: workers in pools, each model's settings, workflows and notifications."""
 
     pools: dict[Name, Pool] = msgspec.field(default_factory=dict)
     models: dict[Name, ModelSettings] = msgspec.field(default_factory=dict)
+    workflows: dict[Slug, DeclaredWorkflow] = msgspec.field(default_factory=dict)
+    notifications: tuple[Notification, ...] = ()
 
 
 class Envelope(Input, frozen=True):
-    """What the CLI sends: the raw file, and its shell's values of the variables named by `api_key_env`."""
+    """What the CLI sends: the raw file, and its shell's values of the variables that the file names."""
 
     file: bytes
     variables: dict[str, str] = msgspec.field(default_factory=dict)
@@ -70,10 +70,20 @@ class DesiredFleet:
     #: By the identity of their address.
     workers: dict[str, DesiredWorker] = field(default_factory=dict)
     models: dict[str, tuple[ModelSettings, Place]] = field(default_factory=dict)
+    workflows: dict[str, tuple[DeclaredWorkflow, Locate]] = field(default_factory=dict)
+    #: By id. None if the file has no such section.
+    notifications: dict[str, tuple[Notification, Locate]] | None = None
     #: The first entry of each role set, by pool.
     role_sets: dict[str, dict[Role, Place]] = field(default_factory=dict)
     #: Problems found while parsing. `diff.plan` reports them together with its own.
     problems: list[Problem] = field(default_factory=list)
+
+    def variables(self) -> Iterator[str]:
+        """The names of the environment variables that it takes secrets from."""
+        yield from filter(None, (worker.api_key_env for worker in self.workers.values()))
+        hooks = [hook for workflow, _ in self.workflows.values() for _, hook in workflow.webhooks()]
+        for hook in (*hooks, *(notification for notification, _ in (self.notifications or {}).values())):
+            yield from hook.variables.values()
 
 
 def json_schema() -> dict[str, Any]:

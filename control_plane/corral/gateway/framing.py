@@ -9,6 +9,10 @@ _BOUNDARIES = (b"\n\n", b"\n\r\n")
 # Quotes inside JSON strings are escaped, so generated text cannot match any of these.
 _FINISH = re.compile(rb'"finish_reason"\s*:\s*(?:"[^"]|\{)|"type"\s*:\s*"response\.(?:completed|incomplete|failed)"')
 _TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments)": ?"[^"]')
+_ROLE = re.compile(rb'"delta"\s*:\s*\{[^{}]{0,200}"role"')
+_OPENING = re.compile(rb'"type"\s*:\s*"(?:response\.(?:created|queued|in_progress)|message_start|ping)"')
+_DATA = re.compile(rb"^data:.*", re.MULTILINE)
+_CALL = re.compile(rb'"(?:tool_calls|function_call|audio)"\s*:\s*(?:\[\s*)?\{')
 _TOKEN_COUNT = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
 _PROMPT_COUNT = re.compile(rb'"prompt_tokens"\s*:\s*(\d{1,9})')
 _CACHED_COUNT = re.compile(rb'("cached_tokens"\s*:\s*)(\d{1,9})')
@@ -41,6 +45,15 @@ def with_cached_tokens(body: bytes, count: int) -> bytes:
     if count:
         body = _NO_DETAILS.sub(b'"prompt_tokens_details":{"cached_tokens":0}', body)
     return _CACHED_COUNT.sub(lambda found: b"%b%d" % (found[1], count), body)
+
+
+def is_preamble(events: bytes) -> bool:
+    """Whether an engine may send them all before it begins: comments, a chat's role, a response's creation."""
+    return all(_OPENING.search(data) or _is_only_role(data) for data in _DATA.findall(events))
+
+
+def _is_only_role(data: bytes) -> bool:
+    return bool(_ROLE.search(data)) and not (_TEXT.search(data) or _FINISH.search(data) or _CALL.search(data))
 
 
 def error_in(events: bytes) -> tuple[int, bytes] | None:

@@ -81,6 +81,7 @@ class Gateway:
                         route = RouteRequest(
                             self._model_of(api), request.headers, caller.models, streams=request.streams
                         )
+                        route.max_tokens = request.max_tokens
                         context.counts = context.counts or router.counts_of(route.model)
                         await api.preprocess(route, router.table.find(route).common_config)
 

@@ -11,6 +11,7 @@ import msgspec
 from corral.disaggregation.handoff import PrefillResult, hand_off, uses_rooms
 from corral.dispatch.attempt import Attempt
 from corral.dispatch.leg import Leg
+from corral.domain.checks import CHECK_HEADER
 from corral.domain.engine_errors import BadResponse, EngineError, KeyRefused, TransportError
 from corral.domain.errors import InvalidRequest
 from corral.engines.http import MAX_RESPONSE_BYTES
@@ -32,10 +33,14 @@ _PER_HOP = {
     "upgrade",
 }
 _CLIENT_SECRETS = {"api-key", "authorization", "cookie", "x-api-key"}
-_NOT_SENT = _PER_HOP | _CLIENT_SECRETS | {"accept-encoding", "content-encoding", "expect", "host", "origin"}
+_NOT_SENT = (
+    _PER_HOP | _CLIENT_SECRETS | {"accept-encoding", "content-encoding", "expect", "host", "origin", CHECK_HEADER}
+)
 _OUR_OWN = {"date", "server", "x-request-id", "x-smg-routed-worker-id"}
 _NOT_RETURNED = {name.encode() for name in _PER_HOP | _OUR_OWN | {"set-cookie"}}
 _MAX_ROOMS = 4096
+# A response's opening events repeat its instructions and tools.
+_MAX_HELD_BYTES = 4 << 20
 # Prefill ends as it hands over, so its response is at most a moment behind decode's.
 _PREFILL_LAG_SECS = 1.0
 
@@ -87,6 +92,7 @@ class Proxy:
     async def _relay_stream(self, response: Response, reply: Reply) -> None:
         attempt, context, leg = self._attempt, self._attempt.context, self._attempt.answering
         framer = framing.EventFramer(max(self._request.choices, 1) if self._generates else 0)
+        held = bytearray()
         try:
             while chunk := await response.read_some():
                 if not (events := framer.push(chunk)):
@@ -96,6 +102,11 @@ class Proxy:
                 if self._prefill:
                     events = await self._correct_cached_tokens(self._prefill, events)
                 if not leg.reservation.is_answered:
+                    # Held back until a token follows, so that the request can still move.
+                    if self._generates and len(held) < _MAX_HELD_BYTES and framing.is_preamble(events):
+                        held += events
+                        continue
+                    events, held = bytes(held) + events, bytearray()
                     attempt.mark_answered()
                     reply.begin(200, self._returned_headers(response))
                 context.record_output(framer.tokens, is_timed=framer.tokens > context.output_tokens)
@@ -114,7 +125,7 @@ class Proxy:
             raise TransportError("it closed the stream before its end")
         if not reply.begun:
             reply.begin(200, self._returned_headers(response))
-        await reply.end(rest)
+        await reply.end(bytes(held) + rest)
 
     async def _relay_error(self, reply: Reply, status: int, error: bytes, last_events: bytes) -> NoReturn:
         """Engines send their status before they begin, so a later failure comes as an event."""

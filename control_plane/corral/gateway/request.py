@@ -84,6 +84,9 @@ class _Envelope(msgspec.Struct, gc=False):
     instructions: msgspec.Raw = _NOTHING
     tools: msgspec.Raw = _NOTHING
     stream: msgspec.Raw = _NOTHING
+    max_tokens: msgspec.Raw = _NOTHING
+    max_completion_tokens: msgspec.Raw = _NOTHING
+    max_output_tokens: msgspec.Raw = _NOTHING
     sampling_params: msgspec.Raw = _NOTHING
     data_parallel_rank: msgspec.Raw = _NOTHING
 
@@ -139,10 +142,13 @@ class ClientRequest:
     #: It may be true for a request that has none.
     may_have_images: bool = False
     size: JsonSize = UNCOUNTED
+    #: 0 if it sets none.
+    max_tokens: int = 0
 
     @classmethod
     def parse(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "ClientRequest":
         size, envelope = measure(body), decode_body(body, _Envelope)
+        max_tokens = _start(envelope.max_completion_tokens or envelope.max_tokens or envelope.max_output_tokens)
         request = cls(
             path,
             query,
@@ -154,6 +160,7 @@ class ClientRequest:
             _start(envelope.stream) == b"true",
             envelope.prompt_text(),
             size=size,
+            max_tokens=int(max_tokens) if max_tokens.isdigit() else 0,
         )
         request.check_size(is_decoded=False)
         if may_have_images(body):

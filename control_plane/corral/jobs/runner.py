@@ -26,7 +26,7 @@ class Runner(Generic[Services]):
         self._services = services
         self._holder = holder
         self._running: dict[asyncio.Timeout, str] = {}
-        self._counts = JobCounts(catalog.workflows)
+        self.counts = JobCounts(catalog.workflows)
 
     async def run(self, job_id: str) -> None:
         """Run the job until it ends or has to wait. Harmless if it is not due, or is taken."""
@@ -52,7 +52,7 @@ class Runner(Generic[Services]):
 
     def metrics(self) -> Iterator[Metric]:
         yield single("corral_jobs_running", "Jobs that this runner is running a step of.", len(self._running))
-        yield from self._counts.metrics()
+        yield from self.counts.metrics()
 
     def _claim(self, tx: Transaction, job_id: str) -> tuple[Job, Step | None, Any, str] | None:
         """The job, its next step, its subject, and the database's incarnation."""
@@ -62,10 +62,14 @@ class Runner(Generic[Services]):
         if not job.definition.steps or (kind and kind not in self._catalog.subject_kinds):
             reason = f"this version of Corral cannot run the workflow {job.workflow!r}"
             transitions.abandon(tx, self._hooks(job), job, "failed", reason, "unknown_workflow")
-        elif job.subject and (subject := self._catalog.subject_kinds[job.subject.kind](tx, job.subject.id)) is None:
+        elif (
+            job.subject
+            and (subject := self._catalog.subject_kinds[job.subject.kind](tx, job.subject.id)) is None
+            and not job.definition.outlives_subject
+        ):
             transitions.abandon(tx, self._hooks(job), job, "cancelled", f"the {kind} was removed", "subject_removed")
         else:
-            return job, transitions.resume(tx, job), subject, tx.incarnation
+            return job, transitions.resume(tx, self._hooks(job), job), subject, tx.incarnation
         return None
 
     def _hooks(self, job: Job) -> Workflow:
@@ -78,8 +82,8 @@ class Runner(Generic[Services]):
                 while step is not None:
                     name, started = step.name, time.monotonic()
                     step = await self._run_step(Context(job, step, subject, self._services), incarnation)
-                    self._counts.record_step(job, name, time.monotonic() - started)
-                self._counts.record_job(job)
+                    self.counts.record_step(job, name, time.monotonic() - started)
+                self.counts.record_job(job)
             finally:
                 self._running.pop(scope, None)
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from corral.domain.jobs import Job, Step, StepRecord
+from corral.domain.jobs import Definition, Job, Step, StepRecord
 from corral.store.database import Transaction
 
 Services = TypeVar("Services")
@@ -21,6 +21,11 @@ class Done:
 
 
 @dataclass(frozen=True)
+class Skip:
+    """The step does not apply."""
+
+
+@dataclass(frozen=True)
 class Wait:
     """Run the step again later. Until then the job holds no slot."""
 
@@ -31,13 +36,14 @@ class Wait:
 
 @dataclass(frozen=True)
 class Fail:
-    """A failure that a retry would not fix. An exception, by contrast, is retried."""
+    """A failure that a retry would not fix, unless `can_retry` says so. An exception is always retried."""
 
     reason: str
     code: str = "step_failed"
+    can_retry: bool = False
 
 
-Outcome = Done | Wait | Fail
+Outcome = Done | Skip | Wait | Fail
 #: The part of a step that touches SQL. It commits together with the step's checkpoint, or not at all.
 Effect = Callable[[Transaction], Outcome]
 
@@ -46,7 +52,7 @@ Effect = Callable[[Transaction], Outcome]
 class Context(Generic[Services, S]):
     job: Job
     step: Step
-    #: As it was when the job was claimed. None for a job that has no subject.
+    #: As it was when the job was claimed. None for a job that has no subject, or has outlived it.
     subject: S
     services: Services
 
@@ -74,6 +80,10 @@ class Workflow:
     on_abandon: Callable[[Transaction, Job], None] = lambda tx, job: None
     on_retry: Callable[[Transaction, Job], None] = lambda tx, job: None
 
+    @property
+    def definition(self) -> Definition:
+        return Definition(self.description, self.steps)
+
     def __post_init__(self) -> None:
         graph = {step.name: step.after for step in self.steps}
         if len(graph) < len(self.steps):
@@ -86,7 +96,7 @@ class Workflow:
             raise ValueError(f"Workflow {self.name} has a cycle: {' > '.join(error.args[1])}") from None
 
 
-#: Stands in for a workflow that is not in the catalog. Its jobs still run, from their stored definitions.
+#: For a job whose workflow the code does not know. It runs from its stored definition.
 NO_HOOKS = Workflow("", "", ())
 
 

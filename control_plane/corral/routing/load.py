@@ -53,6 +53,11 @@ class Load:
     def is_prefilling(self) -> bool:
         return bool(self._prefills)
 
+    @property
+    def timed_rate(self) -> float | None:
+        """Prompt tokens a second, once first tokens have shown that."""
+        return self._timed_tokens / self._timed_secs if self._timed_secs else None
+
     def queued_tokens(self, now: float, usual_tokens: float) -> float:
         """Uncached prompt tokens that a request sent now would wait for."""
         queued = self._own_tokens(now) if self._prefills else 0.0
@@ -101,7 +106,7 @@ class Load:
 
     def _bound_rate(self, least: float) -> None:
         """A whole answer's time gives only a lower bound, and a cache hit that was not foreseen inflates it."""
-        usual = self._timed_tokens / self._timed_secs if self._timed_secs else _ASSUMED_RATE
+        usual = self.timed_rate or _ASSUMED_RATE
         self._rate = max(min(least, 2 * self._rate), self._rate * _KEPT_WEIGHT, usual)
 
     def _own_tokens(self, now: float) -> float:

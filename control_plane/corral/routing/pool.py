@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from functools import cached_property
 
+from corral.domain.specs import Role
 from corral.routing.candidates import Candidates
 from corral.routing.policies.base import Policy
 from corral.routing.request import RouteRequest
@@ -13,7 +14,8 @@ _MAX_CACHED = 8
 
 
 class Pool:
-    def __init__(self, targets: Sequence[Target], policy: Policy, troubled: Collection[Target]) -> None:
+    def __init__(self, role: Role, targets: Sequence[Target], policy: Policy, troubled: Collection[Target]) -> None:
+        self.role = role
         self.targets = targets
         self.policy = policy
         self.ready = [target for target in targets if target.worker.status == "ready"]
@@ -26,7 +28,7 @@ class Pool:
         if not self.ready:
             # Fail open: if the prober finds them all down, its own network may be at fault.
             fail_open = [t for t in self.targets if t.worker.status == "not_ready" and t.answered_recently]
-            return self._best_of([target for target in fail_open if request.may_use(target)])
+            return self._best_of([t for t in fail_open if not t.worker.quarantine and request.may_use(t)])
         if not (self._troubled or request.failed or request.unsupported_by):
             return self._all_but(_NOBODY)
         to_check = self.ready if request.unsupported_by else (*self._troubled, *request.failed)
@@ -34,7 +36,7 @@ class Pool:
         avoided = {target for target in self._troubled if target.is_in_cooldown}
         if request.is_suspect:
             # If two suspects met at a worker that died, both would be refused as poison.
-            avoided.update(target for target in self.ready if target.suspects)
+            avoided.update(target for target in self.ready if target.suspects or target.is_stalled)
         return self._all_but(out | avoided) or self._all_but(out)
 
     def choose(self, request: RouteRequest) -> Rank:

@@ -20,6 +20,8 @@ class RouteRequest:
     may_have_images: bool = False
     #: Whether the client asked for a stream. Only then does an HTTP worker show its first token.
     streams: bool = False
+    #: The client's limit on the answer's length, or 0.
+    max_tokens: int = 0
     #: For an encode leg, its image's hash.
     content_hash: bytes | None = None
     #: The workers that have failed it, and the kinds of worker that do not support it.
@@ -29,6 +31,8 @@ class RouteRequest:
     ignores_circuits: bool = False
     #: Whether it may have crashed a worker.
     is_suspect: bool = False
+    #: Whether it was moved off a worker that seemed to have hung.
+    has_left_hung_worker: bool = False
     retries_left: int = 0
 
     @property

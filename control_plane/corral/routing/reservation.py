@@ -12,13 +12,24 @@ _MIN_EXPECTED_TOKENS = 256
 
 
 class Reservation:
-    __slots__ = ("_is_suspect", "_prefill", "expected_hit", "is_answered", "is_released", "model", "rank", "target")
+    __slots__ = (
+        "_is_suspect",
+        "_prefill",
+        "expected_hit",
+        "is_answered",
+        "is_released",
+        "model",
+        "rank",
+        "reserved_at",
+        "target",
+    )
 
     def __init__(self, rank: Rank, model_id: str, is_suspect: bool) -> None:
         self.rank = rank
         self.target = target = rank.target
         self.model = next(model for model in target.worker.models if model.id == model_id)
         self.is_answered = self.is_released = False
+        self.reserved_at = time.monotonic()
         #: The prefix that the rank should have cached, until the engine says how much it had.
         self.expected_hit: Match | None = None
         self._prefill: Prefill | None = None
@@ -35,7 +46,7 @@ class Reservation:
         load = self.rank.load
         # A prefix that is still being computed may be missed without having been evicted.
         self.expected_hit = match if match.tokens >= _MIN_EXPECTED_TOKENS and not load.is_prefilling else None
-        self._prefill = load.begin_prefill(tokens - match.tokens, is_visible=is_visible, now=time.monotonic())
+        self._prefill = load.begin_prefill(tokens - match.tokens, is_visible=is_visible, now=self.reserved_at)
 
     def record_cached(self, tokens: int) -> None:
         """If the engine has lost a prefix, it has lost all older ones too: it evicted them, or restarted."""
@@ -45,7 +56,9 @@ class Reservation:
 
     def mark_answered(self) -> None:
         """The worker has begun to respond."""
-        self.target.answered_at = time.monotonic()
+        self.target.record_progress(now := time.monotonic())
+        if not self.is_answered:
+            self.target.record_response(now - self.reserved_at)
         self.target.unanswered -= not (self.is_answered or self.is_released)
         self.is_answered = True
         self._end_prefill()

@@ -75,7 +75,7 @@ class ModelEntry:
         troubled: Collection[Target],
     ) -> None:
         def pool(workers: Sequence[Worker], role: Role, key: CompatibilityKey | None) -> Pool:
-            return Pool([targets[worker.id] for worker in workers], policy_of(model, role, key), troubled)
+            return Pool(role, [targets[worker.id] for worker in workers], policy_of(model, role, key), troubled)
 
         self.model = model
         self._tokenizers = tokenizers

@@ -1,5 +1,6 @@
 """The routing table, rebuilt from each snapshot."""
 
+import random
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import Role
 from corral.prompts.tokenizer import Tokenizer
+from corral.routing import outliers
 from corral.routing.policies import POLICIES
 from corral.routing.policies.base import Policy
 from corral.routing.request import RouteRequest
@@ -18,6 +20,7 @@ from corral.routing.selector import ModelEntry, Selection
 from corral.routing.target import Shared, Target
 
 _MODELS_NAMED_IN_ERROR = 10
+_PEERS_COMPARED = 8
 
 
 class RoutingTable:
@@ -118,6 +121,17 @@ class RoutingTable:
                         own = traffic[worker_id]
                         traffic[worker_id] = replace(own, in_flight=own.in_flight + gone.in_flight)
         return RouterReport(self.snapshot.revision, traffic)
+
+    def find_outliers(self) -> None:
+        """Compare each worker that has had enough new requests with some of its peers."""
+        while self._shared.to_compare:
+            target = self._shared.to_compare.pop()
+            pools = (
+                pool for name in target.worker.model_ids if name in self.entries for pool in self.entries[name].pools()
+            )
+            ready = next((p.ready for p in pools if p.role == target.worker.spec.worker_type), [])
+            peers = [peer for peer in random.sample(ready, min(len(ready), _PEERS_COMPARED)) if peer is not target]
+            target.end_window(outliers.compare(target.window, [w for p in peers for w in (p.window, p.last_window)]))
 
     def resolve(self, name: str) -> str:
         return self.snapshot.aliases.get(name, name)

@@ -7,14 +7,18 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from corral.domain.engine_errors import EngineError, KeyRefused, TransportError
-from corral.domain.workers import ServedModel, Traffic, Worker
+from corral.domain.workers import Activity, LongRequest, ServedModel, Suspicion, Traffic, Worker
 from corral.routing.breaker import Breaker, BreakerSettings
 from corral.routing.load import Load
+from corral.routing.outliers import Window
 
 _RECENT_SECS = 30
 # A worker that refuses at once has no load, and would otherwise get every first try.
 _COOLDOWN_SECS = 1.0
 _MAX_RANKS = 1024
+# Long enough for a report to reach the process that runs checks.
+_WAIT_DECAY = 0.99
+_SUSPICION_SECS = 3.0
 
 
 @dataclass(eq=False, slots=True)
@@ -59,12 +63,14 @@ class Shared:
     troubled: set["Target"] = field(default_factory=set)
     #: Those with requests in flight.
     busy: set["Target"] = field(default_factory=set)
+    #: Those with enough new requests to compare with their peers'.
+    to_compare: set["Target"] = field(default_factory=set)
     turns: Iterator[int] = field(default_factory=lambda: count(1))
 
 
 class Target:
     def __init__(self, worker: Worker, shared: Shared) -> None:
-        self.worker, self.is_grpc = worker, worker.endpoint.address.mode == "grpc"
+        self._take(worker)
         self.shared = shared
         self.ranks = self._make_ranks()
         self.requests_total = self.faults_total = 0
@@ -77,11 +83,26 @@ class Target:
         self.was_found_dead = False
         #: Another engine may have taken its port, so the next request first asks for its models.
         self.may_have_changed = False
+        #: Whether a request has waited long while the worker sent nothing at all, and a request that may explain that.
+        self.is_stalled = False
+        self.long_request: LongRequest | None = None
+        #: About the longest that one of its recent responses took to begin.
+        self.longest_wait_secs = 0.0
+        self.window, self.last_window = Window(), Window()
+        self._outlier: Suspicion | None = None
+        self._compared_at = self._wait_secs = 0.0
+        self._progress = self._responses = 0
         self._breaker = Breaker(shared.breaker_settings)
 
     @property
     def traffic(self) -> Traffic:
-        return Traffic(self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause)
+        if self._outlier and time.monotonic() - self._compared_at > _SUSPICION_SECS:
+            self._outlier = None
+        activity = Activity(self._progress, self.faults_total, self._responses, self._wait_secs, self.long_request)
+        suspicion = "stalled" if self.is_stalled else self._outlier
+        return Traffic(
+            self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause, suspicion, activity
+        )
 
     @property
     def kind(self) -> object:
@@ -113,7 +134,8 @@ class Target:
 
     def update(self, worker: Worker) -> bool:
         """Returns whether later requests need a new connection."""
-        before, self.worker, self.is_grpc = self.worker, worker, worker.endpoint.address.mode == "grpc"
+        before = self.worker
+        self._take(worker)
         if len(ranks := self._make_ranks()) != len(self.ranks):
             self.ranks = ranks
         for rank in self.ranks:
@@ -131,6 +153,26 @@ class Target:
             self.forget_cache()
         return came_back or not is_same or worker.lifecycle != "active"
 
+    def record_progress(self, now: float) -> None:
+        self.answered_at = now
+        self._progress += 1
+
+    def record_response(self, wait_secs: float) -> None:
+        self._responses += 1
+        self._wait_secs += wait_secs
+        self.longest_wait_secs = max(wait_secs, self.longest_wait_secs * _WAIT_DECAY)
+        self.window.record_wait(wait_secs)
+        self._queue_if_full()
+
+    def record_length(self, tokens: int) -> None:
+        self.window.record_length(tokens)
+        self._queue_if_full()
+
+    def end_window(self, outlier: Suspicion | None) -> None:
+        self.window, self.last_window = Window(), self.window
+        if outlier:
+            self._outlier, self._compared_at = outlier, time.monotonic()
+
     def record_success(self) -> None:
         self.was_found_dead = False
         was_closed = self._is_closed
@@ -146,6 +188,8 @@ class Target:
     def record_failure(self, error: EngineError) -> None:
         if error.is_fault:
             self.faults_total += 1
+            self.window.faults += 1
+            self._queue_if_full()
             was_closed = self._is_closed
             self._breaker.record_fault(error.message)
             self.shared.troubled.add(self)
@@ -160,6 +204,13 @@ class Target:
     def forget_cache(self) -> None:
         for rank in self.ranks:
             rank.cache_floor = rank.cache_clock
+
+    def _take(self, worker: Worker) -> None:
+        self.worker, self.is_grpc = worker, worker.endpoint.address.mode == "grpc"
+
+    def _queue_if_full(self) -> None:
+        if self.window.is_full:
+            self.shared.to_compare.add(self)
 
     @property
     def _is_closed(self) -> bool:

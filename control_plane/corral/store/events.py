@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from corral.domain.jobs import Event, Job
+from corral.domain.events import Event, EventKind
+from corral.domain.jobs import Job
 from corral.domain.keys import SYSTEM as SYSTEM
 from corral.store.database import Changes, Transaction
-from corral.store.tables import events
+from corral.store.tables import events, notifications
 from corral_common.logs import fields
 
 log = logging.getLogger("corral.events")
@@ -24,7 +25,7 @@ class EventCursor(NamedTuple):
 
 def record(
     tx: Transaction,
-    kind: str,
+    kind: EventKind,
     message: str,
     *,
     actor: str = SYSTEM,
@@ -36,10 +37,17 @@ def record(
     tx.changes.events.append((message, values))
 
 
-def record_job(tx: Transaction, job: Job, verb: str, actor: str) -> None:
+def record_job(tx: Transaction, job: Job, kind: EventKind, actor: str, detail: str | None = None) -> None:
     name = f"{job.workflow} of {job.subject.name}" if job.subject else job.workflow
-    message = f"{name} {verb}" + (f": {job.error}" if job.error else "")
-    record(tx, f"job.{verb}", message, actor=actor, worker_id=job.worker_id, job_id=job.id)
+    verb, detail = kind.removeprefix("job.").replace("_", " "), detail or job.error
+    record(
+        tx,
+        kind,
+        f"{name} {verb}" + (f": {detail}" if detail else ""),
+        actor=actor,
+        worker_id=job.worker_id,
+        job_id=job.id,
+    )
 
 
 def log_committed(changes: Changes) -> None:
@@ -84,6 +92,14 @@ def last_id(tx: Transaction) -> int:
     return tx.execute(sa.select(sa.func.max(events.c.id))).scalar_one() or 0
 
 
+def count_after(tx: Transaction, event_id: int) -> dict[str, int]:
+    """By kind."""
+    query = sa.select(events.c.kind, sa.func.count()).where(events.c.id > event_id).group_by(events.c.kind)
+    return {row[0]: row[1] for row in tx.execute(query)}
+
+
 def prune(tx: Transaction, before: float, limit: int) -> int:
-    old = sa.select(events.c.id).where(events.c.at < before).limit(limit)
+    """An event that a receiver has yet to get is kept, however old it is."""
+    is_undelivered = sa.exists().where(notifications.c.event_id < events.c.id)
+    old = sa.select(events.c.id).where(events.c.at < before, ~is_undelivered).limit(limit)
     return tx.execute(events.delete().where(events.c.id.in_(old))).rowcount

@@ -46,7 +46,7 @@ class ClaimLost(Exception):
 def insert(
     tx: Transaction, workflow: str, definition: Definition, subject: Subject | None, params: dict[str, Any]
 ) -> Job:
-    steps = {step.name: StepRecord() for step in definition.steps}
+    steps = {step.name: StepRecord() for step in definition.all_steps}
     job = Job(subject, str(uuid.uuid4()), workflow, definition, params, steps, created_at=tx.now, due_at=tx.now)
     values = {column.key: value for column, value in zip(_SUBJECT, subject or (), strict=False)}
     tx.execute(_INSERT, values | {column.key: getattr(job, column.key) for column in _FIELDS})
@@ -54,11 +54,15 @@ def insert(
     return job
 
 
-def require(tx: Transaction, job_id: str) -> Job:
+def find(tx: Transaction, job_id: str) -> Job | None:
     row = tx.execute(_SELECT.where(jobs.c.id == job_id)).first()
-    if row is None:
+    return _from_row(row) if row else None
+
+
+def require(tx: Transaction, job_id: str) -> Job:
+    if (job := find(tx, job_id)) is None:
         raise NotFound(f"No job has the id {job_id}", code="job_not_found")
-    return _from_row(row)
+    return job
 
 
 def open_for_worker(tx: Transaction, worker_id: str) -> list[Job]:
@@ -67,6 +71,18 @@ def open_for_worker(tx: Transaction, worker_id: str) -> list[Job]:
 
 def open_for_workflow(tx: Transaction, workflow: str) -> list[Job]:
     return list(map(_from_row, tx.execute(_SELECT.where(jobs.c.workflow == workflow, jobs.c.finished_at.is_(None)))))
+
+
+def open_with_step(tx: Transaction, kind: str) -> list[Job]:
+    """A quick filter: it may also give jobs that only mention the kind."""
+    mentions = sa.type_coerce(jobs.c.definition, sa.Text).contains(f'"kind":"{kind}"', autoescape=True)
+    query = _SELECT.where(jobs.c.finished_at.is_(None), mentions).order_by(jobs.c.number)
+    return list(map(_from_row, tx.execute(query)))
+
+
+def workflow_names(tx: Transaction) -> set[str]:
+    """Of all stored jobs, including workflows that are no longer declared."""
+    return set(tx.execute(sa.select(jobs.c.workflow).distinct()).scalars())
 
 
 def latest(tx: Transaction, workflow: str) -> Job | None:
@@ -132,7 +148,15 @@ def save(tx: Transaction, job: Job) -> None:
 
 def wake_for_worker(tx: Transaction, worker_id: str) -> None:
     """Make the worker's waiting jobs due now."""
-    waiting = jobs.update().where(_IS_WORKERS, jobs.c.subject_id == worker_id, jobs.c.state == "waiting")
+    _wake(tx, _IS_WORKERS & (jobs.c.subject_id == worker_id))
+
+
+def wake(tx: Transaction, job_id: str) -> None:
+    _wake(tx, jobs.c.id == job_id)
+
+
+def _wake(tx: Transaction, chosen: sa.ColumnElement[bool]) -> None:
+    waiting = jobs.update().where(chosen, jobs.c.state == "waiting")
     for job_id in tx.execute(waiting.values(due_at=tx.now).returning(jobs.c.id)).scalars():
         tx.changes.due_jobs[job_id] = 0
 
@@ -173,6 +197,14 @@ def child_states(tx: Transaction, parent_id: str) -> dict[str, JobState]:
     """By the id of each child's subject."""
     query = sa.select(jobs.c.subject_id, jobs.c.state).where(jobs.c.parent_id == parent_id)
     return {row[0]: row[1] for row in tx.execute(query)}
+
+
+def has_failing_child(tx: Transaction, parent_id: str) -> bool:
+    """One that has failed, and is still running its `on_failure` steps."""
+    failing = sa.select(jobs.c.id).where(
+        jobs.c.parent_id == parent_id, jobs.c.finished_at.is_(None), jobs.c.error.is_not(None)
+    )
+    return tx.execute(failing.limit(1)).first() is not None
 
 
 def count_untried_children(tx: Transaction, parent_id: str) -> int:

@@ -1,13 +1,14 @@
 """Routers' leases and reports, and the drains that they prove."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import sqlalchemy as sa
 from msgspec.structs import asdict
 
 from corral.domain.routers import BlockingRouter, RouterLease, RouterReport
-from corral.domain.workers import Traffic, Worker
+from corral.domain.workers import Suspicion, Traffic, Worker
 from corral.store import events, jobs, snapshots
 from corral.store import workers as worker_rows
 from corral.store.database import Transaction
@@ -143,8 +144,28 @@ def traffic_of_others(tx: Transaction, router_id: str) -> dict[str, list[Traffic
     """By worker id: the traffic of every other router, including routers that have left."""
     found = defaultdict(list)
     for row in tx.execute(traffic.select().where(traffic.c.router_id != router_id)):
-        found[row.worker_id].append(Traffic(row.in_flight, row.requests_total, row.circuit, row.error))
+        found[row.worker_id].append(_traffic(row))
     past = sa.select(workers.c.id, workers.c.past_requests).where(workers.c.past_requests > 0)
     for worker_id, count in tx.execute(past):
         found[worker_id].append(Traffic(requests_total=count))
     return found
+
+
+def traffic_of(tx: Transaction, worker_ids: Collection[str]) -> dict[tuple[str, str], Traffic]:
+    """By worker id and router id, from the routers that are still reporting."""
+    rows = tx.execute(_live_traffic(tx).where(traffic.c.worker_id.in_(worker_ids)))
+    return {(row.worker_id, row.router_id): _traffic(row) for row in rows}
+
+
+def suspects(tx: Transaction) -> dict[str, Suspicion]:
+    """By worker id. Of several routers' suspicions, a stall comes first."""
+    rows = tx.execute(_live_traffic(tx).where(traffic.c.suspicion.is_not(None)))
+    return {row.worker_id: row.suspicion for row in sorted(rows, key=lambda row: row.suspicion == "stalled")}
+
+
+def _live_traffic(tx: Transaction) -> sa.Select[*tuple[Any, ...]]:
+    return traffic.select().join_from(traffic, routers).where(routers.c.lease_until >= tx.now)
+
+
+def _traffic(row: sa.Row[*tuple[Any, ...]]) -> Traffic:
+    return Traffic(*(getattr(row, name) for name in Traffic.__struct_fields__))

@@ -8,11 +8,13 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from corral.domain.checks import FailingCheck
+from corral.domain.declarations import DeclaredWorkflow, Notification
 from corral.domain.jobs import Definition, StepRecord
 from corral.domain.processes import ProcessRecord
 from corral.domain.specs import ModelSettings, WorkerSpec
 from corral.domain.usage import Usage
-from corral.domain.workers import DrainOwner, Facts, StagedChange
+from corral.domain.workers import Activity, DrainOwner, Facts, StagedChange
 
 
 class Document(sa.TypeDecorator[Any]):
@@ -94,6 +96,7 @@ workers = sa.Table(
     sa.Column("flushed_at", sa.Double),
     sa.Column("staged", Document(StagedChange)),
     sa.Column("drain_owner", Document(DrainOwner)),
+    sa.Column("failing_check", Document(FailingCheck)),
 )
 
 poison_requests = sa.Table(
@@ -188,6 +191,8 @@ traffic = sa.Table(
     sa.Column("requests_total", sa.BigInteger, nullable=False),
     sa.Column("circuit", sa.Text, nullable=False),
     sa.Column("error", sa.Text),
+    sa.Column("suspicion", sa.Text),
+    sa.Column("activity", Document(Activity), nullable=False, server_default="{}"),
 )
 
 leases = sa.Table(
@@ -252,4 +257,30 @@ discovery_problems = sa.Table(
     sa.Column("scope", sa.Text, nullable=False),
     sa.Column("detail", sa.Text, nullable=False),
     sa.Column("code", sa.Text),
+)
+
+workflows = sa.Table(
+    "workflows",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("declared", Document(DeclaredWorkflow), nullable=False),
+    sa.Column("source", sa.Text, nullable=False),
+)
+
+notifications = sa.Table(
+    "notifications",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("declared", Document(Notification), nullable=False),
+    sa.Column("source", sa.Text, nullable=False),
+    sa.Column("event_id", sa.BigInteger, nullable=False),
+    sa.Column("event_at", sa.Double),
+    sa.Column("error", sa.Text),
+)
+
+secrets = sa.Table(
+    "secrets",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("sealed", sa.Text, nullable=False),
 )

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from msgspec import UNSET, UnsetType
 
 from corral.domain.address import parse_address
+from corral.domain.checks import FailingCheck
 from corral.domain.errors import NotFound
 from corral.domain.specs import WorkerSpec
 from corral.domain.workers import INITIAL_LIFECYCLE, DrainOwner, Facts, StagedChange, Trigger, Worker, next_lifecycle
@@ -36,6 +37,7 @@ class Fields(TypedDict, total=False):
     health_error: str | None
     drain_owner: DrainOwner | None
     staged: None
+    failing_check: FailingCheck | None
 
 
 def get(tx: Transaction, worker_id: str) -> Worker | None:
@@ -153,6 +155,7 @@ def from_row(tx: Transaction, row: sa.Row[*tuple[Any, ...]]) -> Worker:
         health_error=row.health_error,
         flushed_at=row.flushed_at,
         drain_owner=row.drain_owner,
+        failing_check=row.failing_check,
     )
     if not ((change := row.staged) and change.is_open):
         return worker

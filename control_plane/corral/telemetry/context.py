@@ -27,6 +27,8 @@ class RequestContext:
     def __init__(self, given_id: str | None = None) -> None:
         self.id = given_id if given_id and _SANE_ID.fullmatch(given_id) else getrandbits(128).to_bytes(16).hex()
         self.caller: Caller = NOBODY
+        #: The name of the check that it is for, if Corral itself sent it.
+        self.check: str | None = None
         self.started_at = monotonic()
         #: Those of its model, once that is known to be served.
         self.counts: ModelCounts | None = None
@@ -71,6 +73,8 @@ class RequestContext:
         self._token_at = now
 
     def record_failed_try(self, worker: Worker, error: CorralError) -> None:
+        if self.check:
+            return
         if self.span:
             self.span.fail_legs(worker, error.code)
         said = fields(

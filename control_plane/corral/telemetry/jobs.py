@@ -10,16 +10,20 @@ from corral.telemetry.metrics import Histogram, Metric, counter, histogram
 
 class JobCounts:
     def __init__(self, workflows: Iterable[str]) -> None:
-        # From zero, or Prometheus would not see the first failure as an increase.
-        self._jobs: Counter[tuple[str, ...]] = Counter(dict.fromkeys(product(workflows, ("succeeded", "failed")), 0))
+        self._jobs: Counter[tuple[str, ...]] = Counter()
+        self.add_workflows(workflows)
         self._job_secs: dict[tuple[str, ...], Histogram] = defaultdict(Histogram)
         self._steps: Counter[tuple[str, ...]] = Counter()
         self._step_secs: dict[tuple[str, ...], Histogram] = defaultdict(Histogram)
 
+    def add_workflows(self, workflows: Iterable[str]) -> None:
+        """From zero, or Prometheus would not see the first failure as an increase."""
+        self._jobs.update(dict.fromkeys(product(workflows, ("succeeded", "failed")), 0))
+
     def record_step(self, job: Job, step: str, secs: float) -> None:
         """Once the attempt's checkpoint is committed."""
         record = job.steps[step]
-        outcome = "failed" if record.error is not None else "succeeded" if record.state == "succeeded" else "waiting"
+        outcome = "failed" if record.error is not None else "waiting" if record.state == "waiting" else "succeeded"
         self._steps[job.workflow, step, outcome] += 1
         self._step_secs[step,].observe(secs)
 

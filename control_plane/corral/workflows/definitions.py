@@ -6,9 +6,12 @@ from corral.domain.errors import Conflict
 from corral.domain.jobs import Job, Step
 from corral.domain.workers import Worker
 from corral.jobs import transitions
-from corral.jobs.workflow import NO_HOOKS, Workflow
+from corral.jobs.workflow import Workflow
 from corral.store import events, jobs, workers
 from corral.store.database import Transaction
+
+#: Longer than a check waits at a busy worker.
+CHECKS_TIMEOUT_SECS = 4000.0
 
 
 def changes_lifecycle(job: Job) -> bool:
@@ -39,6 +42,8 @@ def _record_failure(tx: Transaction, job: Job) -> None:
 
 
 def _reopen_worker(tx: Transaction, job: Job) -> None:
+    if job.workflow == REMOVE.name and job.steps["delete_worker"].state == "succeeded":
+        return  # only declared steps are left
     if (worker := _current_worker(tx, job)) is None:
         message = f"Job {job.id} is out of date: its worker has since been changed or removed"
         raise Conflict(message, code="job_superseded")
@@ -52,7 +57,7 @@ def _reopen_worker(tx: Transaction, job: Job) -> None:
 def _retry_children(tx: Transaction, parent: Job) -> None:
     for child in jobs.page(tx, parent_id=parent.id, state="failed", limit=None)[0]:
         try:
-            transitions.retry(tx, WORKFLOWS.get(child.workflow, NO_HOOKS), child, events.SYSTEM)
+            transitions.retry(tx, WORKFLOWS[child.workflow], child, events.SYSTEM)
         except Conflict:
             jobs.adopt(tx, None, child.id)  # a later command has dealt with its worker
 
@@ -76,7 +81,14 @@ def _probing(**when: bool) -> tuple[Step, ...]:
         Step("expand_ranks", after=("probe_model_info",), when=when, retries=2, on_failure="continue"),
         Step("load_tokenizer", after=("probe_model_info",), when=when, retries=2, timeout_secs=300),
         Step("apply_policies", after=("probe_model_info",)),
-        Step("activate", after=("expand_ranks", "load_tokenizer", "apply_policies"), when=when),
+        Step(
+            "verify",
+            after=("expand_ranks", "load_tokenizer", "apply_policies"),
+            when=when,
+            retries=2,
+            timeout_secs=CHECKS_TIMEOUT_SECS,
+        ),
+        Step("activate", after=("verify",), when=when),
     )
 
 

@@ -1,5 +1,6 @@
 """The server, the controls for tests, and the generation loop that all five engines share."""
 
+import copy
 import hashlib
 import io
 import itertools
@@ -101,6 +102,10 @@ class ScriptedEngine:
         #: One entry for each Generate, refused or not. `seen` holds Readings as dicts.
         self.requests, self.metadata, self.seen = [], [], []
         self.aborted, self.embedded = [], []
+        #: The names of the checks that Corral has sent.
+        self.checks = []
+        #: While this is set, checks get ANSWER at once, whatever else is scripted, and are recorded nowhere else.
+        self.passes_checks = True
         self.running = self.flushes = 0
         self._calls = []
         self._deck = self._turns = None
@@ -190,6 +195,24 @@ class ScriptedEngine:
                 yield common_pb2.KvEventBatch(**self.kv_events.get(timeout=0.02))
 
     def Embed(self, request, context):
+        return self._handler(context)._embed(request, context)
+
+    def Generate(self, request, context):
+        return self._handler(context)._generate(request, context)
+
+    def _handler(self, context):
+        """This engine or, for a check that is to pass, an unscripted copy of it."""
+        if name := dict(context.invocation_metadata()).get("x-corral-check"):
+            self.checks.append(name)
+        if not (name and self.passes_checks):
+            return self
+        plain = copy.copy(self)
+        vars(plain).pop("_outputs", None)
+        plain.answer, plain.answers, plain.refusal, plain.ending, plain.gate_after = ANSWER, None, None, "complete", -1
+        plain.requests, plain.metadata, plain.seen, plain.embedded, plain._calls = [], [], [], [], []
+        return plain
+
+    def _embed(self, request, context):
         self._authorize(context)
         self.embedded.append(request)
         ids = request.tokenized.input_ids
@@ -198,7 +221,7 @@ class ScriptedEngine:
             embedding=[len(ids), ids[0], ids[-1], 0.5], embedding_dim=4, prompt_tokens=len(ids)
         )
 
-    def Generate(self, request, context):
+    def _generate(self, request, context):
         self._authorize(context)
         call = Call(request, self._read(request), context)
         if call.reading.max_tokens is None:

@@ -32,8 +32,10 @@ class TokenSpeed(ScriptedEngine, rpc.TokenSpeedSchedulerServicer):
         add_TokenSpeedEncoderServicer_to_server(self, server)
 
     def Encode(self, request, context):
-        self.encoded.append(request)
-        self._admit(context, [(len(request.items) == len(request.mm_inputs.items) == 1, "one item at a time")])
+        engine = self._handler(context)
+        if engine is self:
+            self.encoded.append(request)
+        engine._admit(context, [(len(request.items) == len(request.mm_inputs.items) == 1, "one item at a time")])
         return EncodeResponse(accepted=True)
 
     def GetServerInfo(self, request, context):

@@ -8,11 +8,13 @@ from typing import Literal, get_args
 from corral.admin.ui.context import url
 from corral.admin.ui.templating import duration, plural
 from corral.controllers.health import Prober
+from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
 from corral.domain.workers import Traffic, Worker
-from corral.store import discovery, jobs, leases, routers
+from corral.fleet import approvals
+from corral.store import declarations, discovery, jobs, leases, routers
 from corral.store.database import Transaction
-from corral.workflows.definitions import APPLY, MAINTAIN
+from corral.workflows.definitions import APPLY, MAINTAIN, WORKFLOWS
 
 Severity = Literal["bad", "warn", "info"]
 
@@ -42,6 +44,10 @@ class _Condition:
 _CONDITIONS = {
     "failed": _Condition("bad", "could not be registered", "could not be registered", "failed"),
     "not_ready": _Condition("bad", "is not ready", "are not ready", "not_ready"),
+    "quarantined": _Condition("bad", "is quarantined", "are quarantined", "not_ready"),
+    "failing_check": _Condition(
+        "bad", "fails a check, and is still in service", "fail a check, and are still in service", "ready"
+    ),
     "ready": _Condition("warn", "is failing requests", "are failing requests", "ready"),
     "pending": _Condition("warn", "is waiting for its engine", "are waiting for their engines", "pending"),
     "stuck": _Condition("warn", "has not finished draining", "have not finished draining", "draining"),
@@ -52,7 +58,12 @@ _CONDITIONS = {
 
 
 def find(tx: Transaction, snapshot: Snapshot, traffic: Callable[[str], Traffic], *, with_keys: bool) -> list[Alert]:
-    found = [*_processes(tx), *_discovery(tx), *_models(snapshot), *_workers(snapshot, traffic), *_jobs(tx)]
+    awaiting = approvals.awaiting(tx)
+    # A pending worker that waits for a person is not waiting for its engine.
+    gated = {job.worker_id for job in awaiting}
+    workers = [w for w in snapshot.workers.values() if not (w.id in gated and w.status == "pending")]
+    found = [*_processes(tx), *_discovery(tx), *_models(snapshot), *_workers(workers, traffic), *_jobs(tx)]
+    found += [*_approvals(awaiting), *_notifications(tx)]
     found += _keys(snapshot, tx.now) if with_keys else ()
     return sorted(found, key=lambda alert: _SEVERITIES.index(alert.severity))
 
@@ -89,9 +100,9 @@ def _models(snapshot: Snapshot) -> Iterator[Alert]:
             yield Alert(severity, f"The model {model.id} cannot be served", model.unready_reason, link)
 
 
-def _workers(snapshot: Snapshot, traffic: Callable[[str], Traffic]) -> Iterator[Alert]:
+def _workers(workers: list[Worker], traffic: Callable[[str], Traffic]) -> Iterator[Alert]:
     groups: dict[_Condition, list[tuple[Worker, str]]] = defaultdict(list)
-    for worker in snapshot.workers.values():
+    for worker in workers:
         if found := _condition_of(worker, traffic(worker.id)):
             groups[_CONDITIONS[found[0]]].append((worker, found[1]))
     for condition, members in groups.items():
@@ -111,6 +122,8 @@ def _condition_of(worker: Worker, traffic: Traffic) -> tuple[str, str] | None:
     status, error = worker.status, worker.last_error
     if status == "ready" and traffic.circuit != "closed":
         return "ready", f"Its circuit is {traffic.circuit.replace('_', ' ')}: {traffic.error}"
+    if worker.failing_check and not worker.health_error and worker.lifecycle == "active":
+        return "quarantined" if worker.quarantine else "failing_check", worker.failing_check.failure.reason
     if error:
         return {"draining": "stuck", "ready": "update"}.get(status, status), error
     if status == "draining":
@@ -120,10 +133,27 @@ def _condition_of(worker: Worker, traffic: Traffic) -> tuple[str, str] | None:
 
 def _jobs(tx: Transaction) -> Iterator[Alert]:
     """Fleet-wide jobs only, since a worker's failed job is reported with the worker."""
-    for workflow, what in ((APPLY, "apply of a fleet file"), (MAINTAIN, "rolling maintenance")):
-        job = jobs.latest(tx, workflow.name)
+    own = {name: f"run of {name}" for name in declarations.all_workflows(tx) if name not in WORKFLOWS}
+    for workflow, what in ({APPLY.name: "apply of a fleet file", MAINTAIN.name: "rolling maintenance"} | own).items():
+        job = jobs.latest(tx, workflow)
         if job and job.state == "failed" and tx.now - (job.finished_at or 0) < _FAILURE_NOTICE_SECS:
             yield Alert("warn", f"The last {what} failed", job.error or "", f"/ui/jobs/{job.id}")
+
+
+def _approvals(awaiting: list[Job]) -> Iterator[Alert]:
+    if len(awaiting) > _MAX_UNGROUPED:
+        yield Alert("warn", f"{plural(len(awaiting), 'job')} are waiting for approval", "", "/ui/jobs?state=waiting")
+        return
+    for job in awaiting:
+        title = f"The {job.workflow} job of {job.worker_url} is waiting for approval"
+        yield Alert("warn", title, job.waiting_for or "", f"/ui/jobs/{job.id}")
+
+
+def _notifications(tx: Transaction) -> Iterator[Alert]:
+    for name, receiver in declarations.receivers(tx).items():
+        if receiver.error:
+            detail = f"{receiver.error}. Its backlog is {plural(declarations.backlog(tx, receiver), 'event')}."
+            yield Alert("bad", f"Notifications to {name} are held up", detail, "/ui/workflows#notifications")
 
 
 def _keys(snapshot: Snapshot, now: float) -> Iterator[Alert]:

@@ -67,14 +67,14 @@ class Form:
     def lines(self, name: str) -> list[str]:
         return [line.strip() for line in self[name].split("\n") if line.strip()]
 
-    def labels(self) -> dict[str, str]:
+    def pairs(self, field: str) -> dict[str, str]:
         pairs = {}
-        for line in self.lines("labels"):
+        for line in self.lines(field):
             name, equals, value = (part.strip() for part in line.partition("="))
             if not (name and equals):
-                self.errors["labels"] = f"{line[:100]!r} is not name=value"
+                self.errors[field] = f"{line[:100]!r} is not name=value"
             elif name in pairs:
-                self.errors["labels"] = f"{name!r} is given twice"
+                self.errors[field] = f"{name!r} is given twice"
             pairs[name] = value
         return pairs
 

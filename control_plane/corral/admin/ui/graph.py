@@ -1,10 +1,11 @@
 """Laying out a workflow's steps from top to bottom, each below those that it comes after."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from corral.domain.jobs import Definition
+from corral.domain.jobs import Step
 
 _NODE_WIDTH, _NODE_HEIGHT = 188, 52
 _GAP_ACROSS, _GAP_DOWN = 14, 34
@@ -22,8 +23,8 @@ class Graph:
     node_height: int = _NODE_HEIGHT
 
 
-def lay_out(workflow: Definition) -> Graph:
-    after = {step.name: step.after for step in workflow.steps}
+def lay_out(steps: Sequence[Step]) -> Graph:
+    after = {step.name: step.after for step in steps}
     depths: dict[str, int] = {}
     for name in TopologicalSorter(after).static_order():
         depths[name] = 1 + max((depths[earlier] for earlier in after[name]), default=-1)

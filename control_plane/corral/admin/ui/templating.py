@@ -10,6 +10,7 @@ import jinja2
 from markupsafe import Markup
 
 from corral.admin.ui.context import Page, PageContext, url
+from corral.admin.ui.graph import lay_out
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the folder inside the package; a checkout has it at its root.
@@ -69,7 +70,7 @@ _ENVIRONMENT = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_ENVIRONMENT.globals["url"] = url
+_ENVIRONMENT.globals.update(url=url, lay_out=lay_out)
 _ENVIRONMENT.filters.update(
     duration=duration, number=number, plural=plural, stamp=_stamp, relative=_relative, pretty=_pretty, compact=_compact
 )

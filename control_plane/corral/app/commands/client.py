@@ -47,7 +47,7 @@ class Client:
             opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies))
             request = urllib.request.Request(url, data, {"Content-Type": content_type, **self._headers}, method=method)
             with opener.open(request, timeout=_TIMEOUT_SECS) as response:
-                return json.load(response)
+                return None if response.status == 204 else json.load(response)
         except urllib.error.HTTPError as error:
             raise click.ClickException(self._explain(error)) from None
         except (OSError, HTTPException) as error:

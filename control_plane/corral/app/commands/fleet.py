@@ -16,12 +16,18 @@ from corral.fleetfile import reading, tree
 from corral.fleetfile.format import ENVELOPE_TYPE, Envelope
 from corral.fleetfile.problems import InvalidFleet
 
+_SIGNS = {"add": "+", "change": "~", "remove": "-"}
+
 
 @click.command()
 @with_client
 @click.argument("file", type=click.File("rb"))
 @click.option("--dry-run", is_flag=True, help="Show the difference, and change nothing.")
-@click.option("--prune", is_flag=True, help="Drain and remove file-managed workers that FILE does not list.")
+@click.option(
+    "--prune",
+    is_flag=True,
+    help="Remove what earlier files declared and FILE does not list. Workers are drained first.",
+)
 @click.option("--allow-outage", is_flag=True, help="Prune and move aliases without waiting for new workers to serve.")
 @wait_option
 def apply(client: Client, file: BinaryIO, dry_run: bool, prune: bool, allow_outage: bool, wait: bool) -> None:
@@ -56,6 +62,12 @@ def describe_diff(diff: dict[str, Any]) -> Iterator[str]:
     for name, item in changed + [(f"model {model['id']}", model) for model in diff["models"]]:
         yield f"~ {name}"
         yield from (f"    {f}: {_shown(c['old'])} -> {_shown(c['new'])}" for f, c in item["fields"].items())
+    for noun in ("workflow", "notification"):
+        for item in diff.get(f"{noun}s", ()):  # older servers do not send these
+            yield f"{_SIGNS[item['action']]} {noun} {item['id']}"
+            for name, change in item["fields"].items():
+                old = "" if item["action"] == "add" else f"{_shown(change['old'])} -> "
+                yield f"    {name}: {old}{_shown(change['new'])}"
     yield from (f"- {worker['url']}" for worker in diff["removed"])
     yield from (f"? {worker['url']} is no longer listed; --prune would remove it" for worker in diff["unlisted"])
     yield summarize_diff(diff)
@@ -65,17 +77,17 @@ def describe_diff(diff: dict[str, Any]) -> Iterator[str]:
 
 def summarize_diff(diff: dict[str, Any]) -> str:
     added, changed, removed, models = (len(diff[name]) for name in ("added", "changed", "removed", "models"))
-    if not (added or changed or removed or models):
+    others = {"Models": models, **{name.title(): len(diff.get(name, ())) for name in ("workflows", "notifications")}}
+    if not (added or changed or removed or any(others.values())):
         return f"No changes; {diff['unchanged']} worker(s) already match."
     workers = f"Workers: {added} to add, {changed} to change, {removed} to remove, {diff['unchanged']} unchanged."
-    return workers + (f" Models: {models} to change." if models else "")
+    return workers + "".join(f" {name}: {count} to change." for name, count in others.items() if count)
 
 
 def _key_variables(data: bytes) -> dict[str, str]:
     """This shell's values of the variables that the file names. The server reports what is wrong with a file."""
     with suppress(InvalidFleet):
-        names = {worker.api_key_env for worker in reading.read_file(data).workers.values()}
-        return {name: os.environ[name] for name in names if name and name in os.environ}
+        return {name: os.environ[name] for name in reading.read_file(data).variables() if name in os.environ}
     return {}
 
 

@@ -15,7 +15,7 @@ _PAGE_SIZE = 1000
 
 @click.group(cls=ListingGroup)
 def jobs() -> None:
-    """List, retry and cancel jobs. A JOB is its id, or a prefix of it."""
+    """List, approve, retry and cancel jobs. A JOB is its id, or a prefix of it."""
 
 
 @jobs.command("list")
@@ -66,6 +66,28 @@ def retry(client: Client, job: str, wait: bool) -> None:
 def cancel(client: Client, job: str) -> None:
     """Stop a job."""
     _show(client, client.call("POST", f"/jobs/{_find_job(client, job)}/cancel"))
+
+
+@jobs.command()
+@with_client
+@click.argument("job")
+@click.option("--reason", help="Recorded with your key's name.")
+@wait_option
+def approve(client: Client, job: str, reason: str | None, wait: bool) -> None:
+    """Let a job, or those of its children that wait, go on from an approval step."""
+    approved = client.call("POST", f"/jobs/{_find_job(client, job)}/approve", {"reason": reason})
+    shown = client.wait(approved["id"]) if wait else approved
+    client.show(shown, lambda: f"Job {short(shown['id'])} was approved" + (", and has succeeded" if wait else ""))
+
+
+@jobs.command()
+@with_client
+@click.argument("job")
+@click.option("--reason", help="Recorded with your key's name.")
+def reject(client: Client, job: str, reason: str | None) -> None:
+    """Fail the approval step of a job, or of those of its children that wait."""
+    rejected = client.call("POST", f"/jobs/{_find_job(client, job)}/reject", {"reason": reason})
+    client.show(rejected, lambda: f"Job {short(rejected['id'])} was rejected")
 
 
 def _find_job(client: Client, reference: str) -> str:

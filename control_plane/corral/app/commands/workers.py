@@ -65,8 +65,8 @@ def _worker_or_selector(command: Command) -> Command:
         max_unavailable: int | None,
         **rest: Any,
     ) -> None:
-        pairs = _pairs(labels, "--selector") or None
-        selector = _given({"pool": pool, "labels": pairs, "max_unavailable": max_unavailable})
+        pairs = parse_pairs(labels, "--selector") or None
+        selector = without_nulls({"pool": pool, "labels": pairs, "max_unavailable": max_unavailable})
         if (worker is None) == (not selector):
             raise click.UsageError("Name one WORKER, or select workers with --pool or --selector")
         command(client, worker, selector, **rest)
@@ -87,7 +87,7 @@ def list_workers(client: Client, **filters: Any) -> None:
         (
             short(w["id"]),
             w["url"],
-            w["status"],
+            f"{w['status']} (quarantined)" if w.get("quarantine") else w["status"],
             w["worker_type"],
             w["runtime_type"],
             ", ".join(served["id"] for served in w["models"]),
@@ -139,7 +139,7 @@ def add(
         "runtime_type": runtime,
         "models": [{"id": name} for name in models],
     }
-    _report(client, client.call("POST", "/workers", _given(own) | _spec_fields(**spec)), wait)
+    _report(client, client.call("POST", "/workers", without_nulls(own) | _spec_fields(**spec)), wait)
 
 
 @workers.command()
@@ -163,9 +163,11 @@ def update(client: Client, worker: str, removed: tuple[str, ...], wait: bool, **
 def drain(client: Client, worker: str | None, selector: dict[str, Any], yes: bool, wait: bool, **options: Any) -> None:
     """Send a worker no new requests, and let its running ones finish."""
     if worker is None:
-        _maintain(client, {"action": "drain", **selector, **_given(options)}, yes, wait)
+        _maintain(client, {"action": "drain", **selector, **without_nulls(options)}, yes, wait)
     else:
-        _report(client, client.call("POST", f"{_confirmed_path(client, worker, yes)}/drain", _given(options)), wait)
+        _report(
+            client, client.call("POST", f"{_confirmed_path(client, worker, yes)}/drain", without_nulls(options)), wait
+        )
 
 
 @workers.command()
@@ -187,7 +189,7 @@ def resume(client: Client, worker: str | None, selector: dict[str, Any], wait: b
 @wait_option
 def remove(client: Client, worker: str, yes: bool, wait: bool, **options: Any) -> None:
     """Drain a worker, then remove it from Corral. Its engine keeps running."""
-    _report(client, client.call("DELETE", _confirmed_path(client, worker, yes), _given(options)), wait)
+    _report(client, client.call("DELETE", _confirmed_path(client, worker, yes), without_nulls(options)), wait)
 
 
 def find_worker(client: Client, reference: str) -> str:
@@ -206,11 +208,11 @@ def find_worker(client: Client, reference: str) -> str:
 def _confirmed_path(client: Client, worker: str, yes: bool) -> str:
     path = f"/workers/{find_worker(client, worker)}"
     if not yes:
-        _confirm(lambda: client.call("GET", path)["drain_warning"])
+        confirm_warning(lambda: client.call("GET", path)["drain_warning"])
     return path
 
 
-def _confirm(get_warning: Callable[[], str | None]) -> None:
+def confirm_warning(get_warning: Callable[[], str | None]) -> None:
     """On a terminal, ask before continuing past a warning."""
     if sys.stdin.isatty() and sys.stderr.isatty() and (warning := get_warning()):
         click.confirm(f"{warning}. Continue?", abort=True, err=True)
@@ -222,10 +224,12 @@ def _spec_fields(
     api_key = os.environ.get(api_key_env) if api_key_env else None
     if api_key_env and not api_key:
         raise click.BadParameter(f"the variable {api_key_env} is not set", param_hint="--api-key-env")
-    return _given({"labels": _pairs(labels, "--label"), "priority": priority, "cost": cost, "api_key": api_key})
+    return without_nulls(
+        {"labels": parse_pairs(labels, "--label"), "priority": priority, "cost": cost, "api_key": api_key}
+    )
 
 
-def _pairs(labels: tuple[str, ...], flag: str) -> dict[str, str]:
+def parse_pairs(labels: tuple[str, ...], flag: str) -> dict[str, str]:
     if malformed := [label for label in labels if "=" not in label]:
         raise click.BadParameter(f"{malformed[0]!r} is not NAME=VALUE", param_hint=flag)
     return dict(label.split("=", 1) for label in labels)
@@ -233,20 +237,24 @@ def _pairs(labels: tuple[str, ...], flag: str) -> dict[str, str]:
 
 def _maintain(client: Client, request: dict[str, Any], yes: bool, wait: bool) -> None:
     if not yes:
-        _confirm(lambda: client.call("POST", "/maintenance", request, dry_run=True)["warning"])
+        confirm_warning(lambda: client.call("POST", "/maintenance", request, dry_run=True)["warning"])
     accepted = client.call("POST", "/maintenance", request)
+    report_bulk_job(client, accepted, f"Rolling {request['action']}", wait)
+
+
+def report_bulk_job(client: Client, accepted: dict[str, Any], name: str, wait: bool) -> None:
     warn(accepted["warning"])
     skipped = accepted.get("skipped", ())  # older servers do not send this field
     for worker in skipped:
         click.echo(f"{worker['url']} is left alone, since {worker['reason']}", err=True)
-    what = f"Rolling {request['action']} of {len(accepted['worker_ids']) - len(skipped)} worker(s)"
+    what = f"{name} of {len(accepted['worker_ids']) - len(skipped)} worker(s)"
     if wait:
         client.show(client.wait(accepted["job_id"]), lambda: f"{what}: done")
     else:
         client.show(accepted, lambda: f"{what}: accepted. {follow_hint(accepted['job_id'])}")
 
 
-def _given(fields: dict[str, Any]) -> dict[str, Any]:
+def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 

@@ -1,5 +1,6 @@
 """llama.cpp's llama-server."""
 
+from collections.abc import Hashable
 from typing import ClassVar
 
 from corral.domain.engine_errors import EngineError
@@ -15,6 +16,12 @@ class LlamaCppHttp(HttpEngine):
     gauges = ("llamacpp:kv_cache_usage_ratio", "llamacpp:requests_processing", "llamacpp:requests_deferred")
     token_routes: ClassVar = TokenRoutes("", "content", "add_special", "content")
     takes_template_variables = True
+    fails_chats_on_embedding_models = True
+    ascii_only: ClassVar = {"grammar": "root ::= [ -~]+"}
+
+    async def read_progress(self) -> Hashable | None:
+        # Its /metrics is off by default, and counts a request only at its end. This counts each slot's tokens.
+        return await self._get("/slots")
 
     async def describe(self) -> EngineInfo:
         # Its health route and model list take any key, so only this shows a wrong one.

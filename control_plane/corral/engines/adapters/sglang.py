@@ -20,6 +20,8 @@ class SglangHttp(HttpEngine):
     name = "sglang"
     owners = ("sglang", "nvidia")
     gauges = ("sglang:token_usage", "sglang:num_running_reqs", "sglang:num_queue_reqs")
+    counters = ("sglang:prompt_tokens_total", "sglang:generation_tokens_total")
+    batches_in_chunks = True
     token_routes: ClassVar = TokenRoutes("/v1", "prompt", "add_special_tokens", "text")
     takes_template_variables = True
 

@@ -29,6 +29,8 @@ class VllmHttp(HttpEngine):
     name = "vllm"
     owners = ("vllm",)
     gauges = ("vllm:kv_cache_usage_perc", "vllm:num_requests_running", "vllm:num_requests_waiting")
+    counters = ("vllm:prompt_tokens_total", "vllm:generation_tokens_total")
+    batches_in_chunks = True
     flush_path = "/reset_prefix_cache"
     token_routes: ClassVar = TokenRoutes("", "prompt", "add_special_tokens", "prompt")
     takes_template_variables = True

@@ -41,11 +41,12 @@ class Api:
     is_model_optional: ClassVar[bool] = False
     #: The field that errors about the prompt name.
     prompt_field: ClassVar[str] = "prompt"
+    generates: ClassVar[bool] = False
 
     def __init__(self, request: ClientRequest, exchange: Exchange, images: RequestImages) -> None:
         self.request, self.exchange, self.images = request, exchange, images
         # The Responses API is only passed through.
-        self._generates = isinstance(self, GeneratingApi) or request.path == "/v1/responses"
+        self._generates = self.generates or request.path == "/v1/responses"
 
     @property
     def can_resume(self) -> bool:
@@ -94,6 +95,7 @@ class Api:
 class GeneratingApi(Api, ABC):
     """For gRPC workers, a subclass gives a decoder to the typed request and an encoder from deltas."""
 
+    generates = True
     #: What gRPC workers have generated so far, which outlives any one of them, and the config that it began with.
     _begun: tuple[Generation, PreprocessingConfig] | None = None
 

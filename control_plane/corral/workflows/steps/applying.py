@@ -62,7 +62,7 @@ def prune_workers(tx: Transaction, context: FleetContext) -> Outcome:
     job = context.job
     if not (removals := job_items.read(tx, job.id, "removals", str)):
         return Done({"jobs": job.params["removed"]})
-    snapshot, source = snapshots.load(tx, context.services.snapshot()), job.params["source"]
+    snapshot, source = snapshots.load(tx, context.services.feed.snapshot), job.params["source"]
     removals = [worker_id for worker_id in removals if worker_id in snapshot.workers]
     leaving = {*removals, *jobs.busy_workers(tx, REMOVE.name)}
     held, holds = replacements.held_removals(snapshot, leaving, _intent(tx, job, snapshot, leaving))
@@ -84,7 +84,7 @@ def _set_models(tx: Transaction, context: FleetContext, *, is_expanded: bool) ->
     if not (changes := dict(job_items.take(tx, job.id, "models", tuple[str, ModelSettings]))):
         return None
     may_wait = job_items.read(tx, job.id, "new", str) and not _allows_outage(job)
-    snapshot = snapshots.load(tx, context.services.snapshot()) if may_wait else Snapshot()
+    snapshot = snapshots.load(tx, context.services.feed.snapshot) if may_wait else Snapshot()
     moves = replacements.early_alias_moves(snapshot, changes)
     held = {name for pair in moves.values() for name in pair}
     if not is_expanded:

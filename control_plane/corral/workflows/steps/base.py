@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
+from corral.checks.checker import Checker
 from corral.domain.policies import PolicyName
-from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
 from corral.domain.workers import Worker
 from corral.engines.http import HttpPool
+from corral.fleet.feed import SnapshotFeed
+from corral.hooks.programs import Programs
 from corral.jobs.workflow import Action, Context, Effect, Outcome
-from corral.store.database import Transaction
+from corral.store.database import Database, Transaction
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,12 @@ class Services:
     probe_timeout_secs: float
     drain_timeout_secs: float
     default_policies: Mapping[Role, PolicyName]
-    #: This process's latest. Loading on top of it reads only the rows that have changed since.
-    snapshot: Callable[[], Snapshot]
+    #: For reading. A step writes only through its effect.
+    database: Database
+    #: Loading on top of its snapshot reads only the rows that have changed since.
+    feed: SnapshotFeed
+    checker: Checker
+    programs: Programs
 
 
 WorkerContext = Context[Services, Worker]

@@ -7,7 +7,7 @@ from corral.domain.jobs import OPEN_STATES, Job
 from corral.domain.specs import DrainOptions, Maintenance
 from corral.domain.workers import DrainOwner, Selector, Worker
 from corral.fleet import commands
-from corral.fleet.maintenance import SELECTED, Skipped, selector_of, skipped_among
+from corral.fleet.maintenance import SELECTED, SKIPPED, Skipped, selector_of, skipped_among
 from corral.jobs.workflow import Done, Fail, Outcome, Wait
 from corral.store import events, job_items, jobs, workers
 from corral.store.database import Transaction
@@ -16,7 +16,6 @@ from corral.workflows.steps import children
 from corral.workflows.steps.base import FleetContext, sql_step
 
 _BATCH = 250
-_SKIPPED = "skipped"
 _NAMED_IN_NOTE = 3
 
 
@@ -59,7 +58,7 @@ def take_turns(tx: Transaction, context: FleetContext) -> Outcome:
 
 def _skip_others(tx: Transaction, job: Job, wanted: Maintenance, waiting: list[Worker]) -> dict[str, Skipped]:
     """By id, the workers that someone else had drained. They stay skipped even if that person resumes them."""
-    skipped = {one.worker_id: one for one in job_items.read(tx, job.id, _SKIPPED, Skipped)}
+    skipped = {one.worker_id: one for one in job_items.read(tx, job.id, SKIPPED, Skipped)}
     actor = job.params["actor"]
     found = skipped_among((worker for worker in waiting if worker.id not in skipped), wanted, actor)
     for one in found:
@@ -67,7 +66,7 @@ def _skip_others(tx: Transaction, job: Job, wanted: Maintenance, waiting: list[W
         message = f"A rolling {wanted.action} left {one.url} alone, since {one.reason}"
         events.record(tx, "worker.skipped", message, actor=actor, worker_id=one.worker_id, job_id=job.id)
     if found:
-        job_items.replace(tx, job.id, _SKIPPED, list(skipped.values()))
+        job_items.replace(tx, job.id, SKIPPED, list(skipped.values()))
     return skipped
 
 

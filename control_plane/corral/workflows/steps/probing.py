@@ -1,5 +1,7 @@
 """The steps that take a worker from a URL to serving."""
 
+import dataclasses
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -8,7 +10,7 @@ from corral.domain.engine_errors import BadResponse, EngineError
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.policies import POLICY_NAMES
 from corral.domain.specs import API_SOURCE, POLICY_LABEL, ModelSettings
-from corral.domain.workers import LOST_KEY, Endpoint, Facts, ServedModel, serve_models
+from corral.domain.workers import LOST_KEY, Endpoint, Facts, ServedModel, Worker, serve_models
 from corral.engines import catalog, detection
 from corral.engines.base import Engine
 from corral.jobs.workflow import Done, Effect, Fail, Outcome, Wait
@@ -52,7 +54,7 @@ async def detect_connection(context: WorkerContext) -> Outcome | Effect:
         # An engine that is starting may refuse in many ways, but it does not redirect or send a malformed answer.
         if isinstance(error, BadResponse) or 300 <= error.status < 400:
             return Fail(error.message, "not_an_engine")
-        return _key_refused(context, error) or _wait_for_engine(context, error.message)
+        return _key_refused(context, error) or wait_for_engine(context, error.message)
     return Done(Connection(address.url))
 
 
@@ -89,8 +91,8 @@ async def probe_model_info(context: WorkerContext) -> Outcome | Effect:
     if serve_models(context.subject.desired.spec, info.models, _bindings(context)):
         return Done(info)
     if gone := ", ".join(_bindings(context).values()):
-        return _wait_for_engine(context, f"it no longer lists {gone}; change the worker's `models`, or resume it")
-    return _wait_for_engine(context, "it lists no models; load one, or name them in the worker's `models`")
+        return wait_for_engine(context, f"it no longer lists {gone}; change the worker's `models`, or resume it")
+    return wait_for_engine(context, "it lists no models; load one, or name them in the worker's `models`")
 
 
 @step
@@ -120,10 +122,9 @@ def apply_policies(tx: Transaction, context: WorkerContext) -> Outcome:
     """Give each of its models that has no policy the one in the worker's `policy` label."""
     worker = workers.require(tx, context.subject.id).desired
     label = next((name for name in POLICY_NAMES if name == worker.spec.labels.get(POLICY_LABEL)), None)
-    probed = context.job.steps["probe_model_info"].state == "succeeded"
     stored = models.all_settings(tx)
     in_force = {}
-    for model in _served_models(context) if probed else worker.models:
+    for model in _served_models(context) if _has_run(context, "probe_model_info") else worker.models:
         settings = stored.get(model.id, ModelSettings())
         if label and settings.policy is None:
             settings = replace(settings, policy=label)
@@ -135,12 +136,26 @@ def apply_policies(tx: Transaction, context: WorkerContext) -> Outcome:
 @sql_step
 def activate(tx: Transaction, context: WorkerContext) -> Outcome:
     """Publish what was found, and let routers use the worker."""
+    if context.subject.staged:
+        workers.commit_staged(tx, context.subject.id)
+    facts = _found_facts(context)
+    worker = workers.transition(tx, context.subject.id, "activate", facts=facts, job_error=None, health_error=None)
+    return Done({"models": worker.model_ids})
+
+
+def as_probed(context: WorkerContext) -> Worker:
+    """The job's worker as it would serve, with all that the job has found out so far."""
+    worker = context.subject.desired
+    return dataclasses.replace(worker, facts=_found_facts(context)) if _has_run(context, "probe_model_info") else worker
+
+
+def _found_facts(context: WorkerContext) -> Facts:
     info = context.output("probe_model_info", EngineInfo)
-    hashes = {name: t.hash for name, t in context.output("load_tokenizer", dict[str, LoadedTokenizer]).items()}
-    has_ranks = context.job.steps["expand_ranks"].state == "succeeded"
+    loaded = context.output("load_tokenizer", dict[str, LoadedTokenizer]) if _has_run(context, "load_tokenizer") else {}
+    hashes = {name: tokenizer.hash for name, tokenizer in loaded.items()}
     served, listed = _served_models(context), {model.id for model in info.models}
     named = {m.id: m.engine_name for m in served if context.subject.desired.spec.models and m.engine_name in listed}
-    facts = Facts(
+    return Facts(
         url=context.output("detect_connection", Connection).url,
         runtime_type=context.output("detect_backend", Backend).runtime_type,
         version=info.version,
@@ -148,14 +163,15 @@ def activate(tx: Transaction, context: WorkerContext) -> Outcome:
         kernels=info.kernels,
         handoff=info.handoff,
         pixels=info.pixels,
-        dp_size=context.output("expand_ranks", Ranks).dp_size if has_ranks else None,
+        dp_size=context.output("expand_ranks", Ranks).dp_size if _has_run(context, "expand_ranks") else None,
         models=tuple(replace(model, tokenizer_hash=hashes.get(model.id)) for model in served),
         bindings=_bindings(context) | named,
     )
-    if context.subject.staged:
-        workers.commit_staged(tx, context.subject.id)
-    worker = workers.transition(tx, context.subject.id, "activate", facts=facts, job_error=None, health_error=None)
-    return Done({"models": worker.model_ids})
+
+
+def _has_run(context: WorkerContext, kind: str) -> bool:
+    job = context.job
+    return any(step.kind == kind and job.steps[step.name].state == "succeeded" for step in job.definition.steps)
 
 
 def _key_refused(context: WorkerContext, error: EngineError) -> Fail | None:
@@ -168,13 +184,13 @@ def _key_refused(context: WorkerContext, error: EngineError) -> Fail | None:
 def _wait_if_transient(context: WorkerContext, error: EngineError) -> Outcome | Effect:
     """An engine may pass its health check before it can answer anything else."""
     if error.is_retryable and not isinstance(error, BadResponse):
-        return _wait_for_engine(context, error.message)
+        return wait_for_engine(context, error.message)
     if failure := _key_refused(context, error):
         return failure
     raise error
 
 
-def _wait_for_engine(context: WorkerContext, reason: str) -> Outcome | Effect:
+def wait_for_engine(context: WorkerContext, reason: str) -> Outcome | Effect:
     record, timeout = context.record, context.services.startup_timeout_secs
 
     def wait(tx: Transaction) -> Outcome:

@@ -37,7 +37,12 @@ async def review(ctx: PageContext, form: Form) -> Page | Redirect:
     with form.capture("text", file="text", text="text", prune="text"):
         desired = await asyncio.to_thread(reading.read_file, form["text"].encode(errors="replace"))
         application = Application(
-            desired, FILE_SOURCE, os.environ, bool(form["prune"]), allow_outage=bool(form["allow_outage"])
+            desired,
+            FILE_SOURCE,
+            os.environ,
+            bool(form["prune"]),
+            allow_outage=bool(form["allow_outage"]),
+            hooks_dir=fleet.hooks_dir,
         )
         diff = (await fleet.database.read(applying.preview, await fleet.feed.current(), application)).diff
         if form["apply"] == _fingerprint(diff):
@@ -49,7 +54,7 @@ async def review(ctx: PageContext, form: Form) -> Page | Redirect:
 
 
 def _fingerprint(diff: Diff) -> str:
-    changes = [diff.added, diff.changed, diff.removed, diff.models]
+    changes = [diff.added, diff.changed, diff.removed, diff.models, diff.workflows, diff.notifications]
     return hashlib.sha256(msgspec.json.encode(changes, order="sorted")).hexdigest()
 
 

@@ -52,7 +52,8 @@ def _merge_edits(form: Form, wanted: ModelSettings, stored: ModelSettings) -> Mo
     unseen = [alias for alias in stored.aliases if alias not in seen.aliases + wanted.aliases]
     kept = [alias for alias in wanted.aliases if alias in stored.aliases or alias not in seen.aliases]
     tiles = (wanted if wanted.max_image_tiles != seen.max_image_tiles else stored).max_image_tiles
-    return ModelSettings(wanted.policy if has_new_policy else stored.policy, (*kept, *unseen), tiles, stored.parameters)
+    policy = wanted.policy if has_new_policy else stored.policy
+    return msgspec.structs.replace(stored, policy=policy, aliases=(*kept, *unseen), max_image_tiles=tiles)
 
 
 async def _page(ctx: PageContext, form: Form | None) -> Page:
@@ -63,7 +64,7 @@ async def _page(ctx: PageContext, form: Form | None) -> Page:
     policies = {str(role): settings.policy_for(role) for role in ROLES}
     form = form or Form.of(
         aliases="\n".join(settings.aliases),
-        seen=msgspec.json.encode(settings).decode(),
+        seen=msgspec.json.encode(msgspec.structs.replace(settings, checks=None)).decode(),
         max_image_tiles=settings.max_image_tiles,
         **policies,
     )

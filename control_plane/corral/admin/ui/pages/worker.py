@@ -33,7 +33,7 @@ async def edit(ctx: PageContext, form: Form) -> Page | Redirect:
     worker_id, seen = ctx.id_of("worker"), decode(form["seen"].encode(), WorkerSpec)
     fields = form.filled(*_PLAIN_FIELDS)
     # Unedited labels are kept as they are, since name=value lines cannot express every label.
-    fields["labels"] = seen.labels if form["labels"].strip() == _label_lines(seen).strip() else form.labels()
+    fields["labels"] = seen.labels if form["labels"].strip() == _label_lines(seen).strip() else form.pairs("labels")
     fields["health"] = msgspec.to_builtins(form.convert({}, form.filled(*HealthSpec.__struct_fields__), HealthSpec))
     with form.capture("models"):
         fields["models"] = tree.read(form["models"].encode(), []) or []

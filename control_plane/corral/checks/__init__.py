@@ -1,0 +1,1 @@
+"""Running checks on workers, judging their answers, and quarantine."""

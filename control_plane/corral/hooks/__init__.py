@@ -1,0 +1,1 @@
+"""Calling what operators run beside Corral: webhooks and programs."""
