@@ -4,11 +4,12 @@ import click
 
 from benchmarks.routing.cpu import cpu
 from benchmarks.routing.memory import memory
+from benchmarks.routing.overload import overload
 from benchmarks.routing.replay import replay
 from benchmarks.routing.scale import scale
 
 
-@click.group(commands=[replay, cpu, scale, memory], context_settings={"show_default": True})
+@click.group(commands=[replay, cpu, scale, memory, overload], context_settings={"show_default": True})
 def main() -> None:
     """Measure the router, as a real process, beside SMG."""
     # An open stream takes two of the router's descriptors, and it inherits this limit.

@@ -74,8 +74,8 @@ class _Connection(asyncio.Protocol):
 
 
 class Client:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, port: int, reply_secs: float = _REPLY_SECS) -> None:
+        self._port, self._reply_secs = port, reply_secs
         self._connections: list[_Connection] = []
         self._idle: list[_Connection] = []
 
@@ -90,7 +90,7 @@ class Client:
     async def ask(self, body: bytes) -> Reply:
         """A reply that was cut short, or never came, has status 0."""
         reply = await self.send(body)
-        timer = asyncio.get_running_loop().call_later(_REPLY_SECS, reply.ended.set)
+        timer = asyncio.get_running_loop().call_later(self._reply_secs, reply.ended.set)
         await reply.ended.wait()
         timer.cancel()
         return reply

@@ -175,8 +175,7 @@ def show(results: dict[str, Result]) -> None:
             )
 
 
-@click.command()
-@click.option(
+trace_option = click.option(
     "--trace",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     required=True,
@@ -184,6 +183,10 @@ def show(results: dict[str, Result]) -> None:
     show_envvar=True,
     help="Mooncake's conversation trace, from FAST25-release/traces/ in github.com/kvcache-ai/Mooncake.",
 )
+
+
+@click.command()
+@trace_option
 @click.option("--setting", "settings", type=click.Choice(list(SETTINGS)), multiple=True, default=list(SETTINGS))
 @click.option("--router", "names", type=click.Choice(list(_CONTENDERS)), multiple=True, default=["corral", "smg"])
 @click.option("--first-row", type=click.IntRange(0), help="In place of each setting's own.")
