@@ -18,6 +18,8 @@ Circuit = Literal["closed", "half_open", "open"]
 #: What a router has seen of a worker, beside its peers, that calls for a check.
 Suspicion = Literal["stalled", "errors", "empty", "runaway", "slow"]
 DrainCause = Literal["pod_gone", "pod_replaced"]
+#: Which constraints an engine's own reasoning parser holds back until a thought has ended.
+DeferredGrammars = Literal["all", "json_schema"]
 Trigger = Literal[
     "activate", "job_failed", "retry", "models_changed", "refresh_failed", "drain", "drain_proven", "in_use", "resume"
 ]
@@ -61,6 +63,9 @@ class EngineModel(Struct, frozen=True, omit_defaults=True):
     takes_images: bool | None = None
     #: True only if the engine says that it cannot generate.
     only_embeds: bool = False
+    #: Set only if a prompt cannot have all of the context but one token.
+    max_prompt_tokens: int | None = None
+    deferred_grammars: DeferredGrammars | None = None
 
 
 class ServedModel(Struct, frozen=True, omit_defaults=True):
@@ -79,6 +84,8 @@ class ServedModel(Struct, frozen=True, omit_defaults=True):
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     tokenizer_hash: str | None = None
+    max_prompt_tokens: int | None = None
+    deferred_grammars: DeferredGrammars | None = None
 
 
 class Handoff(Struct, frozen=True, omit_defaults=True):
@@ -332,4 +339,6 @@ def _serve(wanted: ModelSpec, found: EngineModel) -> ServedModel:
         only_embeds=found.only_embeds,
         tool_parser=wanted.tool_parser,
         reasoning_parser=wanted.reasoning_parser,
+        max_prompt_tokens=found.max_prompt_tokens,
+        deferred_grammars=found.deferred_grammars,
     )

@@ -14,6 +14,7 @@ import msgspec
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
+from msgspec.structs import replace
 from smg_grpc_proto.generated import common_pb2
 
 from corral.domain.engine_errors import (
@@ -28,7 +29,7 @@ from corral.domain.engine_errors import (
     Unsupported,
 )
 from corral.domain.engine_reports import CacheEvent, EngineInfo, RankLoad, Vitals
-from corral.domain.workers import Endpoint, EngineModel, Handoff, PixelIntake
+from corral.domain.workers import DeferredGrammars, Endpoint, EngineModel, Handoff, PixelIntake
 from corral.engines.base import Engine
 from corral.engines.cache_events import read_events
 from corral.engines.fields import launch_arguments, positive_int
@@ -85,6 +86,15 @@ class GrpcEngine(Engine):
     def read_version(self, server_info: Any) -> str:
         return ""
 
+    async def version(self, server_info: Any) -> str:
+        return self.read_version(server_info)
+
+    def read_deferred_grammars(self, server_info: Any) -> DeferredGrammars | None:
+        return None
+
+    def read_max_prompt_tokens(self, info: Any) -> int | None:
+        return positive_int(info.max_req_input_len)
+
     def read_handoff(self, server_info: Any) -> Handoff | None:
         return None
 
@@ -92,15 +102,19 @@ class GrpcEngine(Engine):
         return PixelIntake()
 
     def read_model(self, info: Any) -> EngineModel:
+        context_length, max_prompt = positive_int(info.max_context_length), self.read_max_prompt_tokens(info)
+        if max_prompt and context_length and max_prompt >= context_length - 1:
+            max_prompt = None
         return EngineModel(
             id=self.quote(info.served_model_name or info.model_path),
-            context_length=positive_int(info.max_context_length),
+            context_length=context_length,
             tokenizer_path=(getattr(info, "tokenizer_path", "") or info.model_path).replace("\0", "") or None,
             sampling_defaults=_sampling_defaults(getattr(info, "default_sampling_params_json", "")),
             eos_tokens=tuple(info.eos_token_ids),
             vocab_size=positive_int(info.vocab_size),
             takes_images=getattr(info, "supports_vision", False),
             only_embeds=not getattr(info, "is_generation", True),
+            max_prompt_tokens=max_prompt,
         )
 
     def chunk_reader(self, sampling: Sampling) -> Callable[[Any], Tokens]:
@@ -132,8 +146,8 @@ class GrpcEngine(Engine):
 
     async def describe(self) -> EngineInfo:
         info, server = await self.ask("GetModelInfo"), await self.server_info()
-        model = self.read_model(info)
-        said = [self.read_version(server), *map(launch_arguments(server).get, ("device", "kernels"))]
+        model = replace(self.read_model(info), deferred_grammars=self.read_deferred_grammars(server))
+        said = [await self.version(server), *map(launch_arguments(server).get, ("device", "kernels"))]
         version, device, kernels = (self.quote(text) or None if isinstance(text, str) else None for text in said)
         return EngineInfo(
             (model,) if model.id else (),
@@ -221,7 +235,10 @@ class GrpcEngine(Engine):
             "seed": ("seed", "a seed") if sampling.seed is not None else None,
             "min_tokens": ("min_tokens", "min_tokens") if sampling.min_tokens else None,
             "constraint": (sampling.constraint.param, "constrained output") if sampling.constraint else None,
-            "prompt_logprobs": ("echo", "prompt logprobs") if sampling.prompt_logprobs else None,
+            "prompt_logprobs": (sampling.prompt_logprobs_param, "prompt logprobs")
+            if sampling.prompt_logprobs
+            else None,
+            "allowed_tokens": ("allowed_token_ids", "a list of tokens") if sampling.has_allowed_tokens else None,
         }
         for param, what in filter(None, map(asked.get, self.lacks)):
             raise Unsupported(

@@ -149,8 +149,12 @@ class HttpEngine(Engine):
         return (*counts, *chain(*_gauge(metrics, self.gauges[0]).values())) if counts else None
 
     async def flush_cache(self) -> None:
-        if await self._ask("POST", self.flush_path, {}) is None:
+        if (body := await self._ask("POST", self.flush_path, {})) is None:
             raise Unsupported(f"It cannot flush its cache: it has no {self.flush_path}")
+        # vLLM answers 200 either way. SGLang, and older releases of vLLM, send no JSON.
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            if msgspec.json.decode(body, type=dict[str, Any]).get("success") is False:
+                raise EngineError("it refused, as it does while requests are in flight")
 
     async def tokenize(self, model: str, text: str, *, add_special_tokens: bool) -> list[int]:
         routes = self._require_token_routes()

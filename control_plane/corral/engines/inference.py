@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from corral.domain.images import Image
+from corral.domain.workers import DeferredGrammars
 
-Feature = Literal["seed", "min_tokens", "constraint", "prompt_logprobs"]
+Feature = Literal["seed", "min_tokens", "constraint", "prompt_logprobs", "allowed_tokens"]
 TensorTransport = Literal["inline", "shm", "auto"]
 
 
 @dataclass(frozen=True)
 class Constraint:
-    kind: Literal["json_schema", "regex", "ebnf"]
+    kind: Literal["json_schema", "regex", "ebnf", "structural_tag"]
     text: str
     #: The client's field that asked for it.
     param: str
@@ -39,6 +40,10 @@ class Sampling:
     #: How many alternatives come with each token's logprob. None for no logprobs.
     logprobs: int | None = None
     prompt_logprobs: bool = False
+    #: The client's field that asked for them.
+    prompt_logprobs_param: str = "echo"
+    #: Whether `logit_bias` lifts the allowed tokens far above the rest, which needs logits in float32.
+    has_allowed_tokens: bool = False
 
 
 class Room(NamedTuple):
@@ -92,6 +97,7 @@ class EngineRequest:
     #: Where prefill fetches each image's embedding.
     image_rooms: Sequence[Room] = ()
     stream: bool = True
+    deferred_grammars: DeferredGrammars | None = None
 
     @property
     def room_fields(self) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """Tokenizing, and incremental detokenizing."""
 
+import codecs
 import re
 from array import array
 from collections.abc import Collection, Iterable, Sequence
@@ -115,6 +116,13 @@ class Tokenizer:
                 return piece.translate(_BYTES_BY_CHARACTER).encode("latin-1")
         byte = _BYTE_TOKEN.fullmatch(piece)
         return bytes.fromhex(byte[1]) if byte else piece.replace("▁", " ").encode()
+
+    def ends_inside_character(self, ids: Sequence[int]) -> bool:
+        """Whether their text, without special tokens, ends with only the first bytes of a character."""
+        shown = [token for token in ids[-_MAX_HELD_TOKENS:] if token not in self._special]
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        decoder.decode(b"".join(map(self.token_bytes, shown[-_MAX_TOKENS_PER_CHARACTER:])))
+        return bool(decoder.getstate()[0])
 
     def hidden_tokens(self, but: Collection[str] = ()) -> frozenset[int]:
         """The special tokens, which a client does not see."""

@@ -57,7 +57,7 @@ DECLARED = {
     "Default length": [
         Rule("completion-no-limit", "engine.0.max_tokens", 2044, 16),
         Rule("completion-no-limit", COUNTS, relation=_more_by(-20)),
-        Rule("completion-no-limit", TEXT, corral="Grüße aus 東�"),
+        Rule("completion-no-limit", TEXT, corral="Grüße aus 東"),
         Rule("completion-no-limit", "choices.0.finish_reason", "stop", "length"),
         Rule("completion-no-limit", "choices.0.matched_stop", EOS, None),
         Rule("generate-no-limit", "engine.0.max_tokens", (2044, 2048), 128),
@@ -108,6 +108,7 @@ DECLARED = {
     "Logprobs": [
         Rule("chat-logprobs .* streamed", "choices.0.logprobs.content.2.*", corral=None),
         Rule("completion-logprobs", "choices.0.logprobs.*", None),
+        Rule("(chat|completion)-logprobs vllm", "engine.0.logprobs", 2, 3),
         Rule("generate-logprobs (vllm|mlx)", "engine.0.logprobs", None, (0, 1)),
         Rule("generate-logprobs", "meta_info.output_token_logprobs", (None, [row[:2] for row in SCORES]), SCORES),
     ],

@@ -79,7 +79,11 @@ class ScriptedEngine:
         self.answers = None
         self.chunk_size = 1
         self.context_length = 512
+        #: If set, it is reported as `max_req_input_len`.
+        self.max_input_length = None
         self.cached_tokens = 0
+        #: How many tokens are likelier than the chosen one.
+        self.likelier_tokens = 0
         self.is_generation = True
         self.tokenizer_path = WEIGHTS
         self.serves_tokenizer = True
@@ -147,7 +151,7 @@ class ScriptedEngine:
             "is_generation": self.is_generation,
             "supports_vision": self.supports_vision,
             "max_context_length": self.context_length,
-            "max_req_input_len": self.context_length,
+            "max_req_input_len": self.max_input_length or self.context_length,
             "vocab_size": self.vocab_size,
             "eos_token_ids": [self.eos],
             "default_sampling_params_json": self.sampling_defaults,
@@ -349,7 +353,8 @@ class ScriptedEngine:
         return {"completion_tokens": completion_tokens, **prompt}
 
     def _alternatives(self, token, count):
-        return [((token + k) % self.vocab_size, logprob(token) - k) for k in range(count)]
+        steps = range(-self.likelier_tokens, count - self.likelier_tokens)
+        return [((token + k) % self.vocab_size, logprob(token) - (k if k >= 0 else k / 256)) for k in steps]
 
     def _top_row(self, token, count):
         pairs = self._alternatives(token, count)

@@ -52,6 +52,7 @@ class Sglang(ScriptedEngine, rpc.SglangSchedulerServicer):
         yield from super()._checks(request, reading)
         yield from reading.strict_checks()
         yield reading.repetition_penalty <= 2, "repetition_penalty is above 2"
+        yield len(reading.input_ids) < (self.max_input_length or self.context_length), "the prompt is too long"
         yield self.matches_stop_strings or not reading.stop, "stop strings need a tokenizer"
 
     def _chunk(self, call, output):

@@ -59,6 +59,7 @@ class TokenSpeed(ScriptedEngine, rpc.TokenSpeedSchedulerServicer):
     def _read(self, request):
         params = request.sampling_params
         top_k = optional(params, "top_k", -1)
+        # With a reasoning parser, a schema holds only after a thought, and so not for a scripted answer.
         return Reading(
             request.request_id,
             request.tokenized.input_ids,
@@ -72,7 +73,7 @@ class TokenSpeed(ScriptedEngine, rpc.TokenSpeedSchedulerServicer):
             stop_token_ids=[] if params.ignore_eos else params.stop_token_ids,  # ignore_eos covers these too
             seed=optional(params, "sampling_seed"),
             logprobs=request.top_logprobs_num if request.return_logprob else None,
-            constraint=constraint(params),
+            constraint=None if params.json_schema and self.launch.get("reasoning_parser") else constraint(params),
             rank=optional(request, "data_parallel_rank"),
         )
 

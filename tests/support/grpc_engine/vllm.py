@@ -5,18 +5,23 @@ from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import vllm_engine_pb2_grpc as rpc
 
 from .base import ScriptedEngine
-from .script import Reading, constraint, fields, optional
+from .script import Reading, constraint, fields, logprob, optional
 
 MAX_LOGPROBS = 20
 
 
 class Vllm(ScriptedEngine, rpc.VllmEngineServicer):
     kind, pb, add_service = "vllm", pb, rpc.add_VllmEngineServicer_to_server
+    reasoning_parser = ""
 
     def GetServerInfo(self, request, context):
+        """Only GetLoads tells the version."""
         return pb.GetServerInfoResponse(
-            data_parallel_size=self.dp_size, **self.launch
-        )  # only GetLoads tells the version
+            data_parallel_size=self.dp_size,
+            engine_reasoning_parser=self.reasoning_parser,
+            constrained_decoding_start="after_reasoning" if self.reasoning_parser else "first_token",
+            **self.launch,
+        )
 
     def FlushCache(self, request, context):
         reply = super().FlushCache(request, context)
@@ -47,13 +52,26 @@ class Vllm(ScriptedEngine, rpc.VllmEngineServicer):
             seed=optional(params, "seed"),
             logprobs=optional(params, "logprobs"),
             prompt_logprobs=params.HasField("prompt_logprobs"),
-            constraint=_constraint(params),
+            constraint=None if self._awaits_thought(request.tokenized.input_ids) else _constraint(params),
             rank=optional(request, "data_parallel_rank"),
         )
+
+    def _awaits_thought(self, ids):
+        """Whether the reasoning parser holds a grammar back, whatever `grammar_from_first_token` says."""
+        if self.reasoning_parser in ("", "openai_gptoss"):
+            return False
+        marks = {self.tokenizer.token_to_id(text): text for text in ("<think>", "</think>", "<|im_start|>")}
+        return next((marks[token] for token in reversed(ids) if token in marks), None) != "</think>"
+
+    def _alternatives(self, token, count):
+        """The chosen token comes first, and is one of the count."""
+        return list(dict([(token, logprob(token)), *super()._alternatives(token, count)]).items())[:count]
 
     def _checks(self, request, reading):
         yield from super()._checks(request, reading)
         yield from reading.strict_checks()
+        yield reading.temperature <= 2, "temperature is above 2"
+        yield all(token < self.vocab_size for token in reading.stop_token_ids), "a stop token is unknown"
         yield reading.max_tokens > 0, "max_tokens is zero"
         yield reading.n == 1 or reading.temperature > 0, "greedy sampling gives only one choice"
         yield all(reading.stop), "a stop string is empty"

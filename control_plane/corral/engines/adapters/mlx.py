@@ -13,7 +13,7 @@ class MlxGrpc(GrpcEngine):
     title = "MLX"
     messages = pb
     stub_class = MlxEngineStub
-    lacks = ("min_tokens", "constraint", "prompt_logprobs")
+    lacks = ("min_tokens", "constraint", "prompt_logprobs", "allowed_tokens")
 
     def generate_request(self, request: EngineRequest) -> pb.GenerateRequest:
         sampling = request.sampling

@@ -90,6 +90,9 @@ class SglangGrpc(GrpcEngine):
         if request.pixels:  # it cannot be told of an image without its pixels
             message.mm_inputs.CopyFrom(sglang_inputs(request.images, packer))
 
+    def read_max_prompt_tokens(self, info: pb.GetModelInfoResponse) -> int | None:
+        return positive_int(info.max_req_input_len - 1)  # it refuses a prompt of that very length
+
     def read_handoff(self, server_info: pb.GetServerInfoResponse) -> Handoff:
         return read_room_handoff(launch_arguments(server_info))
 

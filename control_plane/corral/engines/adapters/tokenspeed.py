@@ -13,7 +13,7 @@ from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSch
 
 from corral.domain.engine_errors import EngineError
 from corral.domain.images import Image
-from corral.domain.workers import Handoff, PixelIntake
+from corral.domain.workers import DeferredGrammars, Handoff, PixelIntake
 from corral.engines.fields import launch_arguments, pixel_dtype, read_room_handoff, scheduler_sampling, seed_in
 from corral.engines.grpc import GrpcEngine
 from corral.engines.inference import EngineRequest, Room, Sampling, Tokens
@@ -37,6 +37,10 @@ class TokenSpeedGrpc(GrpcEngine):
         sampling, seed = request.sampling, seed_in(64, request.sampling)
         # With no_stop_trim it sends the token that stopped it, like the other engines.
         params = pb.SamplingParams(**scheduler_sampling(request), sampling_seed=seed, no_stop_trim=True)
+        if params.json_schema and request.deferred_grammars:
+            # It would expect a thought before the JSON. A structural tag is taken as it is.
+            schema = f'{{"type":"json_schema","json_schema":{params.json_schema}}}'
+            params.structural_tag = f'{{"type":"structural_tag","format":{schema}}}'
         return pb.GenerateRequest(
             request_id=request.request_id,
             tokenized=self.tokenized(request.prompt_ids),
@@ -74,6 +78,9 @@ class TokenSpeedGrpc(GrpcEngine):
 
     def read_version(self, server_info: pb.GetServerInfoResponse) -> str:
         return server_info.tokenspeed_version
+
+    def read_deferred_grammars(self, server_info: pb.GetServerInfoResponse) -> DeferredGrammars | None:
+        return "json_schema" if launch_arguments(server_info).get("reasoning_parser") else None
 
     def read_handoff(self, server_info: pb.GetServerInfoResponse) -> Handoff:
         is_ours = server_info.tokenspeed_version.startswith(_OWN_VERSION_PREFIX)

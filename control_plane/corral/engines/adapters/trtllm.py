@@ -19,6 +19,7 @@ _GUIDES = {
     "json_schema": pb.GuidedDecodingParams.GUIDE_TYPE_JSON_SCHEMA,
     "regex": pb.GuidedDecodingParams.GUIDE_TYPE_REGEX,
     "ebnf": pb.GuidedDecodingParams.GUIDE_TYPE_EBNF_GRAMMAR,
+    "structural_tag": pb.GuidedDecodingParams.GUIDE_TYPE_STRUCTURAL_TAG,
 }
 
 
@@ -27,8 +28,8 @@ class TrtllmGrpc(GrpcEngine):
     title = "TensorRT-LLM"
     messages = pb
     stub_class = TrtllmServiceStub
-    # It has a field for them, but gives each token the value of the next.
-    lacks = ("prompt_logprobs",)
+    # It has a field for a prompt's logprobs, but gives each token the value of the next.
+    lacks = ("prompt_logprobs", "allowed_tokens")
 
     async def check_health(self) -> None:
         status = (await self.ask("HealthCheck")).status

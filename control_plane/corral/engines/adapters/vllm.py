@@ -1,6 +1,7 @@
 """vLLM: its OpenAI server, and its gRPC server."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -10,9 +11,10 @@ from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
+from corral.domain.engine_errors import Unsupported
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.images import Image
-from corral.domain.workers import Handoff, PixelIntake
+from corral.domain.workers import DeferredGrammars, Handoff, PixelIntake
 from corral.engines.fields import common_fields, constraint_field, pixel_dtype, positive_int, seed_in
 from corral.engines.grpc import GrpcEngine
 from corral.engines.http import HttpEngine, TokenRoutes, read_samples, whole_number
@@ -23,6 +25,10 @@ from corral.engines.media.packer import Packer, Tensor, grid_tensors
 _ONE_TOKEN = {"max_tokens": 1, "max_completion_tokens": 1, "stream": False, "ignore_eos": True}
 _ONE_RESPONSES_TOKEN = {"max_output_tokens": 1, "stream": False}
 _DROPPED = dict.fromkeys(("stream_options", "min_tokens", "stop", "stop_token_ids"), UNSET)
+# The default of its --max-logprobs.
+_MAX_LOGPROBS = 20
+# A reasoning parser that takes every prompt for one whose thought has ended.
+_HARMONY_PARSER = "openai_gptoss"
 
 
 class VllmHttp(HttpEngine):
@@ -64,21 +70,35 @@ class VllmGrpc(GrpcEngine):
     async def count_ranks(self) -> int | None:
         return positive_int((await self.server_info()).data_parallel_size)
 
+    async def version(self, server_info: pb.GetServerInfoResponse) -> str:
+        with suppress(Unsupported):
+            return str((await self.ask("GetLoads", optional="report its load")).version)
+        return ""
+
+    def read_deferred_grammars(self, server_info: pb.GetServerInfoResponse) -> DeferredGrammars | None:
+        # `grammar_from_first_token` is meant to override this, but the Python servicer does not read it.
+        defers = server_info.constrained_decoding_start == "after_reasoning"
+        return "all" if defers and server_info.engine_reasoning_parser != _HARMONY_PARSER else None
+
     def generate_request(self, request: EngineRequest) -> pb.GenerateRequest:
         sampling, parameters = request.sampling, request.transfer.parameters
+        # The servicer lists the chosen token first and counts it, even if it is not among the likeliest.
+        logprobs = sampling.logprobs and min(sampling.logprobs + 1, _MAX_LOGPROBS)
+        # A negative seed that fits goes as it is, to give the same text as over HTTP.
+        is_small = sampling.seed is not None and -(2**31) <= sampling.seed < -1
         params = pb.SamplingParams(
             n=1,
             max_tokens=request.max_tokens,
             min_tokens=sampling.min_tokens,
             top_k=sampling.top_k,
-            seed=seed_in(31, sampling),
+            seed=sampling.seed if is_small else seed_in(31, sampling),
             logit_bias=sampling.logit_bias,
             stop_token_ids=sampling.stop_token_ids,
             ignore_eos=sampling.ignore_eos,
             skip_special_tokens=True,
             spaces_between_special_tokens=True,
-            logprobs=sampling.logprobs,
-            prompt_logprobs=sampling.logprobs if sampling.prompt_logprobs else None,
+            logprobs=logprobs,
+            prompt_logprobs=logprobs if sampling.prompt_logprobs else None,
             grammar_from_first_token=sampling.constraint is not None,
             **common_fields(sampling),
             **constraint_field(sampling, "grammar"),

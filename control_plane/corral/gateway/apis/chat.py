@@ -11,6 +11,7 @@ from corral.domain.errors import InvalidRequest
 from corral.gateway.apis.base import BodyDecoder, Decoded, GeneratingApi
 from corral.gateway.apis.openai import (
     OPENAI_REFUSALS,
+    LogprobCounts,
     OpenAiEncoder,
     OpenAiFields,
     StreamOptions,
@@ -38,9 +39,14 @@ class ChatRequest(OpenAiFields):
     separate_reasoning: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    include_reasoning: bool | None = None
+
+    @property
+    def output_logprobs(self) -> int | None:
+        return (self.top_logprobs or 0) if self.logprobs else None
 
 
-_DECODER = BodyDecoder(ChatRequest, {**OPENAI_REFUSALS, "echo": (False,)})
+_DECODER = BodyDecoder(ChatRequest, {**OPENAI_REFUSALS, "echo": (False,), "add_special_tokens": (False,)})
 
 
 class ChatApi(GeneratingApi):
@@ -49,7 +55,12 @@ class ChatApi(GeneratingApi):
     @staticmethod
     def decode(body: bytes) -> Decoded:
         fields = _DECODER.decode(body)
-        return typed_request(fields), partial(ChatEncoder, options=fields.stream_options)
+        return typed_request(fields), partial(
+            ChatEncoder,
+            options=fields.stream_options,
+            counts=LogprobCounts(fields.output_logprobs, fields.prompt_logprobs),
+            shows_reasoning=fields.include_reasoning is not False,
+        )
 
 
 def typed_request(fields: ChatRequest) -> GenerationRequest:
@@ -66,18 +77,34 @@ def typed_request(fields: ChatRequest) -> GenerationRequest:
         add_generation_prompt=fields.add_generation_prompt is not False,
         continue_final_message=bool(fields.continue_final_message),
     )
-    logprobs = (fields.top_logprobs or 0) if fields.logprobs else None
     return GenerationRequest(
-        chat, fields, fields.max_completion_tokens or fields.max_tokens, bool(fields.stream), logprobs
+        chat,
+        fields,
+        fields.max_completion_tokens or fields.max_tokens,
+        bool(fields.stream),
+        fields.engine_logprobs(fields.output_logprobs),
+        prompt_logprobs=fields.prompt_logprobs is not None,
+        prompt_logprobs_param="prompt_logprobs",
     )
 
 
 class ChatEncoder(OpenAiEncoder):
-    def __init__(self, prepared: PreparedRequest, options: StreamOptions | None) -> None:
-        super().__init__(prepared, options, "chatcmpl", ("chat.completion", "chat.completion.chunk"))
+    def __init__(
+        self,
+        prepared: PreparedRequest,
+        options: StreamOptions | None,
+        counts: LogprobCounts | None = None,
+        *,
+        shows_reasoning: bool = True,
+    ) -> None:
+        super().__init__(prepared, options, "chatcmpl", ("chat.completion", "chat.completion.chunk"), counts)
+        self._shows_reasoning = shows_reasoning
         self._is_plain = prepared.sampling.logprobs is None and not self._options.continuous_usage_stats
         #: By choice, the bytes before and after the text in a plain event, so that each token encodes only its text.
         self._frames: dict[int, list[bytes]] = {}
+
+    def whole(self, choices: Sequence[Choice], outputs: Sequence[Delta]) -> dict[str, Any]:
+        return super().whole(choices, outputs) | self._prompt_logprobs(outputs[0])
 
     def opening(self, choices: Sequence[Choice]) -> bytes:
         # All at once, since OpenAI's client needs each choice to appear after those before it.
@@ -88,7 +115,7 @@ class ChatEncoder(OpenAiEncoder):
             before, after = self._frames.get(choice.index) or self._frame(choice)
             return before + msgspec.json.encode(delta.text) + after
         new: dict[str, Any] = {}
-        if delta.reasoning:
+        if delta.reasoning and self._shows_reasoning:
             new["reasoning_content"] = delta.reasoning
         if delta.text:
             new["content"] = delta.text
@@ -106,7 +133,7 @@ class ChatEncoder(OpenAiEncoder):
 
     def _content(self, choice: Choice, delta: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": delta.text or (None if delta.calls else "")}
-        message["reasoning_content"] = delta.reasoning or None
+        message["reasoning_content"] = delta.reasoning if delta.reasoning and self._shows_reasoning else None
         if delta.calls:
             message["tool_calls"] = [self._call(call, index) for index, call in enumerate(delta.calls)]
         return {"message": message, "logprobs": self._logprobs(delta)}
@@ -120,10 +147,10 @@ class ChatEncoder(OpenAiEncoder):
         return {"id": self._prepared.call_id(call, index), "type": "function", "function": function}
 
     def _logprobs(self, delta: Delta) -> dict[str, Any] | None:
-        if self._prepared.sampling.logprobs is None:
+        if (count := self._counts.output) is None:
             return None
         entries = [
-            self._logprob(token, value) | {"top_logprobs": [self._logprob(*other) for other in alternatives]}
+            self._logprob(token, value) | {"top_logprobs": [self._logprob(*other) for other in alternatives[:count]]}
             for token, value, alternatives in delta.logprobs
         ]
         return {"content": entries}

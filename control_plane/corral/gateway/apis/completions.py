@@ -11,6 +11,7 @@ from corral.engines.inference import Logprob
 from corral.gateway.apis.base import BodyDecoder, Decoded, GeneratingApi
 from corral.gateway.apis.openai import (
     OPENAI_REFUSALS,
+    LogprobCounts,
     OpenAiEncoder,
     OpenAiFields,
     StreamOptions,
@@ -48,15 +49,24 @@ class CompletionsApi(GeneratingApi):
             fields,
             max_tokens,
             bool(fields.stream),
-            fields.logprobs,
-            prompt_logprobs=bool(fields.echo) and fields.logprobs is not None,
+            fields.engine_logprobs(fields.logprobs),
+            prompt_logprobs=fields.prompt_logprobs is not None or (bool(fields.echo) and fields.logprobs is not None),
+            prompt_logprobs_param="echo" if fields.prompt_logprobs is None else "prompt_logprobs",
         )
-        return request, partial(CompletionEncoder, options=fields.stream_options, echo=bool(fields.echo))
+        counts = LogprobCounts(fields.logprobs, fields.prompt_logprobs)
+        return request, partial(CompletionEncoder, options=fields.stream_options, echo=bool(fields.echo), counts=counts)
 
 
 class CompletionEncoder(OpenAiEncoder):
-    def __init__(self, prepared: PreparedRequest, options: StreamOptions | None, *, echo: bool) -> None:
-        super().__init__(prepared, options, "cmpl", ("text_completion", "text_completion"))
+    def __init__(
+        self,
+        prepared: PreparedRequest,
+        options: StreamOptions | None,
+        *,
+        echo: bool,
+        counts: LogprobCounts | None = None,
+    ) -> None:
+        super().__init__(prepared, options, "cmpl", ("text_completion", "text_completion"), counts)
         self._echo = echo
         self._offsets: dict[int, _Offset] = defaultdict(_Offset)
 
@@ -69,14 +79,12 @@ class CompletionEncoder(OpenAiEncoder):
         return events + self._event(choice, {"text": "", **ending_fields(choice)}) if choice.finish_reason else events
 
     def _content(self, choice: Choice, delta: Delta) -> dict[str, Any]:
-        text, entries = delta.text, [*delta.prompt_logprobs, *delta.logprobs]
+        text, entries = delta.text, [*(delta.prompt_logprobs if self._echo else ()), *delta.logprobs]
         if self._echo and delta.is_first:
             prompt, skip = choice.prompt, self._prepared.fields.skip_special_tokens is not False
             text = (prompt.text or self._tokenizer.decode(prompt.ids, skip_special_tokens=skip)) + text
-        logprobs = (
-            None if self._prepared.sampling.logprobs is None else self._logprobs(entries, self._offsets[choice.index])
-        )
-        return {"text": text, "logprobs": logprobs}
+        logprobs = None if self._counts.output is None else self._logprobs(entries, self._offsets[choice.index])
+        return {"text": text, "logprobs": logprobs, **self._prompt_logprobs(delta)}
 
     def _logprobs(self, entries: Sequence[Logprob], offset: "_Offset") -> dict[str, Any]:
         hidden, read = self._prepared.hidden_tokens, self._tokenizer.token_bytes
@@ -88,7 +96,8 @@ class CompletionEncoder(OpenAiEncoder):
         }
 
     def _alternatives(self, entry: Logprob) -> dict[str, float | None]:
-        return {self._name(token): finite(value) for token, value in [*entry.alternatives, (entry.token, entry.value)]}
+        shown = [*entry.alternatives[: self._counts.output], (entry.token, entry.value)]
+        return {self._name(token): finite(value) for token, value in shown}
 
     def _name(self, token: int) -> str:
         raw = self._tokenizer.token_bytes(token)

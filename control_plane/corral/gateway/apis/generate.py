@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 
 from corral.domain.errors import InvalidRequest
 from corral.engines.inference import Logprob
-from corral.gateway.apis.base import BodyDecoder, Decoded, GeneratingApi, Refusals
+from corral.gateway.apis import refusals
+from corral.gateway.apis.base import BodyDecoder, Decoded, GeneratingApi
 from corral.gateway.apis.openai import finite
 from corral.gateway.exchange import END_OF_STREAM, sse
 from corral.gateway.generation.output import Choice, Delta, joined
@@ -24,11 +25,6 @@ from corral.gateway.generation.request import (
 )
 
 _DEFAULT_MAX_TOKENS = 128
-_REFUSALS: Refusals = {
-    **dict.fromkeys(("image_data", "video_data", "audio_data", "input_embeds", "token_ids_logprob"), ([],)),
-    **dict.fromkeys(("lora_path", "custom_logit_processor", "session_params"), ()),
-    "return_hidden_states": (False,),
-}
 
 
 class SamplingParams(SamplingFields, forbid_unknown_fields=True):
@@ -54,7 +50,7 @@ class GenerateRequest(Struct):
     return_text_in_logprobs: bool | None = None
 
 
-_DECODER = BodyDecoder(GenerateRequest, _REFUSALS)
+_DECODER = BodyDecoder(GenerateRequest, refusals.SGLANG)
 
 
 class GenerateApi(GeneratingApi):
@@ -75,6 +71,7 @@ class GenerateApi(GeneratingApi):
             bool(fields.stream),
             logprobs=(fields.top_logprobs_num or 0) if fields.return_logprob else None,
             prompt_logprobs=bool(fields.return_logprob) and fields.logprob_start_len not in (None, -1),
+            prompt_logprobs_param="logprob_start_len",
         )
         has_many_prompts = isinstance(given, list) and bool(given) and not isinstance(given[0], int)
         return request, partial(GenerateEncoder, request=fields, has_many_prompts=has_many_prompts)

@@ -4,58 +4,29 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from corral.domain.errors import InvalidRequest
-from corral.engines.inference import Constraint
-from corral.gateway.apis.base import Refusals
+from corral.engines.inference import Constraint, Logprob
+from corral.gateway.apis import refusals
+from corral.gateway.apis.structured_outputs import StructuredOutputs
 from corral.gateway.exchange import END_OF_STREAM, sse
 from corral.gateway.generation.output import Choice, Delta, count_prompts
 from corral.gateway.generation.preprocess import PreparedRequest
-from corral.gateway.generation.request import SamplingFields, schema_constraint
+from corral.gateway.generation.request import Alternatives, SamplingFields, schema_constraint
 from corral.prompts.constraints import Schema
 
 # JSON has no infinity. OpenAI writes this for a token that cannot be chosen.
 _MIN_LOGPROB = -9999.0
 
-OPENAI_REFUSALS: Refusals = {
-    "allowed_token_ids": (),
-    "audio": (),
-    "bad_words": ([],),
-    "best_of": (1,),
-    "chat_template": (),
-    "documents": ([],),
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "guided_choice": (),
-    "image_data": ([],),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "lora_path": (),
-    "modalities": (["text"],),
-    "prompt_logprobs": (),
-    "structured_outputs": (),
-    "suffix": ("",),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "web_search_options": (),
-    "length_penalty": (1,),
-    "typical_p": (1,),
-    "min_new_tokens": (0,),
-    **dict.fromkeys(
-        (
-            "custom_logit_processor",
-            "logits_processors",
-            "sampling_seed",
-            "stop_regex",
-            "structural_tag",
-            "thinking_token_budget",
-        ),
-        (),
-    ),
+OPENAI_REFUSALS = {
+    **refusals.OPENAI,
+    **refusals.VLLM,
+    **refusals.SGLANG,
+    **refusals.SGLANG_SAMPLING,
+    **refusals.LLAMA_CPP,
 }
 
 
@@ -77,9 +48,21 @@ class OpenAiFields(SamplingFields, kw_only=True):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    prompt_logprobs: Alternatives | None = None
+
+    def engine_logprobs(self, of_output: int | None) -> int | None:
+        """Engines are asked for one number of alternatives, for the prompt and the output alike."""
+        if self.prompt_logprobs is None:
+            return of_output
+        if self.stream:
+            raise InvalidRequest("prompt_logprobs cannot be streamed", param="prompt_logprobs")
+        return max(self.prompt_logprobs, of_output or 0)
 
     def _constraints(self) -> list[Constraint]:
         wanted, others = self.response_format, super()._constraints()
+        if self.structured_outputs:
+            others.append(self.structured_outputs.constraint())
         if wanted is None or wanted.type == "text":
             return others
         if wanted.type == "json_object":
@@ -89,10 +72,23 @@ class OpenAiFields(SamplingFields, kw_only=True):
         return [schema_constraint(wanted.json_schema.schema, "response_format"), *others]
 
 
+class LogprobCounts(NamedTuple):
+    """How many alternatives the client gets with each token. None for no logprobs."""
+
+    output: int | None
+    prompt: int | None = None
+
+
 class OpenAiEncoder(ABC):
     def __init__(
-        self, prepared: PreparedRequest, options: StreamOptions | None, id_prefix: str, kinds: tuple[str, str]
+        self,
+        prepared: PreparedRequest,
+        options: StreamOptions | None,
+        id_prefix: str,
+        kinds: tuple[str, str],
+        counts: LogprobCounts | None = None,
     ) -> None:
+        self._counts = counts or LogprobCounts(prepared.sampling.logprobs)
         self.id = f"{id_prefix}-{uuid.uuid4().hex}"
         self._prepared = prepared
         self._tokenizer = prepared.preprocessor.tokenizer
@@ -124,6 +120,25 @@ class OpenAiEncoder(ABC):
         if self._options.include_usage:
             event["usage"] = self._usage([choice]) if self._options.continuous_usage_stats else None
         return sse(event)
+
+    def _prompt_logprobs(self, output: Delta) -> dict[str, Any]:
+        """The `prompt_logprobs` field in vLLM's form, if it was asked for."""
+        if self._counts.prompt is None:
+            return {}
+        return {"prompt_logprobs": [None if e.value is None else self._ranked(e) for e in output.prompt_logprobs]}
+
+    def _ranked(self, entry: Logprob) -> dict[int, dict[str, Any]]:
+        # No protocol tells the rank of a token that is not among the alternatives.
+        ranks = {token: rank for rank, (token, _) in enumerate(entry.alternatives, 1)}
+        shown = [(entry.token, entry.value), *entry.alternatives[: self._counts.prompt]]
+        return {
+            token: {
+                "logprob": finite(value),
+                "rank": ranks.get(token),
+                "decoded_token": self._tokenizer.token_bytes(token).decode(errors="replace"),
+            }
+            for token, value in shown
+        }
 
     def _usage(self, choices: Sequence[Choice]) -> dict[str, Any]:
         prompt, cached = count_prompts(choices, self._prepared.n)

@@ -7,9 +7,11 @@ import msgspec
 
 from corral.domain.errors import InvalidRequest
 from corral.engines.inference import Constraint, Sampling
+from corral.gateway.generation.grammar_start import empty_thought, has_closed_thought
 from corral.gateway.generation.messages import count_characters, image_parts, plain_message
 from corral.gateway.generation.prompts import Preprocessor, Prompt, check_choices
 from corral.gateway.generation.request import Chat, GenerationRequest, SamplingFields, unsupported
+from corral.gateway.generation.token_masks import with_token_masks
 from corral.gateway.generation.tool_use import read_tool_use
 from corral.multimodal.placeholders import expand
 from corral.prompts.content import images_in
@@ -80,6 +82,13 @@ class PreparedRequest:
         return bool(self.fields.no_stop_trim or self.fields.include_stop_str_in_output)
 
     @property
+    def has_closed_thoughts(self) -> bool:
+        """Whether each prompt ends after a thought."""
+        model, tokenizer = self.preprocessor.model, self.preprocessor.tokenizer
+        tags = detect_parsers(tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser).think_tags
+        return all(has_closed_thought(prompt.ids, tokenizer, tags) for prompt in self.prompts)
+
+    @property
     def eos_tokens(self) -> Sequence[int]:
         return (
             ()
@@ -136,13 +145,15 @@ def _sampling(
     constraint: Constraint | None,
     stop_tokens: Iterable[int] = (),
 ) -> Sampling:
-    return request.fields.sampling(
+    sampling = request.fields.sampling(
         preprocessor.model.sampling_defaults,
         constraint=constraint,
         logprobs=request.logprobs,
         prompt_logprobs=request.prompt_logprobs,
+        prompt_logprobs_param=request.prompt_logprobs_param,
         stop_token_ids=(*(request.fields.stop_token_ids or ()), *stop_tokens),
     )
+    return with_token_masks(sampling, request.fields, preprocessor)
 
 
 class _RenderedChat:
@@ -170,6 +181,8 @@ class _RenderedChat:
             text += harmony.FINAL_HEADER
         elif self.constraint and self.parsers.think_tags and self._opens_reasoning:
             text += f"\n{self.parsers.think_tags[1]}\n\n"
+        elif self.constraint and self.parsers.think_tags and self._engine_awaits(self.parsers.think_tags[1]):
+            text += empty_thought(self.parsers.think_tags)
         return text
 
     @property
@@ -198,6 +211,11 @@ class _RenderedChat:
 
     def call_id(self, call: ToolCall, index: int) -> str:
         return self.parsers.tools.id_of(call, self._earlier_calls + index) if self.parsers.tools else call.id
+
+    def _engine_awaits(self, closer: str) -> bool:
+        """Whether a new turn needs a thought's end before the engine will constrain it."""
+        is_new_turn = self.chat.add_generation_prompt and not self.chat.continue_final_message
+        return self.preprocessor.model.deferred_grammars == "all" and is_new_turn and not self._ending.endswith(closer)
 
     def _leaves_reasoning_open(self) -> bool:
         if self.parsers.think_tags is None:

@@ -100,6 +100,9 @@ class Preprocessor:
 
     def fit(self, ids: Sequence[int], param: str, asked: int | None, default: int | None = None) -> int | None:
         """The number of tokens to generate. A default shrinks to fit; what the client asked for must fit."""
+        if (limit := self.model.max_prompt_tokens) and limit < len(ids) <= (self.model.context_length or len(ids)):
+            message = f"The prompt has {len(ids)} tokens, but the engine takes prompts of at most {limit}"
+            raise InvalidRequest(message, code="context_length_exceeded", param=param)
         if self.model.context_length is None:
             return default if asked is None else asked
         room, size = self.model.context_length - len(ids), f"The prompt has {len(ids)} tokens"

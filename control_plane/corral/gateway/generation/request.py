@@ -26,6 +26,9 @@ SchemaText = Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARACTERS)]
 PromptField = str | list[str | TokenId | list[TokenId]]
 Tool = dict[str, Any]
 
+# As vLLM and llama.cpp read it.
+_RANDOM_SEED = -1
+
 
 class SamplingFields(Struct, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
@@ -40,6 +43,8 @@ class SamplingFields(Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=1e-6, le=100)] | None = None
     seed: int | None = None
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    bad_words: Annotated[list[Stop], Meta(max_length=128)] | None = None
+    allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=1024)] | None = None
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=4096)] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
@@ -58,6 +63,8 @@ class SamplingFields(Struct, kw_only=True):
         chosen: dict[str, Any] = dict(defaults)
         chosen |= {name: value for name in _COPIED if (value := getattr(self, name)) is not None}
         chosen["top_k"] = max(int(chosen.get("top_k", 0)), 0)
+        if self.seed == _RANDOM_SEED:
+            del chosen["seed"]
         if chosen.get("top_p") == 0:
             # Engines refuse a top_p of 0, by which OpenAI means the likeliest token alone.
             chosen |= {"top_k": 1, "top_p": 1.0}
@@ -114,6 +121,8 @@ class GenerationRequest:
     #: How many alternatives come with each token's logprob. None for no logprobs.
     logprobs: int | None = None
     prompt_logprobs: bool = False
+    #: The client's field that asked for them.
+    prompt_logprobs_param: str = "echo"
 
 
 def schema_constraint(schema: str | Schema, param: str) -> Constraint:

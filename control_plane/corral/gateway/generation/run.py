@@ -10,8 +10,10 @@ from corral.disaggregation.grpc import DisaggregatedEngine
 from corral.dispatch.attempt import Attempt
 from corral.dispatch.concurrency import run_all
 from corral.dispatch.leg import Leg
+from corral.domain.workers import DeferredGrammars
 from corral.engines.inference import EngineRequest, Finish, Tokens
 from corral.gateway.exchange import JSON_HEADER, STREAM_HEADERS, Exchange
+from corral.gateway.generation.grammar_start import ignored_grammar
 from corral.gateway.generation.images import RequestImages
 from corral.gateway.generation.output import Choice, Delta, Encoder, count_prompts, joined
 from corral.gateway.generation.preprocess import PreparedRequest
@@ -37,6 +39,8 @@ class Generation:
         self._deltas: list[list[Delta]] = [[] for _ in prompts]
         self._tries = 0
         self._is_closing = False
+        #: Of the present worker, which may not be the one that the request was preprocessed for.
+        self._deferred_grammars: DeferredGrammars | None = None
 
     @property
     def can_resume(self) -> bool:
@@ -48,6 +52,10 @@ class Generation:
     async def run(self, attempt: Attempt) -> None:
         leg, context = attempt.answering, attempt.context
         leg.engine.check_supported(self.request.sampling)
+        if constraint := self.request.sampling.constraint:
+            self._deferred_grammars = attempt.selection.config.model.deferred_grammars
+            if self._deferred_grammars == "all" and not self.request.has_closed_thoughts:
+                raise ignored_grammar(constraint.param)
         self._tries += 1
         for choice in self.choices:
             if (finish := choice.resume()) and (data := self._read(attempt, choice, finish)):
@@ -102,6 +110,8 @@ class Generation:
         """Returns what to write. The caller must not await before it does, or a cut would lose these tokens."""
         before = choice.tokens
         delta = choice.read(event)
+        if choice.finish_reason:
+            self._drop_cut_character(choice, delta)
         self.tokens += choice.tokens - before
         attempt.context.record_output(self.tokens, is_timed=isinstance(event, Tokens))
         if not self.request.stream:
@@ -111,6 +121,16 @@ class Generation:
             return self._encoder.chunk(choice, delta)
         self._exchange.begin(200, [*STREAM_HEADERS, attempt.routed_header])
         return self._encoder.opening(self.choices) + self._encoder.chunk(choice, delta)
+
+    def _drop_cut_character(self, choice: Choice, delta: Delta) -> None:
+        """The first bytes of a character decode to U+FFFD, which the model did not write."""
+        if not (delta.text or delta.reasoning).endswith("\ufffd"):
+            return
+        if self.request.preprocessor.tokenizer.ends_inside_character(choice.ids):
+            if delta.text:
+                delta.text = delta.text.rstrip("\ufffd")
+            else:
+                delta.reasoning = delta.reasoning.rstrip("\ufffd")
 
     def _engine_request(self, choice: Choice) -> EngineRequest:
         """For what the choice still lacks."""
@@ -131,6 +151,7 @@ class Generation:
             images=prompt.images,
             unexpanded_ids=prompt.unexpanded_ids + made if prompt.images else (),
             tensor_transport=self._images.loader.transport,
+            deferred_grammars=self._deferred_grammars,
         )
 
     async def _whole_response(self) -> bytes:
