@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 70
     # Debian, whose package names .ci/run uses. Ubuntu's Chromium is a snap.
     container:
       image: python:3.11-bookworm
