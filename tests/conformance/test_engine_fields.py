@@ -6,11 +6,13 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
+from tests.conformance.conftest import Served, register
 from tests.conformance.test_generating import ids
 from tests.support.corral import HELLO, error
 from tests.support.grpc_engine.base import VERSION
 from tests.support.grpc_engine.script import logprob
 from tests.support.http_engine import answering
+from tests.support.processes import WorkerProcess
 from tests.support.reference import user
 
 TOOLS = [{"type": "function", "function": {"name": "clock", "parameters": {"type": "object"}}}]
@@ -138,6 +140,15 @@ def test_allowed_tokens_are_lifted_above_all_others(serve):
     fields = {"allowed_token_ids": [a, b, c], "bad_words": ["c"], "logit_bias": {b: -1, d: 100}}
     assert complete(served, **fields).ok and served.seen["logit_bias"] == {a: 256, b: 255}
     assert complete(served, **fields, temperature=2).ok and served.seen["logit_bias"] == {a: 512, b: 511}
+
+
+def test_the_own_worker_keeps_to_the_masks(shared_corral, tiny_model, cleanup):
+    worker = WorkerProcess(tiny_model)
+    cleanup.callback(worker.kill)
+    register(shared_corral, cleanup, worker.url, models=[{"id": "own"}])
+    allowed = Tokenizer.from_file(str(tiny_model / "tokenizer.json")).encode("abc").ids
+    fields = {"allowed_token_ids": allowed, "bad_words": ["b"], "temperature": 50, "seed": 1, "max_tokens": 40}
+    assert set(complete(Served(shared_corral, "own"), **fields).json()["choices"][0]["text"]) == {"a", "c"}
 
 
 def test_structured_outputs_reach_the_engine(serve):
