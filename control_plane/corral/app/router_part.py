@@ -25,6 +25,7 @@ from corral.jobs.periodic import repeat
 from corral.routing.breaker import BreakerSettings
 from corral.routing.metrics import target_metrics
 from corral.store import poison_requests
+from corral.store.responses import StoredResponses
 from corral.telemetry.observer import Observer
 
 _POISON_POLL_SECS = 0.5
@@ -65,7 +66,8 @@ def start_gateway(process: Process, router: Router, access: Access, observer: Ob
     if settings.multimodal_tensor_transport != "inline":
         remove_orphans()
     admission = Admission(limit, queue, "requests") if limit > 0 else None
-    gateway = Gateway(router, access, observer, admission, images, settings.max_payload_size, process.http.via)
+    stored = StoredResponses(process.database, settings.responses_ttl_secs, settings.responses_max_mb << 20)
+    gateway = Gateway(router, access, observer, admission, images, settings.max_payload_size, process.http.via, stored)
     process.metrics.append(gateway.metrics)
     return gateway
 

@@ -122,6 +122,11 @@ class Settings:
     grpc_max_message_mb: int = _setting(256, click.IntRange(1, 2047), "Largest gRPC message, in MiB.")
     shutdown_grace_period_secs: float = _setting(180, _POSITIVE, "Time that open requests get after SIGTERM.")
 
+    responses_ttl_secs: float = _setting(86_400, _POSITIVE, "How long a response of the Responses API is stored.")
+    responses_max_mb: int = _setting(
+        1024, click.IntRange(0, 1 << 30), "Room for stored responses in the database, in MiB; 0 stores none."
+    )
+
     max_images: int = _setting(_IMAGES.max_images, _COUNT, "Maximum images per request to a gRPC worker.")
     max_image_bytes: int = _setting(_IMAGES.max_image_bytes, _COUNT, "Largest image file.")
     max_image_pixels: int = _setting(_IMAGES.max_image_pixels, _COUNT, "Largest image, as width times height.")

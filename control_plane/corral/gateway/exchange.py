@@ -57,6 +57,17 @@ class Reply(Protocol):
     async def end(self, data: bytes = b"") -> None: ...
 
 
+class Watcher(Protocol):
+    """Sees a successful response before the client does, and returns what to send in its place."""
+
+    async def whole(self, body: bytes) -> bytes: ...
+
+    async def events(self, events: bytes) -> bytes: ...
+
+    def failure(self, error: CorralError) -> bytes:
+        """The last events of a stream that breaks."""
+
+
 class Exchange:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.method: str = scope["method"]
@@ -67,6 +78,7 @@ class Exchange:
         self.context = RequestContext(self.headers.get(ID_HEADER))
         #: Once true, the status is sent and nothing can be taken back.
         self.begun = False
+        self.watcher: Watcher | None = None
         self._asgi_scope = scope
         self._receive = receive
         self._send = send
@@ -118,9 +130,11 @@ class Exchange:
 
     async def write(self, data: bytes, more: bool = True) -> None:
         """Waits while the client is not reading. If that is cancelled, the data goes with the next write."""
-        if self._unsent:
-            data, self._unsent = self._unsent + data, b""
         try:
+            if self.watcher:
+                data = await self.watcher.events(data)
+            if self._unsent:
+                data, self._unsent = self._unsent + data, b""
             if self._head:
                 await self._send_head()
             await self._send({"type": "http.response.body", "body": data, "more_body": more})
@@ -134,6 +148,9 @@ class Exchange:
         await self.write(data, more=False)
 
     async def respond(self, status: int, body: bytes, headers: Headers) -> None:
+        if self.watcher:
+            body = await self.watcher.whole(body) if status == 200 else body
+            self.watcher = None
         self.begin(status, [*headers, (b"content-length", b"%d" % len(body))])
         await self.write(body, more=False)
 
@@ -148,7 +165,7 @@ class Exchange:
         if self.begun:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_EVENT_SECS):
-                    await self.end(form.last_events(body))
+                    await self.end(self.watcher.failure(error) if self.watcher else form.last_events(body))
             return
         headers = [(b"x-smg-error-code", error.code.encode())]
         if error.status in (429, 503):

@@ -13,6 +13,8 @@ from corral.domain.engine_errors import EngineError, TransportError
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFound, Unavailable
 from corral.gateway.apis import APIS, error_format, find_api
 from corral.gateway.apis.base import Api
+from corral.gateway.apis.responses.api import STORED_RESPONSE_PATH, ResponsesApi, serve_stored
+from corral.gateway.apis.responses.history import History, ResponseStore
 from corral.gateway.exchange import Exchange
 from corral.gateway.generation.images import ImageLoader, RequestImages
 from corral.gateway.limits import Admission, MemoryLimit, RequestMemory
@@ -41,6 +43,7 @@ class Gateway:
     max_body_bytes: int
     #: What this process adds to the Via header of its own requests.
     own_via: str
+    responses: ResponseStore
 
     def __post_init__(self) -> None:
         self._memory = MemoryLimit(self.max_body_bytes)
@@ -59,7 +62,7 @@ class Gateway:
             if self.own_via in exchange.headers.get("via", ""):
                 raise CorralError("This URL leads back to Corral itself", code="routing_loop", status=508)
             if (api_type := find_api(exchange.method, path)) is None:
-                await self._serve_models(exchange)
+                await self._serve_lookup(exchange)
                 return
             _require_method(exchange, "POST")
 
@@ -83,6 +86,8 @@ class Gateway:
                         )
                         route.max_tokens = request.max_tokens
                         context.counts = context.counts or router.counts_of(route.model)
+                        if isinstance(api, ResponsesApi):
+                            await api.use_history(self._history(exchange, memory))
                         await api.preprocess(route, router.table.find(route).common_config)
 
                         # Select, dispatch and stream
@@ -116,6 +121,20 @@ class Gateway:
         queued = sum(admission.waiting for admission in (self.admission, self.images.slots) if admission)
         yield single("corral_requests_open", "Inference requests that have not ended.", self.open_requests)
         yield single("corral_requests_queued", "Those that wait at one of the router's limits.", queued)
+
+    def _history(self, exchange: Exchange, memory: RequestMemory) -> History:
+        # By the key itself, since a revoked key's name can be used again.
+        key = bearer(exchange.headers) if exchange.context.caller.role else None
+        return History(self.responses, key or "", memory, self.max_body_bytes)
+
+    async def _serve_lookup(self, exchange: Exchange) -> None:
+        """The routes that need no worker."""
+        if exchange.method in ("GET", "DELETE") and (found := STORED_RESPONSE_PATH.fullmatch(exchange.path)):
+            with RequestMemory(self._memory, exchange.interrupt) as memory:
+                memory.end_upload()
+                await serve_stored(exchange, found[1], self._history(exchange, memory))
+        else:
+            await self._serve_models(exchange)
 
     async def _serve_models(self, exchange: Exchange) -> None:
         path, allowed, table = exchange.path, exchange.context.caller.models, self.router.table

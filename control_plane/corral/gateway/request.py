@@ -52,7 +52,8 @@ _NOTHING = msgspec.Raw()
 _FILE_START = re.compile(rb';base64,|"data": ?"')
 _IMAGE_TOKENS, _MAX_IMAGES = 256, 256
 _MAX_TYPE_BYTES = 64
-_IMAGE_TYPE = re.compile(rb'"type"\s*+:\s*+"image(?:_url)?"')
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_TYPE = re.compile(rb'"type"\s*+:\s*+"(?:image(?:_url)?|input_image)"')
 # JSON may spell any letter of a field's name as an escape.
 _ESCAPED_LETTER = re.compile(rb"\\u00(?:5[fF]|6[1-9a-fA-F]|7[0-9aA])")
 
@@ -119,9 +120,10 @@ class _Part(msgspec.Struct, gc=False):
     content: msgspec.Raw = _NOTHING
     image_url: msgspec.Raw = _NOTHING
     source: msgspec.Raw = _NOTHING
+    output: msgspec.Raw = _NOTHING
 
     def is_image(self) -> bool:
-        return 0 < len(self.type) < _MAX_TYPE_BYTES and msgspec.json.decode(self.type) in ("image", "image_url")
+        return 0 < len(self.type) < _MAX_TYPE_BYTES and msgspec.json.decode(self.type) in _IMAGE_PARTS
 
 
 @dataclass(slots=True)
@@ -200,7 +202,8 @@ class ClientRequest:
 
     def has_more_text(self, characters: int) -> bool:
         """Counts the characters of the body's strings, images aside, without decoding them."""
-        images = _images(decode_body(self.body, _Envelope).messages) if self.may_have_images else ()
+        envelope = decode_body(self.body, _Envelope) if self.may_have_images else _Envelope()
+        images = _images(envelope.messages or envelope.input)
         limit = characters + sum(len(image) for image in map(bytes, images) if _is_narrow(image))
         return len(self.body) > limit and count_characters(self.body) > limit
 
@@ -226,7 +229,7 @@ def _may_have_schema(body: bytes) -> bool:
 
 
 def may_have_images(body: bytes) -> bool:
-    """A quick scan of a chat or a Messages request. It misses no image, but may report one that is not there."""
+    """A quick scan of a conversation, in any API's form. It misses no image, but may report one that is not there."""
     return bool((b'"image' in body and _IMAGE_TYPE.search(body)) or (b"\\" in body and _ESCAPED_LETTER.search(body)))
 
 
@@ -235,7 +238,8 @@ def _images(parts: msgspec.Raw, levels: int = 3) -> Iterator[msgspec.Raw]:
     if levels and _start(parts).startswith(b"["):
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
             for part in msgspec.json.decode(parts, type=list[_Part]):
-                yield from [part.image_url or part.source] if part.is_image() else _images(part.content, levels - 1)
+                inner = part.content or part.output
+                yield from [part.image_url or part.source] if part.is_image() else _images(inner, levels - 1)
 
 
 def _is_narrow(text: bytes) -> bool:

@@ -3,13 +3,15 @@
 import time
 
 from corral.jobs.dispatch import Dispatcher
-from corral.store import events, jobs, processes, sessions, snapshots, tokenizers, usage
+from corral.store import events, jobs, processes, responses, sessions, snapshots, tokenizers, usage
 from corral.store.database import Database
 
 # Small enough that pruning never holds up other writers for long.
 _PRUNE_BATCH = 1000
 # A job may hold a tokenizer that no worker uses yet, and can be retried for as long as it is kept.
 _TOKENIZER_GRACE_SECS = 86_400
+# A response may take megabytes.
+_RESPONSES_BATCH = 50
 
 
 async def dispatch_due(database: Database, dispatcher: Dispatcher) -> None:
@@ -22,6 +24,8 @@ async def prune(database: Database, retention_secs: float) -> None:
     for prune_batch in (jobs.prune, events.prune):
         while await database.write(prune_batch, before, _PRUNE_BATCH) == _PRUNE_BATCH:
             pass
+    while await database.write(responses.prune, _RESPONSES_BATCH) == _RESPONSES_BATCH:
+        pass
     await database.write(tokenizers.prune, before - _TOKENIZER_GRACE_SECS)
     await database.write(usage.prune)
     await database.write(sessions.prune)

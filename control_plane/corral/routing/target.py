@@ -72,6 +72,8 @@ class Target:
     def __init__(self, worker: Worker, shared: Shared) -> None:
         self._take(worker)
         self.shared = shared
+        #: Until when, on the monotonic clock, it is taken to have no /v1/responses.
+        self.lacks_responses_until = 0.0
         self.ranks = self._make_ranks()
         self.requests_total = self.faults_total = 0
         #: Its reservations, those of them that it has not begun to answer, and those of suspected poison requests.

@@ -111,6 +111,10 @@ class Database:
     def is_available(self) -> bool:
         return not (self._writes.outage or self._reads.outage)
 
+    @property
+    def sealer(self) -> Sealer:
+        return self._sealer
+
     def on_commit(self, listener: Callable[[Changes], None]) -> None:
         self._listeners.append(listener)
 

@@ -284,3 +284,14 @@ secrets = sa.Table(
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("sealed", sa.Text, nullable=False),
 )
+
+responses = sa.Table(
+    "responses",
+    metadata,
+    sa.Column("hash", sa.Text, primary_key=True),
+    # Where it would begin in a log of all that were stored. This bounds their total without summing them.
+    sa.Column("position", sa.BigInteger, nullable=False, index=True),
+    sa.Column("size", sa.BigInteger, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False, index=True),
+    sa.Column("sealed", sa.LargeBinary, nullable=False),
+)

@@ -8,12 +8,14 @@ from corral.gateway.apis.completions import CompletionsApi
 from corral.gateway.apis.embeddings import EmbeddingsApi
 from corral.gateway.apis.generate import GenerateApi
 from corral.gateway.apis.messages.api import CountTokensApi, MessagesApi
+from corral.gateway.apis.responses.api import ResponsesApi
 from corral.gateway.apis.tokenize import DetokenizeApi, TokenizeApi
 from corral.gateway.exchange import OPENAI_ERRORS, ErrorFormat
 
 APIS: dict[str, type[Api]] = {
     "/v1/chat/completions": ChatApi,
     "/v1/completions": CompletionsApi,
+    "/v1/responses": ResponsesApi,
     "/v1/messages": MessagesApi,
     "/generate": GenerateApi,
     "/v1/messages/count_tokens": CountTokensApi,

@@ -45,8 +45,6 @@ class Api:
 
     def __init__(self, request: ClientRequest, exchange: Exchange, images: RequestImages) -> None:
         self.request, self.exchange, self.images = request, exchange, images
-        # The Responses API is only passed through.
-        self._generates = self.generates or request.path == "/v1/responses"
 
     @property
     def can_resume(self) -> bool:
@@ -58,13 +56,13 @@ class Api:
         route.prompt, route.may_have_images = PromptBytes(self.request.prompt), self.request.may_have_images
 
     async def serve(self, attempt: Attempt) -> None:
-        if attempt.prefill and not self._generates:
+        if attempt.prefill and not self.generates:
             message = f"{self.request.path} needs a regular worker, and this model's are split by role"
             raise Unsupported(message, code="unsupported_route", param="model")
         await (self.serve_grpc(attempt) if attempt.answering.engine.takes_token_ids else self.serve_http(attempt))
 
     async def serve_http(self, attempt: Attempt) -> None:
-        await Proxy(attempt, self.request, generates=self._generates).relay(self.exchange)
+        await Proxy(attempt, self.request, generates=self.generates).relay(self.exchange)
 
     async def serve_grpc(self, attempt: Attempt) -> None:
         message = f"{self.request.path} is only passed on to HTTP workers, and this model is served over gRPC"

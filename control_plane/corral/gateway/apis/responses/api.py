@@ -1,0 +1,113 @@
+"""/v1/responses and /v1/responses/{id}"""
+
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from urllib.parse import parse_qs
+
+from msgspec import Struct
+
+from corral.dispatch.attempt import Attempt
+from corral.domain.errors import CorralError, InvalidRequest
+from corral.gateway.apis.base import Decoded, GeneratingApi
+from corral.gateway.apis.chat import ChatApi
+from corral.gateway.apis.responses.history import History
+from corral.gateway.apis.responses.recorder import Recorder
+from corral.gateway.apis.responses.request import translate
+from corral.gateway.apis.responses.response import ResponsesEncoder
+from corral.gateway.apis.responses.tools import unsupported
+from corral.gateway.chat_reader import ChatReader
+from corral.gateway.exchange import JSON_HEADER, Exchange
+from corral.gateway.proxy import Proxy, WorkerResponse
+from corral.gateway.request import ClientRequest, decode_body
+from corral.routing.request import RouteRequest
+from corral.routing.selector import PreprocessingConfig
+
+STORED_RESPONSE_PATH = re.compile(r"/v1/responses/([^/]+)")
+
+_NO_SUCH_ROUTE = (404, 405, 501)
+# An engine may be upgraded in place, so it is asked again after this long.
+_MISSING_ROUTE_SECS = 60
+_OWN_PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+
+
+class _Storing(Struct):
+    store: bool | None = None
+    previous_response_id: str | None = None
+
+
+class ResponsesApi(GeneratingApi):
+    # It is rendered as a chat. `_naming_own_fields` corrects the name.
+    prompt_field = "messages"
+
+    @staticmethod
+    def decode(body: bytes) -> Decoded:
+        translation, chat = translate(body, keeps_places=True, takes_template_variables=True)
+        return ChatApi.decode(chat)[0], partial(ResponsesEncoder, translation)
+
+    async def use_history(self, history: History) -> None:
+        asked = await self.request.compute(decode_body, self.request.body, _Storing)
+        if asked.previous_response_id:
+            self.request = await history.follow_up(asked.previous_response_id, self.request)
+        request = self.request
+
+        async def save(response_id: str, response: bytes) -> bool:
+            return await history.save(response_id, request, response)
+
+        self.exchange.watcher = Recorder(asked.previous_response_id, None if asked.store is False else save)
+
+    async def preprocess(self, route: RouteRequest, config: PreprocessingConfig | None) -> None:
+        with _naming_own_fields():
+            await super().preprocess(route, config)
+
+    async def serve(self, attempt: Attempt) -> None:
+        with _naming_own_fields():
+            await super().serve(attempt)
+
+    async def serve_http(self, attempt: Attempt) -> None:
+        target = attempt.answering.target
+        if time.monotonic() < target.lacks_responses_until:
+            await self._serve_as_chat(attempt)
+            return
+        try:
+            await super().serve_http(attempt)
+            return
+        except WorkerResponse as error:
+            # The engines that can be disaggregated all have the route.
+            if error.status not in _NO_SUCH_ROUTE or attempt.prefill:
+                raise
+        await self._serve_as_chat(attempt)
+        # Only now is it clear that the 404 was about the route, and not about the model.
+        target.lacks_responses_until = time.monotonic() + _MISSING_ROUTE_SECS
+
+    async def _serve_as_chat(self, attempt: Attempt) -> None:
+        request, takes_variables = self.request, attempt.answering.engine.takes_template_variables
+        translation, body = await request.compute(
+            translate, request.body, keeps_places=False, takes_template_variables=takes_variables
+        )
+        if translation.request.wants_logprobs:
+            raise unsupported("top_logprobs", "Over HTTP, a request for logprobs")
+        chat = ClientRequest("/v1/chat/completions", "", request.headers, body, request.model)
+        await Proxy(attempt, chat).relay(ChatReader(self.exchange, ResponsesEncoder(translation)))
+
+
+async def serve_stored(exchange: Exchange, response_id: str, history: History) -> None:
+    if exchange.method == "DELETE":
+        await history.delete(response_id)
+        await exchange.respond_json(200, {"id": response_id, "object": "response.deleted", "deleted": True})
+    elif "true" in parse_qs(exchange.query).get("stream", ()):
+        raise InvalidRequest("A stored response cannot be streamed", code="unsupported_parameter", param="stream")
+    else:
+        await exchange.respond(200, await history.response(response_id), [JSON_HEADER])
+
+
+@contextmanager
+def _naming_own_fields() -> Iterator[None]:
+    """An error about the chat names the field that it was made from."""
+    try:
+        yield
+    except CorralError as error:
+        error.param = _OWN_PARAMS.get(re.split(r"[.\[]", error.param or "")[0], error.param)
+        raise
