@@ -109,6 +109,11 @@ def test_reasoning_calls_and_their_results(serve):
     for kind, whole in ("reasoning_text", "Hm."), ("output_text", "Sure."):
         assert "".join(event.delta for event in events if event.type == f"response.{kind}.delta") == whole
 
+    assert response.output[0].summary == []
+    assert items(both(served, tools=FUNCTIONS, extra_body={"include_reasoning": False})[0]) == expected[1:]
+    for summarized in both(served, reasoning={"summary": "auto"}):
+        assert [part.text for part in summarized.output[0].summary] == ["Hm."]
+
     results = [{"type": "function_call_output", "call_id": c.call_id, "output": "sunny"} for c in response.output[2:]]
     output = [item.to_dict() for item in response.output]
     both(served, input=[{"role": "user", "content": "Hello"}, *output, *results], tools=FUNCTIONS)
@@ -191,6 +196,7 @@ def test_bad_and_unsupported_input_names_its_field(serve):
         ("tool_choice", {"tools": [{"type": "web_search"}], "tool_choice": "required"}),
         ("text.format", {"text": {"format": {"type": "json_schema", "schema": {"type": "nothing"}}}}),
         ("background", {"background": True}),
+        ("prompt_logprobs", {"prompt_logprobs": 0}),
         ("conversation", {"conversation": "conv_1"}),
         ("use_beam_search", {"use_beam_search": True}),
         ("temperature", {"temperature": -1}),
@@ -198,6 +204,7 @@ def test_bad_and_unsupported_input_names_its_field(serve):
         ("n", {"n": 2}),
     ]:
         assert error(served.post("/v1/responses", **{"input": "Hi", **fields}), 400)["param"] == param, fields
+    assert error(served.post("/v1/responses/compact", input="Hi"), 404)["code"] == "unsupported_route"
     assert served.engine.requests == []
 
 
@@ -209,6 +216,20 @@ def test_a_stream_that_breaks_ends_as_failed_and_is_not_stored(serve):
     error(served.corral.request("GET", f"/v1/responses/{failed['response']['id']}"), 404)
     with pytest.raises(openai.APIError):
         list(served.corral.openai().responses.create(model=served.model, input="Hello", stream=True))
+
+
+def test_a_stream_that_moves_to_another_worker_is_one_response(serve):
+    served = serve()
+    engines = [served.engine, serve(model=served.model).engine]
+    for engine in engines:
+        engine.gate.clear()
+    stream = served.corral.openai().responses.create(model=served.model, input="Hello", stream=True)
+    first, second = sorted(engines, key=lambda engine: not engine.requests)
+    second.gate.set()
+    first.stop()
+    events = list(stream)
+    assert [event.sequence_number for event in events] == list(range(len(events))) and second.requests
+    assert served.corral.openai().responses.retrieve(events[0].response.id).output_text == ANSWER
 
 
 def test_an_http_engine_without_the_route_gets_a_chat(chat_only):

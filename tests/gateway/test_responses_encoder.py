@@ -49,6 +49,6 @@ def test_whole_calls_with_one_id_stay_apart():
 def test_text_beside_a_calls_last_piece_follows_the_call():
     encoder, choice = new_encoder(), ChoiceState()
     encoder.chunk(choice, Delta(calls=[ToolCall("f", "{")]))
-    encoder.chunk(choice, Delta(text="Done.", calls=[ToolCall("", "}")]))
-    call, message = json.loads(encoder.closing([choice]).rsplit(b"data: ", 1)[1])["response"]["output"]
+    encoder.chunk(choice, Delta("Hm.", "Done.", calls=[ToolCall("", "}")]))
+    call, _thought, message = json.loads(encoder.closing([choice]).rsplit(b"data: ", 1)[1])["response"]["output"]
     assert (call["arguments"], message["content"][0]["text"]) == ("{}", "Done.")

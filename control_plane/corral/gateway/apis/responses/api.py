@@ -7,13 +7,12 @@ from contextlib import contextmanager
 from functools import partial
 from urllib.parse import parse_qs
 
-from msgspec import Struct
-
 from corral.dispatch.attempt import Attempt
+from corral.domain.engine_errors import Unsupported
 from corral.domain.errors import CorralError, InvalidRequest
-from corral.gateway.apis.base import Decoded, GeneratingApi
+from corral.gateway.apis.base import Api, Decoded, GeneratingApi
 from corral.gateway.apis.chat import ChatApi
-from corral.gateway.apis.responses.history import History
+from corral.gateway.apis.responses.history import History, read_storing
 from corral.gateway.apis.responses.recorder import Recorder
 from corral.gateway.apis.responses.request import translate
 from corral.gateway.apis.responses.response import ResponsesEncoder
@@ -21,7 +20,7 @@ from corral.gateway.apis.responses.tools import unsupported
 from corral.gateway.chat_reader import ChatReader
 from corral.gateway.exchange import JSON_HEADER, Exchange
 from corral.gateway.proxy import Proxy, WorkerResponse
-from corral.gateway.request import ClientRequest, decode_body
+from corral.gateway.request import ClientRequest
 from corral.routing.request import RouteRequest
 from corral.routing.selector import PreprocessingConfig
 
@@ -31,11 +30,6 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 # An engine may be upgraded in place, so it is asked again after this long.
 _MISSING_ROUTE_SECS = 60
 _OWN_PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
-
-
-class _Storing(Struct):
-    store: bool | None = None
-    previous_response_id: str | None = None
 
 
 class ResponsesApi(GeneratingApi):
@@ -48,15 +42,11 @@ class ResponsesApi(GeneratingApi):
         return ChatApi.decode(chat)[0], partial(ResponsesEncoder, translation)
 
     async def use_history(self, history: History) -> None:
-        asked = await self.request.compute(decode_body, self.request.body, _Storing)
+        asked = await read_storing(self.request)
         if asked.previous_response_id:
             self.request = await history.follow_up(asked.previous_response_id, self.request)
-        request = self.request
-
-        async def save(response_id: str, response: bytes) -> bool:
-            return await history.save(response_id, request, response)
-
-        self.exchange.watcher = Recorder(asked.previous_response_id, None if asked.store is False else save)
+        save = None if asked.store is False else partial(history.save, self.request)
+        self.exchange.watcher = Recorder(asked.previous_response_id, save)
 
     async def preprocess(self, route: RouteRequest, config: PreprocessingConfig | None) -> None:
         with _naming_own_fields():
@@ -91,6 +81,14 @@ class ResponsesApi(GeneratingApi):
             raise unsupported("top_logprobs", "Over HTTP, a request for logprobs")
         chat = ClientRequest("/v1/chat/completions", "", request.headers, body, request.model)
         await Proxy(attempt, chat).relay(ChatReader(self.exchange, ResponsesEncoder(translation)))
+
+
+class CompactApi(Api):
+    """Only passed through. The Responses API makes it optional, and a server without it answers 404."""
+
+    async def serve_grpc(self, attempt: Attempt) -> None:
+        message = "Compaction needs an HTTP engine that serves it, and this model is served over gRPC"
+        raise Unsupported(message, code="unsupported_route", param="model", status=404)
 
 
 async def serve_stored(exchange: Exchange, response_id: str, history: History) -> None:

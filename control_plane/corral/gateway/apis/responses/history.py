@@ -1,7 +1,8 @@
 """Stored responses. Each has its whole conversation, so it outlives those before it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -11,8 +12,10 @@ from corral.gateway.limits import RequestMemory
 from corral.gateway.request import ClientRequest, decode_body
 from corral.gateway.threads import run_by_size
 
-# Copying JSON is this many times as fast as tokenizing it.
-_COPY_SPEEDUP = 64
+T = TypeVar("T")
+
+# Copying JSON is this many times as fast as tokenizing it, and below this size is done on the event loop.
+_COPY_SPEEDUP, _INLINE_BYTES = 64, 256 << 10
 
 
 class ResponseStore(Protocol):
@@ -24,6 +27,15 @@ class ResponseStore(Protocol):
     async def load(self, key: str, response_id: str) -> bytes | None: ...
 
     async def delete(self, key: str, response_id: str) -> bool: ...
+
+
+class Storing(Struct):
+    store: bool | None = None
+    previous_response_id: str | None = None
+
+
+async def read_storing(request: ClientRequest) -> Storing:
+    return await _copy(len(request.body), lambda: decode_body(request.body, Storing))
 
 
 class _Stored(Struct):
@@ -57,13 +69,13 @@ class History:
     memory: RequestMemory
     max_body_bytes: int
 
-    async def save(self, response_id: str, request: ClientRequest, response: bytes) -> bool:
+    async def save(self, request: ClientRequest, response_id: str, response: bytes) -> bool:
         def pack() -> bytes:
             items = msgspec.json.encode(decode_body(request.body, _Input).items())
             return msgspec.json.encode(_Stored(Raw(items), Raw(response)))
 
         try:
-            content = await run_by_size(len(request.body) // _COPY_SPEEDUP, pack)
+            content = await _copy(len(request.body), pack)
         except InvalidRequest:  # an engine took an input of some form of its own
             return False
         return await self.store.save(self.key, response_id, content)
@@ -71,7 +83,7 @@ class History:
     async def response(self, response_id: str) -> bytes:
         if (content := await self._load(response_id)) is None:
             raise _not_found(response_id, "response_not_found")
-        stored = await run_by_size(len(content) // _COPY_SPEEDUP, lambda: msgspec.json.decode(content, type=_Stored))
+        stored = await _copy(len(content), lambda: msgspec.json.decode(content, type=_Stored))
         return bytes(stored.response)
 
     async def delete(self, response_id: str) -> None:
@@ -94,12 +106,16 @@ class History:
                 raise InvalidRequest(message, code="body_too_large", param="previous_response_id", status=413)
             return ClientRequest.parse(request.path, request.query, request.headers, body)
 
-        return await run_by_size((len(content) + len(request.body)) // _COPY_SPEEDUP, expand)
+        return await _copy(len(content) + len(request.body), expand)
 
     async def _load(self, response_id: str) -> bytes | None:
         if content := await self.store.load(self.key, response_id):
             self.memory.add(len(content))
         return content
+
+
+async def _copy(size: int, work: Callable[[], T]) -> T:
+    return work() if size <= _INLINE_BYTES else await run_by_size(size // _COPY_SPEEDUP, work)
 
 
 def _not_found(response_id: str, code: str, param: str | None = None) -> NotFound:

@@ -78,6 +78,29 @@ class Thought(_TextItem):
         return {"summary": [], "content": self._content()}
 
 
+class SummarizedThought(Thought):
+    """For a client that asks for a summary. No model here writes one, so it is the whole thought."""
+
+    def begin(self) -> Sequence[Event]:
+        return [*super().begin(), ("reasoning_summary_part.added", {"summary_index": 0, "part": self._summary()})]
+
+    def end(self) -> Sequence[Event]:
+        return [
+            *super().end(),
+            ("reasoning_summary_text.done", {"summary_index": 0, "text": self.text}),
+            ("reasoning_summary_part.done", {"summary_index": 0, "part": self._summary()}),
+        ]
+
+    def _delta(self, piece: str) -> Sequence[Event]:
+        return [*super()._delta(piece), ("reasoning_summary_text.delta", {"summary_index": 0, "delta": piece})]
+
+    def _fields(self) -> Json:
+        return super()._fields() | {"summary": [self._summary()] if self._pieces else []}
+
+    def _summary(self) -> Json:
+        return {"type": "summary_text", "text": self.text}
+
+
 class Message(_TextItem):
     type, id_prefix, part_type = "message", "msg", "output_text"
 

@@ -14,7 +14,7 @@ from corral.gateway.apis.responses.tools import Json, Tools, unsupported
 from corral.gateway.generation.request import Alternatives, TokenCount
 from corral.gateway.request import decode_body
 
-_REFUSED = ("background", "context_management", "conversation", "moderation", "prompt")
+_REFUSED = ("background", "context_management", "conversation", "moderation", "prompt", "prompt_logprobs")
 # Engines take their sampling fields on this route too, so a chat's fields are kept, except those that are made here.
 _KEPT = frozenset((*ChatRequest.__struct_fields__, *OPENAI_REFUSALS, "cache_salt")) - {
     *("messages", "tools", "tool_choice", "parallel_tool_calls", "stream_options", "logprobs", "top_logprobs", "n")
@@ -57,6 +57,7 @@ class ResponsesRequest(Struct, kw_only=True):
     text: Text | None = None
     reasoning: Reasoning | None = None
     include: list[str] | None = None
+    include_reasoning: bool | None = None
     top_logprobs: Alternatives | None = None
     chat_template_kwargs: Json | None = None
     metadata: Json | None = None
@@ -80,7 +81,7 @@ def translate(body: bytes, *, keeps_places: bool, takes_template_variables: bool
     """Returns the chat's body too. With `keeps_places`, it is not for HTTP engines."""
     given = decode_body(body, dict[str, msgspec.Raw])
     for name in _REFUSED:
-        if name in given and decode_body(bytes(given[name]), object):
+        if name in given and bytes(given[name]) not in (b"null", b"false", b"[]", b"{}"):
             raise unsupported(name, "This field")
     request, tools = decode_body(body, ResponsesRequest), Tools()
     tools.add(request.tools or [], "tools")

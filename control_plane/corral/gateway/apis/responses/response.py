@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import deque
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -9,7 +10,15 @@ from typing import Any
 import msgspec
 
 from corral.gateway.apis.openai import finite
-from corral.gateway.apis.responses.output_items import Call, Event, Message, OutputItem, Thought, new_call
+from corral.gateway.apis.responses.output_items import (
+    Call,
+    Event,
+    Message,
+    OutputItem,
+    SummarizedThought,
+    Thought,
+    new_call,
+)
 from corral.gateway.apis.responses.request import Reasoning, ResponsesRequest, Text, Translation
 from corral.gateway.apis.responses.tools import Json, is_web_search
 from corral.gateway.exchange import sse
@@ -30,6 +39,8 @@ class ResponsesEncoder:
         self._tools, self._prepared = translation.tools, prepared
         self._head = {"id": self.id, "object": "response", "created_at": int(time.time())}
         self._head |= _settings(translation.request, prepared)
+        self._new_thought = SummarizedThought if (translation.request.reasoning or Reasoning()).summary else Thought
+        self._shows_reasoning = translation.request.include_reasoning is not False
         self._output: list[Json] = []
         self._open: OutputItem | None = None
         #: The first piece of the latest call.
@@ -63,13 +74,17 @@ class ResponsesEncoder:
         for token, value, alternatives in delta.logprobs:
             top = [self._logprob(*other) for other in alternatives]
             self._logprobs.append(self._logprob(token, value) | {"top_logprobs": top})
-        if delta.reasoning:
-            self._add(self._open if isinstance(self._open, Thought) else Thought(), delta.reasoning)
+        # A delta does not say in which order its parts came, but the rest of an open call was first.
+        pieces = deque(delta.calls)
+        while pieces and (call := self._continued_call(pieces[0])):
+            self._add(call, pieces.popleft().arguments)
+        if delta.reasoning and self._shows_reasoning:
+            self._add(self._open if isinstance(self._open, Thought) else self._new_thought(), delta.reasoning)
         if delta.text and isinstance(self._open, Call):
             self._held.append(delta.text)
         elif delta.text:
             self._add(self._open if isinstance(self._open, Message) else Message(self._logprobs), delta.text)
-        for piece in delta.calls:
+        for piece in pieces:
             self._add(self._continued_call(piece) or self._begin_call(piece), piece.arguments)
 
     def _continued_call(self, piece: ToolCall) -> Call | None:
