@@ -4,6 +4,7 @@ import http.client
 import json
 from collections import Counter
 
+import anthropic
 import openai
 import pytest
 
@@ -100,6 +101,41 @@ def test_other_routes_pass_through_to_http_workers_and_are_counted(serve, serve_
     received = served.engine.requests[-1]
     assert sound in received.body and f'name="model"\r\n\r\n{served.model}\r\n'.encode() in received.body
     assert received.headers["content-type"].startswith("multipart/form-data; boundary=")
+
+
+def test_the_engines_own_routes_outside_v1_pass_through(serve, serve_http):
+    served, paths = serve_http(aliases=["short"]), ("/rerank", "/v2/rerank", "/score", "/pooling", "/tokenize")
+    for path in paths:
+        served.engine.routes[path] = answering(200, path)
+        for sent, got in ({"text": "a"}, {"text": "a"}), ({"model": "short"}, {"model": served.model}):
+            assert served.corral.request("POST", path, sent).text == path
+            assert json.loads(served.engine.requests[-1].body) == got
+    over_grpc = serve()
+    for path in paths:
+        assert error(over_grpc.post(path), 400)["code"] == "unsupported_route"
+        assert error(served.corral.request("POST", path, {}), 400)["param"] == "model"
+
+
+def test_the_list_of_models_in_both_clients(serve, serve_http):
+    corral = serve_http(model="a", aliases=["c"]).corral
+    serve_http(model="b")
+    serve(model="b")
+    lengths = {"a": 4096, "b": 2048, "c": 4096}
+    assert {model.id: model.max_model_len for model in corral.openai().models.list()} == lengths
+
+    models = anthropic.Anthropic(base_url=corral.url, api_key="unused", max_retries=0).models
+    assert {model.id: model.max_input_tokens for model in models.list(limit=2)} == lengths
+    page = models.list(limit=2)
+    assert (page.first_id, page.last_id, page.has_more, models.list().has_more) == ("a", "b", True, False)
+    assert [model.id for model in models.list(before_id="c", limit=1)] == ["b", "a"]
+    card = anthropic.types.ModelInfo.model_validate_json(models.with_raw_response.retrieve("c").read())
+    assert (card.type, card.display_name) == ("model", "c")
+    with pytest.raises(anthropic.NotFoundError) as missing:
+        models.retrieve("d")
+    assert missing.value.body["error"]["type"] == "not_found_error"
+    for bad in ({"limit": 0}, {"limit": 1001}, {"after_id": "d"}):
+        with pytest.raises(anthropic.BadRequestError, match=next(iter(bad))):
+            models.list(**bad)
 
 
 def test_no_route_that_manages_an_engine_passes_through(serve_http):

@@ -43,7 +43,7 @@ class RootApp:
                 await self.gateway.serve(exchange)
             elif await self._admit("infer", exchange):
                 error = NotFound("This process runs no router: its --only leaves that out", code="unknown_url")
-                await exchange.fail(error, error_format(exchange.path))
+                await exchange.fail(error, error_format(exchange.path, exchange.headers))
         elif caller := await self._admit(_need(exchange), exchange):
             if exchange.path == "/metrics":
                 await self._serve_metrics(exchange)
@@ -56,7 +56,7 @@ class RootApp:
         try:
             return self.access.admit(need, bearer(exchange.headers), exchange.headers)
         except CorralError as error:
-            await exchange.fail(error, error_format(exchange.path))
+            await exchange.fail(error, error_format(exchange.path, exchange.headers))
             return None
 
     async def _serve_metrics(self, exchange: Exchange) -> None:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 from corral.dispatch.failover import Failover
 from corral.dispatch.router import Router
@@ -18,6 +17,7 @@ from corral.gateway.apis.responses.history import History, ResponseStore
 from corral.gateway.exchange import Exchange
 from corral.gateway.generation.images import ImageLoader, RequestImages
 from corral.gateway.limits import Admission, MemoryLimit, RequestMemory
+from corral.gateway.model_list import MODELS_PATH, serve_models
 from corral.gateway.proxy import WorkerResponse
 from corral.gateway.request import parse_request
 from corral.gateway.threads import CLIENT
@@ -28,8 +28,6 @@ from corral.telemetry.observer import Observer
 from corral_common.logs import fields
 
 log = logging.getLogger(__name__)
-
-_MODELS = "/v1/models"
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Gateway:
     async def serve(self, exchange: Exchange) -> None:
         router, context, path = self.router, exchange.context, exchange.path
         # A fixed set of names, so that no client can add a series to the metrics.
-        route_name = path if path in APIS or path == _MODELS else "other"
+        route_name = path if path in APIS or path == MODELS_PATH else "other"
         self.observer.begin(context, route_name, exchange.headers)
         self._open.add(exchange)
         try:
@@ -129,25 +127,16 @@ class Gateway:
 
     async def _serve_lookup(self, exchange: Exchange) -> None:
         """The routes that need no worker."""
-        if exchange.method in ("GET", "DELETE") and (found := STORED_RESPONSE_PATH.fullmatch(exchange.path)):
+        path = exchange.path
+        if path == MODELS_PATH or path.startswith(f"{MODELS_PATH}/"):
+            _require_method(exchange, "GET")
+            await serve_models(exchange, self.router.table)
+        elif exchange.method in ("GET", "DELETE") and (found := STORED_RESPONSE_PATH.fullmatch(path)):
             with RequestMemory(self._memory, exchange.interrupt) as memory:
                 memory.end_upload()
                 await serve_stored(exchange, found[1], self._history(exchange, memory))
         else:
-            await self._serve_models(exchange)
-
-    async def _serve_models(self, exchange: Exchange) -> None:
-        path, allowed, table = exchange.path, exchange.context.caller.models, self.router.table
-        if path != _MODELS and not path.startswith(f"{_MODELS}/"):
             raise _no_such_route(path)
-        _require_method(exchange, "GET")
-        served = table.served_names(allowed)
-        if path == _MODELS:
-            await exchange.respond_json(200, {"object": "list", "data": list(map(_card, served))})
-        elif (name := path.removeprefix(f"{_MODELS}/")) in served:
-            await exchange.respond_json(200, _card(name))
-        else:
-            raise table.refuse_model(name, allowed)
 
     def _model_of(self, api: Api) -> str:
         if api.request.model is not None:
@@ -180,11 +169,11 @@ async def _report(exchange: Exchange, error: Exception) -> None:
         case _:
             log.exception("%s %s failed", exchange.method, exchange.path, extra=fields(request_id=exchange.context.id))
             error = CorralError("Internal error; the server's log has the details")
-    await exchange.fail(error, error_format(exchange.path))
+    await exchange.fail(error, error_format(exchange.path, exchange.headers))
 
 
 def _no_such_route(path: str) -> NotFound:
-    known = ", ".join([*APIS, _MODELS])
+    known = ", ".join([*APIS, MODELS_PATH])
     message = f"No such route: {path}. There are {known}, and other POSTs that name a model go to its HTTP workers"
     return NotFound(message, code="unknown_url")
 
@@ -192,7 +181,3 @@ def _no_such_route(path: str) -> NotFound:
 def _require_method(exchange: Exchange, method: str) -> None:
     if exchange.method != method:
         raise InvalidRequest(f"{exchange.path} takes {method}", code="method_not_allowed", status=405)
-
-
-def _card(name: str) -> dict[str, Any]:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "self_hosted"}

@@ -101,6 +101,13 @@ class ModelEntry:
             return max(starmap(self.config_of, pairs), key=lambda config: config.model.context_length or math.inf)
         return None
 
+    @cached_property
+    def context_length(self) -> int | None:
+        """The shortest that a ready worker reports, so that a request of this length fits wherever it goes."""
+        pools = (pool for group in self._groups if group.has_ready for pool in (group.answering, group.prompt_pool))
+        models = (model for pool in pools for target in pool.ready for model in target.worker.models)
+        return min((m.context_length for m in models if m.id == self.model.id and m.context_length), default=None)
+
     def config_of(self, answering: Target, prefilling: Target) -> PreprocessingConfig:
         """The answering worker's sampling defaults hold for every leg."""
         facts = prefilling.worker.facts

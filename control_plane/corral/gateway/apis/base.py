@@ -90,6 +90,12 @@ class Api:
         return replace(preprocessor, images=await self.images.load(parts, preprocessor, max_tiles))
 
 
+class EngineRoute(Api):
+    """An engine's own route outside /v1, where engines do not ask for a model."""
+
+    is_model_optional = True
+
+
 class GeneratingApi(Api, ABC):
     """For gRPC workers, a subclass gives a decoder to the typed request and an encoder from deltas."""
 
