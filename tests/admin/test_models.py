@@ -47,6 +47,7 @@ def test_policy_and_aliases_are_set_live_and_outlive_the_workers(corral, http_en
         "parameters": None,
         "checks": None,
         "first_token_timeout_secs": None,
+        "tool_formats": [],
     }
     corral.finish(corral.accept("DELETE", f"/workers/{worker_id}"))
     assert corral.get(path)["reason"] == "it has no workers"

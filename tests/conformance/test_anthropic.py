@@ -144,7 +144,6 @@ def test_errors_have_anthropics_form_and_raise_its_exceptions(serve, serve_http)
 
     over_grpc, over_http = serve(), serve_http()
     assert refusal(over_grpc, anthropic.NotFoundError, model="typo")[0] == "not_found_error"
-    assert "context length" in refusal(over_grpc, anthropic.BadRequestError, max_tokens=3000)[1]
     for fields in (
         {"messages": []},
         {"extra_body": {"max_tokens": None}},
@@ -178,3 +177,64 @@ def test_the_key_is_taken_from_anthropics_header(start_corral, http_engine):
     assert create("client").stop_reason == "end_turn"
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         create("wrong")
+
+
+def refusal_of(served, **fields):
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        served.messages.create(**{"model": served.model, "messages": HELLO, "max_tokens": 900, **fields})
+    return raised.value.body["error"]["message"]
+
+
+def test_a_full_context_is_told_in_anthropics_words(serve):
+    served = serve()
+    assert refusal_of(served, max_tokens=3000) == "input length and `max_tokens` exceed context limit: 24 + 3000 > 2048"
+    long = [{"role": "user", "content": "x" * 3000}]
+    assert refusal_of(served, messages=long) == "prompt is too long: 3019 tokens > 2048 maximum"
+
+
+ASKS_TOO_MUCH = "input length and `max_tokens` exceed context limit: {} + 900 > 800"
+TOO_LONG = "prompt is too long: {} tokens > 800 maximum"
+IS_800 = "This model's maximum context length is 800 tokens."
+
+
+def test_an_http_workers_full_context_is_told_in_anthropics_words(serve_http):
+    served = serve_http()
+    for error, expected in [
+        (f"{IS_800} However, your prompt contains at least 801 input tokens", TOO_LONG.format(801)),
+        (f"{IS_800} However, your prompt contains 90000 characters (for 800 input tokens)", TOO_LONG.format(801)),
+        (f"{IS_800} However, you requested 950 tokens (50 in the messages, 900 in", ASKS_TOO_MUCH.format(50)),
+        ("max_tokens=900 cannot be greater than max_model_len=max_total_tokens=800.", ASKS_TOO_MUCH.format(1)),
+        ("The decoder prompt (length 990) is longer than the maximum model length of 800.", TOO_LONG.format(990)),
+        ("The input (990 tokens) is longer than the model's context length (800 tokens).", TOO_LONG.format(990)),
+        ("maximum context length of 800 tokens. A total of 950: 50 tokens from the input", ASKS_TOO_MUCH.format(50)),
+        ({"message": "too large", "n_prompt_tokens": 990, "n_ctx": 800}, TOO_LONG.format(990)),
+        ("temperature must be at most 2", "temperature must be at most 2"),
+    ]:
+        served.engine.on_chat(answering(400, json.dumps({"error": error})))
+        assert refusal_of(served) == expected
+
+
+def test_claude_codes_billing_line_is_not_in_the_prompt(serve):
+    served = serve()
+    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1a;", "Be brief")]
+    served.both_messages(system=system)
+    assert served.prompt.startswith("<|im_start|>system\nBe brief<|im_end|>")
+
+
+def test_references_and_search_results_reach_the_model_as_text(serve):
+    served = serve()
+    found = {"type": "search_result", "title": "Ports", "source": "wiki", "content": [{"type": "text", "text": "Oban"}]}
+    content = [{"type": "tool_reference", "tool_name": "weather"}, found]
+    history = [
+        *HELLO,
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "t1", "name": "clock", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t1", "content": content}]},
+    ]
+    served.both_messages(history, tools=OFFERED, thinking={"type": "between_tools"})
+    assert "The tool weather is available.\nPorts (wiki)\nOban" in served.prompt
+
+
+def test_no_max_tokens_only_prefills(serve, serve_http):
+    for served in (serve(), serve_http()):
+        for message in served.both_messages(max_tokens=0):
+            assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)

@@ -9,6 +9,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
+from tests.support.call_templates import template
 from tests.support.corral import HELLO, error
 from tests.support.grpc_engine import KINDS
 from tests.support.tool_samples import ARGUMENTS, CALLS, HARMONY, SAMPLES, TOOLS
@@ -209,3 +210,26 @@ def test_bad_tools_schemas_and_templates_are_refused_by_name(serve):
     assert served.engine.seen == []
     with pytest.raises(openai.BadRequestError, match="no tools here"):
         serve(chat_template="{{ raise_exception('no tools here') }}").chat()
+
+
+def test_a_format_that_only_the_template_knows(serve, with_special_tokens):
+    answer = "<muse>Hm.</muse><|say|>Sure.<|said|><|use|>weather(city=42, days=3)<|/use|>"
+    chat_template = template("keywords", text=("<|say|>", "<|said|>"))
+    served = serve(settings={"answer": answer}, folder=with_special_tokens(answer), chat_template=chat_template)
+    for one in served.both_chats(tools=TOOLS):
+        assert (thought_and_text(one), calls(one)) == (("Hm.", "Sure."), [("weather", {"city": "42", "days": 3})])
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected", "words"),
+    [
+        ({"chat_template": template("keywords")}, ("derived", True), "derived from its chat template"),
+        ({"chat_template": template("keywords"), "tool_parser": "llama"}, ("llama", False), "no format found"),
+        ({"chat_template": "{{ messages[0].content }}"}, ("qwen", None), "has no format for them"),
+    ],
+)
+def test_the_models_page_tells_which_format_was_found(serve, spec, expected, words):
+    served = serve(**spec)
+    (found,) = served.corral.request("GET", f"/models/{served.model}").json()["tool_formats"]
+    assert (found["name"], found["is_proven"]) == expected
+    assert words in served.corral.request("GET", f"/ui/model?id={served.model}").text

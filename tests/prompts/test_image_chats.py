@@ -74,8 +74,8 @@ async def test_an_image_never_takes_the_place_of_text_or_of_another_image(new_re
     assert (await refusal(reader.prompt(user(IMAGE), tools=tools))).param == "tools"
     assert (await reader.prompt(user("an <image> tag, and no image"))).images == ()
 
-    reader = new_reader(tiled_files(PARTS_ONLY.replace("in messages", "in messages if m.role != 'system'")))
-    left_out = user(IMAGE) | {"role": "system"}
+    reader = new_reader(tiled_files(PARTS_ONLY.replace("in messages", "in messages if m.name != 'skipped'")))
+    left_out = user(IMAGE) | {"name": "skipped"}
     assert "leaves images out" in (await refusal(reader.prompt(left_out, user(IMAGE)))).message
     assert "contains <image>" in (await refusal(reader.prompt(left_out, user("<image>")))).message
 
@@ -215,3 +215,11 @@ async def test_anthropic_images_are_named_as_the_client_placed_them(new_reader):
     assert (await refusal(prompt(block(b"no")))).param == "messages[2].content[0].content[1]"
     with pytest.raises(InvalidRequest, match=r"messages\[2\].content\[0\].content\[1\] needs a source"):
         prompt({"type": "image", "source": {"type": "file", "file_id": "f"}})
+
+
+async def test_a_new_model_is_known_by_its_processors_class(new_reader):
+    files = qwen_files()
+    settings = json.loads(files["preprocessor_config.json"]) | {"image_processor_type": "Qwen2VLImageProcessorFast"}
+    newer = {"config.json": b'{"model_type": "qwen3_5"}', "preprocessor_config.json": json.dumps(settings).encode()}
+    known, new = [await new_reader(one).prompt(user(IMAGE)) for one in (files, files | newer)]
+    assert new.images and new.ids == known.ids

@@ -1,5 +1,3 @@
-import json
-import sys
 from itertools import pairwise
 
 import pytest
@@ -7,18 +5,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.domain.specs import ReasoningParserName, ToolParserName
+from corral.prompts.parser_config import THINK_TAGS
 from corral.prompts.parsers import harmony
 from corral.prompts.parsers.base import Parsed, PlainText
-from corral.prompts.parsers.config import THINK_TAGS
 from corral.prompts.parsers.think import ThinkParser
 from corral.prompts.parsers.tool_formats import TOOL_FORMATS
 from corral.prompts.parsers.tools import ToolParser
+from tests.prompts.parsing import parsed, work
 from tests.support.tool_samples import CALLS, HARMONY, SAMPLES
 
 NAMES = ("weather", "clock")
 TAGS = ("<think>", "</think>")
 PARSERS = {
-    **{name: lambda name=name: ToolParser(TOOL_FORMATS[name], NAMES) for name in TOOL_FORMATS},
+    **{name: lambda name=name: ToolParser(TOOL_FORMATS[name], {key: {} for key in NAMES}) for name in TOOL_FORMATS},
     "think": lambda: ThinkParser(TAGS, PlainText(), is_open=False),
     "open think": lambda: ThinkParser(TAGS, PARSERS["qwen"](), is_open=True),
     "harmony": lambda: harmony.HarmonyParser(NAMES, in_body=False),
@@ -26,11 +25,7 @@ PARSERS = {
 
 
 def parse(name, pieces):
-    parser, out = PARSERS[name](), Parsed()
-    for piece in pieces:
-        parser.push(piece, out)
-    parser.finish(out)
-    return out.reasoning, out.text, [(call.name, json.loads(call.arguments)) for call in out.calls]
+    return parsed(PARSERS[name](), pieces)
 
 
 def test_every_name_in_the_spec_has_a_parser():
@@ -72,7 +67,9 @@ def test_text_goes_on_at_once_after_what_only_began_like_a_call():
         ("think", "<think>a</thi", ("a</thi", "", [])),
         ("think", "<thi", ("", "<thi", [])),
         ("open think", "a</think>c", ("a", "c", [])),
-        ("open think", f"<think>{SAMPLES[0][1]}", (SAMPLES[0][1], "", [])),
+        ("open think", f"<think>a\n{SAMPLES[0][1]}", ("a", "", CALLS)),
+        ("open think", f"a\n{SAMPLES[0][1]}\n</think>", ("a", "", CALLS)),
+        ("open think", "I could use <tool_call> here</think>b", ("I could use <tool_call> here", "b", [])),
         ("harmony", HARMONY, ("Let me see.", "One moment.", CALLS[:1])),
         ("harmony", " to=functions.clock<|channel|>commentary json<|message|>{}", ("", "", CALLS[1:])),
         ("harmony", "<|channel|>commentary to=functions.clock<|message|>{oops", ("", "{oops", [])),
@@ -105,26 +102,6 @@ def test_any_split_gives_what_the_whole_gives(name, data):
     assert parse(name, [text]) == parse(name, text) == parse(name, [text[start:end] for start, end in pairwise(edges)])
 
 
-def work(name, text):
-    """The characters in every string that a function is handed, or has at hand when it returns. No clock is read."""
-    total = 0
-
-    def count(frame, event, argument):
-        nonlocal total
-        if event in ("call", "return"):
-            total += 1 + sum(len(value) for value in frame.f_locals.values() if isinstance(value, str))
-
-    parser = PARSERS[name]()
-    sys.setprofile(count)
-    try:
-        for start in range(0, len(text), 3):
-            parser.push(text[start : start + 3], Parsed())
-        parser.finish(Parsed())
-    finally:
-        sys.setprofile(None)
-    return total
-
-
 @pytest.mark.parametrize("name", PARSERS)
 @pytest.mark.parametrize("unit", ["a", " ", "[", '{"name"', "<"])
 def test_work_is_linear_in_the_length(name, unit):
@@ -132,7 +109,7 @@ def test_work_is_linear_in_the_length(name, unit):
         [syntax.opener for syntax in TOOL_FORMATS[name].syntaxes] if name in TOOL_FORMATS else [TAGS[0], "<|start|>"]
     )
     for opener in ("", *openers):
-        assert work(name, opener + unit * 1200) < 4.5 * work(name, opener + unit * 300)
+        assert work(PARSERS[name](), opener + unit * 1200) < 4.5 * work(PARSERS[name](), opener + unit * 300)
 
 
 @pytest.mark.parametrize(("name", "text"), [*SAMPLES, ("harmony", HARMONY)])

@@ -12,6 +12,7 @@ from corral.domain.checks import Check
 from corral.domain.policies import ModelParameters, PolicyName
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import ROLES, ModelSettings, Role
+from corral.domain.workers import ToolFormatFound
 from corral.fleet import commands
 from corral.fleet.service import Fleet
 
@@ -34,6 +35,8 @@ class ModelInfo(Struct):
     #: None if the built-in check runs.
     checks: tuple[Check, ...] | None
     first_token_timeout_secs: float | None
+    #: Those that its gRPC workers registered with. HTTP engines parse their own calls.
+    tool_formats: list[ToolFormatFound]
 
 
 class ModelList(Struct):
@@ -90,6 +93,7 @@ def _model_view(snapshot: Snapshot, model: Model, default_policies: Mapping[Role
         model.settings.parameters,
         model.settings.checks,
         model.settings.first_token_timeout_secs,
+        model.tool_formats,
     )
 
 

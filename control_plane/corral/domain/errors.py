@@ -1,6 +1,17 @@
 """Errors whose message is meant for the person who caused them."""
 
+from dataclasses import dataclass
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Overflow:
+    """The sizes of a request that does not fit its model's context."""
+
+    #: The least that it can be, if the prompt was not counted.
+    prompt_tokens: int
+    max_tokens: int | None
+    context_length: int
 
 
 class CorralError(Exception):
@@ -15,6 +26,7 @@ class CorralError(Exception):
         param: str | None = None,
         status: int | None = None,
         extra: dict[str, Any] | None = None,
+        overflow: Overflow | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -23,6 +35,7 @@ class CorralError(Exception):
         self.param = param
         #: Fields that the body has beside `error`.
         self.extra = extra or {}
+        self.overflow = overflow
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"

@@ -9,7 +9,7 @@ from corral.domain.errors import NotFound
 from corral.domain.groups import DisaggregationGroup, explain_absence, form_groups
 from corral.domain.keys import Key
 from corral.domain.specs import ROLES, Maintenance, ModelSettings, Role, WorkerSelection
-from corral.domain.workers import Worker
+from corral.domain.workers import ToolFormatFound, Worker
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,12 @@ class Model:
 
     def serving_ids(self, role: Role) -> set[str]:
         return {worker.id for worker in self.ready_workers(role) if worker.id not in self.failing}
+
+    @property
+    def tool_formats(self) -> list[ToolFormatFound]:
+        """More than one if its workers differ in their templates or parsers."""
+        found = (worker.facts.tool_formats.get(self.id) for worker in self.workers if worker.facts)
+        return list(dict.fromkeys(filter(None, found)))
 
     @cached_property
     def groups(self) -> list[DisaggregationGroup]:

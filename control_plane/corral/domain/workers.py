@@ -115,6 +115,16 @@ class PixelIntake(Struct, frozen=True, omit_defaults=True):
     shm_namespace: str | None = None
 
 
+class ToolFormatFound(Struct, frozen=True):
+    """How the router reads a model's tool calls."""
+
+    #: A named parser, `derived` or `none`.
+    name: str
+    example: str | None
+    #: Whether it has read back the calls that the chat template writes. None if the template writes none.
+    is_proven: bool | None
+
+
 class Facts(Struct, frozen=True):
     """What the last finished probe found."""
 
@@ -130,6 +140,8 @@ class Facts(Struct, frozen=True):
     #: None for an engine that cannot split a request.
     handoff: Handoff | None = None
     pixels: PixelIntake = PixelIntake()
+    #: By model, for an engine that takes token ids.
+    tool_formats: dict[str, ToolFormatFound] = {}
 
 
 class LongRequest(Struct, frozen=True):

@@ -14,12 +14,14 @@ from corral.domain.errors import CorralError
 
 #: Only images need these, so an unreadable one does not stop text requests.
 MODEL_FILE_NAMES = ("config.json", "preprocessor_config.json", "processor_config.json")
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 FILE_NAMES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    _TOOL_TEMPLATE,
     "generation_config.json",
     *MODEL_FILE_NAMES,
 )
@@ -88,7 +90,8 @@ def with_template(files: Files, template: str) -> Files:
             raise TokenizerError(f"the chat template {template} cannot be read: {error}") from None
     elif "{" not in template:
         raise TokenizerError(f"chat_template is neither Jinja text nor a file ending in {_TEMPLATE_SUFFIXES}")
-    return files | {"chat_template.jinja": template.encode()}
+    kept = {name: data for name, data in files.items() if name != _TOOL_TEMPLATE}
+    return kept | {"chat_template.jinja": template.encode()}
 
 
 def special_tokens(files: Files) -> dict[str, str]:
@@ -106,7 +109,8 @@ def eos_tokens(files: Files) -> list[int]:
 def template_sources(files: Files) -> dict[str, str]:
     """The chat templates by name: `default`, and for some models `tool_use` and `images`."""
     if "chat_template.jinja" in files:
-        return {"default": files["chat_template.jinja"].decode(errors="replace")}
+        named = {"default": "chat_template.jinja", "tool_use": _TOOL_TEMPLATE}
+        return {name: files[file].decode(errors="replace") for name, file in named.items() if file in files}
     given = (read_json(files, "chat_template.json") | read_json(files, "tokenizer_config.json")).get("chat_template")
     entries = given if isinstance(given, list) else [{"name": "default", "template": given}]
     # A vision model's processor has its own template, since the tokenizer's may handle only text.

@@ -10,6 +10,7 @@ from corral.domain.errors import InvalidRequest
 from corral.prompts.content import with_parts
 from corral.prompts.template import ChatTemplate, Message
 
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 _USER = {"role": "user", "content": "Hello"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": ""}}, "required": ["key"]}
 _BARE_TOOL = {"type": "function", "function": {"name": "probe_tool", "parameters": _PARAMETERS}}
@@ -28,12 +29,28 @@ class ToolCallStyle:
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
-    system: bool
     tools: bool
     needs_descriptions: bool
     #: None if the template does not render tool calls.
     calls: ToolCallStyle | None
     parallel_calls: bool
+    #: Whether it renders the text of a turn that has calls.
+    text_with_calls: bool
+    #: Where it wants an earlier turn's reasoning, and whether that turn may have text and calls too.
+    reasoning_field: str
+    reasoning_with_text: bool
+
+
+@dataclass(frozen=True)
+class RoleRules:
+    """The orders of roles that a template renders whole."""
+
+    system: bool
+    several_systems: bool
+    late_system: bool
+    repeated_roles: bool
+    assistant_first: bool
+    no_user: bool
 
 
 @lru_cache(maxsize=64)
@@ -56,22 +73,57 @@ def detect_capabilities(template: ChatTemplate) -> TemplateCapabilities:
 
     styles = (ToolCallStyle(*flags) for flags in product((False, True), repeat=3))
     style = next((style for style in styles if renders("probe_value_0", _history(style, 1))), None)
+
+    def renders_beside_call(expected: str, **fields: str) -> bool:
+        user, turn, result = _history(style or ToolCallStyle(False, False, False), 1)
+        return renders(expected, [user, turn | fields, result])
+
+    field = next(
+        (name for name in _REASONING_FIELDS if renders_beside_call("probe_thought", **{name: "probe_thought"})), None
+    )
+    both = {"content": "probe_text", field or "reasoning_content": "probe_thought"}
     return TemplateCapabilities(
-        system=renders("probe_system", [{"role": "system", "content": "probe_system"}, _USER]),
         tools=renders("probe_tool", [_USER]),
         needs_descriptions=not renders("probe_tool", [_USER], _BARE_TOOL),
         calls=style,
         parallel_calls=style is not None and renders("probe_value_1", _history(style, 2)),
+        text_with_calls=all(
+            renders_beside_call(part, content="probe_text") for part in ("probe_text", "probe_value_0")
+        ),
+        reasoning_field=field or "reasoning_content",
+        reasoning_with_text=field is None or all(renders_beside_call(text, **both) for text in both.values()),
+    )
+
+
+@lru_cache(maxsize=64)
+def detect_role_rules(template: ChatTemplate) -> RoleRules:
+    def renders(*roles: str) -> bool:
+        messages = [{"role": role, "content": f"probe_{number}_text"} for number, role in enumerate(roles)]
+        adapted = [*map(with_parts, messages)] if needs_content_parts(template) else messages
+        text = _rendered(template, adapted, None)
+        return all(message["content"] in text for message in messages)
+
+    return RoleRules(
+        system=renders("system", "user"),
+        several_systems=renders("system", "system", "user"),
+        late_system=renders("system", "user", "assistant", "system", "user") and renders("user", "system"),
+        repeated_roles=renders("user", "user", "assistant", "assistant", "user"),
+        assistant_first=renders("assistant", "user"),
+        no_user=renders("system"),
     )
 
 
 def _renders(
     template: ChatTemplate, expected: str, messages: Sequence[Message], tools: list[dict[str, Any]] | None = None
 ) -> bool:
+    return expected in _rendered(template, messages, tools)
+
+
+def _rendered(template: ChatTemplate, messages: Sequence[Message], tools: list[dict[str, Any]] | None) -> str:
     try:
-        return expected in template.render([*messages], {"tools": tools, "add_generation_prompt": True})
+        return template.render([*messages], {"tools": tools, "add_generation_prompt": True})
     except InvalidRequest:
-        return False
+        return ""
 
 
 def _history(style: ToolCallStyle, count: int) -> list[Message]:

@@ -5,15 +5,24 @@ import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby, takewhile, zip_longest
+from itertools import takewhile, zip_longest
 from typing import Any
 
 from corral.domain.errors import InvalidRequest
-from corral.prompts.capabilities import ToolCallStyle, detect_capabilities, needs_content_parts, renders_images
+from corral.prompts.capabilities import (
+    TemplateCapabilities,
+    ToolCallStyle,
+    detect_capabilities,
+    detect_role_rules,
+    needs_content_parts,
+    renders_images,
+)
 from corral.prompts.content import images_in, joined, with_parts, with_text
 from corral.prompts.parsers.base import load_json
 from corral.prompts.parsers.tool_formats import TOOL_FORMATS, ToolFormat
+from corral.prompts.roles import merged, with_accepted_roles
 from corral.prompts.template import ChatTemplate, Message
 
 _END_MARK = "<corral: the response continues here>"
@@ -39,8 +48,11 @@ def render(
 ) -> str:
     """Raises TooLong past `max_chars` characters."""
     messages, tools = list(conversation.messages), list(conversation.tools)
-    if tools or any("tool_calls" in message for message in messages):
-        messages = _adapted(messages, tools, template, (tool_format or TOOL_FORMATS["qwen"]).example)
+    if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
+        messages = _adapted(messages, tools, template, tool_format)
+    messages = with_accepted_roles(messages, detect_role_rules(template))
+    if any("tool_calls" in message or "reasoning_content" in message for message in messages):
+        messages = [_in_style(message, detect_capabilities(template)) for message in messages]
     if tools and detect_capabilities(template).needs_descriptions:
         tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
     if conversation.continues_last_message:
@@ -67,29 +79,44 @@ def render(
 
 
 def _adapted(
-    messages: list[Message], tools: list[dict[str, Any]], template: ChatTemplate, example: str
+    messages: list[Message], tools: list[dict[str, Any]], template: ChatTemplate, tool_format: ToolFormat | None
 ) -> list[Message]:
-    """The messages, with tools and calls in a form that the template renders."""
-    capabilities = detect_capabilities(template)
-    if capabilities.calls:
-        turns = messages if capabilities.parallel_calls else _one_call_per_turn(messages)
-        messages = [_in_style(message, capabilities.calls) for message in turns]
-    elif any("tool_calls" in message for message in messages):
-        messages = _merged([_with_calls_as_text(message, example) for message in messages])
+    """The messages, with tools, calls and results in a form that the template renders."""
+    capabilities, tool_format = detect_capabilities(template), tool_format or TOOL_FORMATS["qwen"]
+    if capabilities.calls is None:
+        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
+            messages = merged([_with_calls_as_text(message, tool_format.example) for message in messages])
+    else:
+        messages = list(_with_named_results(messages))
+        messages = messages if capabilities.parallel_calls else list(_one_call_per_turn(messages))
+        if not capabilities.text_with_calls and detect_role_rules(template).repeated_roles:
+            messages = [turn for message in messages for turn in _text_then_calls(message)]
     if not tools or capabilities.tools:
         return messages
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    offer = f"You can call these tools:\n{listed}\n\nTo call one, write its name and arguments like this:\n{example}"
-    if messages[0]["role"] == "system":
-        return [*_merged([messages[0], {"role": "system", "content": offer}]), *messages[1:]]
-    offered = {"role": "system" if capabilities.system else "user", "content": offer}
-    return [*_merged([offered, messages[0]]), *messages[1:]]
+    how = f"To call one, write its name and arguments like this:\n{tool_format.example}"
+    offer = {"role": "system", "content": f"You can call these tools:\n{listed}\n\n{how}"}
+    return [*merged([messages[0], offer]), *messages[1:]] if messages[0]["role"] == "system" else [offer, *messages]
 
 
-def _merged(messages: list[Message]) -> list[Message]:
-    """Merge consecutive messages of one role, since many templates require roles to alternate."""
-    runs = (list(run) for _, run in groupby(messages, key=lambda message: message["role"]))
-    return [run[0] | {"content": joined((message["content"] or "" for message in run), "\n\n")} for run in runs]
+def _with_named_results(messages: list[Message]) -> Iterator[Message]:
+    """Some templates need a result's tool. One that follows no call, as in a history that was cut, becomes text."""
+    calls: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] != "tool":
+            calls = message.get("tool_calls", [])
+            yield message
+        elif calls:
+            call = next((call for call in calls if call["id"] == message.get("tool_call_id")), calls[0])
+            yield {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
+        else:
+            yield _with_calls_as_text(message, "")
+
+
+def _text_then_calls(message: Message) -> list[Message]:
+    if not ("tool_calls" in message and message["content"]):
+        return [message]
+    return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
 
 
 def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
@@ -110,7 +137,15 @@ def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
             message = {"role": "assistant", "content": ""}
 
 
-def _in_style(message: Message, style: ToolCallStyle) -> Message:
+def _in_style(message: Message, capabilities: TemplateCapabilities) -> Message:
+    if isinstance(thought := message.get("reasoning_content"), str) and thought:
+        if "tool_calls" in message and isinstance(message["content"], str) and not capabilities.reasoning_with_text:
+            thought, message = f"{thought}\n\n{message['content']}".strip(), message | {"content": ""}
+        message = message | {capabilities.reasoning_field: thought}
+    return _with_styled_calls(message, capabilities.calls) if capabilities.calls else message
+
+
+def _with_styled_calls(message: Message, style: ToolCallStyle) -> Message:
     def styled_id(call_id: object) -> object:
         is_valid = not style.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", str(call_id))
         return call_id if is_valid else hashlib.sha256(str(call_id).encode()).hexdigest()[:9]
@@ -131,10 +166,11 @@ def _in_style(message: Message, style: ToolCallStyle) -> Message:
 
 
 def _parsed(function: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return function | {"arguments": load_json(function["arguments"].strip() or "{}")}
-    except ValueError:
-        return function
+    """A model may once have written broken arguments, and the template needs an object."""
+    with suppress(ValueError):
+        if isinstance(arguments := load_json(function["arguments"].strip() or "{}"), dict):
+            return function | {"arguments": arguments}
+    return function | {"arguments": {"invalid_arguments": function["arguments"]}}
 
 
 def _with_calls_as_text(message: Message, example: str) -> Message:

@@ -98,7 +98,10 @@ class ModelEntry:
         pairs = [(t, g.prompt_pool.ready[0]) for g in self._groups if g.has_ready for t in g.answering.ready]
         if pairs and all(answering.is_grpc for answering, _ in pairs):
             # The longest context, so that nothing is refused that some worker could take.
-            return max(starmap(self.config_of, pairs), key=lambda config: config.model.context_length or math.inf)
+            return max(
+                starmap(self.config_of, pairs),
+                key=lambda one: (one.model.context_length or math.inf, one.model.max_prompt_tokens or math.inf),
+            )
         return None
 
     @cached_property

@@ -111,7 +111,7 @@ class Target:
         """Workers of one kind support the same requests."""
         worker = self.worker
         assert worker.facts
-        models = {(model.context_length, model.tokenizer_hash) for model in worker.models}
+        models = {(m.context_length, m.max_prompt_tokens, m.tokenizer_hash, m.deferred_grammars) for m in worker.models}
         return worker.facts.runtime_type, self.is_grpc, worker.spec.worker_type, models
 
     @property

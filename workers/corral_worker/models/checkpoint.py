@@ -25,6 +25,7 @@ VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 METADATA_FILES = (
     *VOCABULARY_FILES,
     "added_tokens.json",
+    "additional_chat_templates/tool_use.jinja",
     "chat_template.jinja",
     "chat_template.json",
     "config.json",
@@ -73,7 +74,7 @@ class Checkpoint:
         return digest.hexdigest()
 
     def tokenizer_archive(self) -> bytes | None:
-        """A flat ZIP for routers. It has no file times, so workers with the same files report the same hash."""
+        """A ZIP for routers. It has no file times, so workers with the same files report the same hash."""
         if not _has_vocabulary(self.folder):
             return None
         buffer = io.BytesIO()

@@ -142,7 +142,7 @@ class GeneratingApi(Api, ABC):
             return await self._begin(config)
         except InvalidRequest as error:
             if error.code == "context_length_exceeded":  # another worker's may be longer
-                raise Unsupported(error.message, code=error.code, param=error.param) from None
+                raise Unsupported(error.message, code=error.code, param=error.param, overflow=error.overflow) from None
             raise
 
     async def _begin(self, config: PreprocessingConfig) -> Generation:

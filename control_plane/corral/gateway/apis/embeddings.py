@@ -27,7 +27,7 @@ class EmbeddingRequest(Struct):
     add_special_tokens: bool = True
 
 
-_DECODER = BodyDecoder(EmbeddingRequest, {"truncate_prompt_tokens": ()})
+_DECODER = BodyDecoder(EmbeddingRequest, {"cache_salt": (), "truncate_prompt_tokens": ()})
 
 
 class EmbeddingsApi(Api):

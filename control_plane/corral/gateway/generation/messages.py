@@ -54,6 +54,8 @@ def plain_message(message: Message, place: str) -> Message:
         if not isinstance(calls, list):
             raise InvalidRequest(f"{place}.tool_calls must be a list", param=f"{place}.tool_calls")
         plain["tool_calls"] = [_plain_call(call, f"{place}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    if "reasoning_content" not in plain and isinstance(plain.get("reasoning"), str):  # vLLM's name for it
+        plain["reasoning_content"] = plain["reasoning"]
     return plain | {"role": "system" if role == "developer" else role, "content": content}
 
 

@@ -140,7 +140,11 @@ class Choice(ChoiceState):
             self._end(finish.reason, finish.matched_stop, delta)
 
     def _end(self, reason: str, matched: int | str | None, delta: Delta) -> None:
-        self._read_text(self._detokenizer.flush(), delta)
+        rest = self._detokenizer.flush()
+        # The first bytes of a character decode to U+FFFD, which the model did not write.
+        if rest.endswith("\ufffd") and self._request.preprocessor.tokenizer.ends_inside_character(self.ids):
+            rest = rest.rstrip("\ufffd")
+        self._read_text(rest, delta)
         if not self.finish_reason:
             self._close(reason, matched, delta, self._stops.flush())
 

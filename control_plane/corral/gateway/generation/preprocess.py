@@ -16,11 +16,12 @@ from corral.gateway.generation.tool_use import read_tool_use
 from corral.multimodal.placeholders import expand
 from corral.prompts.content import images_in
 from corral.prompts.conversation import Conversation, render
+from corral.prompts.parser_config import detect_parsers
 from corral.prompts.parsers import harmony
 from corral.prompts.parsers.base import Parser, PlainText, ToolCall
-from corral.prompts.parsers.config import detect_parsers
 from corral.prompts.parsers.think import ThinkParser
 from corral.prompts.parsers.tools import ConstrainedCallsParser, ToolParser
+from corral.prompts.parsers.wrappers import Unwrapped
 from corral.prompts.template import Message, TooLong
 
 # Each choice is a request of its own to the engine. These bound the copies, over all choices.
@@ -190,9 +191,13 @@ class _RenderedChat:
         if self.parsers.is_harmony:
             return [] if self.constraint else list(harmony.MARKERS)
         of_tools = self.parsers.tools.markers if self.parsers.tools and self.tools.callable else []
-        return [*of_tools, *(self.parsers.think_tags or ())]
+        return [*of_tools, *(self.parsers.think_tags or ()), *self.parsers.text_markers]
 
     def new_parser(self) -> Parser:
+        parser, wrappers = self._new_inner_parser(), self.parsers.text_wrappers
+        return Unwrapped(wrappers, parser) if wrappers and not self.constraint else parser
+
+    def _new_inner_parser(self) -> Parser:
         parsers, names = self.parsers, self.tools.callable
         parser: Parser = PlainText()
         if self.constraint:

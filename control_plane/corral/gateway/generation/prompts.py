@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from corral.domain.errors import InvalidRequest
+from corral.domain.errors import InvalidRequest, Overflow
 from corral.domain.images import Image
 from corral.domain.workers import ServedModel
 from corral.gateway.generation.request import PromptField, RawPrompts
@@ -76,7 +76,7 @@ class Preprocessor:
             try:
                 ids = self.tokenizer.encode(given, add_special_tokens=add_special_tokens, max_tokens=limit)
             except TooManyTokens:
-                raise self.too_long(size, param) from None
+                raise self.too_long(size, param, limit + 1) from None
         else:
             self.check_tokens(ids := given, param)
         if not ids:
@@ -102,16 +102,17 @@ class Preprocessor:
         """The number of tokens to generate. A default shrinks to fit; what the client asked for must fit."""
         if (limit := self.model.max_prompt_tokens) and limit < len(ids) <= (self.model.context_length or len(ids)):
             message = f"The prompt has {len(ids)} tokens, but the engine takes prompts of at most {limit}"
-            raise InvalidRequest(message, code="context_length_exceeded", param=param)
+            sizes = Overflow(len(ids), None, limit)
+            raise InvalidRequest(message, code="context_length_exceeded", param=param, overflow=sizes)
         if self.model.context_length is None:
             return default if asked is None else asked
         room, size = self.model.context_length - len(ids), f"The prompt has {len(ids)} tokens"
         if self.images:
             size += f" ({sum(image.placeholder_count for image in self.images)} of them for images)"
         if room < (0 if asked == 0 else 1):
-            raise self.too_long(size, param)
+            raise self.too_long(size, param, len(ids))
         if asked and asked > room:
-            raise self.too_long(f"{size} and max_tokens is {asked}, {len(ids) + asked} in all", param)
+            raise self.too_long(f"{size} and max_tokens is {asked}, {len(ids) + asked} in all", param, len(ids), asked)
         return min(default or room, room) if asked is None else asked
 
     def raw_prompts(self, raw: RawPrompts, asked: int | None) -> list[Prompt]:
@@ -130,10 +131,12 @@ class Preprocessor:
         if ids and max(ids) >= size:
             raise InvalidRequest(f"{param} has the token {max(ids)}, outside the vocabulary of {size}", param=param)
 
-    def too_long(self, size: str, param: str) -> InvalidRequest:
+    def too_long(self, size: str, param: str, tokens: int | None = None, asked: int | None = None) -> InvalidRequest:
+        """`tokens` is the prompt's count, or the least that it can be. Without it, the prompt alone is too long."""
         limit = self.model.context_length
         reason = f"but the model's context length is {limit} tokens, answer included" if limit else "which is too many"
-        return InvalidRequest(f"{size}, {reason}", code="context_length_exceeded", param=param)
+        sizes = Overflow(tokens or limit + 1, asked, limit) if limit else None
+        return InvalidRequest(f"{size}, {reason}", code="context_length_exceeded", param=param, overflow=sizes)
 
 
 def check_choices(count: int) -> None:

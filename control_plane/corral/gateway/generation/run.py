@@ -110,8 +110,6 @@ class Generation:
         """Returns what to write. The caller must not await before it does, or a cut would lose these tokens."""
         before = choice.tokens
         delta = choice.read(event)
-        if choice.finish_reason:
-            self._drop_cut_character(choice, delta)
         self.tokens += choice.tokens - before
         attempt.context.record_output(self.tokens, is_timed=isinstance(event, Tokens))
         if not self.request.stream:
@@ -121,16 +119,6 @@ class Generation:
             return self._encoder.chunk(choice, delta)
         self._exchange.begin(200, [*STREAM_HEADERS, attempt.routed_header])
         return self._encoder.opening(self.choices) + self._encoder.chunk(choice, delta)
-
-    def _drop_cut_character(self, choice: Choice, delta: Delta) -> None:
-        """The first bytes of a character decode to U+FFFD, which the model did not write."""
-        if not (delta.text or delta.reasoning).endswith("\ufffd"):
-            return
-        if self.request.preprocessor.tokenizer.ends_inside_character(choice.ids):
-            if delta.text:
-                delta.text = delta.text.rstrip("\ufffd")
-            else:
-                delta.reasoning = delta.reasoning.rstrip("\ufffd")
 
     def _engine_request(self, choice: Choice) -> EngineRequest:
         """For what the choice still lacks."""

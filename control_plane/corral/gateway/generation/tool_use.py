@@ -12,6 +12,7 @@ from corral.gateway.generation.request import Tool, unsupported
 from corral.prompts.constraints import Schema, calls_schema, check_schemas
 from corral.prompts.parsers.base import ToolCall, load_json, make_call
 from corral.prompts.parsers.tool_formats import read_json
+from corral.prompts.parsers.tools import read_whole_calls
 
 Mode = Literal["auto", "required", "named"]
 
@@ -49,7 +50,9 @@ class ToolUse:
     def read_constrained(self) -> Callable[[str], list[ToolCall]]:
         if self.mode == "named":
             return lambda text: [make_call(name, text) for name in self.callable]
-        return read_json if self.mode == "required" else lambda text: read_json(text) if text.lstrip()[0] == "[" else []
+        if self.mode == "required":
+            return read_whole_calls
+        return lambda text: read_json(text) if text.lstrip()[0] == "[" else []
 
 
 def read_tool_use(tools: list[Tool], choice: str | dict[str, Any] | None, *, is_parallel: bool) -> ToolUse:

@@ -19,6 +19,14 @@ _FAMILIES: dict[str, type[Idefics3 | QwenVl]] = {
     "qwen3_vl": QwenVl,
     "qwen3_vl_moe": QwenVl,
 }
+#: By the start of the class name in its processor's config, which a family's new models and fine-tunes keep.
+_PROCESSORS: dict[str, type[Idefics3 | QwenVl]] = {
+    "Idefics3": Idefics3,
+    "SmolVLM": Idefics3,
+    "Qwen2VL": QwenVl,
+    "Qwen2_5_VL": QwenVl,
+    "Qwen3VL": QwenVl,
+}
 
 
 def find_processor(tokenizer: Tokenizer, takes_images: bool | None) -> Processor:
@@ -35,15 +43,19 @@ def find_processor(tokenizer: Tokenizer, takes_images: bool | None) -> Processor
     kind = str(model.get("model_type", ""))[:60]
     if not (takes_images or settings or kind in _FAMILIES or "vision_config" in model):
         raise CannotPreprocess("takes only text, not images")
-    if not kind:
+    class_name = str(settings.get("image_processor_type", ""))
+    family = next((one for start, one in _PROCESSORS.items() if class_name.startswith(start)), _FAMILIES.get(kind))
+    if not (family or kind):
         raise _unsupported("it has no config.json with a model_type; resume the worker to fetch its files again")
-    if kind not in _FAMILIES:
-        raise _unsupported(f"its family is {kind!r}, and Corral supports only {', '.join(_FAMILIES)}")
+    if family is None:
+        raise _unsupported(
+            f"its family is {kind!r}, and Corral has only the image processors of {', '.join(_FAMILIES)}"
+        )
     if not settings:
         raise _unsupported("its stored files have no preprocessor_config.json")
     given = settings | {"image_seq_len": outer.get("image_seq_len") or _tokens_per_tile(model)}
     try:
-        processor = msgspec.convert(_without_nulls(given), _FAMILIES[kind])
+        processor = msgspec.convert(_without_nulls(given), family)
     except msgspec.ValidationError as error:
         raise _unsupported(f"its image settings cannot be used: {error}") from None
     if tokenizer.token_id(processor.special_tokens.placeholder) is None:

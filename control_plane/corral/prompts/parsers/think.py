@@ -1,6 +1,7 @@
 """Reasoning between two tags, at the start of a response."""
 
 from corral.prompts.parsers.base import Parsed, Parser, Trimmer
+from corral.prompts.parsers.tools import ToolParser
 from corral.prompts.stops import StopMatcher
 
 
@@ -14,7 +15,8 @@ class ThinkParser:
         self._is_open = is_open
         self._spaces: list[str] = []
         self._start = ""
-        self._trimmer = Trimmer(at_start=True)
+        # A call that begins inside the thought ends it.
+        self._thought: Parser = inner.for_thought() if isinstance(inner, ToolParser) else _PlainThought()
         self._read = self._read_start
 
     def push(self, text: str, out: Parsed) -> None:
@@ -23,7 +25,9 @@ class ThinkParser:
     def finish(self, out: Parsed) -> None:
         if self._read == self._read_start:
             self._continue_without_tag(out)
-        out.reasoning += self._trimmer.push(self._closer.flush())
+        if self._read == self._read_reasoning:
+            self._thought.push(self._closer.flush(), out)
+            self._thought.finish(out)
         self._inner.finish(out)
 
     def _read_start(self, text: str, out: Parsed) -> None:
@@ -44,8 +48,9 @@ class ThinkParser:
 
     def _read_reasoning(self, text: str, out: Parsed) -> None:
         reasoning, closer, rest = self._closer.push(text)
-        out.reasoning += self._trimmer.push(reasoning)
+        self._thought.push(reasoning, out)
         if closer:
+            self._thought.finish(out)
             self._read = self._skip_gap
             self._read(rest, out)
 
@@ -53,3 +58,14 @@ class ThinkParser:
         if text := text.lstrip():
             self._read = self._inner.push
             self._read(text, out)
+
+
+class _PlainThought:
+    def __init__(self) -> None:
+        self._trimmer = Trimmer(at_start=True)
+
+    def push(self, text: str, out: Parsed) -> None:
+        out.reasoning += self._trimmer.push(text)
+
+    def finish(self, out: Parsed) -> None:
+        pass

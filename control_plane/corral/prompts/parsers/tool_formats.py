@@ -2,11 +2,12 @@
 
 import ast
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from corral.prompts.parsers.base import ToolCall, load_json, make_call, random_id
+from corral.prompts.parsers.grammar import CallGrammar
 
 _JSON_PREFIXES = [f'{start}"{key}"' for start in ("{", "[{") for key in ("name", "type", "arguments", "parameters")]
 _JSON_LITERALS = {"true": True, "false": False, "null": None}
@@ -17,12 +18,14 @@ class Syntax:
     """One way of delimiting tool calls in text."""
 
     opener: str
-    read: Callable[[str], list[ToolCall]]
+    read: Callable[[str], list[ToolCall]] = lambda text: []
     #: Without one, the calls end where their first bracket closes.
     closer: str | None = None
     #: For an opener that is common in plain text: the prefixes that a real call starts with, ignoring white space.
-    prefixes: Callable[[Collection[str]], list[str]] | None = None
+    prefixes: Callable[[Sequence[str]], list[str]] | None = None
     quotes: str = '"'
+    #: In place of `read` and `quotes`, for a format that was derived from a template.
+    grammar: CallGrammar | None = None
 
 
 @dataclass(frozen=True)

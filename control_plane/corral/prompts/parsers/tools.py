@@ -1,13 +1,19 @@
 """Finding tool calls in text. A call is emitted only once complete, since a malformed one is returned as text."""
 
-from collections.abc import Callable, Collection, Sequence
+import json
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 
-from corral.prompts.parsers.base import Parsed, ToolCall, Trimmer
-from corral.prompts.parsers.tool_formats import Syntax, ToolFormat
+from corral.prompts.parsers.base import Parsed, ToolCall, Trimmer, load_json, make_call
+from corral.prompts.parsers.tool_formats import Syntax, ToolFormat, read_json
+from corral.prompts.parsers.values import Schema, schema_of_argument, with_schema_type
 from corral.prompts.stops import StopMatcher
 
 _BRACKETS = ("{", "[")
 _BETWEEN_CALLS = " \t\r\n;,"
+_LIST_SEPARATOR = re.compile(r"\s*[\[,]\s*")
+_MAX_READS = 8
 
 
 def known_calls(read: Callable[[str], list[ToolCall]], text: str, tools: Collection[str]) -> list[ToolCall]:
@@ -20,14 +26,20 @@ def known_calls(read: Callable[[str], list[ToolCall]], text: str, tools: Collect
 
 
 class ToolParser:
-    def __init__(self, tool_format: ToolFormat, tools: Collection[str]) -> None:
-        self._tools = tools
-        self._syntaxes = {syntax.opener: syntax for syntax in tool_format.syntaxes}
-        self._prefixes = {syntax.opener: syntax.prefixes(tools) for syntax in tool_format.syntaxes if syntax.prefixes}
+    def __init__(self, tool_format: ToolFormat, tools: Mapping[str, Schema], *, in_thought: bool = False) -> None:
+        """`in_thought` makes the text before the first call reasoning."""
+        self._format, self._tools, self._is_in_thought = tool_format, tools, in_thought
+        # Bare JSON in a thought is the model's draft, and not its call.
+        syntaxes = [s for s in tool_format.syntaxes if not (in_thought and s.opener in (*_BRACKETS, "```json"))]
+        self._syntaxes = {syntax.opener: syntax for syntax in syntaxes}
+        self._prefixes = {syntax.opener: syntax.prefixes(list(tools)) for syntax in syntaxes if syntax.prefixes}
         self._openers = StopMatcher(self._syntaxes)
-        self._trimmer = Trimmer(at_start=False)
+        self._trimmer = Trimmer(at_start=in_thought)
         self._block: _Block | None = None
         self._is_after_call = False
+
+    def for_thought(self) -> "ToolParser":
+        return ToolParser(self._format, self._tools, in_thought=True)
 
     def push(self, text: str, out: Parsed) -> None:
         while text:
@@ -38,7 +50,7 @@ class ToolParser:
         while self._block:
             self.push(self._end_block(self._block, out), out)
         self._add_text(self._openers.flush(), out)
-        if not self._is_after_call:
+        if not (self._is_after_call or self._is_in_thought):
             out.text += self._trimmer.flush()
 
     def _read_text(self, text: str, out: Parsed) -> str:
@@ -46,7 +58,8 @@ class ToolParser:
         self._add_text(before, out)
         if opener is None:
             return ""
-        self._block = _Block(self._syntaxes[opener], self._prefixes.get(opener))
+        syntax, prefixes = self._syntaxes[opener], self._prefixes.get(opener)
+        self._block = _GrammarBlock(syntax, prefixes, self._tools) if syntax.grammar else _Block(syntax, prefixes)
         return opener + rest if opener in _BRACKETS else rest
 
     def _read_block(self, block: "_Block", text: str, out: Parsed) -> str:
@@ -56,25 +69,39 @@ class ToolParser:
         return ""
 
     def _end_block(self, block: "_Block", out: Parsed) -> str:
-        """Returns the text to parse again, if the block turned out not to be a call."""
+        """Returns the text to parse again, if the block turned out not to be a call or went past its calls."""
         self._block = None
-        syntax, body = block.syntax, "".join(block.characters)
-        written = body if syntax.opener in _BRACKETS else syntax.opener + body
+        syntax, written = block.syntax, block.written()
         if block.prefixes is not None:
             self._add_text(syntax.opener, out)
             return written.removeprefix(syntax.opener)
-        if calls := known_calls(syntax.read, body.removesuffix(syntax.closer or ""), self._tools):
-            out.calls += calls
-            self._is_after_call = True
+        if syntax.grammar:
+            calls, end = syntax.grammar.read(written, self._tools)
         else:
+            body = "".join(block.characters).removesuffix(syntax.closer or "")
+            calls, end = known_calls(syntax.read, body, self._tools), len(written)
+        if not calls:
             self._add_text(written, out)
-        return ""
+            return ""
+        out.calls += map(self._with_schema_types, calls)
+        if self._is_in_thought:
+            self._trimmer.flush()
+        self._is_after_call, self._is_in_thought = True, False
+        return written[end:]
+
+    def _with_schema_types(self, call: ToolCall) -> ToolCall:
+        given, parameters = load_json(call.arguments), self._tools[call.name]
+        typed = {name: with_schema_type(value, schema_of_argument(parameters, name)) for name, value in given.items()}
+        return call if typed == given else make_call(call.name, typed)
 
     def _add_text(self, text: str, out: Parsed) -> None:
         if self._is_after_call:
             text = text.lstrip(_BETWEEN_CALLS)
             self._is_after_call = not text
-        out.text += self._trimmer.push(text)
+        if self._is_in_thought:
+            out.reasoning += self._trimmer.push(text)
+        else:
+            out.text += self._trimmer.push(text)
 
 
 class _Block:
@@ -84,13 +111,16 @@ class _Block:
         self.syntax = syntax
         self.characters: list[str] = []
         #: The prefixes that the block may still match. None once one has matched.
-        self.prefixes = prefixes
+        self.prefixes = None if prefixes and "" in prefixes else prefixes
         self._start = ""
         self._quote = ""
         self._is_escaped = False
         self._depth = 0
         #: Whether a `{` or `(` has opened, so that the `]` of Mistral's `[ARGS]` does not end the block.
         self._has_object = False
+
+    def written(self) -> str:
+        return ("" if self.syntax.opener in _BRACKETS else self.syntax.opener) + "".join(self.characters)
 
     def ends_with(self, character: str) -> bool:
         self.characters.append(character)
@@ -100,6 +130,9 @@ class _Block:
             self.prefixes = None if self._start in matching else matching
             if self.prefixes == []:
                 return True
+        return self._closes(character)
+
+    def _closes(self, character: str) -> bool:
         if self._quote:
             if character == self._quote and not self._is_escaped:
                 self._quote = ""
@@ -115,6 +148,25 @@ class _Block:
             self._depth -= 1
             return self._depth <= 0 and self._has_object
         return False
+
+
+class _GrammarBlock(_Block):
+    """Its values may have no quotes, so only reading it tells whether a closer is the end or part of a value."""
+
+    def __init__(self, syntax: Syntax, prefixes: Sequence[str] | None, tools: Mapping[str, Schema]) -> None:
+        super().__init__(syntax, prefixes)
+        self._tools = tools
+        self._characters_read = 0
+
+    def _closes(self, character: str) -> bool:
+        closer, length = self.syntax.closer, len(self.characters)
+        if not (closer and self.syntax.grammar and character == closer[-1]) or self.prefixes is not None:
+            return False
+        # Bounded, or a value full of closers would take quadratic time. The calls are then read a little later.
+        if "".join(self.characters[-len(closer) :]) != closer or self._characters_read > _MAX_READS * length:
+            return False
+        self._characters_read += length
+        return self.syntax.grammar.is_whole(self.written(), self._tools)
 
 
 class ConstrainedCallsParser:
@@ -133,3 +185,13 @@ class ConstrainedCallsParser:
         calls = known_calls(self._read, text, self._tools) if text.strip() else []
         out.calls += calls
         out.text += "" if calls else text
+
+
+def read_whole_calls(text: str) -> list[ToolCall]:
+    """From a JSON list of calls, which may be cut short."""
+    calls, at = list[ToolCall](), 0
+    with suppress(ValueError, RecursionError):
+        while separator := _LIST_SEPARATOR.match(text, at):
+            _, at = json.JSONDecoder().raw_decode(text, separator.end())
+            calls += read_json(text[separator.end() : at])
+    return calls

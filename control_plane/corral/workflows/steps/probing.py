@@ -1,5 +1,6 @@
 """The steps that take a worker from a URL to serving."""
 
+import asyncio
 import dataclasses
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from corral.domain.engine_errors import BadResponse, EngineError
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.policies import POLICY_NAMES
 from corral.domain.specs import API_SOURCE, POLICY_LABEL, ModelSettings
-from corral.domain.workers import LOST_KEY, Endpoint, Facts, ServedModel, Worker, serve_models
+from corral.domain.workers import LOST_KEY, Endpoint, Facts, ServedModel, ToolFormatFound, Worker, serve_models
 from corral.engines import catalog, detection
 from corral.engines.base import Engine
 from corral.jobs.workflow import Done, Effect, Fail, Outcome, Wait
@@ -18,7 +19,7 @@ from corral.store import models, tokenizers, workers
 from corral.store.database import Transaction
 from corral.workflows.definitions import REFRESH
 from corral.workflows.steps.base import WorkerContext, sql_step, step
-from corral.workflows.steps.tokenizer_sources import find_tokenizer
+from corral.workflows.steps.tokenizer_sources import find_tokenizer, tool_format_of
 
 _FIRST_BACKOFF_SECS = 0.25
 
@@ -38,6 +39,7 @@ class Ranks(Struct):
 class LoadedTokenizer(Struct):
     hash: str
     source: str
+    tool_format: ToolFormatFound | None = None
 
 
 @step
@@ -110,10 +112,16 @@ async def load_tokenizer(context: WorkerContext) -> Outcome | Effect:
     async with _engine(context) as engine:
         wanted = [model for model in _served_models(context) if engine.takes_token_ids or model.id in named]
         found = {model.id: await find_tokenizer(engine, model, specs.get(model.id)) for model in wanted}
+        # An HTTP engine parses its own calls.
+        parsed = wanted if engine.takes_token_ids else []
     if not found:
         return Done({})
+    formats = {model.id: await asyncio.to_thread(tool_format_of, found[model.id][0], model) for model in parsed}
     return lambda tx: Done(
-        {name: LoadedTokenizer(tokenizers.put(tx, bundle), source) for name, (bundle, source) in found.items()}
+        {
+            name: LoadedTokenizer(tokenizers.put(tx, bundle), source, formats.get(name))
+            for name, (bundle, source) in found.items()
+        }
     )
 
 
@@ -166,6 +174,7 @@ def _found_facts(context: WorkerContext) -> Facts:
         dp_size=context.output("expand_ranks", Ranks).dp_size if _has_run(context, "expand_ranks") else None,
         models=tuple(replace(model, tokenizer_hash=hashes.get(model.id)) for model in served),
         bindings=_bindings(context) | named,
+        tool_formats={name: one.tool_format for name, one in loaded.items() if one.tool_format},
     )
 
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from corral.domain.engine_errors import EngineError, TransportError
 from corral.domain.specs import ModelSpec
-from corral.domain.workers import ServedModel
+from corral.domain.workers import ServedModel, ToolFormatFound
 from corral.engines.base import Engine
 from corral.prompts import bundle
 from corral.prompts.bundle import Files, TokenizerError
+from corral.prompts.parser_config import detect_parsers
 from corral.prompts.tokenizer import Tokenizer
 
 
@@ -54,3 +55,10 @@ def _checked(files: Files, template: str | None) -> bytes:
         files = bundle.with_template(files, template)
     Tokenizer(files)
     return bundle.pack(files)
+
+
+def tool_format_of(packed: bytes, model: ServedModel) -> ToolFormatFound:
+    """What routers will find for themselves, for operators to see."""
+    tokenizer = Tokenizer(bundle.unpack(packed))
+    parsers = detect_parsers(tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser)
+    return ToolFormatFound(parsers.tool_format_name, parsers.tools and parsers.tools.example, parsers.is_proven)

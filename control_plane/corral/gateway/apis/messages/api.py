@@ -10,6 +10,7 @@ from corral.domain.decoding import invalid_field
 from corral.domain.engine_errors import BadResponse, EngineError
 from corral.domain.errors import InvalidRequest
 from corral.engines.base import Engine
+from corral.engines.overflow import read_overflow
 from corral.gateway.apis.base import Api, Decoded, GeneratingApi
 from corral.gateway.apis.chat import ChatRequest, typed_request
 from corral.gateway.apis.messages.request import Json, MessagesRequest, to_chat
@@ -38,7 +39,7 @@ class MessagesApi(GeneratingApi):
             return asked, _chat_request(self.request, asked, attempt.answering.engine, streaming)
 
         asked, request = await self.request.compute(translate)
-        with _translating_errors():
+        with _translating_errors(asked.max_tokens):
             await Proxy(attempt, request).relay(
                 ChatReader(self.exchange, MessagesEncoder(asked, lambda call, _: call.id))
             )
@@ -66,7 +67,7 @@ class CountTokensApi(Api):
         chat = await request.compute(
             lambda: _chat_request(request, decode_body(request.body, MessagesRequest), engine, {"max_tokens": 1})
         )
-        with _translating_errors():
+        with _translating_errors(None):
             usage = read_response(await Proxy(attempt, chat).fetch()).usage
         if usage is None:
             raise BadResponse("The worker does not report its usage, so tokens cannot be counted", status=501)
@@ -104,12 +105,14 @@ def _thinking_switches(asked: MessagesRequest) -> Json:
 
 
 @contextmanager
-def _translating_errors() -> Iterator[None]:
+def _translating_errors(max_tokens: int | None) -> Iterator[None]:
     """A worker's error response is in OpenAI's form, or its own, and cannot be passed on as it is."""
     try:
         yield
     except WorkerResponse as response:
-        message = response.message
+        body = None
         with suppress(ValueError):
-            message = error_message(load_json(response.content.decode())) or message
-        raise EngineError(message[:2000], status=response.status) from None
+            body = load_json(response.content.decode())
+        message = (error_message(body) or response.message)[:2000]
+        overflow = read_overflow(body, message, max_tokens) if response.status == 400 else None
+        raise EngineError(message, status=response.status, overflow=overflow) from None

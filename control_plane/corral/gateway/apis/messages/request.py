@@ -1,5 +1,6 @@
 """From a Messages request to a chat request."""
 
+import re
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,9 @@ Block = dict[str, Any]
 Json = dict[str, Any]
 #: Blocks by their place in the request.
 Placed = dict[str, Block]
+
+#: Claude Code's first line. It is not for the model, and it changes, so no two prompts would share a prefix.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class Turn(Struct):
@@ -34,7 +38,7 @@ class ToolChoice(Struct):
 
 
 class Thinking(Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
 
 
 class OutputFormat(Struct):
@@ -49,7 +53,7 @@ class OutputConfig(Struct):
 class MessagesRequest(Struct, kw_only=True):
     model: str
     messages: Annotated[list[Turn], Meta(min_length=1)]
-    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
     system: str | list[Block] | None = None
     stream: bool | None = None
     stop_sequences: list[str] | None = None
@@ -67,12 +71,18 @@ class MessagesRequest(Struct, kw_only=True):
     def shows_thinking(self) -> bool:
         return self.thinking is not None and self.thinking.type != "disabled"
 
+    @property
+    def only_prefills(self) -> bool:
+        """A client warms the cache in this way. Engines must be asked for one token, which is not returned."""
+        return self.max_tokens == 0
+
 
 def to_chat(request: MessagesRequest, *, keeps_places: bool = False) -> Json:
     """With `keeps_places`, each image has its path in the client's request, for errors. Not for HTTP engines."""
     if request.mcp_servers:
         raise _unsupported("mcp_servers", "An MCP server")
-    messages = [{"role": "system", "content": _text(request.system, "system")}] if request.system else []
+    system = _BILLING_HEADER.sub("", _text(request.system or "", "system"))
+    messages = [{"role": "system", "content": system}] if system else []
     # Turns of one role in a row count as one.
     for role, turns in groupby(enumerate(request.messages), key=lambda numbered: numbered[1].role):
         blocks = {
@@ -85,7 +95,7 @@ def to_chat(request: MessagesRequest, *, keeps_places: bool = False) -> Json:
     chat = {
         "model": request.model,
         "messages": messages,
-        "max_tokens": request.max_tokens,
+        "max_tokens": 1 if request.only_prefills else request.max_tokens,
         "stop": request.stop_sequences or None,
         "temperature": request.temperature,
         "top_p": request.top_p,
@@ -199,6 +209,12 @@ def _block_text(block: Any, place: str) -> str:
     match block:
         case {"type": "text", "text": str(text)} | {"type": "document", "source": {"type": "text", "data": str(text)}}:
             return text
+        case {"type": "tool_reference", "tool_name": str(name)}:  # every tool is in the prompt, deferred or not
+            return f"The tool {name} is available."
+        case {"type": "search_result", "title": str(title), "source": str(source), "content": list(content)}:
+            return f"{title} ({source})\n{_text(content, f'{place}.content')}"
+        case {"type": "document", "source": {"type": "content", "content": str() | list() as content}}:
+            return _text(content, f"{place}.source.content")
         case {"type": str(kind)} if kind not in ("text", "image", "tool_use", "tool_result", "thinking"):
             raise _unsupported(place, f"This {kind[:40]!r} block")
     raise InvalidRequest(f"{place} is not a valid content block in this place", param=place)

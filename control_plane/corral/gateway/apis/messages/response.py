@@ -40,6 +40,8 @@ class MessagesEncoder:
 
     def chunk(self, choice: ChoiceState, delta: Delta) -> bytes:
         events = b""
+        if self._request.only_prefills:
+            return events
         if delta.reasoning and self._request.shows_thinking:
             events += self._add(_thinking(""), {"type": "thinking_delta", "thinking": delta.reasoning})
         self._calls += delta.calls
@@ -53,11 +55,13 @@ class MessagesEncoder:
             else:
                 arguments = msgspec.json.encode(block["input"]).decode()
                 events += self._add(block | {"input": {}}, {"type": "input_json_delta", "partial_json": arguments})
-        ending = _event("message_delta", delta=self._stop(choices[0], blocks), usage=_usage(choices[0]))
+        ending = _event("message_delta", delta=self._stop(choices[0], blocks), usage=self._usage(choices[0]))
         return events + self._close_block() + ending + _event("message_stop")
 
     def whole(self, choices: Sequence[ChoiceState], outputs: Sequence[Delta]) -> Json:
         (choice,), (output,) = choices, outputs
+        if self._request.only_prefills:
+            return self._message(choice) | self._stop(choice, [])
         blocks = [_thinking(output.reasoning)] if output.reasoning and self._request.shows_thinking else []
         blocks += [{"type": "text", "text": output.text}] if output.text else []
         blocks += self._call_blocks(output.calls)
@@ -81,9 +85,19 @@ class MessagesEncoder:
 
     def _message(self, choice: ChoiceState) -> Json:
         head = {"id": self.id, "type": "message", "role": "assistant", "model": self._request.model}
-        return {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(choice)}
+        return {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(choice)}
+
+    def _usage(self, choice: ChoiceState) -> Json:
+        return {
+            "input_tokens": choice.prompt_tokens - choice.cached_tokens,
+            "cache_read_input_tokens": choice.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": 0 if self._request.only_prefills else choice.tokens,
+        }
 
     def _stop(self, choice: ChoiceState, blocks: Sequence[Json]) -> Json:
+        if self._request.only_prefills:
+            return {"stop_reason": "max_tokens", "stop_sequence": None}
         has_calls = any(block["type"] == "tool_use" for block in blocks)
         reason = _STOP_REASONS.get(choice.finish_reason or "") or ("tool_use" if has_calls else None)
         if reason is None and choice.matched_stop in (self._request.stop_sequences or ()):
@@ -109,22 +123,23 @@ def _call_block(call: ToolCall, call_id: str) -> Json:
     }
 
 
-def _usage(choice: ChoiceState) -> Json:
-    return {
-        "input_tokens": choice.prompt_tokens - choice.cached_tokens,
-        "cache_read_input_tokens": choice.cached_tokens,
-        "cache_creation_input_tokens": 0,
-        "output_tokens": choice.tokens,
-    }
-
-
 def _event(kind: str, **fields: Any) -> bytes:
     return b"event: %b\n%b" % (kind.encode(), sse({"type": kind, **fields}))
 
 
 def _error_body(error: CorralError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
-    return {"type": "error", "error": {"type": kind, "message": error.message}}
+    return {"type": "error", "error": {"type": kind, "message": _error_message(error)}}
+
+
+def _error_message(error: CorralError) -> str:
+    """Claude Code knows a full context only by Anthropic's words. On the first it compacts, on the second asks less."""
+    if (sizes := error.overflow) is None:
+        return error.message
+    prompt, limit = sizes.prompt_tokens, sizes.context_length
+    if prompt >= limit or not sizes.max_tokens:
+        return f"prompt is too long: {prompt} tokens > {min(limit, prompt - 1)} maximum"
+    return f"input length and `max_tokens` exceed context limit: {prompt} + {sizes.max_tokens} > {limit}"
 
 
 ANTHROPIC_ERRORS = ErrorFormat(_error_body, lambda body: b"event: error\n" + sse(body))
