@@ -238,3 +238,42 @@ def test_no_max_tokens_only_prefills(serve, serve_http):
     for served in (serve(), serve_http()):
         for message in served.both_messages(max_tokens=0):
             assert (message.content, message.stop_reason, message.usage.output_tokens) == ([], "max_tokens", 0)
+
+
+def test_vllms_own_fields_are_not_dropped(serve, serve_http):
+    over_grpc, over_http = serve(chat_template="Be {{ mood }}"), serve_http()
+    over_grpc.both_messages(extra_body={"chat_template_kwargs": {"mood": "calm"}})
+    assert over_grpc.prompt == "Be calm"
+    assert "cache_salt" in refusal_of(over_grpc, extra_body={"cache_salt": "team"})
+    over_http.both_messages(extra_body={"cache_salt": "team"})
+    assert json.loads(over_http.engine.requests[-1].body)["cache_salt"] == "team"
+
+
+@pytest.mark.parametrize(
+    ("kind", "asked", "counts"),
+    [
+        ("vllm", b'"continuous_usage_stats":true', {"usage": {"prompt_tokens": 7, "completion_tokens": 1}}),
+        ("llamacpp", b'"timings_per_token":true', {"timings": {"prompt_n": 7, "cache_n": 0}}),
+    ],
+)
+def test_an_http_workers_stream_begins_with_the_prompts_size(serve_http, kind, asked, counts):
+    async def counting(request):
+        response = await begin_stream(request)
+        await response.write(event(choices=[{"delta": {"role": "assistant"}}]))
+        await response.write(
+            event(choices=[{"delta": {"content": "a"}}], **counts) + chunk(finish_reason="stop") + DONE
+        )
+        return response
+
+    served = serve_http(kind)
+    served.engine.on_chat(counting)
+    events = list(served.messages.create(model=served.model, messages=HELLO, max_tokens=9, stream=True))
+    assert events[0].message.usage.input_tokens == 7 and asked in served.engine.requests[-1].body
+
+
+def test_responses_and_errors_have_a_request_id(serve):
+    served = serve()
+    assert served.messages.create(model=served.model, messages=HELLO, max_tokens=9)._request_id
+    with pytest.raises(anthropic.NotFoundError) as raised:
+        served.messages.create(model="typo", messages=HELLO, max_tokens=9)
+    assert raised.value.request_id == raised.value.response.headers["x-request-id"]

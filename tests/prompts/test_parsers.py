@@ -14,13 +14,13 @@ from corral.prompts.parsers.tools import ToolParser
 from tests.prompts.parsing import parsed, work
 from tests.support.tool_samples import CALLS, HARMONY, SAMPLES
 
-NAMES = ("weather", "clock")
+SCHEMAS = {"weather": {}, "clock": {}}
 TAGS = ("<think>", "</think>")
 PARSERS = {
-    **{name: lambda name=name: ToolParser(TOOL_FORMATS[name], {key: {} for key in NAMES}) for name in TOOL_FORMATS},
+    **{name: lambda name=name: ToolParser(TOOL_FORMATS[name], SCHEMAS) for name in TOOL_FORMATS},
     "think": lambda: ThinkParser(TAGS, PlainText(), is_open=False),
     "open think": lambda: ThinkParser(TAGS, PARSERS["qwen"](), is_open=True),
-    "harmony": lambda: harmony.HarmonyParser(NAMES, in_body=False),
+    "harmony": lambda: harmony.HarmonyParser(SCHEMAS, in_body=False),
 }
 
 

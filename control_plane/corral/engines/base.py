@@ -27,6 +27,8 @@ class Engine(ABC):
     takes_token_ids: ClassVar[bool]
     #: Whether it is known to take `chat_template_kwargs`. A strict server refuses fields that OpenAI lacks.
     takes_template_variables: ClassVar[bool] = False
+    #: The fields of a streamed chat that make its first token come with the prompt's token counts.
+    early_usage_fields: ClassVar[Mapping[str, Any]] = {}
     #: Whether it answers a chat for an embedding model with a 500, where others give a 4xx.
     fails_chats_on_embedding_models: ClassVar[bool] = False
     #: For an engine that gives a 500 if an answer is cut inside a character: the request fields that rule that out.

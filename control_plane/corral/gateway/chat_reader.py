@@ -7,26 +7,36 @@ import msgspec
 from msgspec import Struct
 
 from corral.domain.engine_errors import BadResponse, EngineError
+from corral.gateway.call_pieces import CallPieces
 from corral.gateway.exchange import Headers, Reply
 from corral.gateway.generation.output import ChoiceState, Delta, Encoder
-from corral.prompts.parsers.base import ToolCall
+from corral.prompts.parsers.base import ToolCall, new_call_id
 
 _DATA = re.compile(rb"^data: ?(.+?)\r?$", re.MULTILINE)
 
 
 class _Function(Struct):
     name: str | None = None
-    arguments: str | None = None
+    arguments: str | dict[str, Any] | None = None
+
+    @property
+    def written_arguments(self) -> str:
+        given = self.arguments
+        return msgspec.json.encode(given).decode() if isinstance(given, dict) else given or ""
 
 
 class _Call(Struct):
-    function: _Function
+    function: _Function | None = None
     index: int | None = None
     id: str | None = None
 
 
+class _Part(Struct):
+    text: str | None = None
+
+
 class _Message(Struct):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_Call] | None = None
@@ -46,14 +56,22 @@ class _Details(Struct):
 
 
 class _Usage(Struct):
-    prompt_tokens: int = 0
+    prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
+
+
+class _Timings(Struct):
+    """llama.cpp's counts of the prompt's tokens: those that it computed, and those that were cached."""
+
+    prompt_n: int = 0
+    cache_n: int = 0
 
 
 class ChatResponse(Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    timings: _Timings | None = None
     error: Any = None
 
 
@@ -82,8 +100,9 @@ class ChatReader:
         self._encoder = encoder
         self._choice = ChoiceState()
         self._has_opened = False
-        #: Each tool call's pieces, which are joined at the end.
-        self._calls: dict[int, list[_Call]] = {}
+        self._calls = CallPieces()
+        #: What came in the middle of a call, and follows it.
+        self._held: list[Delta] = []
 
     @property
     def begun(self) -> bool:
@@ -95,7 +114,7 @@ class ChatReader:
             raise BadResponse("The worker's response has no message")
         self._update_choice(response)
         output = _delta(message)
-        output.calls = [_joined([call]) for call in message.tool_calls or ()]
+        output.calls = [_whole(call) for call in message.tool_calls or ()]
         await self._client.respond(status, msgspec.json.encode(self._encoder.whole([self._choice], [output])), headers)
 
     def begin(self, status: int, headers: Headers) -> None:
@@ -107,26 +126,36 @@ class ChatReader:
 
     async def end(self, data: bytes = b"") -> None:
         events = self._translate(data) + self._opening()
-        events += self._encoder.chunk(self._choice, Delta(calls=list(map(_joined, self._calls.values()))))
+        self._calls.finish(last := Delta())
+        events += b"".join(self._encoder.chunk(self._choice, delta) for delta in (last, *self._held))
         await self._client.end(events + self._encoder.closing([self._choice]))
 
     def _translate(self, data: bytes) -> bytes:
         events = b""
         for line in _DATA.findall(data):
-            if line.strip() == b"[DONE]":
+            if line.strip() in (b"[DONE]", b""):
                 continue
             response = read_response(line)
             if response.error:
                 raise EngineError(f"The worker failed: {(error_message(response.error) or 'it gave no reason')[:500]}")
             self._update_choice(response)
-            events += self._opening()
             for message in filter(None, (choice.delta for choice in response.choices or ())):
-                events += self._encoder.chunk(self._choice, _delta(message))
-                for call in message.tool_calls or ():
-                    # Without an index, a name begins the next call.
-                    number = len(self._calls) - (not call.function.name) if call.index is None else call.index
-                    self._calls.setdefault(number, []).append(call)
+                # The opening waits for output, since a first chunk with only the role may lack the counts.
+                if (delta := self._read_delta(message)).reasoning or delta.text or message.tool_calls:
+                    events += self._opening() + self._encoder.chunk(self._choice, delta)
         return events
+
+    def _read_delta(self, message: _Message) -> Delta:
+        delta = _delta(message)
+        if self._calls.is_streaming and (delta.text or delta.reasoning):
+            # Engines send the line break between two calls as text.
+            self._held += [delta] if self._held or (delta.text + delta.reasoning).strip() else []
+            delta = Delta()
+        for call in message.tool_calls or ():
+            function = call.function or _Function()
+            self._calls.add(call.index, call.id, function.name, function.written_arguments)
+        self._calls.pass_on(delta)
+        return delta
 
     def _opening(self) -> bytes:
         has_opened, self._has_opened = self._has_opened, True
@@ -135,8 +164,10 @@ class ChatReader:
     def _update_choice(self, response: ChatResponse) -> None:
         state = self._choice
         if usage := response.usage:
-            state.prompt_tokens, state.tokens = usage.prompt_tokens, usage.completion_tokens or 0
+            state.prompt_tokens, state.tokens = usage.prompt_tokens or 0, usage.completion_tokens or 0
             state.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
+        elif (timings := response.timings) and not state.prompt_tokens:
+            state.prompt_tokens, state.cached_tokens = timings.prompt_n + timings.cache_n, timings.cache_n
         for choice in response.choices or ():
             if choice.finish_reason or choice.message:
                 state.finish_reason, state.matched_stop = (
@@ -146,9 +177,11 @@ class ChatReader:
 
 
 def _delta(message: _Message) -> Delta:
-    return Delta(message.reasoning_content or message.reasoning or "", message.content or "")
+    content = message.content or ""
+    text = content if isinstance(content, str) else "".join(part.text or "" for part in content)
+    return Delta(message.reasoning_content or message.reasoning or "", text)
 
 
-def _joined(pieces: list[_Call]) -> ToolCall:
-    name = next((piece.function.name for piece in pieces if piece.function.name), "")
-    return ToolCall(name, "".join(piece.function.arguments or "" for piece in pieces), pieces[0].id or "")
+def _whole(call: _Call) -> ToolCall:
+    function = call.function or _Function()
+    return ToolCall(function.name or "", function.written_arguments, call.id or new_call_id())

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
+from corral.domain.engine_errors import BadResponse
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest
 from corral.gateway.limits import RequestMemory
 from corral.telemetry.context import ID_HEADER, RequestContext
@@ -23,7 +24,13 @@ REFUSAL = "corral.refusal"
 ON_DISCONNECT = "corral.on_disconnect"
 END_OF_STREAM = b"data: [DONE]\n\n"
 JSON_HEADER = (b"content-type", b"application/json")
-STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))
+#: Without it, nginx holds a stream's events back.
+NO_BUFFERING_HEADER = (b"x-accel-buffering", b"no")
+STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    NO_BUFFERING_HEADER,
+)
 # How long a client that is not reading gets to take an error.
 _LAST_EVENT_SECS = 30
 
@@ -76,8 +83,13 @@ class Exchange:
         self.client_host: str | None = client[0] if (client := scope.get("client")) else None
         self.headers = {name.decode("latin-1"): value.decode(errors="replace") for name, value in scope["headers"]}
         self.context = RequestContext(self.headers.get(ID_HEADER))
-        #: Once true, the status is sent and nothing can be taken back.
+        #: Once true, output has been sent, and cannot be taken back.
         self.begun = False
+        #: Once true, the status is fixed. A keep-alive fixes it before any output.
+        self.has_status = False
+        #: What to send while a stream is quiet. Empty if there is no stream to keep open.
+        self.keep_alive = b""
+        self.quiet_checks = 0
         self.watcher: Watcher | None = None
         self._asgi_scope = scope
         self._receive = receive
@@ -85,6 +97,7 @@ class Exchange:
         self._head: dict[str, Any] | None = None
         self._unsent = b""
         self._has_ended = False
+        self._keeping_alive: asyncio.Task[None] | None = None
         self._scope: asyncio.Timeout | None = None
         self._interruption: Exception | None = None
 
@@ -125,11 +138,24 @@ class Exchange:
     def begin(self, status: int, headers: Headers) -> None:
         """The head goes out with the first write."""
         self.begun = True
-        self.context.status, headers = status, [*headers, (b"x-request-id", self.context.id.encode())]
-        self._head = {"type": "http.response.start", "status": status, "headers": headers}
+        self._set_head(status, headers)
+
+    def send_keep_alive(self) -> None:
+        """In a task of its own, since the client may not be reading. The request can still move to another worker."""
+        self.quiet_checks = 0
+        if self._keeping_alive is None or self._keeping_alive.done():
+            self._keeping_alive = asyncio.create_task(self._write_keep_alive())
+
+    def end_keep_alives(self) -> None:
+        self.keep_alive = b""
+        if self._keeping_alive:
+            self._keeping_alive.cancel()
 
     async def write(self, data: bytes, more: bool = True) -> None:
         """Waits while the client is not reading. If that is cancelled, the data goes with the next write."""
+        self.quiet_checks = 0
+        if not more:
+            self.end_keep_alives()
         try:
             if self.watcher:
                 data = await self.watcher.events(data)
@@ -148,6 +174,9 @@ class Exchange:
         await self.write(data, more=False)
 
     async def respond(self, status: int, body: bytes, headers: Headers) -> None:
+        self.end_keep_alives()
+        if self.has_status:
+            raise BadResponse("The worker answered a request for a stream in one piece")
         if self.watcher:
             body = await self.watcher.whole(body) if status == 200 else body
             self.watcher = None
@@ -162,7 +191,7 @@ class Exchange:
         if self._has_ended:
             return
         body = form.body(error)
-        if self.begun:
+        if self.has_status:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_EVENT_SECS):
                     await self.end(self.watcher.failure(error) if self.watcher else form.last_events(body))
@@ -173,6 +202,19 @@ class Exchange:
         if error.status == 401:
             headers.append((b"www-authenticate", b"Bearer"))
         await self.respond_json(error.status, body, headers)
+
+    def _set_head(self, status: int, headers: Headers) -> None:
+        if not self.has_status:
+            # The second is Anthropic's name for it.
+            ids = ((name, self.context.id.encode()) for name in (b"x-request-id", b"request-id"))
+            self.has_status, self.context.status = True, status
+            self._head = {"type": "http.response.start", "status": status, "headers": [*headers, *ids]}
+
+    async def _write_keep_alive(self) -> None:
+        self._set_head(200, STREAM_HEADERS)
+        if self._head:
+            await self._send_head()
+        await self._send({"type": "http.response.body", "body": self.keep_alive, "more_body": True})
 
     async def _send_head(self) -> None:
         head, self._head = self._head, None

@@ -16,6 +16,7 @@ from corral.gateway.apis.responses.api import STORED_RESPONSE_PATH, ResponsesApi
 from corral.gateway.apis.responses.history import History, ResponseStore
 from corral.gateway.exchange import Exchange
 from corral.gateway.generation.images import ImageLoader, RequestImages
+from corral.gateway.keep_alive import send_keep_alives
 from corral.gateway.limits import Admission, MemoryLimit, RequestMemory
 from corral.gateway.model_list import MODELS_PATH, serve_models
 from corral.gateway.proxy import WorkerResponse
@@ -89,11 +90,13 @@ class Gateway:
                         await api.preprocess(route, router.table.find(route).common_config)
 
                         # Select, dispatch and stream
+                        exchange.keep_alive = api.keep_alive if request.streams else b""
                         await self._try_workers(api, route)
         except Exception as error:
             await _report(exchange, error)
         finally:
             # Account
+            exchange.end_keep_alives()
             self._open.remove(exchange)
             self.observer.end(context, route_name)
 
@@ -106,6 +109,9 @@ class Gateway:
                     return
                 except (EngineError, NotFound, Unavailable) as error:
                     await failover.prepare_retry(error, can_resume=api.can_resume)
+
+    async def keep_streams_alive(self, interval_secs: float) -> None:
+        await send_keep_alives(self._open, interval_secs)
 
     @property
     def open_requests(self) -> int:
@@ -156,7 +162,7 @@ async def _report(exchange: Exchange, error: Exception) -> None:
     match error:
         case ClientLeft():
             return
-        case WorkerResponse():
+        case WorkerResponse() if not exchange.has_status:
             exchange.context.record_error(error)
             await exchange.respond(error.status, error.content, error.headers)
             return

@@ -17,7 +17,7 @@ from corral.domain.errors import InvalidRequest
 from corral.engines.http import MAX_RESPONSE_BYTES
 from corral.engines.inference import KvTransfer
 from corral.gateway import framing
-from corral.gateway.exchange import END_OF_STREAM, JSON_HEADER, Headers, Reply
+from corral.gateway.exchange import END_OF_STREAM, JSON_HEADER, NO_BUFFERING_HEADER, Headers, Reply
 from corral.gateway.request import ClientRequest, decode_body
 from corral.transport.http1 import Response
 
@@ -36,7 +36,7 @@ _CLIENT_SECRETS = {"api-key", "authorization", "cookie", "x-api-key"}
 _NOT_SENT = (
     _PER_HOP | _CLIENT_SECRETS | {"accept-encoding", "content-encoding", "expect", "host", "origin", CHECK_HEADER}
 )
-_OUR_OWN = {"date", "server", "x-request-id", "x-smg-routed-worker-id"}
+_OUR_OWN = {"date", "request-id", "server", "x-accel-buffering", "x-request-id", "x-smg-routed-worker-id"}
 _NOT_RETURNED = {name.encode() for name in _PER_HOP | _OUR_OWN | {"set-cookie"}}
 _MAX_ROOMS = 4096
 # A response's opening events repeat its instructions and tools.
@@ -108,7 +108,7 @@ class Proxy:
                         continue
                     events, held = bytes(held) + events, bytearray()
                     attempt.mark_answered()
-                    reply.begin(200, self._returned_headers(response))
+                    reply.begin(200, [*self._returned_headers(response), NO_BUFFERING_HEADER])
                 context.record_output(framer.tokens, is_timed=framer.tokens > context.output_tokens)
                 if framer.has_usage:
                     self._record_usage(events)
@@ -124,7 +124,7 @@ class Proxy:
         if not framer.is_complete:
             raise TransportError("it closed the stream before its end")
         if not reply.begun:
-            reply.begin(200, self._returned_headers(response))
+            reply.begin(200, [*self._returned_headers(response), NO_BUFFERING_HEADER])
         await reply.end(bytes(held) + rest)
 
     async def _relay_error(self, reply: Reply, status: int, error: bytes, last_events: bytes) -> NoReturn:

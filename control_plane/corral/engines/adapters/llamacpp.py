@@ -16,6 +16,7 @@ class LlamaCppHttp(HttpEngine):
     gauges = ("llamacpp:kv_cache_usage_ratio", "llamacpp:requests_processing", "llamacpp:requests_deferred")
     token_routes: ClassVar = TokenRoutes("", "content", "add_special", "content")
     takes_template_variables = True
+    early_usage_fields: ClassVar = {"timings_per_token": True}
     fails_chats_on_embedding_models = True
     ascii_only: ClassVar = {"grammar": "root ::= [ -~]+"}
 

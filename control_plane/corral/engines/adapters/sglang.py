@@ -24,6 +24,7 @@ class SglangHttp(HttpEngine):
     batches_in_chunks = True
     token_routes: ClassVar = TokenRoutes("/v1", "prompt", "add_special_tokens", "text")
     takes_template_variables = True
+    early_usage_fields: ClassVar = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
     def rank_fields(self, rank: int) -> dict[str, Any]:
         return {"data_parallel_rank": rank}

@@ -40,6 +40,7 @@ class VllmHttp(HttpEngine):
     flush_path = "/reset_prefix_cache"
     token_routes: ClassVar = TokenRoutes("", "prompt", "add_special_tokens", "prompt")
     takes_template_variables = True
+    early_usage_fields: ClassVar = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
     def prefill_fields(self, path: str, transfer: KvTransfer) -> dict[str, Any]:
         limits = _ONE_RESPONSES_TOKEN if path == "/v1/responses" else _ONE_TOKEN

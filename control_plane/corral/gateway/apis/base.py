@@ -42,6 +42,8 @@ class Api:
     #: The field that errors about the prompt name.
     prompt_field: ClassVar[str] = "prompt"
     generates: ClassVar[bool] = False
+    #: What keeps a quiet stream open. Empty where Corral cannot know that the response will be a stream of events.
+    keep_alive: ClassVar[bytes] = b""
 
     def __init__(self, request: ClientRequest, exchange: Exchange, images: RequestImages) -> None:
         self.request, self.exchange, self.images = request, exchange, images
@@ -100,6 +102,7 @@ class GeneratingApi(Api, ABC):
     """For gRPC workers, a subclass gives a decoder to the typed request and an encoder from deltas."""
 
     generates = True
+    keep_alive = b": keep-alive\n\n"
     #: What gRPC workers have generated so far, which outlives any one of them, and the config that it began with.
     _begun: tuple[Generation, PreprocessingConfig] | None = None
 

@@ -102,6 +102,8 @@ class ChatEncoder(OpenAiEncoder):
         self._is_plain = prepared.sampling.logprobs is None and not self._options.continuous_usage_stats
         #: By choice, the bytes before and after the text in a plain event, so that each token encodes only its text.
         self._frames: dict[int, list[bytes]] = {}
+        #: By choice, the index of its latest call.
+        self._latest_calls: dict[int, int] = {}
 
     def whole(self, choices: Sequence[Choice], outputs: Sequence[Delta]) -> dict[str, Any]:
         return super().whole(choices, outputs) | self._prompt_logprobs(outputs[0])
@@ -120,8 +122,7 @@ class ChatEncoder(OpenAiEncoder):
         if delta.text:
             new["content"] = delta.text
         if delta.calls:
-            numbered = enumerate(delta.calls, choice.calls - len(delta.calls))
-            new["tool_calls"] = [{"index": index, **self._call(call, index)} for index, call in numbered]
+            new["tool_calls"] = [self._call_piece(choice, piece) for piece in delta.calls]
         events = (
             self._event(choice, {"delta": new, "logprobs": self._logprobs(delta)}) if new or delta.logprobs else b""
         )
@@ -141,6 +142,11 @@ class ChatEncoder(OpenAiEncoder):
     def _usage(self, choices: Sequence[Choice]) -> dict[str, Any]:
         details = {"reasoning_tokens": sum(choice.reasoning_tokens for choice in choices)}
         return super()._usage(choices) | {"completion_tokens_details": details}
+
+    def _call_piece(self, choice: Choice, piece: ToolCall) -> dict[str, Any]:
+        index = self._latest_calls[choice.index] = self._latest_calls.get(choice.index, -1) + piece.is_first
+        fields = self._call(piece, index) if piece.is_first else {"function": {"arguments": piece.arguments}}
+        return {"index": index, **fields}
 
     def _call(self, call: ToolCall, index: int) -> dict[str, Any]:
         function = {"name": call.name, "arguments": call.arguments}

@@ -156,5 +156,5 @@ def finite(logprob: float | None) -> float | None:
 
 
 def ending_fields(choice: Choice) -> dict[str, Any]:
-    reason = "tool_calls" if choice.calls and choice.finish_reason == "stop" else choice.finish_reason
+    reason = "tool_calls" if choice.has_calls and choice.finish_reason == "stop" else choice.finish_reason
     return {"finish_reason": reason, "matched_stop": choice.matched_stop}

@@ -24,6 +24,7 @@ class Delta(Parsed):
 
 
 def joined(deltas: Sequence[Delta]) -> Delta:
+    """For a response that is not streamed, whose calls come whole."""
     return Delta(
         "".join(delta.reasoning for delta in deltas),
         "".join(delta.text for delta in deltas),
@@ -55,7 +56,8 @@ class Choice(ChoiceState):
         self.ids: list[int] = []
         #: The tokens up to the last that added to the reasoning.
         self.reasoning_tokens = 0
-        self.calls = 0
+        #: Whether a tool call has been finished.
+        self.has_calls = False
         self._request = request
         self._detokenizer = request.preprocessor.tokenizer.detokenizer(
             prompt.ids if request.continues else (), request.hidden_tokens
@@ -121,12 +123,13 @@ class Choice(ChoiceState):
         stop = None
         if self.tokens > self._request.sampling.min_tokens:
             text, stop, _ = self._stops.push(text)
-        calls_before, reasoning_before = len(delta.calls), len(delta.reasoning)
+        reasoning_before = len(delta.reasoning)
         self._parser.push(text + stop if stop and self._request.keeps_stop else text, delta)
         if len(delta.reasoning) > reasoning_before:
             self.reasoning_tokens = self.tokens
-        self.calls += len(delta.calls) - calls_before
-        if stop or (self.calls and self._request.ends_at_first_call):
+        if delta.calls:
+            self._record_calls(delta)
+        if stop or (self.has_calls and self._request.ends_at_first_call):
             self._close("stop", stop, delta)
 
     def _read_finish(self, finish: Finish, delta: Delta) -> None:
@@ -149,13 +152,16 @@ class Choice(ChoiceState):
             self._close(reason, matched, delta, self._stops.flush())
 
     def _close(self, reason: str, matched: int | str | None, delta: Delta, rest: str = "") -> None:
-        calls_before = len(delta.calls)
         self._parser.push(rest, delta)
         self._parser.finish(delta)
-        if self._request.ends_at_first_call:
-            del delta.calls[1:]
-        self.calls += len(delta.calls) - calls_before
+        self._record_calls(delta)
         self.finish_reason, self.matched_stop = reason, matched
+
+    def _record_calls(self, delta: Delta) -> None:
+        if finished := [index for index, call in enumerate(delta.calls) if call.is_last]:
+            self.has_calls = True
+            if self._request.ends_at_first_call:
+                del delta.calls[finished[0] + 1 :]
 
 
 C_contra = TypeVar("C_contra", bound=ChoiceState, contravariant=True)

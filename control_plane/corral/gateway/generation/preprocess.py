@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -133,7 +134,7 @@ def _preprocess_chat(request: GenerationRequest, chat: Chat, preprocessor: Prepr
         _sampling(request, preprocessor, rendered.constraint, turn_ends),
         request.stream,
         continues=chat.continue_final_message,
-        new_parser=rendered.new_parser,
+        new_parser=partial(rendered.new_parser, streams=request.stream),
         markers=rendered.markers,
         ends_at_first_call=not chat.parallel_tool_calls,
         call_id=rendered.call_id,
@@ -193,19 +194,19 @@ class _RenderedChat:
         of_tools = self.parsers.tools.markers if self.parsers.tools and self.tools.callable else []
         return [*of_tools, *(self.parsers.think_tags or ()), *self.parsers.text_markers]
 
-    def new_parser(self) -> Parser:
-        parser, wrappers = self._new_inner_parser(), self.parsers.text_wrappers
+    def new_parser(self, *, streams: bool) -> Parser:
+        parser, wrappers = self._new_inner_parser(streams=streams), self.parsers.text_wrappers
         return Unwrapped(wrappers, parser) if wrappers and not self.constraint else parser
 
-    def _new_inner_parser(self) -> Parser:
+    def _new_inner_parser(self, *, streams: bool) -> Parser:
         parsers, names = self.parsers, self.tools.callable
         parser: Parser = PlainText()
         if self.constraint:
-            parser = ConstrainedCallsParser(self.tools.read_constrained, names) if names else parser
+            parser = ConstrainedCallsParser(self.tools.read_constrained, names, streams=streams) if names else parser
         elif parsers.is_harmony:
-            return harmony.HarmonyParser(names, in_body=self.chat.continue_final_message)
+            return harmony.HarmonyParser(names, in_body=self.chat.continue_final_message, streams=streams)
         elif parsers.tools and names:
-            parser = ToolParser(parsers.tools, names)
+            parser = ToolParser(parsers.tools, names, streams=streams)
         if parsers.think_tags is None or not self.chat.separate_reasoning:
             return parser
         is_fresh = not self.chat.continue_final_message and not self._ending.endswith(parsers.think_tags[1])

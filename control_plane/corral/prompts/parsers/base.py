@@ -2,7 +2,7 @@
 
 import secrets
 import string
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import msgspec
@@ -10,19 +10,48 @@ import msgspec
 _ID_CHARACTERS = string.ascii_letters + string.digits
 
 
+def random_id(length: int) -> str:
+    return "".join(secrets.choice(_ID_CHARACTERS) for _ in range(length))
+
+
+def new_call_id() -> str:
+    return f"call_{random_id(24)}"
+
+
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A call, or in a stream a piece of one. Any other output before a call's last piece leaves it unfinished."""
+
     name: str
-    #: A JSON object.
+    #: A JSON object, or a piece of its text.
     arguments: str
-    id: str = field(default_factory=lambda: f"call_{random_id(24)}", compare=False)
+    id: str = field(default_factory=new_call_id, compare=False)
+    is_first: bool = True
+    is_last: bool = True
 
 
 @dataclass(slots=True)
 class Parsed:
+    """The rest of an earlier call comes before the reasoning and the text, and new calls come after them."""
+
     reasoning: str = ""
     text: str = ""
     calls: list[ToolCall] = field(default_factory=list)
+
+    def add_call(self, piece: ToolCall) -> None:
+        if piece.is_first or not self.calls:
+            self.calls.append(piece)
+        else:
+            earlier = self.calls[-1]
+            self.calls[-1] = replace(earlier, arguments=earlier.arguments + piece.arguments, is_last=piece.is_last)
+
+    @property
+    def continued_call(self) -> ToolCall | None:
+        return self.calls[0] if self.calls and not self.calls[0].is_first else None
+
+    @property
+    def new_calls(self) -> list[ToolCall]:
+        return [call for call in self.calls if call.is_first]
 
 
 class Parser(Protocol):
@@ -61,10 +90,6 @@ class Trimmer:
     def flush(self) -> str:
         held, self._held = self._held, []
         return "".join(held)
-
-
-def random_id(length: int) -> str:
-    return "".join(secrets.choice(_ID_CHARACTERS) for _ in range(length))
 
 
 def load_json(text: str) -> Any:

@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from corral.prompts.parsers.base import ToolCall, make_call
+from corral.prompts.parsers.call_stream import MARK, marked_json
 from corral.prompts.parsers.values import Schema, from_text, read_literal, schema_of_argument, skip_space
 
 #: A fixed text as its tags, words and punctuation. White space between them is free.
@@ -62,6 +63,19 @@ class CallGrammar:
         ending = self.closing or self.call_end[-_CHECKED_PIECES:]
         has_ending = _compile(_pattern(ending) + r"\Z").search(text, max(len(text) - _MAX_ENDING, 0))
         return bool(calls) and end == len(text) and bool(has_ending)
+
+    def marked(self, text: str) -> str:
+        """A text that stops inside a value, with the mark and what would end its call."""
+        ending = "".join(self.value_end + self.call_end).replace(VARIABLE, "0")
+        return (text + MARK + self.quotes[1] if self.value_ends else marked_json(text, "\"'")) + ending
+
+    @cached_property
+    def value_ends(self) -> str:
+        """The first characters of what may follow a value. Empty if strings are escaped, and so end beyond doubt."""
+        if self.quotes[0]:
+            return "" if self.escapes else self.quotes[1][0]
+        after = [self.value_end] if self.value_end else [self.next_key, self.call_end, self.next_call, self.closing]
+        return "".join(pieces[0][0] for pieces in after if pieces)
 
     def _read_call(self, text: str, at: int, tools: Mapping[str, Schema]) -> tuple[ToolCall, int]:
         at = skip_space(text, at)

@@ -1,10 +1,11 @@
 """gpt-oss's format: a run of messages, each with a header that names its channel and recipient."""
 
 import re
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Mapping
 
-from corral.prompts.parsers.base import Parsed, make_call
+from corral.prompts.parsers.base import Parsed, Parser, make_call
+from corral.prompts.parsers.tools import ConstrainedCallsParser
+from corral.prompts.parsers.values import Schema
 from corral.prompts.stops import StopMatcher
 
 FINAL_HEADER = "<|channel|>final<|message|>"
@@ -19,16 +20,16 @@ _RECIPIENT = re.compile(r"to=([^\s<]+)")
 
 
 class HarmonyParser:
-    def __init__(self, tools: Collection[str], *, in_body: bool) -> None:
-        self._tools = tools
+    def __init__(self, tools: Mapping[str, Schema], *, in_body: bool, streams: bool = False) -> None:
+        self._tools, self._streams = tools, streams
         self._header_end = StopMatcher(["<|message|>"])
         self._body_end = StopMatcher(_BODY_ENDS)
         self._header: list[str] | None = None if in_body else []
         #: A message's first characters, held until they show whether it has a header.
         self._start = ""
         self._channel = "final"
-        self._recipient: str | None = None
-        self._arguments: list[str] = []
+        #: Set in a message to a tool.
+        self._call: Parser | None = None
 
     def push(self, text: str, out: Parsed) -> None:
         while text:
@@ -58,7 +59,11 @@ class HarmonyParser:
     def _begin_body(self, header: str) -> None:
         channel, recipient = _CHANNEL.search(header), _RECIPIENT.search(header)
         self._channel = channel[1] if channel else "final"
-        self._recipient = recipient[1].removeprefix("functions.") if recipient else None
+        if recipient:
+            name = recipient[1].removeprefix("functions.")
+            self._call = ConstrainedCallsParser(
+                lambda text: [make_call(name, text)], self._tools, streams=self._streams
+            )
         self._header = None
 
     def _read_body(self, text: str, out: Parsed) -> str:
@@ -69,18 +74,14 @@ class HarmonyParser:
         return rest
 
     def _add(self, text: str, out: Parsed) -> None:
-        if self._recipient:
-            self._arguments.append(text)
+        if self._call:
+            self._call.push(text, out)
         elif self._channel == "analysis":
             out.reasoning += text
         else:
             out.text += text
 
     def _end_message(self, out: Parsed) -> None:
-        arguments = "".join(self._arguments)
-        self._header, self._start, self._arguments = [], "", []
-        with suppress(ValueError):
-            if self._recipient in self._tools and arguments.strip():
-                out.calls.append(make_call(self._recipient, arguments))
-                return
-        out.text += arguments
+        if self._call:
+            self._call.finish(out)
+        self._header, self._start, self._call = [], "", None

@@ -1,11 +1,13 @@
-"""Finding tool calls in text. A call is emitted only once complete, since a malformed one is returned as text."""
+"""Finding tool calls in text. What proves not to be a whole call is returned as text."""
 
 import json
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 from corral.prompts.parsers.base import Parsed, ToolCall, Trimmer, load_json, make_call
+from corral.prompts.parsers.call_stream import CallStream, marked_json
 from corral.prompts.parsers.tool_formats import Syntax, ToolFormat, read_json
 from corral.prompts.parsers.values import Schema, schema_of_argument, with_schema_type
 from corral.prompts.stops import StopMatcher
@@ -26,8 +28,11 @@ def known_calls(read: Callable[[str], list[ToolCall]], text: str, tools: Collect
 
 
 class ToolParser:
-    def __init__(self, tool_format: ToolFormat, tools: Mapping[str, Schema], *, in_thought: bool = False) -> None:
-        """`in_thought` makes the text before the first call reasoning."""
+    def __init__(
+        self, tool_format: ToolFormat, tools: Mapping[str, Schema], *, streams: bool = False, in_thought: bool = False
+    ) -> None:
+        """With `streams`, a long call comes in pieces. `in_thought` makes the text before the first call reasoning."""
+        self._streams = streams
         self._format, self._tools, self._is_in_thought = tool_format, tools, in_thought
         # Bare JSON in a thought is the model's draft, and not its call.
         syntaxes = [s for s in tool_format.syntaxes if not (in_thought and s.opener in (*_BRACKETS, "```json"))]
@@ -36,10 +41,11 @@ class ToolParser:
         self._openers = StopMatcher(self._syntaxes)
         self._trimmer = Trimmer(at_start=in_thought)
         self._block: _Block | None = None
+        self._calls = CallStream(lambda text: (), tools)
         self._is_after_call = False
 
     def for_thought(self) -> "ToolParser":
-        return ToolParser(self._format, self._tools, in_thought=True)
+        return ToolParser(self._format, self._tools, streams=self._streams, in_thought=True)
 
     def push(self, text: str, out: Parsed) -> None:
         while text:
@@ -60,13 +66,23 @@ class ToolParser:
             return ""
         syntax, prefixes = self._syntaxes[opener], self._prefixes.get(opener)
         self._block = _GrammarBlock(syntax, prefixes, self._tools) if syntax.grammar else _Block(syntax, prefixes)
+        value_ends = syntax.grammar.value_ends if syntax.grammar else ""
+        self._calls = CallStream(partial(self._read_marked, syntax), self._tools, value_ends)
         return opener + rest if opener in _BRACKETS else rest
 
     def _read_block(self, block: "_Block", text: str, out: Parsed) -> str:
-        for index, character in enumerate(text):
-            if block.ends_with(character):
-                return self._end_block(block, out) + text[index + 1 :]
-        return ""
+        end = next((index + 1 for index, character in enumerate(text) if block.ends_with(character)), None)
+        if self._streams:
+            self._calls.push(text[:end], out)
+        return "" if end is None else self._end_block(block, out) + text[end:]
+
+    def _read_marked(self, syntax: Syntax, body: str) -> list[ToolCall]:
+        if syntax.grammar:
+            opener = "" if syntax.opener in _BRACKETS else syntax.opener
+            calls = syntax.grammar.read(syntax.grammar.marked(opener + body), self._tools)[0]
+        else:
+            calls = known_calls(syntax.read, marked_json(body, syntax.quotes), self._tools)
+        return [*map(self._with_schema_types, calls)]
 
     def _end_block(self, block: "_Block", out: Parsed) -> str:
         """Returns the text to parse again, if the block turned out not to be a call or went past its calls."""
@@ -83,7 +99,7 @@ class ToolParser:
         if not calls:
             self._add_text(written, out)
             return ""
-        out.calls += map(self._with_schema_types, calls)
+        self._calls.finish([*map(self._with_schema_types, calls)], out)
         if self._is_in_thought:
             self._trimmer.flush()
         self._is_after_call, self._is_in_thought = True, False
@@ -170,21 +186,25 @@ class _GrammarBlock(_Block):
 
 
 class ConstrainedCallsParser:
-    """For a response that constrained decoding has limited to tool calls."""
+    """For text that is all calls, in JSON, as constrained decoding makes it."""
 
-    def __init__(self, read: Callable[[str], list[ToolCall]], tools: Collection[str]) -> None:
-        self._read = read
-        self._tools = tools
-        self._parts: list[str] = []
+    def __init__(self, read: Callable[[str], list[ToolCall]], tools: Mapping[str, Schema], *, streams: bool) -> None:
+        self._read, self._tools, self._streams = read, tools, streams
+        self._pieces: list[str] = []
+        self._calls = CallStream(lambda text: self._known(marked_json(text)), tools)
 
     def push(self, text: str, out: Parsed) -> None:
-        self._parts.append(text)
+        self._pieces.append(text)
+        if self._streams:
+            self._calls.push(text, out)
 
     def finish(self, out: Parsed) -> None:
-        text = "".join(self._parts)
-        calls = known_calls(self._read, text, self._tools) if text.strip() else []
-        out.calls += calls
+        calls = self._known(text := "".join(self._pieces))
+        self._calls.finish(calls, out)
         out.text += "" if calls else text
+
+    def _known(self, text: str) -> list[ToolCall]:
+        return known_calls(self._read, text, self._tools) if text.strip() else []
 
 
 def read_whole_calls(text: str) -> list[ToolCall]:

@@ -61,4 +61,5 @@ def tool_format_of(packed: bytes, model: ServedModel) -> ToolFormatFound:
     """What routers will find for themselves, for operators to see."""
     tokenizer = Tokenizer(bundle.unpack(packed))
     parsers = detect_parsers(tokenizer, model.engine_name, model.tool_parser, model.reasoning_parser)
-    return ToolFormatFound(parsers.tool_format_name, parsers.tools and parsers.tools.example, parsers.is_proven)
+    example = parsers.tools.example if parsers.tools else None
+    return ToolFormatFound(parsers.tool_format_name, example, parsers.is_proven)

@@ -14,7 +14,7 @@ from corral.engines.overflow import read_overflow
 from corral.gateway.apis.base import Api, Decoded, GeneratingApi
 from corral.gateway.apis.chat import ChatRequest, typed_request
 from corral.gateway.apis.messages.request import Json, MessagesRequest, to_chat
-from corral.gateway.apis.messages.response import ANTHROPIC_ERRORS, MessagesEncoder
+from corral.gateway.apis.messages.response import ANTHROPIC_ERRORS, PING, MessagesEncoder
 from corral.gateway.chat_reader import ChatReader, error_message, read_response
 from corral.gateway.generation.preprocess import count_tokens
 from corral.gateway.generation.request import Chat, GenerationRequest
@@ -24,6 +24,7 @@ from corral.prompts.parsers.base import load_json
 
 
 class MessagesApi(GeneratingApi):
+    keep_alive = PING
     error_format = ANTHROPIC_ERRORS
     prompt_field = "messages"
 
@@ -35,8 +36,9 @@ class MessagesApi(GeneratingApi):
     async def serve_http(self, attempt: Attempt) -> None:
         def translate() -> tuple[MessagesRequest, ClientRequest]:
             asked = _decode_message(self.request.body)
-            streaming = {"stream": True, "stream_options": {"include_usage": True}} if asked.stream else {}
-            return asked, _chat_request(self.request, asked, attempt.answering.engine, streaming)
+            engine = attempt.answering.engine
+            streaming = {"stream": True, "stream_options": {"include_usage": True}, **engine.early_usage_fields}
+            return asked, _chat_request(self.request, asked, engine, streaming if asked.stream else {})
 
         asked, request = await self.request.compute(translate)
         with _translating_errors(asked.max_tokens):
@@ -69,7 +71,7 @@ class CountTokensApi(Api):
         )
         with _translating_errors(None):
             usage = read_response(await Proxy(attempt, chat).fetch()).usage
-        if usage is None:
+        if usage is None or usage.prompt_tokens is None:
             raise BadResponse("The worker does not report its usage, so tokens cannot be counted", status=501)
         return usage.prompt_tokens
 
@@ -101,7 +103,8 @@ def _chat_request(original: ClientRequest, asked: MessagesRequest, engine: Engin
 
 
 def _thinking_switches(asked: MessagesRequest) -> Json:
-    return {"chat_template_kwargs": dict.fromkeys(("enable_thinking", "thinking"), asked.shows_thinking)}
+    switches = dict.fromkeys(("enable_thinking", "thinking"), asked.shows_thinking)
+    return {"chat_template_kwargs": switches | (asked.chat_template_kwargs or {})}
 
 
 @contextmanager

@@ -66,6 +66,9 @@ class MessagesRequest(Struct, kw_only=True):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
     mcp_servers: list[Any] | None = None
+    # vLLM's additions.
+    cache_salt: str | None = None
+    chat_template_kwargs: Json | None = None
 
     @property
     def shows_thinking(self) -> bool:
@@ -100,6 +103,8 @@ def to_chat(request: MessagesRequest, *, keeps_places: bool = False) -> Json:
         "temperature": request.temperature,
         "top_p": request.top_p,
         "top_k": request.top_k,
+        "cache_salt": request.cache_salt,
+        "chat_template_kwargs": request.chat_template_kwargs,
         "reasoning_effort": "high" if config.effort in ("max", "xhigh") else config.effort,
         **_tool_fields(request.tools or [], request.tool_choice),
     }

@@ -2,9 +2,9 @@
 
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import count
 from typing import Any
-
-import msgspec
 
 from corral.domain.errors import CorralError
 from corral.gateway.apis.messages.request import Json, MessagesRequest
@@ -32,8 +32,10 @@ class MessagesEncoder:
         #: The type of the block that is open.
         self._open: str | None = None
         self._blocks = 0
-        #: They are sent last, after all text.
-        self._calls: list[ToolCall] = []
+        #: Whole calls are sent after all text, unless one that comes in pieces follows them.
+        self._held_calls: list[ToolCall] = []
+        self._call_numbers = count()
+        self._has_calls = False
 
     def opening(self, choices: Sequence[ChoiceState]) -> bytes:
         return _event("message_start", message=self._message(choices[0]))
@@ -42,46 +44,70 @@ class MessagesEncoder:
         events = b""
         if self._request.only_prefills:
             return events
+        if piece := delta.continued_call:
+            events += self._add_arguments(piece)
         if delta.reasoning and self._request.shows_thinking:
             events += self._add(_thinking(""), {"type": "thinking_delta", "thinking": delta.reasoning})
-        self._calls += delta.calls
-        return events + self._add_text(delta.text) if delta.text else events
+        if delta.text:
+            events += self._add_text(delta.text)
+        for call in delta.new_calls:
+            if call.is_last:
+                self._held_calls.append(call)
+            else:
+                events += self._release_calls() + self._begin_call(call)
+        return events
 
     def closing(self, choices: Sequence[ChoiceState]) -> bytes:
-        events, blocks = b"", self._call_blocks(self._calls)
-        for block in blocks:
-            if block["type"] == "text":
-                events += self._add_text(block["text"])
-            else:
-                arguments = msgspec.json.encode(block["input"]).decode()
-                events += self._add(block | {"input": {}}, {"type": "input_json_delta", "partial_json": arguments})
-        ending = _event("message_delta", delta=self._stop(choices[0], blocks), usage=self._usage(choices[0]))
-        return events + self._close_block() + ending + _event("message_stop")
+        events = self._release_calls() + self._close_block()
+        events += _event("message_delta", delta=self._stop(choices[0]), usage=self._usage(choices[0]))
+        return events + _event("message_stop")
 
     def whole(self, choices: Sequence[ChoiceState], outputs: Sequence[Delta]) -> Json:
         (choice,), (output,) = choices, outputs
         if self._request.only_prefills:
-            return self._message(choice) | self._stop(choice, [])
+            return self._message(choice) | self._stop(choice)
         blocks = [_thinking(output.reasoning)] if output.reasoning and self._request.shows_thinking else []
-        blocks += [{"type": "text", "text": output.text}] if output.text else []
-        blocks += self._call_blocks(output.calls)
-        return self._message(choice) | {"content": blocks} | self._stop(choice, blocks)
+        blocks += [_text(output.text)] if output.text else []
+        for call in output.calls:
+            if checked := _checked(call):
+                blocks.append(self._tool_use(checked) | {"input": load_json(checked.arguments)})
+                self._has_calls = True
+            else:
+                blocks.append(_text(_as_text(call)))
+        return self._message(choice) | {"content": blocks} | self._stop(choice)
+
+    def _release_calls(self) -> bytes:
+        events, calls, self._held_calls = b"", self._held_calls, []
+        for call in calls:
+            events += self._begin_call(checked) if (checked := _checked(call)) else self._add_text(_as_text(call))
+        return events
+
+    def _begin_call(self, call: ToolCall) -> bytes:
+        return self._open_block(self._tool_use(call)) + self._add_arguments(call)
+
+    def _add_arguments(self, piece: ToolCall) -> bytes:
+        self._has_calls |= piece.is_last
+        return self._delta({"type": "input_json_delta", "partial_json": piece.arguments})
+
+    def _tool_use(self, call: ToolCall) -> Json:
+        return {"type": "tool_use", "id": self._call_id(call, next(self._call_numbers)), "name": call.name, "input": {}}
 
     def _add_text(self, text: str) -> bytes:
-        return self._add({"type": "text", "text": ""}, {"type": "text_delta", "text": text})
+        return self._add(_text(""), {"type": "text_delta", "text": text})
 
     def _add(self, empty_block: Json, delta: Json) -> bytes:
-        events = b""
-        if self._open != empty_block["type"] or self._open == "tool_use":
-            events = self._close_block() + _event("content_block_start", index=self._blocks, content_block=empty_block)
-            self._open, self._blocks = empty_block["type"], self._blocks + 1
-        return events + _event("content_block_delta", index=self._blocks - 1, delta=delta)
+        return (b"" if self._open == empty_block["type"] else self._open_block(empty_block)) + self._delta(delta)
+
+    def _open_block(self, block: Json) -> bytes:
+        events = self._close_block() + _event("content_block_start", index=self._blocks, content_block=block)
+        self._open, self._blocks = block["type"], self._blocks + 1
+        return events
+
+    def _delta(self, delta: Json) -> bytes:
+        return _event("content_block_delta", index=self._blocks - 1, delta=delta)
 
     def _close_block(self) -> bytes:
         return b"" if self._open is None else _event("content_block_stop", index=self._blocks - 1)
-
-    def _call_blocks(self, calls: Sequence[ToolCall]) -> list[Json]:
-        return [_call_block(call, self._call_id(call, index)) for index, call in enumerate(calls)]
 
     def _message(self, choice: ChoiceState) -> Json:
         head = {"id": self.id, "type": "message", "role": "assistant", "model": self._request.model}
@@ -95,11 +121,10 @@ class MessagesEncoder:
             "output_tokens": 0 if self._request.only_prefills else choice.tokens,
         }
 
-    def _stop(self, choice: ChoiceState, blocks: Sequence[Json]) -> Json:
+    def _stop(self, choice: ChoiceState) -> Json:
         if self._request.only_prefills:
             return {"stop_reason": "max_tokens", "stop_sequence": None}
-        has_calls = any(block["type"] == "tool_use" for block in blocks)
-        reason = _STOP_REASONS.get(choice.finish_reason or "") or ("tool_use" if has_calls else None)
+        reason = _STOP_REASONS.get(choice.finish_reason or "") or ("tool_use" if self._has_calls else None)
         if reason is None and choice.matched_stop in (self._request.stop_sequences or ()):
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.matched_stop}
         return {"stop_reason": reason or "end_turn", "stop_sequence": None}
@@ -109,18 +134,20 @@ def _thinking(text: str) -> Json:
     return {"type": "thinking", "thinking": text, "signature": ""}
 
 
-def _call_block(call: ToolCall, call_id: str) -> Json:
-    """A malformed call, which only an HTTP worker sends, becomes text."""
+def _text(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _checked(call: ToolCall) -> ToolCall | None:
+    """None for a malformed call, which only an HTTP worker sends."""
     try:
-        checked = make_call(call.name or None, call.arguments)
+        return replace(make_call(call.name or None, call.arguments), id=call.id)
     except ValueError:
-        return {"type": "text", "text": f"{call.name}({call.arguments})"}
-    return {
-        "type": "tool_use",
-        "id": call_id or checked.id,
-        "name": checked.name,
-        "input": load_json(checked.arguments),
-    }
+        return None
+
+
+def _as_text(call: ToolCall) -> str:
+    return f"{call.name}({call.arguments})"
 
 
 def _event(kind: str, **fields: Any) -> bytes:
@@ -142,4 +169,5 @@ def _error_message(error: CorralError) -> str:
     return f"input length and `max_tokens` exceed context limit: {prompt} + {sizes.max_tokens} > {limit}"
 
 
+PING = _event("ping")
 ANTHROPIC_ERRORS = ErrorFormat(_error_body, lambda body: b"event: error\n" + sse(body))

@@ -129,7 +129,7 @@ class Call(OutputItem):
         super().__init__()
         self._tool, self._call_id = tool, call_id
 
-    def parsed_arguments(self) -> Any:
+    def _parsed_arguments(self) -> Any:
         """None until they are whole."""
         with suppress(ValueError):
             return load_json(self.text)
@@ -164,7 +164,7 @@ class CustomCall(Call):
         return [("custom_tool_call_input.delta", {"delta": text}), ("custom_tool_call_input.done", {"input": text})]
 
     def _input(self) -> str:
-        arguments = self.parsed_arguments()
+        arguments = self._parsed_arguments()
         given = arguments.get(CUSTOM_ARGUMENT) if isinstance(arguments, dict) else None
         return given if isinstance(given, str) else self.text
 
@@ -176,7 +176,7 @@ class ToolSearchCall(Call):
     type, id_prefix = "tool_search_call", "tsc"
 
     def _fields(self) -> Json:
-        return {"call_id": self._call_id, "execution": "client", "arguments": self.parsed_arguments() or {}}
+        return {"call_id": self._call_id, "execution": "client", "arguments": self._parsed_arguments() or {}}
 
 
 def new_call(tool: ToolName, call_id: str) -> Call:

@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from collections import deque
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -11,7 +10,6 @@ import msgspec
 
 from corral.gateway.apis.openai import finite
 from corral.gateway.apis.responses.output_items import (
-    Call,
     Event,
     Message,
     OutputItem,
@@ -24,7 +22,7 @@ from corral.gateway.apis.responses.tools import Json, is_web_search
 from corral.gateway.exchange import sse
 from corral.gateway.generation.output import Choice, ChoiceState, Delta
 from corral.gateway.generation.preprocess import PreparedRequest
-from corral.prompts.parsers.base import ToolCall, random_id
+from corral.prompts.parsers.base import ToolCall
 
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
@@ -43,11 +41,9 @@ class ResponsesEncoder:
         self._shows_reasoning = translation.request.include_reasoning is not False
         self._output: list[Json] = []
         self._open: OutputItem | None = None
-        #: The first piece of the latest call.
-        self._call: ToolCall | None = None
-        self._calls = 0
-        #: Text that came during a call, which may not be over yet.
-        self._held: list[str] = []
+        self._call_numbers = count()
+        #: Whether the open item is a call that lacks its last piece.
+        self._is_unfinished = False
         self._logprobs: list[Json] = []
         self._sequence = count()
         self._events: list[bytes] = []
@@ -74,40 +70,19 @@ class ResponsesEncoder:
         for token, value, alternatives in delta.logprobs:
             top = [self._logprob(*other) for other in alternatives]
             self._logprobs.append(self._logprob(token, value) | {"top_logprobs": top})
-        # A delta does not say in which order its parts came, but the rest of an open call was first.
-        pieces = deque(delta.calls)
-        while pieces and (call := self._continued_call(pieces[0])):
-            self._add(call, pieces.popleft().arguments)
+        if (piece := delta.continued_call) and self._open:
+            self._add_arguments(self._open, piece)
         if delta.reasoning and self._shows_reasoning:
             self._add(self._open if isinstance(self._open, Thought) else self._new_thought(), delta.reasoning)
-        if delta.text and isinstance(self._open, Call):
-            self._held.append(delta.text)
-        elif delta.text:
+        if delta.text:
             self._add(self._open if isinstance(self._open, Message) else Message(self._logprobs), delta.text)
-        for piece in pieces:
-            self._add(self._continued_call(piece) or self._begin_call(piece), piece.arguments)
+        for call in delta.new_calls:
+            call_id = self._prepared.call_id(call, next(self._call_numbers)) if self._prepared else call.id
+            self._add_arguments(new_call(self._tools.name_of(call.name), call_id), call)
 
-    def _continued_call(self, piece: ToolCall) -> Call | None:
-        """A later piece has no name, or its call's id. Some engines give all their whole calls one id."""
-        if not (isinstance(item := self._open, Call) and self._call):
-            return None
-        if not piece.name:
-            return item
-        is_same = bool(piece.id) and (piece.id, piece.name) == (self._call.id, self._call.name)
-        return (
-            item if is_same and not (piece.arguments.startswith("{") and item.parsed_arguments() is not None) else None
-        )
-
-    def _begin_call(self, piece: ToolCall) -> Call:
-        self._release_text()
-        call_id = self._prepared.call_id(piece, self._calls) if self._prepared else piece.id
-        self._call, self._calls = piece, self._calls + 1
-        return new_call(self._tools.name_of(piece.name), call_id or f"call_{random_id(24)}")
-
-    def _release_text(self) -> None:
-        text, self._held = "".join(self._held), []
-        if text.strip():
-            self._add(Message(self._logprobs), text)
+    def _add_arguments(self, call: OutputItem, piece: ToolCall) -> None:
+        self._add(call, piece.arguments)
+        self._is_unfinished = not piece.is_last
 
     def _add(self, item: OutputItem, piece: str) -> None:
         if item is not self._open:
@@ -120,6 +95,7 @@ class ResponsesEncoder:
 
     def _close(self, status: str) -> None:
         if item := self._open:
+            status, self._is_unfinished = "incomplete" if self._is_unfinished else status, False
             self._emit_for(item, item.end())
             self._emit("output_item.done", output_index=len(self._output), item=(document := item.document(status)))
             self._output.append(document)
@@ -128,7 +104,6 @@ class ResponsesEncoder:
     def _finish(self, choice: ChoiceState) -> Json:
         reason = _INCOMPLETE_REASONS.get(choice.finish_reason or "")
         status = "incomplete" if reason else "completed"
-        self._release_text()
         self._close(status)
         ending = {"incomplete_details": {"reason": reason}} if reason else {"completed_at": int(time.time())}
         return self._response(status) | ending | {"usage": _usage(choice)}
