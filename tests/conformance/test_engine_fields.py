@@ -210,6 +210,7 @@ def test_what_cannot_be_served_is_refused_by_name(serve):
         ("/v1/chat/completions", {"messages": HELLO}),
         ("/v1/completions", {"prompt": "Once"}),
         ("/generate", {"text": "Once"}),
+        ("/v1/responses", {"input": "Once", "store": False}),
     ],
 )
 def test_a_cache_salt_is_refused_or_goes_to_an_http_worker(serve, serve_http, path, body):

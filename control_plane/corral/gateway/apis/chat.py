@@ -134,6 +134,7 @@ class ChatEncoder(OpenAiEncoder):
 
     def _content(self, choice: Choice, delta: Delta) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": delta.text or (None if delta.calls else "")}
+        message["refusal"] = None
         message["reasoning_content"] = delta.reasoning if delta.reasoning and self._shows_reasoning else None
         if delta.calls:
             message["tool_calls"] = [self._call(call, index) for index, call in enumerate(delta.calls)]

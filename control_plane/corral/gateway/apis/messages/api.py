@@ -17,7 +17,7 @@ from corral.gateway.apis.messages.request import Json, MessagesRequest, to_chat
 from corral.gateway.apis.messages.response import ANTHROPIC_ERRORS, PING, MessagesEncoder
 from corral.gateway.chat_reader import ChatReader, error_message, read_response
 from corral.gateway.generation.preprocess import count_tokens
-from corral.gateway.generation.request import Chat, GenerationRequest
+from corral.gateway.generation.request import Chat, GenerationRequest, unsupported
 from corral.gateway.proxy import Proxy, WorkerResponse
 from corral.gateway.request import ClientRequest, decode_body
 from corral.prompts.parsers.base import load_json
@@ -31,6 +31,8 @@ class MessagesApi(GeneratingApi):
     @staticmethod
     def decode(body: bytes) -> Decoded:
         asked = _decode_message(body)
+        if asked.cache_salt is not None:
+            raise unsupported("cache_salt", "The field 'cache_salt'")
         return _typed_request(asked), lambda prepared: MessagesEncoder(asked, prepared.call_id)
 
     async def serve_http(self, attempt: Attempt) -> None:

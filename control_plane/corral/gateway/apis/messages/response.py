@@ -22,6 +22,10 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+#: Anthropic's schema requires these, and allows null.
+_UNKNOWN_USAGE = dict.fromkeys(
+    ("cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier")
+)
 
 
 class MessagesEncoder:
@@ -90,7 +94,8 @@ class MessagesEncoder:
         return self._delta({"type": "input_json_delta", "partial_json": piece.arguments})
 
     def _tool_use(self, call: ToolCall) -> Json:
-        return {"type": "tool_use", "id": self._call_id(call, next(self._call_numbers)), "name": call.name, "input": {}}
+        call_id = self._call_id(call, next(self._call_numbers))
+        return {"type": "tool_use", "id": call_id, "name": call.name, "input": {}, "caller": {"type": "direct"}}
 
     def _add_text(self, text: str) -> bytes:
         return self._add(_text(""), {"type": "text_delta", "text": text})
@@ -111,7 +116,7 @@ class MessagesEncoder:
 
     def _message(self, choice: ChoiceState) -> Json:
         head = {"id": self.id, "type": "message", "role": "assistant", "model": self._request.model}
-        return {**head, "content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(choice)}
+        return {**head, "content": [], **_ending(None), "usage": self._usage(choice)}
 
     def _usage(self, choice: ChoiceState) -> Json:
         return {
@@ -119,15 +124,20 @@ class MessagesEncoder:
             "cache_read_input_tokens": choice.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": 0 if self._request.only_prefills else choice.tokens,
+            **_UNKNOWN_USAGE,
         }
 
     def _stop(self, choice: ChoiceState) -> Json:
         if self._request.only_prefills:
-            return {"stop_reason": "max_tokens", "stop_sequence": None}
+            return _ending("max_tokens")
         reason = _STOP_REASONS.get(choice.finish_reason or "") or ("tool_use" if self._has_calls else None)
         if reason is None and choice.matched_stop in (self._request.stop_sequences or ()):
-            return {"stop_reason": "stop_sequence", "stop_sequence": choice.matched_stop}
-        return {"stop_reason": reason or "end_turn", "stop_sequence": None}
+            return _ending("stop_sequence", choice.matched_stop)
+        return _ending(reason or "end_turn")
+
+
+def _ending(reason: str | None, sequence: int | str | None = None) -> Json:
+    return {"stop_reason": reason, "stop_sequence": sequence, "stop_details": None, "container": None}
 
 
 def _thinking(text: str) -> Json:
@@ -135,7 +145,7 @@ def _thinking(text: str) -> Json:
 
 
 def _text(text: str) -> Json:
-    return {"type": "text", "text": text}
+    return {"type": "text", "text": text, "citations": None}
 
 
 def _checked(call: ToolCall) -> ToolCall | None:
