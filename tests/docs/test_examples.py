@@ -21,7 +21,7 @@ from tests.support.processes import BIN, ROOT, environment
 from tests.support.reference import SMOLLM
 
 PAGES = {path: path.read_text() for path in [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]}
-TUTORIAL = ROOT / "docs/tutorial.md"
+TUTORIAL, IN_GIT = ROOT / "docs/tutorial.md", ROOT / "docs/fleet-in-git.md"
 DEFAULT_URL = "http://127.0.0.1:30000"
 #: Examples that start servers or need other programs are only parsed here. Other tests run their like.
 STARTS_SOMETHING = re.compile(r"corral (serve|up|worker)\b|\b(docker|make|kubectl|pip|pytest) ")
@@ -97,7 +97,7 @@ def test_the_examples_for_a_running_corral(corral, http_engine, grpc_engine, tmp
     (tmp_path / "fleet.yaml").write_text(json.dumps({"pools": {"chat": pool}}))
     (tmp_path / "docs").mkdir()
     corral.declare("upgrade", {"name": "pause", "wait": {"secs": 0}})
-    reference_pages = [path for path in PAGES if path != TUTORIAL]
+    reference_pages = [path for path in PAGES if path not in (TUTORIAL, IN_GIT)]
     scripts = [block for block in blocks("sh", reference_pages) if not STARTS_SOMETHING.search(block)]
     assert len(scripts) > 4
     # Keys last, since one that is made closes inference to the other examples.

@@ -16,7 +16,7 @@ from corral.domain.policies import Parameters
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import ROLES, DrainOptions, WorkerPatch, WorkerRequest
 from corral.engines.http import HttpPool
-from corral.fleet import commands, processes
+from corral.fleet import commands, job_commands, processes
 from corral.fleet.feed import SnapshotFeed
 from corral.jobs.runner import Runner
 from corral.routing.breaker import BreakerSettings
@@ -81,10 +81,10 @@ class World:
         self.accepted.append((await self.database.write(*call, "test")).job.id)
 
     async def cancel(self, n):
-        await self.database.write(commands.cancel_job, self.accepted[-1 - n % len(self.accepted)], "test")
+        await self.database.write(job_commands.cancel, self.accepted[-1 - n % len(self.accepted)], "test")
 
     async def retry(self, n):
-        await self.database.write(commands.retry_job, self.accepted[-1 - n % len(self.accepted)], "test")
+        await self.database.write(job_commands.retry, self.accepted[-1 - n % len(self.accepted)], "test")
 
     async def run_job(self, n):
         if due := await self.database.read(jobs.due):

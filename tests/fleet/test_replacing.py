@@ -43,7 +43,7 @@ def test_if_the_replacement_never_serves_the_old_worker_stays_unless_that_is_ove
         assert statuses(corral) == {old.url: "ready", locked.url: "failed"}
 
     (file := tmp_path / "fleet.json").write_text(json.dumps(fleet(locked.url)))
-    assert corral.cli("apply", file, "--prune", "--allow-outage", "--wait").returncode == 0
+    assert corral.cli("apply", file, "--prune", "--allow-outage", "--wait").returncode == 1, "nothing serves"
     assert statuses(corral) == {locked.url: "failed"}
 
 

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from corral.domain.decoding import convert
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import WorkerSpec
-from corral.fleetfile.diff import Registry, plan
 from corral.fleetfile.format import json_schema
+from corral.fleetfile.ownership import Options
+from corral.fleetfile.planning import Registry, plan
 from corral.fleetfile.problems import InvalidFleet
 from corral.fleetfile.reading import read_file
 from tests.support.processes import ROOT
@@ -30,7 +31,7 @@ models:
 
 def planned(data, **variables):
     data = data.encode() if isinstance(data, str) else data
-    return plan(read_file(data), Registry(Snapshot(), (), {}), "file", variables, prune=False)
+    return plan(read_file(data), Registry(Snapshot(), (), {}), Options("file", variables))
 
 
 def problems(data):
@@ -40,7 +41,7 @@ def problems(data):
 
 
 def test_the_manuals_example_is_read_and_fits_the_schema():
-    upserts = planned(MANUAL, GPU5_KEY="key\n").upserts
+    upserts = planned(MANUAL, GPU5_KEY="key\n").upserts.values()
     assert [(u.spec.pool, u.spec.worker_type) for u in upserts] == [
         *[("chat", "regular")] * 5,
         *[("vision", "encode")] * 2,
@@ -86,7 +87,7 @@ models: {m: {policy: round_robin}}
 )
 def test_files_as_people_save_them_mean_the_same(saved):
     assert planned(saved) == planned(PLAIN)
-    assert planned(saved).upserts[1].spec.labels == {"zone": "no", "note": "né 🐎"}
+    assert [*planned(saved).upserts.values()][1].spec.labels == {"zone": "no", "note": "né 🐎"}
 
 
 def test_every_problem_is_named_at_once_by_line_and_field():
@@ -147,7 +148,6 @@ REFUSED = {
     "line 2: not UTF-8": "pools: {}\n# né\n".encode("latin-1"),
     "control character": "pools: {}\n\x00\n",
     "expected keys and values": "- http://gpu1:8000\n",
-    "second document": "pools: {}\n---\npools: {}\n",
     "tag !mine": "pools: !mine {}",
     "no complete anchor": "pools: &loop {chat: *loop}",
     "too many values": BOMB,
@@ -183,7 +183,7 @@ def test_nothing_but_a_refusal_comes_of_any_document_or_any_cut(value, cut):
         except InvalidFleet as refusal:
             assert refusal.message
         else:
-            assert len(result.diff.added) == len(result.upserts)
+            assert len(result.diff.added) == len(result.upserts.values())
 
 
 def test_other_spellings_of_names_and_values_are_read():
@@ -197,7 +197,7 @@ models:
   m: {policy: {Prefill: least_load}}
 """
     found = planned(text, KEY="k")
-    (spec,) = (upsert.spec for upsert in found.upserts)
+    (spec,) = (upsert.spec for upsert in found.upserts.values())
     assert (spec.cost, spec.health.disable_health_check, spec.labels) == (0.5, True, {"<<": "x"})
     assert found.models["m"].policy_for("prefill") == "least_load"
 
@@ -231,7 +231,7 @@ def test_a_file_with_slips_is_refused_or_gives_sound_specs(slips):
     for at, length, typed in slips:
         data[at : at + length] = typed
     try:
-        specs = [upsert.spec for upsert in planned(bytes(data), GPU5_KEY="key").upserts]
+        specs = [upsert.spec for upsert in planned(bytes(data), GPU5_KEY="key").upserts.values()]
     except InvalidFleet as refusal:
         assert refusal.message.encode()
     else:

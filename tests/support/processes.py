@@ -18,6 +18,8 @@ CORRAL = [str(BIN / "corral")]
 
 def environment(extra=None):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("CORRAL_")}
+    # A developer's own current context must not get the tests' commands.
+    inherited["CORRAL_CONFIG"] = os.devnull
     return inherited | {"PYTHONUNBUFFERED": "1"} | {name: str(value) for name, value in (extra or {}).items()}
 
 

@@ -1,28 +1,53 @@
-"""/fleet and /maintenance"""
+"""/fleet: exporting, planning, applying and rolling back."""
 
 import asyncio
 import os
 from collections import ChainMap
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Annotated, Any, Literal
 
+import msgspec
 from litestar import Response, Router, get, post, put
 from litestar.di import NamedDependency
 from litestar.openapi import ResponseSpec
-from litestar.params import FromQuery
+from litestar.params import FromQuery, HeaderParameter, PathParameter, QueryParameter
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from corral.admin.inputs import AnyRequest, actor, body_as, takes
+from corral.admin.maintenance import start_maintenance
+from corral.admin.views import Limit, Offset, moment
+from corral.domain import sources
+from corral.domain.applies import Apply, ApplyContent, FleetText
 from corral.domain.decoding import decode
-from corral.domain.specs import FILE_SOURCE, KUBERNETES_SOURCE, UP_SOURCE, Maintenance
-from corral.fleet import applying, maintenance
+from corral.domain.jobs import JobState
+from corral.domain.snapshot import Snapshot
+from corral.fleet import applying, history
 from corral.fleet.applying import Application
-from corral.fleet.maintenance import Skipped, skipped_among
 from corral.fleet.service import Fleet
 from corral.fleetfile import export, reading, tree
 from corral.fleetfile.diff import Diff
-from corral.fleetfile.format import ENVELOPE_TYPE, Envelope, FleetFile, json_schema
-from corral.store import declarations, jobs
+from corral.fleetfile.format import ENVELOPE_TYPE, DesiredFleet, Envelope, File, FleetFile, Variables, json_schema
+from corral.fleetfile.ownership import Options
+from corral.store import applies, declarations, jobs, models, snapshots
+from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
+
+#: It changes nothing, so a viewer may POST to it.
+PLAN_PATH = "/fleet/plan"
+
+Owner = Annotated[str | None, QueryParameter(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$(?!\n)")]
+Message = Annotated[str | None, QueryParameter(max_length=4096, pattern=r"^[^\x00]*$")]
+IfMatch = Annotated[str | None, HeaderParameter(name="If-Match", description="The `ETag` of an export or a plan.")]
+Number = Annotated[int, PathParameter(ge=1, le=2**62)]
+
+_TAKES_FILES: dict[str, Any] = {
+    "operation_class": takes(FleetFile, media_types=("application/json", "application/yaml")),
+    # Room for the largest file in an envelope, as base64.
+    "request_max_body_size": 2 * tree.MAX_BYTES,
+}
 
 
 class Applied(Struct):
@@ -31,67 +56,135 @@ class Applied(Struct):
     diff: Diff
 
 
-class MaintenanceAccepted(Struct):
-    status: Literal["accepted", "dry_run"]
+class Planned(Struct):
+    has_drift: bool
+    #: For `If-Match`.
+    version: str
+    diff: Diff
+
+
+class ApplyInfo(Struct):
+    number: int
+    at: datetime
+    owner: str | None
+    actor: str
+    message: str | None
+    summary: str
+    state: JobState
     job_id: str | None
-    worker_ids: list[str]
-    warning: str | None
-    #: Those of them that someone else has taken out of service, and that the job will leave alone.
-    skipped: list[Skipped]
+    rollback_to: int | None
+
+
+class ApplyDetail(ApplyInfo):
+    files: list[FleetText]
+    diff: Diff
+
+
+class ApplyList(Struct):
+    applies: list[ApplyInfo]
+    total: int
+
+
+_MAY_START_NO_JOB = {200: ResponseSpec(Applied, description="A dry run, or nothing to change")}
 
 
 @get("/fleet", operation_id="export_fleet")
-async def export_fleet(fleet: NamedDependency[Fleet]) -> dict[str, Any]:
-    """The fleet as a file that applies back as no change."""
-    return await exported(fleet)
+async def export_fleet(fleet: NamedDependency[Fleet], owner: Owner = None) -> Response[dict[str, Any]]:
+    """The fleet, or one owner's part of it, as a file that applies back as no change."""
+    document, version = await exported(fleet, owner)
+    return Response(document, headers=_etag(version))
 
 
-async def exported(fleet: Fleet) -> dict[str, Any]:
-    leaving = await fleet.database.read(jobs.busy_workers, REMOVE.name)
-    snapshot = await fleet.feed.current()
-    # Workers from these sources have short-lived addresses.
-    transient = (UP_SOURCE, KUBERNETES_SOURCE)
-    staying = (w.desired for w in snapshot.workers.values() if w.source not in transient and w.id not in leaving)
-    workflows = {name: one.declared for name, one in (await fleet.database.read(declarations.all_workflows)).items()}
-    notifications = [one.declared for one in (await fleet.database.read(declarations.receivers)).values()]
-    return await asyncio.to_thread(export.to_document, staying, snapshot.model_settings, workflows, notifications)
+async def exported(fleet: Fleet, owner: str | None = None) -> tuple[dict[str, Any], str]:
+    """With the fleet's version."""
+    parts, version = await fleet.database.read(_exported_parts, await fleet.feed.current(), owner)
+    return await asyncio.to_thread(export.to_document, *parts), version
 
 
-@put(
-    "/fleet",
-    status_code=202,
-    operation_id="apply_fleet",
-    operation_class=takes(FleetFile, media_types=("application/json", "application/yaml")),
-    responses={200: ResponseSpec(Applied, description="A dry run, or nothing to change")},
-    # Room for the largest file in an envelope, as base64.
-    request_max_body_size=2 * tree.MAX_BYTES,
-)
+@post(PLAN_PATH, status_code=200, operation_id="plan_fleet", **_TAKES_FILES)
+async def plan_fleet(
+    fleet: NamedDependency[Fleet],
+    request: AnyRequest,
+    owner: Owner = None,
+    prune: FromQuery[bool] = False,
+    adopt: FromQuery[bool] = False,
+) -> Response[Planned]:
+    """How the fleet differs from a file. It reads no secrets, so a viewer's key will do."""
+    desired = await _read((await _envelope(request)).all_files)
+    application = Application(
+        desired, Options(sources.file_source(owner), None, prune, adopt), hooks_dir=fleet.hooks_dir
+    )
+    diff, version = await fleet.database.read(applying.preview, await fleet.with_circuits(), application)
+    return Response(Planned(diff.has_drift, version, diff), headers=_etag(version))
+
+
+@put("/fleet", status_code=202, operation_id="apply_fleet", responses=_MAY_START_NO_JOB, **_TAKES_FILES)
 async def apply_fleet(
     fleet: NamedDependency[Fleet],
     request: AnyRequest,
+    owner: Owner = None,
+    message: Message = None,
+    if_match: IfMatch = None,
     dry_run: FromQuery[bool] = False,
     prune: FromQuery[bool] = False,
+    adopt: FromQuery[bool] = False,
     allow_outage: FromQuery[bool] = False,
+    wait: FromQuery[bool] = False,
 ) -> Response[Applied]:
-    """Make the fleet match a YAML or JSON file, and answer with the difference."""
-    body = await request.body()
-    envelope = decode(body, Envelope) if request.content_type[0] == ENVELOPE_TYPE else Envelope(body)
-    desired = await asyncio.to_thread(reading.read_file, envelope.file)
-    application = Application(
-        desired,
-        FILE_SOURCE,
-        ChainMap(envelope.variables, os.environ),
-        prune,
-        allow_outage=allow_outage,
-        hooks_dir=fleet.hooks_dir,
-    )
-    if dry_run:
-        plan = await fleet.database.read(applying.preview, await fleet.feed.current(), application)
-        return Response(Applied("dry_run", None, plan.diff), status_code=200)
-    diff, job = await fleet.apply(application, actor(request))
-    if job is None:
-        return Response(Applied("unchanged", None, diff), status_code=200)
-    return Response(Applied("accepted", job.id, diff), status_code=202)
+    """Make the fleet match a YAML or JSON file. With `wait`, the job succeeds only once the listed workers serve."""
+    envelope = await _envelope(request)
+    options = Options(sources.file_source(owner), ChainMap(envelope.variables, os.environ), prune, adopt, wait=wait)
+    application = Application(await _read(envelope.all_files), options, allow_outage, fleet.hooks_dir, message)
+    return await _apply(fleet, request, application, if_match, dry_run=dry_run)
+
+
+@get("/fleet/history", operation_id="list_applies")
+async def list_applies(
+    fleet: NamedDependency[Fleet], owner: Owner = None, limit: Limit = 100, offset: Offset = 0
+) -> ApplyList:
+    """The applies, newest first."""
+    source = sources.file_source(owner) if owner else None
+    found, total = await fleet.read(applies.page, source=source, limit=limit, offset=offset)
+    return ApplyList(list(map(_apply_view, found)), total)
+
+
+@get("/fleet/history/{number:int}", operation_id="get_apply")
+async def get_apply(fleet: NamedDependency[Fleet], number: Number) -> ApplyDetail:
+    """One apply, with its files and what it changed."""
+    return _detail_view(*await fleet.read(applies.require, number))
+
+
+@get("/fleet/history/previous", operation_id="get_previous_apply")
+async def get_previous_apply(fleet: NamedDependency[Fleet], owner: Owner = None) -> ApplyDetail:
+    """The apply to roll back to: the newest that succeeded before the owner's last change."""
+    number = await fleet.database.read(history.before_last_change, owner)
+    return _detail_view(*await fleet.read(applies.require, number))
+
+
+@post(
+    "/fleet/history/{number:int}/rollback",
+    status_code=202,
+    operation_id="roll_back_fleet",
+    operation_class=takes(Variables, required=False),
+    responses=_MAY_START_NO_JOB,
+)
+async def roll_back_fleet(
+    fleet: NamedDependency[Fleet],
+    request: AnyRequest,
+    number: Number,
+    message: Message = None,
+    if_match: IfMatch = None,
+    dry_run: FromQuery[bool] = False,
+    allow_outage: FromQuery[bool] = False,
+    wait: FromQuery[bool] = False,
+) -> Response[Applied]:
+    """Apply that apply's files again, and prune what its owner has added since."""
+    variables = ChainMap((await body_as(request, Variables)).variables, os.environ)
+    earlier, content = await fleet.database.read(applies.require, number)
+    desired = await _read([File(file.name, file.text.encode()) for file in content.files])
+    options = Options(earlier.source, variables, prune=True, spared=history.left_in_place(content), wait=wait)
+    application = Application(desired, options, allow_outage, fleet.hooks_dir, message, rollback_to=number)
+    return await _apply(fleet, request, application, if_match, dry_run=dry_run)
 
 
 @get("/fleet/schema", operation_id="fleet_schema")
@@ -100,27 +193,72 @@ async def fleet_schema() -> dict[str, Any]:
     return json_schema()
 
 
-@post(
-    "/maintenance",
-    status_code=202,
-    operation_id="start_maintenance",
-    operation_class=takes(Maintenance),
-    responses={200: ResponseSpec(MaintenanceAccepted, description="A dry run")},
-)
-async def start_maintenance(
-    fleet: NamedDependency[Fleet], request: AnyRequest, dry_run: FromQuery[bool] = False
-) -> Response[MaintenanceAccepted]:
-    """Drain or resume the workers of a pool or with some labels, as one job."""
-    wanted = await body_as(request, Maintenance)
-    known = await fleet.feed.current()
-    warning = (await fleet.with_circuits()).maintenance_warning(wanted)
-    skipped = skipped_among((known.workers[worker_id] for worker_id in known.select(wanted)), wanted, actor(request))
+async def _envelope(request: AnyRequest) -> Envelope:
+    body = await request.body()
+    return decode(body, Envelope) if request.content_type[0] == ENVELOPE_TYPE else Envelope(file=body)
+
+
+async def _read(files: Sequence[File]) -> DesiredFleet:
+    return await asyncio.to_thread(reading.read_files, files)
+
+
+async def _apply(
+    fleet: Fleet, request: AnyRequest, application: Application, if_match: str | None, *, dry_run: bool
+) -> Response[Applied]:
+    if if_match is not None and if_match.strip() != "*":
+        # A proxy that compresses marks the tag as weak.
+        versions = [tag.strip().removeprefix("W/").strip('"') for tag in if_match.split(",")]
+        application = replace(application, if_match=versions)
     if dry_run:
-        return Response(
-            MaintenanceAccepted("dry_run", None, maintenance.select(known, wanted), warning, skipped), status_code=200
-        )
-    job, selected = await fleet.run(maintenance.start, known, wanted, actor(request))
-    return Response(MaintenanceAccepted("accepted", job.id, selected, warning, skipped), status_code=202)
+        diff, version = await fleet.database.read(applying.preview, await fleet.with_circuits(), application)
+        return Response(Applied("dry_run", None, diff), status_code=200, headers=_etag(version))
+    diff, job = await fleet.apply(application, actor(request))
+    if job is None:
+        return Response(Applied("unchanged", None, diff), status_code=200)
+    return Response(Applied("accepted", job.id, diff), status_code=202)
 
 
-routes = Router("/", tags=["fleet"], route_handlers=[export_fleet, apply_fleet, fleet_schema, start_maintenance])
+def _exported_parts(tx: Transaction, known: Snapshot, owner: str | None) -> tuple[tuple[Any, ...], str]:
+    def is_wanted(source: str) -> bool:
+        return sources.owner_of(source) == owner if owner else source not in sources.TRANSIENT_SOURCES
+
+    snapshot, leaving = snapshots.load(tx, known), jobs.busy_workers(tx, REMOVE.name)
+    parts = (
+        [one.desired for one in snapshot.workers.values() if is_wanted(one.source) and one.id not in leaving],
+        {name: snapshot.settings_of(name) for name, source in models.sources(tx).items() if is_wanted(source)},
+        {name: one.declared for name, one in declarations.all_workflows(tx).items() if is_wanted(one.source)},
+        [one.declared for one in declarations.receivers(tx).values() if is_wanted(one.source)],
+    )
+    return parts, history.version(tx, snapshot)
+
+
+def _etag(version: str) -> dict[str, str]:
+    return {"ETag": f'"{version}"'}
+
+
+def _apply_view(one: Apply) -> ApplyInfo:
+    owner = sources.owner_of(one.source)
+    return ApplyInfo(
+        one.number, moment(one.at), owner, one.actor, one.message, one.summary, one.state, one.job_id, one.rollback_to
+    )
+
+
+def _detail_view(one: Apply, content: ApplyContent) -> ApplyDetail:
+    return ApplyDetail(**asdict(_apply_view(one)), files=content.files, diff=msgspec.convert(content.diff, Diff))
+
+
+routes = Router(
+    "/",
+    tags=["fleet"],
+    route_handlers=[
+        export_fleet,
+        plan_fleet,
+        apply_fleet,
+        list_applies,
+        get_apply,
+        get_previous_apply,
+        roll_back_fleet,
+        fleet_schema,
+        start_maintenance,
+    ],
+)

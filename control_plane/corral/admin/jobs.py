@@ -8,6 +8,7 @@ from litestar.di import NamedDependency
 from litestar.openapi import ResponseSpec
 from litestar.params import FromPath, FromQuery, QueryParameter
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from corral.admin.inputs import AnyRequest, actor, body_as, checked_id, takes
 from corral.admin.views import Limit, Offset, moment
@@ -15,10 +16,12 @@ from corral.domain.declarations import Decision, RunRequest
 from corral.domain.decoding import suggestion
 from corral.domain.errors import InvalidRequest
 from corral.domain.jobs import Job, JobState, StepState
-from corral.fleet import approvals, commands, runs
+from corral.domain.outcomes import WorkerOutcome
+from corral.fleet import approvals, job_commands, outcomes, runs
 from corral.fleet.maintenance import Skipped
 from corral.fleet.service import Fleet
 from corral.store import jobs
+from corral.store.database import Transaction
 from corral.workflows.definitions import WORKFLOWS
 
 
@@ -47,6 +50,11 @@ class JobInfo(Struct):
     created_at: datetime
     finished_at: datetime | None
     steps: list[StepInfo]
+
+
+class JobDetail(JobInfo):
+    #: For a job over many workers, every one of them.
+    workers: list[WorkerOutcome] | None = None
 
 
 class JobList(Struct):
@@ -91,21 +99,21 @@ async def list_jobs(
 
 
 @get("/jobs/{job_id:str}", operation_id="get_job")
-async def get_job(fleet: NamedDependency[Fleet], job_id: FromPath[str]) -> JobInfo:
-    """One job and its steps."""
-    return job_view(await fleet.read(jobs.require, checked_id(job_id, "job")))
+async def get_job(fleet: NamedDependency[Fleet], job_id: FromPath[str]) -> JobDetail:
+    """One job, its steps, and the outcome for each of its workers."""
+    return await fleet.read(_job_detail, checked_id(job_id, "job"))
 
 
 @post("/jobs/{job_id:str}/retry", status_code=202, operation_id="retry_job")
 async def retry_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id: FromPath[str]) -> JobInfo:
     """Run a failed or cancelled job again, from the step at which it stopped."""
-    return job_view(await fleet.run(commands.retry_job, checked_id(job_id, "job"), actor(request)))
+    return job_view(await fleet.run(job_commands.retry, checked_id(job_id, "job"), actor(request)))
 
 
 @post("/jobs/{job_id:str}/cancel", status_code=202, operation_id="cancel_job")
 async def cancel_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id: FromPath[str]) -> JobInfo:
     """Stop a job. A pending worker becomes `failed`; a draining one goes on draining."""
-    return job_view(await fleet.run(commands.cancel_job, checked_id(job_id, "job"), actor(request)))
+    return job_view(await fleet.run(job_commands.cancel, checked_id(job_id, "job"), actor(request)))
 
 
 @post(
@@ -119,7 +127,7 @@ async def run_workflow(
     fleet: NamedDependency[Fleet], request: AnyRequest, dry_run: FromQuery[bool] = False
 ) -> Response[RunAccepted]:
     """Run a declared workflow on the selected workers, or on all if none is selected."""
-    run, known = await body_as(request, RunRequest), await fleet.feed.current()
+    run, known = await body_as(request, RunRequest), await fleet.with_circuits()
     if dry_run:
         plan = await fleet.database.read(runs.preview, known, run)
         return Response(RunAccepted("dry_run", None, plan.worker_ids, plan.warning, plan.skipped), status_code=200)
@@ -153,6 +161,11 @@ async def reject_job(fleet: NamedDependency[Fleet], request: AnyRequest, job_id:
 async def _decide(fleet: Fleet, request: AnyRequest, job_id: str, *, is_approved: bool) -> JobInfo:
     decided = approvals.Decided(is_approved, actor(request), (await body_as(request, Decision)).reason)
     return job_view(await fleet.run(approvals.decide, checked_id(job_id, "job"), decided))
+
+
+def _job_detail(tx: Transaction, job_id: str) -> JobDetail:
+    job = jobs.require(tx, job_id)
+    return JobDetail(**asdict(job_view(job)), workers=outcomes.of_job(tx, job))
 
 
 def job_view(job: Job) -> JobInfo:

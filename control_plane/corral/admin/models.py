@@ -5,16 +5,19 @@ from collections.abc import Mapping
 from litestar import Router, get, put
 from litestar.di import NamedDependency
 from litestar.params import FromPath
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import asdict
 
 from corral.admin.inputs import AnyRequest, actor, body_as, takes
+from corral.domain import harm, sources
 from corral.domain.checks import Check
 from corral.domain.policies import ModelParameters, PolicyName
 from corral.domain.snapshot import Model, Snapshot
-from corral.domain.specs import ROLES, ModelSettings, Role
+from corral.domain.specs import API_SOURCE, ROLES, ModelSettings, Role
 from corral.domain.workers import ToolFormatFound
 from corral.fleet import commands
 from corral.fleet.service import Fleet
+from corral.store import models
 
 
 class RoleInfo(Struct):
@@ -39,6 +42,10 @@ class ModelInfo(Struct):
     tool_formats: list[ToolFormatFound]
 
 
+class ConfiguredModel(ModelInfo):
+    warning: str | UnsetType = UNSET
+
+
 class ModelList(Struct):
     models: list[ModelInfo]
     total: int
@@ -60,12 +67,18 @@ async def get_model(fleet: NamedDependency[Fleet], model_id: FromPath[str]) -> M
 
 
 @put("/{model_id:path}", operation_id="configure_model", operation_class=takes(ModelSettings))
-async def configure_model(fleet: NamedDependency[Fleet], request: AnyRequest, model_id: FromPath[str]) -> ModelInfo:
+async def configure_model(
+    fleet: NamedDependency[Fleet], request: AnyRequest, model_id: FromPath[str]
+) -> ConfiguredModel:
     """Replace the model's settings. They outlive its workers."""
     settings = await body_as(request, ModelSettings)
-    known = await fleet.feed.current()
+    known, set_by = await fleet.with_circuits(), await fleet.database.read(models.sources)
     model = await fleet.run(commands.configure_model, known, _name(known, model_id), settings, actor(request))
-    return _model_view(fleet.feed.snapshot, model, fleet.default_policies)
+    warnings = [harm.warning(known, harm.Change(model_settings={model.id: settings}))]
+    if settings != known.settings_of(model.id):
+        warnings.append(sources.edit_warning(model.id, set_by.get(model.id, API_SOURCE)))
+    view = _model_view(fleet.feed.snapshot, model, fleet.default_policies)
+    return ConfiguredModel(**asdict(view), warning=". ".join(filter(None, warnings)) or UNSET)
 
 
 def _name(snapshot: Snapshot, path: str) -> str:

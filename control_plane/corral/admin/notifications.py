@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from corral.admin.inputs import AnyRequest, actor, body_as, takes
 from corral.admin.workflows import environment_of
+from corral.domain import sources
 from corral.domain.declarations import Notification, check_slug
 from corral.fleet import declaring
 from corral.fleet.service import Fleet
@@ -22,6 +23,7 @@ class NotificationInfo(Struct):
     url_env: str | None
     secret_env: str | None
     source: str
+    owner: str | None
     #: The events that it has yet to get, and why the first of them has not been delivered.
     backlog: int
     last_error: str | None
@@ -68,7 +70,8 @@ def notification_views(tx: Transaction) -> list[NotificationInfo]:
             url=receiver.declared.url,
             url_env=receiver.declared.url_env,
             secret_env=receiver.declared.secret_env,
-            source=receiver.source,
+            source=sources.kind_of(receiver.source),
+            owner=sources.owner_of(receiver.source),
             backlog=declarations.backlog(tx, receiver),
             last_error=receiver.error,
         )

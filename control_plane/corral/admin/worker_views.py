@@ -7,12 +7,15 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from corral.admin.views import moment
+from corral.domain import sources
 from corral.domain.address import ConnectionMode
 from corral.domain.checks import FailureCode
 from corral.domain.jobs import Job, JobState
 from corral.domain.specs import HealthSpec, ModelSpec, Role
 from corral.domain.workers import Circuit, Status, Traffic, Worker
 from corral.fleet.commands import Accepted
+from corral.store import routers
+from corral.store.database import Transaction
 
 _SMG_JOB_TYPES = {"register": "AddWorker", "remove": "RemoveWorker", "drain": "DrainWorker"}
 _SMG_JOB_STATUSES: dict[JobState, str] = {
@@ -31,6 +34,20 @@ class FailedCheckInfo(Struct):
     prompt: str
     expected: str
     got: str
+
+
+class DrainInfo(Struct):
+    reason: str | None
+    #: These are None for a drain that an early version of Corral began.
+    by: str | None
+    since: datetime | None
+
+
+class OpenRequestInfo(Struct):
+    id: str
+    caller: str
+    age_secs: int
+    router: str
 
 
 class WorkerInfo(Struct):
@@ -62,7 +79,11 @@ class WorkerInfo(Struct):
     requests_total: int
     circuit: Circuit
     drain_reason: str | None
+    #: Set while it is draining or drained.
+    drain: DrainInfo | None
     source: str
+    #: That of the fleet file which it came from.
+    owner: str | None
     created_at: datetime
     quarantine: FailedCheckInfo | None
     #: A check that it fails, though it stays in service.
@@ -81,6 +102,8 @@ class JobStatus(Struct):
 class WorkerDetail(WorkerInfo):
     job_status: JobStatus | None = None
     drain_warning: str | None = None
+    #: While it is draining, the oldest of the requests that the drain waits for.
+    open_requests: list[OpenRequestInfo] = []
 
 
 class WorkerStats(Struct):
@@ -106,8 +129,8 @@ class Acceptance(Struct):
     warning: str | None
 
 
-def acceptance_view(accepted: Accepted, warning: str | None = None) -> Acceptance:
-    worker, job = accepted.worker, accepted.job
+def acceptance_view(accepted: Accepted, *warnings: str | None) -> Acceptance:
+    worker, job, warning = accepted.worker, accepted.job, ". ".join(filter(None, warnings)) or None
     message = f"Follow the {job.workflow} job at /jobs/{job.id}" + (f". Warning: {warning}" if warning else "")
     return Acceptance("accepted", worker.id, job.id, worker.spec.url, f"/workers/{worker.id}", message, warning)
 
@@ -149,11 +172,27 @@ def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
         requests_total=traffic.requests_total,
         circuit=traffic.circuit,
         drain_reason=worker.drain_reason,
-        source=worker.source,
+        drain=_drain_view(worker) if worker.is_out_of_service else None,
+        source=sources.kind_of(worker.source),
+        owner=sources.owner_of(worker.source),
         created_at=moment(worker.created_at),
         quarantine=failed if worker.quarantine else None,
         failing_check=None if worker.quarantine else failed,
     )
+
+
+def _drain_view(worker: Worker) -> DrainInfo:
+    by = worker.drain_owner.actor if worker.drain_owner else None
+    return DrainInfo(worker.drain_reason, by, moment(worker.drained_since))
+
+
+def open_requests(tx: Transaction, worker: Worker) -> list[OpenRequestInfo]:
+    found = [
+        OpenRequestInfo(one.id, one.caller, max(int(tx.now - one.started_at), 0), router.address)
+        for router in (routers.blocking(tx, worker) if worker.lifecycle == "draining" else ())
+        for one in router.requests
+    ]
+    return sorted(found, key=lambda one: -one.age_secs)
 
 
 def job_status_view(job: Job) -> JobStatus:

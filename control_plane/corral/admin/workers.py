@@ -1,7 +1,7 @@
 """/workers"""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 from litestar import Response, Router, delete, get, patch, post, put
@@ -16,9 +16,12 @@ from corral.admin.worker_views import (
     WorkerStats,
     acceptance_view,
     job_status_view,
+    open_requests,
     worker_view,
 )
+from corral.domain import harm, sources
 from corral.domain.decoding import Input, convert
+from corral.domain.errors import InvalidRequest
 from corral.domain.specs import API_SOURCE, DrainOptions, WorkerPatch, WorkerRequest
 from corral.domain.workers import Status
 from corral.fleet import commands
@@ -32,8 +35,11 @@ async def list_workers(
     model: FromQuery[str | None] = None,
     status: FromQuery[Status | None] = None,
     pool: FromQuery[str | None] = None,
+    owner: FromQuery[str | None] = None,
+    label: FromQuery[list[str] | None] = None,
 ) -> WorkerList:
-    """Every worker, from the moment it is accepted."""
+    """Every worker, from the moment it is accepted. `label` is NAME=VALUE, and may be repeated."""
+    labels = _label_pairs(label or ())
     traffic = await fleet.traffic()
     snapshot = await fleet.feed.current()
     found = list(snapshot.workers.values())
@@ -41,6 +47,7 @@ async def list_workers(
         served = snapshot.find_model(model)
         found = list(served.workers) if served else []
     found = [worker for worker in found if status in (None, worker.status) and pool in (None, worker.spec.pool)]
+    found = [w for w in found if labels <= w.spec.labels.items() and owner in (None, sources.owner_of(w.source))]
     roles = Counter(worker.spec.worker_type for worker in found)
     stats = WorkerStats(roles["regular"], roles["encode"], roles["prefill"], roles["decode"])
     return WorkerList([worker_view(worker, traffic(worker.id)) for worker in found], len(found), stats)
@@ -59,7 +66,8 @@ async def get_worker(fleet: NamedDependency[Fleet], worker_id: FromPath[str]) ->
     return WorkerDetail(
         **msgspec.structs.asdict(worker_view(worker, traffic(worker_id))),
         job_status=job_status_view(latest[0]) if latest and latest[0].state != "succeeded" else None,
-        drain_warning=snapshot.drain_warning(worker),
+        drain_warning=harm.drain_warning(snapshot, worker),
+        open_requests=await fleet.database.read(open_requests, worker),
     )
 
 
@@ -76,14 +84,14 @@ async def add_worker(fleet: NamedDependency[Fleet], request: AnyRequest) -> Resp
 async def replace_worker(fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]) -> Acceptance:
     """Replace the spec and probe again. Fields left out return to their defaults."""
     wanted = await body_as(request, WorkerRequest)
-    return acceptance_view(await fleet.run(commands.put, checked_id(worker_id, "worker"), wanted, actor(request)))
+    return await _edit(commands.put, fleet, request, checked_id(worker_id, "worker"), wanted)
 
 
 @patch("/{worker_id:str}", status_code=202, operation_id="update_worker", operation_class=takes(WorkerPatch))
 async def update_worker(fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]) -> Acceptance:
     """Change some fields in place."""
     change = await body_as(request, WorkerPatch)
-    return acceptance_view(await fleet.run(commands.patch, checked_id(worker_id, "worker"), change, actor(request)))
+    return await _edit(commands.patch, fleet, request, checked_id(worker_id, "worker"), change)
 
 
 @delete(
@@ -124,15 +132,39 @@ async def resume_worker(fleet: NamedDependency[Fleet], request: AnyRequest, work
     return acceptance_view(await fleet.run(commands.resume, checked_id(worker_id, "worker"), actor(request)))
 
 
+@post("/{worker_id:str}/refresh", status_code=202, operation_id="refresh_worker")
+async def refresh_worker(fleet: NamedDependency[Fleet], request: AnyRequest, worker_id: FromPath[str]) -> Acceptance:
+    """Probe and check a serving worker again, and reload its tokenizer. It goes on serving meanwhile."""
+    await body_as(request, Input)  # it takes no fields, and refuses any
+    return acceptance_view(await fleet.run(commands.refresh_now, checked_id(worker_id, "worker"), actor(request)))
+
+
+async def _edit(
+    command: Callable[..., commands.Accepted], fleet: Fleet, request: AnyRequest, worker_id: str, change: Input
+) -> Acceptance:
+    snapshot = await fleet.with_circuits()
+    accepted = await fleet.run(command, worker_id, change, actor(request))
+    old, new = snapshot.workers.get(worker_id, accepted.worker).desired, accepted.worker.desired
+    if (old.spec, old.api_key_env) == (new.spec, new.api_key_env):
+        return acceptance_view(accepted)
+    warning = harm.warning(snapshot, harm.Change(specs={worker_id: new.spec}))
+    return acceptance_view(accepted, warning, sources.edit_warning(new.spec.url, new.source))
+
+
 async def _take_out(
     command: Callable[..., commands.Accepted], fleet: Fleet, request: AnyRequest, worker_id: str, options: DrainOptions
 ) -> Acceptance:
-    snapshot = await fleet.with_circuits()
-    worker = snapshot.workers.get(worker_id)
-    warning = snapshot.drain_warning(worker) if worker else None
-    return acceptance_view(
-        await fleet.run(command, worker_id, options, fleet.drain_timeout_secs, actor(request)), warning
-    )
+    snapshot, removes = await fleet.with_circuits(), command is commands.remove
+    accepted = await fleet.run(command, worker_id, options, fleet.drain_timeout_secs, actor(request))
+    worker = snapshot.workers.get(worker_id, accepted.worker)
+    undone = sources.edit_warning(worker.spec.url, worker.source) if removes else None
+    return acceptance_view(accepted, harm.drain_warning(snapshot, worker, removes=removes), undone)
+
+
+def _label_pairs(given: Sequence[str]) -> set[tuple[str, str]]:
+    if malformed := [label for label in given if "=" not in label]:
+        raise InvalidRequest(f"{malformed[0][:100]!r} is not NAME=VALUE", code="invalid_value", param="label")
+    return {(name, value) for name, _, value in (label.partition("=") for label in given)}
 
 
 routes = Router(
@@ -147,5 +179,6 @@ routes = Router(
         remove_worker,
         drain_worker,
         resume_worker,
+        refresh_worker,
     ],
 )

@@ -8,6 +8,7 @@ from litestar.params import FromPath
 from msgspec import Struct
 
 from corral.admin.inputs import AnyRequest, actor, body_as, takes
+from corral.domain import sources
 from corral.domain.declarations import DeclaredWorkflow, check_slug
 from corral.domain.decoding import suggestion
 from corral.domain.errors import NotFound
@@ -41,6 +42,7 @@ class WorkflowDefinition(Struct):
     #: What an operator wrote, and where: `file` or `api`.
     declared: DeclaredWorkflow | None
     source: str | None
+    owner: str | None
 
 
 class WorkflowList(Struct):
@@ -97,7 +99,8 @@ def workflow_view(name: str, stored: dict[str, StoredWorkflow]) -> WorkflowDefin
         on_failure=list(map(_step_view, definition.on_failure)),
         builtin=name in WORKFLOWS,
         declared=own.declared if own else None,
-        source=own.source if own else None,
+        source=sources.kind_of(own.source) if own else None,
+        owner=sources.owner_of(own.source) if own else None,
     )
 
 

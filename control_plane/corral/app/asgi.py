@@ -8,6 +8,7 @@ from typing import Any, cast
 from litestar import Litestar
 
 from corral.admin import health
+from corral.admin.fleets import PLAN_PATH
 from corral.admin.inputs import forget_parsed_inputs
 from corral.admin.ui.app import serves as ui_serves
 from corral.domain.access import Access, Caller, Need, bearer
@@ -105,4 +106,4 @@ async def _call_litestar(app: Litestar, scope: Scope, receive: Receive, send: Se
 def _need(exchange: Exchange) -> Need:
     if exchange.path in health.PATHS:
         return "nothing"
-    return "view" if exchange.method in ("GET", "HEAD") else "change"
+    return "view" if exchange.method in ("GET", "HEAD") or exchange.path == PLAN_PATH else "change"

@@ -6,9 +6,13 @@ from typing import Any
 
 import click
 
-from corral.app.commands.fleet import apply, export
+from corral.app.commands.contexts import contexts
+from corral.app.commands.events import events
+from corral.app.commands.fleet import apply, export, plan
+from corral.app.commands.history import history, rollback
 from corral.app.commands.jobs import jobs
 from corral.app.commands.keys import keys
+from corral.app.commands.models import models
 from corral.app.commands.routers import routers
 from corral.app.commands.workers import workers
 from corral.app.commands.workflows import notifications, run, workflows
@@ -31,7 +35,11 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[workers, jobs, routers, keys, apply, export, run, workflows, notifications],
+    commands=[
+        *(workers, models, jobs, events, routers, keys, contexts),
+        *(plan, apply, export, history, rollback),
+        *(run, workflows, notifications),
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="corral")
@@ -68,9 +76,9 @@ def up(model: str, topology: str, devices: str, cache_mb: int | None, **settings
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--topology") from None
     device_names = tuple(devices.replace(",", " ").split()) or ("auto",)
-    plan = LocalPlan(model, roles, device_names, cache_mb, settings["grpc_max_message_mb"])
+    local = LocalPlan(model, roles, device_names, cache_mb, settings["grpc_max_message_mb"])
     with _one_line_errors():
-        up(Settings.from_options(**settings), plan)
+        up(Settings.from_options(**settings), local)
 
 
 @contextmanager

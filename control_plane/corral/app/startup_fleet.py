@@ -6,7 +6,8 @@ from dataclasses import replace
 import click
 import msgspec
 
-from corral.app.commands.fleet import summarize_diff
+from corral.app import fleet_paths
+from corral.app.commands.diffs import summarize_diff
 from corral.app.discovery import read_selection
 from corral.app.settings import Settings
 from corral.controllers.discovery.pods import SELECTOR_FLAGS
@@ -16,7 +17,8 @@ from corral.domain.specs import FILE_SOURCE, FLAGS_SOURCE, Role
 from corral.fleet import applying
 from corral.fleet.applying import Application
 from corral.fleet.service import Fleet
-from corral.fleetfile import reading, tree
+from corral.fleetfile import reading
+from corral.fleetfile.ownership import Options
 from corral.fleetfile.problems import InvalidFleet
 from corral.hooks.programs import HooksDir
 
@@ -32,7 +34,8 @@ async def apply_at_start(settings: Settings, fleet: Fleet) -> None:
             name = str(settings.fleet)
             applications[name] = _from_file(settings)
             if from_flags:
-                applications["flags"] = replace(from_flags, spared=applications[name].desired.workers.keys())
+                sparing = replace(from_flags.options, spared=applications[name].desired.workers.keys())
+                applications["flags"] = replace(from_flags, options=sparing)
         _check_topology(
             settings, {w.spec.worker_type for a in applications.values() for w in a.desired.workers.values()}
         )
@@ -56,19 +59,13 @@ def _from_flags(settings: Settings) -> Application | None:
     # Without any of these flags nothing is pruned, as with an empty file.
     if not any(words for _, words in flags.values()):
         return None
-    return Application(reading.read_flags(flags), FLAGS_SOURCE, {}, prune=True)
+    return Application(reading.read_flags(flags), Options(FLAGS_SOURCE, {}, prune=True))
 
 
 def _from_file(settings: Settings) -> Application:
     assert settings.fleet
-    try:
-        with settings.fleet.open("rb") as file:
-            data = file.read(tree.MAX_BYTES + 1)
-    except OSError as error:
-        raise StartupError(f"Cannot read the fleet file {settings.fleet}: {error.strerror}") from None
-    return Application(
-        reading.read_file(data), FILE_SOURCE, os.environ, prune=False, hooks_dir=HooksDir(settings.hooks_dir)
-    )
+    desired = reading.read_files(fleet_paths.read([settings.fleet]))
+    return Application(desired, Options(FILE_SOURCE, os.environ), hooks_dir=HooksDir(settings.hooks_dir))
 
 
 def _check_topology(settings: Settings, listed: set[Role]) -> None:

@@ -1,7 +1,10 @@
 """One router's state, which all its requests share, and its changes with each snapshot."""
 
 import asyncio
+import heapq
 import logging
+import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -17,10 +20,10 @@ from corral.domain.check_policy import CheckPolicy
 from corral.domain.engine_errors import EngineError, TransportError, WorkerHung
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.policies import Parameters, PolicyName
-from corral.domain.routers import RouterReport
+from corral.domain.routers import MAX_NAMED_REQUESTS, RouterReport
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
-from corral.domain.workers import LOST_KEY, Traffic, Worker
+from corral.domain.workers import LOST_KEY, OpenRequest, Traffic, Worker
 from corral.prompts.tokenizer import Tokenizer
 from corral.routing.breaker import BreakerSettings
 from corral.routing.table import RoutingTable
@@ -91,6 +94,8 @@ class Router:
                 log.error("This router cannot use %s: %s", worker.spec.url, LOST_KEY)
             if worker.lifecycle == "draining":
                 self.drain_news.set()
+                if (earlier := before.get(worker.id)) and earlier.drain_revision != worker.drain_revision:
+                    self._begin_drain(worker)
         for attempt, leg in self.open_legs():
             self._cut_if_needed(attempt, leg, before.get(leg.target.worker.id))
 
@@ -98,6 +103,7 @@ class Router:
         return ((attempt, leg) for attempt in self.attempts for leg in attempt.legs if not leg.reservation.is_released)
 
     def report(self) -> RouterReport:
+        self._name_requests_that_hold_drains()
         return self.table.report()
 
     def traffic(self, worker_id: str) -> Traffic:
@@ -111,9 +117,27 @@ class Router:
         await self.inspector.close()
         await self.clients.close()
 
+    def _begin_drain(self, worker: Worker) -> None:
+        if target := self.table.targets.get(worker.id):
+            target.requests_cut = 0
+
+    def _name_requests_that_hold_drains(self) -> None:
+        holding = defaultdict(set)
+        for attempt, leg in self.open_legs():
+            if leg.target.worker.is_out_of_service:
+                holding[leg.target.worker.id].add(attempt.context)
+        epoch = time.time() - time.monotonic()
+        for worker_id, target in self.table.targets.items():
+            if worker_id in holding or target.open_requests:
+                oldest = heapq.nsmallest(MAX_NAMED_REQUESTS, holding[worker_id], key=lambda one: one.started_at)
+                target.open_requests = tuple(
+                    OpenRequest(c.id, c.caller.name, int(epoch + c.started_at)) for c in oldest
+                )
+
     def _cut_if_needed(self, attempt: Attempt, leg: Leg, before: Worker | None) -> None:
         worker = leg.target.worker
         if worker.cut:
+            leg.target.requests_cut += attempt.cut_by is None
             attempt.cut(leg, EngineError("The worker was drained by force", status=503, code="worker_drained"))
         elif worker.is_hung and not leg.reservation.is_answered:
             attempt.cut(leg, WorkerHung())

@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from corral.domain.workers import Traffic
+from corral.domain.workers import OpenRequest, Traffic
+
+#: How many of the requests that hold a drain each router names.
+MAX_NAMED_REQUESTS = 20
+_IN_A_NOTE = 3
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,15 @@ class BlockingRouter:
     address: str
     in_flight: int
     silent: bool
+    #: The oldest first.
+    requests: tuple[OpenRequest, ...] = ()
 
-    def __str__(self) -> str:
+    def describe(self, now: float) -> str:
         if self.silent:
             return f"the router at {self.address} has gone silent (if it is dead, see `corral routers dismiss`)"
         if self.in_flight:
             plural = "s" if self.in_flight > 1 else ""
-            return f"{self.in_flight} request{plural} in flight from the router at {self.address}"
+            named = [f"{one.id} of {one.caller}, {max(now - one.started_at, 0):.0f} s old" for one in self.requests]
+            examples = f" ({'; '.join(named[:_IN_A_NOTE])})" if named else ""
+            return f"{self.in_flight} request{plural} in flight from the router at {self.address}{examples}"
         return f"the router at {self.address} has not yet confirmed the drain"

@@ -1,14 +1,14 @@
 """The whole fleet at one revision. Routers and the API read nothing else."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Set
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from corral.domain.errors import NotFound
 from corral.domain.groups import DisaggregationGroup, explain_absence, form_groups
 from corral.domain.keys import Key
-from corral.domain.specs import ROLES, Maintenance, ModelSettings, Role, WorkerSelection
+from corral.domain.specs import ModelSettings, Role, WorkerSelection
 from corral.domain.workers import ToolFormatFound, Worker
 
 
@@ -106,32 +106,7 @@ class Snapshot:
     def aliases_of(self, model_id: str) -> list[str]:
         return sorted(alias for alias, target in self.aliases.items() if target == model_id)
 
-    def drain_warning(self, worker: Worker) -> str | None:
-        if worker.status != "ready":
-            return None
-        role = worker.spec.worker_type
-        alone = [name for name in worker.model_ids if self.models[name].serving_ids(role) <= {worker.id}]
-        if not alone:
-            return None
-        return f"{worker.spec.url} is the last ready {role} worker of {', '.join(alone)}"
-
     def select(self, wanted: WorkerSelection) -> list[str]:
         named = self.workers.keys() if wanted.worker_ids is None else set(wanted.worker_ids)
         in_pool = (w for w in self.workers.values() if w.id in named and wanted.pool in (None, w.spec.pool))
         return [worker.id for worker in in_pool if wanted.labels.items() <= worker.spec.labels.items()]
-
-    def maintenance_warning(self, wanted: Maintenance) -> str | None:
-        if wanted.action != "drain":
-            return None
-        exposed = self.exposed_by(set(self.select(wanted)), wanted.max_unavailable)
-        return f"This can leave {exposed} with no ready worker" if exposed else None
-
-    def exposed_by(self, leaving: Set[str], at_a_time: int | None = None) -> str:
-        """The models that may have no ready worker while these workers are out."""
-        exposed = []
-        for model in self.models.values():
-            for role in ROLES:
-                ready = model.serving_ids(role)
-                if ready and len(ready) <= (at_a_time or len(ready)) and ready <= leaving:
-                    exposed.append(model.id if role == "regular" else f"{model.id} ({role})")
-        return ", ".join(exposed)

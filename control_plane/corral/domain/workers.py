@@ -153,6 +153,13 @@ class LongRequest(Struct, frozen=True):
     sent_at: int
 
 
+class OpenRequest(Struct, frozen=True):
+    id: str
+    caller: str
+    #: In whole seconds since the epoch.
+    started_at: int
+
+
 class Activity(Struct, frozen=True, omit_defaults=True):
     """What one router has seen of a worker's work. The counts only rise."""
 
@@ -164,6 +171,10 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     wait_secs: float = 0.0
     #: Its oldest request, if that is one.
     long_request: LongRequest | None = None
+    #: While it is draining, its oldest requests.
+    open_requests: tuple[OpenRequest, ...] = ()
+    #: The requests that its latest drain has cut.
+    requests_cut: int = 0
 
 
 class Traffic(Struct, frozen=True):
@@ -209,6 +220,8 @@ class DrainOwner(Struct, frozen=True, omit_defaults=True):
     cause: DrainCause | None = None
     #: The declared workflow whose step drained it.
     workflow: str | None = None
+    #: When it stopped getting requests. None for a drain from before this was recorded.
+    since: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -252,6 +265,10 @@ class Worker:
     @property
     def drain_cause(self) -> DrainCause | None:
         return self.drain_owner.cause if self.drain_owner else None
+
+    @property
+    def drained_since(self) -> float | None:
+        return self.drain_owner.since if self.drain_owner else None
 
     @property
     def is_out_of_service(self) -> bool:

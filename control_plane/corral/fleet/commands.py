@@ -17,7 +17,7 @@ from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import API_SOURCE, DrainOptions, ModelSettings, WorkerPatch, WorkerRequest, WorkerSpec
 from corral.domain.worker_summary import WorkerSummary
 from corral.domain.workers import DrainCause, DrainOwner, Selector, Worker, serve_models
-from corral.fleet import gates, runs
+from corral.fleet import gates
 from corral.jobs import transitions
 from corral.jobs.workflow import Workflow
 from corral.store import declarations, events, job_items, jobs, models, snapshots, workers
@@ -78,9 +78,17 @@ def add_all(tx: Transaction, requests: Sequence[WorkerRequest], actor: str) -> J
 
 
 def upsert(
-    tx: Transaction, spec: WorkerSpec, api_key: str | None, api_key_env: str | None, source: str, actor: str
+    tx: Transaction,
+    spec: WorkerSpec,
+    api_key: str | None,
+    api_key_env: str | None,
+    source: str,
+    actor: str,
+    *,
+    adopts: bool = False,
+    probes: bool = False,
 ) -> Accepted:
-    """Add the worker, or change the one that has its address."""
+    """Add the worker, or change the one that has its address. That keeps its source unless this `adopts` it."""
     existing = workers.find_by_url(tx, spec.url)
     if existing is None:
         worker = workers.insert(tx, spec, api_key, source, api_key_env)
@@ -93,7 +101,9 @@ def upsert(
         fields["source"] = source
         workers.update(tx, existing.id, **fields)
         return resume(tx, existing.id, actor)
-    return _update(tx, existing, actor, probe=_calls_for_probe(existing, fields), **fields)
+    if adopts:
+        fields["source"] = source
+    return _update(tx, existing, actor, probe=probes or _calls_for_probe(existing, fields), **fields)
 
 
 def edit(
@@ -189,6 +199,18 @@ def refresh(tx: Transaction, probed: Worker, info: EngineInfo, retry_secs: float
     _start(tx, REFRESH, worker, "worker.changed", "reports other models or another version", events.SYSTEM)
 
 
+def refresh_now(tx: Transaction, worker_id: str, actor: str) -> Accepted:
+    """Probe and check a serving worker again. It goes on serving meanwhile."""
+    worker = workers.require(tx, worker_id)
+    if busy := next(filter(changes_lifecycle, jobs.open_for_worker(tx, worker.id)), None):
+        if busy.workflow == REFRESH.name:
+            return Accepted(worker, busy)
+        raise Conflict(f"{worker.spec.url} is in the job {busy.id}, of {busy.workflow}", code="invalid_transition")
+    if worker.lifecycle != "active":
+        raise Conflict(f"{worker.spec.url} is {worker.status}. Resume it, which probes it", code="invalid_transition")
+    return _start(tx, REFRESH, _supersede(tx, worker, REFRESH, actor), "worker.changed", "is probed again", actor)
+
+
 def failed_update(tx: Transaction, worker: Worker) -> Job | None:
     """The update whose probe failed on a serving worker, unless a later command has outdated it."""
     if worker.lifecycle != "active" or not worker.job_error:
@@ -201,18 +223,6 @@ def retry_failed_update(tx: Transaction, worker_id: str) -> None:
     worker = workers.get(tx, worker_id)
     if worker and (job := failed_update(tx, worker)):
         transitions.retry(tx, UPDATE, job, events.SYSTEM)
-
-
-def retry_job(tx: Transaction, job_id: str, actor: str) -> Job:
-    job = jobs.require(tx, job_id)
-    transitions.retry(tx, WORKFLOWS.get(job.workflow, runs.DECLARED), job, actor)
-    return job
-
-
-def cancel_job(tx: Transaction, job_id: str, actor: str) -> Job:
-    job = jobs.require(tx, job_id)
-    transitions.cancel(tx, WORKFLOWS.get(job.workflow, runs.DECLARED), job, f"asked for by {actor}", actor)
-    return job
 
 
 def configure_model(tx: Transaction, known: Snapshot, name: str, settings: ModelSettings, actor: str) -> Model:
@@ -263,6 +273,8 @@ def _update(tx: Transaction, worker: Worker, actor: str, *, probe: bool, **field
     changed = [name for name, value in asdict(after.spec).items() if value != getattr(before.spec, name)]
     if after.api_key != before.api_key:
         changed.append("api_key")
+    if after.source != before.source:
+        changed.append("owner")
     what = f"was updated ({', '.join(changed) or 'no change'})"
     admits = is_gated or (probe and worker.lifecycle != "active")
     return _start(tx, UPDATE, worker, "worker.updated", what, actor, admits=admits, probe=probe)
@@ -278,7 +290,7 @@ def _take_out(
         return Accepted(worker, repeated)
     fields = workers.Fields(drain_reason=options.reason or worker.drain_reason, failing_check=None)
     if options.reason or not worker.is_out_of_service:
-        fields["drain_owner"] = owner
+        fields["drain_owner"] = replace(owner, since=worker.drained_since if worker.is_out_of_service else tx.now)
     if worker.quarantine:
         message = f"{worker.spec.url} is no longer quarantined, since it is being drained. A resume will check it"
         events.record(tx, "worker.released", message, actor=owner.actor, worker_id=worker.id)

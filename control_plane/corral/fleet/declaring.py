@@ -1,7 +1,7 @@
 """Declaring workflows and notifications, by a fleet file or by REST: checking the change, and storing it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -22,6 +22,7 @@ from corral.domain.events import EventKind
 from corral.domain.specs import API_SOURCE
 from corral.fleetfile.diff import HIDDEN, DeclarationChange, FieldChange, changed_fields
 from corral.fleetfile.format import DesiredFleet
+from corral.fleetfile.ownership import Options
 from corral.fleetfile.problems import Place, Problem
 from corral.hooks.programs import BadProgram, HooksDir
 from corral.store import declarations, events
@@ -35,7 +36,8 @@ _MAX_VALUE_LENGTH = 4096
 class Environment:
     """What a declaration may refer to."""
 
-    variables: Mapping[str, str]
+    #: None to read none of them.
+    variables: Mapping[str, str] | None
     hooks_dir: HooksDir
 
 
@@ -49,27 +51,29 @@ class DeclarationPlan:
     secrets: dict[str, str] = field(default_factory=dict)
     workflow_changes: list[DeclarationChange] = field(default_factory=list)
     notification_changes: list[DeclarationChange] = field(default_factory=list)
+    #: Those that only pruning would remove.
+    unlisted: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
 
-def plan(
-    tx: Transaction, desired: DesiredFleet, source: str, environment: Environment, *, prune: bool
-) -> DeclarationPlan:
-    planner = _Planner(tx, environment)
+def plan(tx: Transaction, desired: DesiredFleet, options: Options, hooks_dir: HooksDir) -> DeclarationPlan:
+    planner = _Planner(tx, Environment(options.variables, hooks_dir), options)
+    result = planner.result
     for name, (workflow, locate) in desired.workflows.items():
-        planner.result.problems += _located(planner.set_workflow(name, workflow), locate)
+        result.problems += _located(planner.set_workflow(name, workflow), locate)
     for name, (notification, locate) in (desired.notifications or {}).items():
-        planner.result.problems += _located(planner.set_notification(name, notification), locate)
+        result.problems += _located(planner.set_notification(name, notification), locate)
     for name, stored in planner.workflows.items():
-        if prune and stored.source == source and name not in desired.workflows:
+        if name not in desired.workflows and options.prunes(f"workflow {name}", stored.source, result.unlisted):
             planner.set_workflow(name, None)
     # A list is replaced as a whole, or an edit of an entry's URL would leave the old receiver in place.
+    replacing = replace(options, prune=options.prune or desired.notifications is not None)
     for name, receiver in planner.receivers.items():
         is_listed = name in (desired.notifications or {})
-        if (prune or desired.notifications is not None) and receiver.source == source and not is_listed:
+        if not is_listed and replacing.prunes(f"notification {name}", receiver.source, result.unlisted):
             planner.set_notification(name, None)
-    planner.result.problems += [Problem(Place(None), problem.problem) for problem in planner.count_problems()]
-    return planner.result
+    result.problems += [Problem(Place(None), problem.problem) for problem in planner.count_problems()]
+    return result
 
 
 def store(tx: Transaction, planned: DeclarationPlan, source: str, actor: str) -> None:
@@ -110,8 +114,8 @@ def put_notification(
 
 
 class _Planner:
-    def __init__(self, tx: Transaction, environment: Environment) -> None:
-        self.result = DeclarationPlan()
+    def __init__(self, tx: Transaction, environment: Environment, options: Options | None = None) -> None:
+        self.result, self._options = DeclarationPlan(), options or Options(API_SOURCE, environment.variables)
         self.workflows, self.receivers = declarations.all_workflows(tx), declarations.receivers(tx)
         self._secrets, self._environment = declarations.all_secrets(tx), environment
 
@@ -119,16 +123,19 @@ class _Planner:
         hooks = list(wanted.webhooks()) if wanted else []
         problems = [*building.problems(name, wanted), *self._missing_programs(wanted)] if wanted else []
         problems += [problem for path, hook in hooks for problem in self._read_variables(f"{path}.", hook)]
-        stored = self.workflows[name].declared if name in self.workflows else None
-        if change := self._change(name, _by_step(stored), _by_step(wanted), [hook for _, hook in hooks]):
+        stored = self.workflows.get(name)
+        old = _by_step(stored.declared) if stored else None
+        change = self._change(name, old, _by_step(wanted), [hook for _, hook in hooks])
+        if change := self._claim(name, stored.source, change, problems) if stored else change:
             self.result.workflows[name] = wanted
             self.result.workflow_changes.append(change)
         return problems
 
     def set_notification(self, name: str, wanted: Notification | None) -> list[InvalidValue]:
         problems = list(self._read_variables("", wanted)) if wanted else []
-        stored = self.receivers[name].declared if name in self.receivers else None
-        if change := self._change(name, stored, wanted, [wanted] if wanted else []):
+        stored = self.receivers.get(name)
+        change = self._change(name, stored and stored.declared, wanted, [wanted] if wanted else [])
+        if change := self._claim(name, stored.source, change, problems) if stored else change:
             self.result.notifications[name] = wanted
             self.result.notification_changes.append(change)
         return problems
@@ -151,6 +158,16 @@ class _Planner:
             return DeclarationChange(name, "add", fields) if old is None else DeclarationChange(name, "remove", {})
         return DeclarationChange(name, "change", fields) if fields else None
 
+    def _claim(
+        self, name: str, source: str, change: DeclarationChange | None, problems: list[InvalidValue]
+    ) -> DeclarationChange | None:
+        try:
+            if new_owner := self._options.claim(name, source, is_contested=change is not None):
+                return DeclarationChange(name, "change", (change.fields if change else {}) | new_owner)
+        except InvalidRequest as error:
+            problems.append(InvalidValue("", error.message))
+        return change
+
     def _missing_programs(self, workflow: DeclaredWorkflow) -> Iterator[InvalidValue]:
         for path, step in workflow.all_steps():
             if step.exec is not UNSET:
@@ -161,10 +178,13 @@ class _Planner:
 
     def _read_variables(self, prefix: str, hook: Webhook) -> Iterator[InvalidValue]:
         """A variable that is not set keeps its stored value."""
+        variables = self._environment.variables
         for key, name in hook.variables.items():
-            value = self._environment.variables.get(name, "").strip() or self._secrets.get(name)
+            value = (variables or {}).get(name, "").strip() or self._secrets.get(name)
             if name.startswith("CORRAL_"):
                 yield InvalidValue(prefix + key, f"{name} may be one of Corral's own secrets; use another prefix")
+            elif variables is None:
+                continue
             elif not value:
                 yield InvalidValue(prefix + key, f"the environment variable {name} is not set")
             elif len(value) > _MAX_VALUE_LENGTH or not value.isprintable():

@@ -8,9 +8,11 @@ from msgspec import Struct
 
 from corral.domain.errors import Conflict, InvalidRequest
 from corral.domain.jobs import Job
+from corral.domain.outcomes import WorkerOutcome
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Maintenance, WorkerSelection
 from corral.domain.workers import DrainOwner, Selector, Worker
+from corral.fleet import outcomes
 from corral.jobs import transitions
 from corral.store import events, job_items, jobs, snapshots
 from corral.store.database import Transaction
@@ -25,6 +27,9 @@ class Skipped(Struct):
     url: str
     reason: str
 
+    def as_outcome(self) -> WorkerOutcome:
+        return WorkerOutcome(self.worker_id, self.url, "skipped", self.reason)
+
 
 def select(snapshot: Snapshot, wanted: WorkerSelection) -> list[str]:
     ids = snapshot.select(wanted)
@@ -34,17 +39,23 @@ def select(snapshot: Snapshot, wanted: WorkerSelection) -> list[str]:
 
 
 def start(tx: Transaction, known: Snapshot, wanted: Maintenance, actor: str) -> tuple[Job, list[str]]:
-    ids = select(snapshots.load(tx, known), wanted)
+    snapshot = snapshots.load(tx, known)
+    ids = select(snapshot, wanted)
     for other in jobs.open_for_workflow(tx, MAINTAIN.name):
         is_alike = other.params["request"]["action"] == wanted.action
         if is_alike and not set(ids).isdisjoint(job_items.read(tx, other.id, SELECTED, str)):
             message = f"Job {other.id} is already a rolling {wanted.action} of some of these workers"
             raise Conflict(message, code="maintenance_in_progress")
     job = transitions.enqueue(tx, MAINTAIN, None, {"request": msgspec.to_builtins(wanted), "actor": actor})
-    job_items.put(tx, job.id, SELECTED, ids)
+    store_selection(tx, job, snapshot, ids)
     message = f"A rolling {wanted.action} of {len(ids)} worker(s) was started"
     events.record(tx, "fleet.maintenance", message, actor=actor, job_id=job.id)
     return job, ids
+
+
+def store_selection(tx: Transaction, job: Job, snapshot: Snapshot, ids: list[str]) -> None:
+    job_items.put(tx, job.id, SELECTED, ids)
+    outcomes.plan(tx, job, ((worker_id, snapshot.workers[worker_id].spec.url) for worker_id in ids))
 
 
 def selector_of(wanted: Maintenance) -> Selector:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import msgspec
 
+from corral.domain import harm
 from corral.domain.declarations import LIFECYCLE_ACTIONS, DeclaredWorkflow, RunRequest
 from corral.domain.decoding import suggestion
 from corral.domain.errors import Conflict, InvalidRequest
 from corral.domain.jobs import Definition, Job, Step, StepRecord
 from corral.domain.snapshot import Snapshot
 from corral.domain.workers import Worker
-from corral.fleet.maintenance import SELECTED, Skipped, explain_drain, select
+from corral.fleet.maintenance import SELECTED, Skipped, explain_drain, select, store_selection
 from corral.jobs.workflow import Workflow
 from corral.store import declarations, events, job_items, jobs, snapshots, workers
 from corral.store.database import Transaction
@@ -66,7 +67,7 @@ def start(tx: Transaction, known: Snapshot, run: RunRequest, actor: str) -> tupl
     roll = Step(_ROLL, params={"variables": planned.variables})
     params = {"request": msgspec.to_builtins(run), "actor": actor}
     job = jobs.insert(tx, run.workflow, Definition(planned.definition.description, (roll,)), None, params)
-    job_items.put(tx, job.id, SELECTED, planned.worker_ids)
+    store_selection(tx, job, snapshots.load(tx, known), planned.worker_ids)
     job_items.put(tx, job.id, DEFINITION, [planned.definition])
     events.record_job(tx, job, "job.started", actor, f"{len(planned.worker_ids)} worker(s) selected")
     return job, planned
@@ -121,8 +122,7 @@ def _warning(snapshot: Snapshot, declared: DeclaredWorkflow, run: RunRequest, id
         return None
     if not declared.has_action("resume", "remove") and (run.max_unavailable or len(ids)) < len(ids):
         return f"{run.workflow} leaves its workers drained, so the run will wait for someone to resume them"
-    exposed = snapshot.exposed_by(set(ids), (run.max_unavailable or 1) if declared.has_action("resume") else None)
-    return f"This can leave {exposed} with no ready worker" if exposed else None
+    return harm.bulk_warning(snapshot, ids, (run.max_unavailable or 1) if declared.has_action("resume") else None)
 
 
 def _refuse_overlap(tx: Transaction, own_id: str | None, workflow: str, definition: Definition, ids: list[str]) -> None:

@@ -67,7 +67,7 @@ class Fleet:
 
     async def apply(self, application: applying.Application, actor: str) -> tuple[Diff, Job | None]:
         """Waits a while for the job to expand, so that what it adds is listed on return."""
-        diff, job = await self.run(applying.apply, await self.feed.current(), application, actor)
+        diff, job = await self.run(applying.apply, await self.with_circuits(), application, actor)
         with suppress(TimeoutError, StoreUnavailable):
             async with asyncio.timeout(_EXPANSION_SECS):
                 while job and job.is_open and job.steps["expand_workers"].state != "succeeded":

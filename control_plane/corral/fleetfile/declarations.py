@@ -18,7 +18,7 @@ from corral.domain.declarations import (
 )
 from corral.domain.decoding import InvalidValue
 from corral.fleetfile.fields import FieldReader, locate
-from corral.fleetfile.format import Locate
+from corral.fleetfile.format import Locate, Receivers
 from corral.fleetfile.problems import Place
 from corral.fleetfile.tree import Fields
 
@@ -33,9 +33,7 @@ def read_checks(reader: FieldReader, model: Fields, place: Place) -> Fields:
     return model if valid == model else valid
 
 
-def read_workflow(
-    reader: FieldReader, name: str, fields: Any, place: Place
-) -> tuple[str, tuple[DeclaredWorkflow, Locate]] | None:
+def read_workflow(reader: FieldReader, name: str, fields: Any, place: Place) -> tuple[DeclaredWorkflow, Locate] | None:
     try:
         check_slug(name)
     except InvalidValue as error:
@@ -48,11 +46,11 @@ def read_workflow(
             entries = reader.items(rest.pop(section), locate(place, fields, section), "a list of steps", MAX_STEPS)
             steps[section] = tuple(_read_step(reader, *entry) for entry in entries)
     workflow = replace(reader.convert_valid(rest, DeclaredWorkflow, {}, place), **steps)
-    return name, (workflow, partial(locate, place, fields))
+    return workflow, partial(locate, place, fields)
 
 
-def read_notifications(reader: FieldReader, value: Any, place: Place) -> dict[str, tuple[Notification, Locate]]:
-    found: dict[str, tuple[Notification, Locate]] = {}
+def read_notifications(reader: FieldReader, value: Any, place: Place, found: Receivers) -> Receivers:
+    """Adds them to those `found` in earlier documents."""
     for fields, entry_place in reader.items(value, place, "a list of receivers", MAX_NOTIFICATIONS):
         if (notification := reader.convert_whole(fields, Notification, entry_place)) is None:
             continue

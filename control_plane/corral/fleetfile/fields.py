@@ -27,7 +27,7 @@ def locate(place: Place, fields: Fields, path: str | None) -> Place:
             line, node = node.lines.get(key, line), node.get(key)
         elif isinstance(node, Items) and key.isdecimal() and int(key) < len(node):
             line, node = node.lines[int(key)], node[int(key)]
-    return Place(line, f"{place.field}.{path}")
+    return place.at(line, f"{place.field}.{path}")
 
 
 class FieldReader:
@@ -40,7 +40,7 @@ class FieldReader:
         if len(value) > limit:
             self.record(place, f"it may have at most {limit} entries")
         for index, (item, line) in enumerate(zip(value[:limit], value.lines, strict=False)):
-            yield item, Place(line, f"{place.field}[{index}]")
+            yield item, place.at(line, f"{place.field}[{index}]")
 
     def convert_whole(self, fields: Any, shape: type[T], place: Place) -> T | None:
         """For a shape whose fields depend on each other, so that only its first problem can be told."""
@@ -58,7 +58,7 @@ class FieldReader:
         if not self.expect(Fields, value, place, "keys and values"):
             return
         for key, item in value.items():
-            yield key, item, Place(value.lines[key], f"{place.field}.{key}".lstrip("."))
+            yield key, item, place.at(value.lines[key], f"{place.field}.{key}".lstrip("."))
 
     def unknown_key(self, key: str, place: Place, valid: Collection[str]) -> None:
         self.record(place, f"unknown key. {suggestion(key, valid)}")

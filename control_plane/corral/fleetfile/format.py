@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta
 
+from corral.domain.applies import FleetText
 from corral.domain.declarations import DeclaredWorkflow, Notification, Slug
 from corral.domain.decoding import Input
 from corral.domain.specs import ModelSettings, Name, Role, VariableName, WorkerFields, WorkerRequest, WorkerSpec
@@ -20,9 +22,12 @@ ROLE_SETS: dict[str, Role] = {
 }
 #: Top-level keys with this prefix are ignored, so they can hold YAML anchors.
 EXTENSION_PREFIX = "x-"
+MAX_FILES = 1000
 ENVELOPE_TYPE = "application/vnd.corral.fleet+json"
 #: Gives the place of a field, by its path within one entry of the file.
 Locate = Callable[[str | None], Place]
+#: By id.
+Receivers = dict[str, tuple[Notification, Locate]]
 
 
 class WorkerEntry(WorkerFields, frozen=True):
@@ -50,11 +55,26 @@ class FleetFile(Input, frozen=True):
     notifications: tuple[Notification, ...] = ()
 
 
-class Envelope(Input, frozen=True):
-    """What the CLI sends: the raw file, and its shell's values of the variables that the file names."""
+class File(Input, frozen=True):
+    name: Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00-\x1f]*$(?!\n)")]
+    content: bytes
 
-    file: bytes
+
+class Variables(Input, frozen=True):
+    """The caller's values of the variables that the files name."""
+
     variables: dict[str, str] = msgspec.field(default_factory=dict)
+
+
+class Envelope(Variables, frozen=True):
+    """What the CLI sends: the raw files. Earlier versions send one `file`."""
+
+    file: bytes = b""
+    files: Annotated[tuple[File, ...], Meta(max_length=MAX_FILES)] = ()
+
+    @property
+    def all_files(self) -> tuple[File, ...]:
+        return self.files or (File("", self.file),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,12 +91,14 @@ class DesiredFleet:
     workers: dict[str, DesiredWorker] = field(default_factory=dict)
     models: dict[str, tuple[ModelSettings, Place]] = field(default_factory=dict)
     workflows: dict[str, tuple[DeclaredWorkflow, Locate]] = field(default_factory=dict)
-    #: By id. None if the file has no such section.
-    notifications: dict[str, tuple[Notification, Locate]] | None = None
+    #: None if no file has such a section.
+    notifications: Receivers | None = None
     #: The first entry of each role set, by pool.
     role_sets: dict[str, dict[Role, Place]] = field(default_factory=dict)
     #: Problems found while parsing. `diff.plan` reports them together with its own.
     problems: list[Problem] = field(default_factory=list)
+    #: What it was read from. Flags have none.
+    files: list[FleetText] = field(default_factory=list)
 
     def variables(self) -> Iterator[str]:
         """The names of the environment variables that it takes secrets from."""

@@ -7,13 +7,22 @@ from typing import Any
 from msgspec.structs import asdict
 
 from corral.domain.address import parse_address
+from corral.domain.applies import FleetText
 from corral.domain.declarations import MAX_WORKFLOWS
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import DEFAULT_POOL, ModelSettings, Role, WorkerSpec
 from corral.fleetfile import tree, url_sets
 from corral.fleetfile.declarations import read_checks, read_notifications, read_workflow
 from corral.fleetfile.fields import FieldReader, locate
-from corral.fleetfile.format import EXTENSION_PREFIX, ROLE_SETS, DesiredFleet, DesiredWorker, FleetFile, WorkerEntry
+from corral.fleetfile.format import (
+    EXTENSION_PREFIX,
+    ROLE_SETS,
+    DesiredFleet,
+    DesiredWorker,
+    File,
+    FleetFile,
+    WorkerEntry,
+)
 from corral.fleetfile.problems import Place, fatal
 from corral.fleetfile.tree import Fields, Items
 
@@ -25,24 +34,24 @@ _ENTRY_ADVICE = {
 
 
 def read_file(data: bytes) -> DesiredFleet:
+    return read_files([File("", data)])
+
+
+def read_files(files: Sequence[File]) -> DesiredFleet:
+    """All their documents make one fleet."""
+    if sum(len(file.content) for file in files) > tree.MAX_BYTES:
+        what = "The fleet files together are" if len(files) > 1 else "The fleet file is"
+        raise fatal(None, f"{what} larger than {tree.MAX_BYTES // 1_000_000} MB")
     reader = _Reader()
-    root = tree.read(data, reader.fleet.problems)
-    if root is None:
-        raise fatal(None, "The fleet file is empty")
-    for section, value, place in reader.fields(root, Place(1)):
-        if section == "pools":
-            for name, pool, pool_place in reader.fields(value, place):
-                reader.pool(name, pool, pool_place)
-        elif section == "models":
-            for name, settings, model_place in reader.fields(value, place):
-                reader.model(name, settings, model_place)
-        elif section == "workflows":
-            found = (read_workflow(reader, *entry) for entry in islice(reader.fields(value, place), MAX_WORKFLOWS + 1))
-            reader.fleet.workflows = dict(filter(None, found))
-        elif section == "notifications":
-            reader.fleet.notifications = read_notifications(reader, value, place)
-        elif section != "$schema" and not section.startswith(EXTENSION_PREFIX):
-            reader.unknown_key(section, place, FleetFile.__struct_fields__)
+    parser = tree.Parser(reader.problems)
+    for file in files:
+        name = file.name if len(files) > 1 else ""
+        text = tree.decode_text(file.content, name)
+        if not (documents := parser.documents(text, name)):
+            raise fatal(None, "The fleet file is empty", name)
+        reader.fleet.files.append(FleetText(file.name, text))
+        for line, root in documents:
+            reader.document(root, Place(line, file=name))
     return reader.fleet
 
 
@@ -73,6 +82,28 @@ class _Reader(FieldReader):
         super().__init__(self.fleet.problems)
         self._urls_seen = 0
 
+    def document(self, root: Any, start: Place) -> None:
+        for section, value, place in self.fields(root, start):
+            if section == "pools":
+                for name, pool, pool_place in self.fields(value, place):
+                    self.pool(name, pool, pool_place)
+            elif section == "models":
+                for name, settings, model_place in self.fields(value, place):
+                    self.model(name, settings, model_place)
+            elif section == "workflows":
+                for name, fields, workflow_place in islice(self.fields(value, place), MAX_WORKFLOWS + 1):
+                    self.workflow(name, fields, workflow_place)
+            elif section == "notifications":
+                self.fleet.notifications = read_notifications(self, value, place, self.fleet.notifications or {})
+            elif section != "$schema" and not section.startswith(EXTENSION_PREFIX):
+                self.unknown_key(section, place, FleetFile.__struct_fields__)
+
+    def workflow(self, name: str, fields: Any, place: Place) -> None:
+        if name in self.fleet.workflows:
+            self.record(place, f"already given ({self.fleet.workflows[name][1](None)})")
+        elif found := read_workflow(self, name, fields, place):
+            self.fleet.workflows[name] = found
+
     def pool(self, name: str, pool: Any, place: Place) -> None:
         self.check_name(name, place)
         for key, entries, set_place in self.fields(pool, place):
@@ -82,11 +113,13 @@ class _Reader(FieldReader):
             elif self.expect(Items, entries, set_place, "a list of URLs"):
                 for index, (entry, line) in enumerate(zip(entries, entries.lines, strict=True)):
                     fields = _url_only(entry) if isinstance(entry, str) else entry
-                    self.entry(fields, name, role, Place(line, f"{set_place.field}[{index}]"))
+                    self.entry(fields, name, role, place.at(line, f"{set_place.field}[{index}]"))
 
     def model(self, name: str, fields: Any, place: Place) -> None:
         self.check_name(name, place)
-        if self.expect(Fields, fields, place, "policy or aliases"):
+        if name in self.fleet.models:
+            self.record(place, f"already given ({self.fleet.models[name][1]})")
+        elif self.expect(Fields, fields, place, "policy or aliases"):
             self.fleet.models[name] = (
                 self.convert_valid(read_checks(self, fields, place), ModelSettings, {}, place),
                 place,
@@ -112,7 +145,7 @@ class _Reader(FieldReader):
                 spec = WorkerSpec(url, **shared, worker_type=role, pool=pool).normalized()
                 self._add(DesiredWorker(spec, api_key_env, place, key_place))
         except url_sets.TooManyUrls:
-            raise fatal(place.line, f"the fleet has more than {MAX_WORKERS} workers by this line") from None
+            raise fatal(place.line, f"the fleet has more than {MAX_WORKERS} workers by this line", place.file) from None
         except InvalidRequest as error:
             self.record(locate(place, fields, error.param), error.message)
 

@@ -12,6 +12,7 @@ import yaml
 
 from corral.fleetfile.problems import Place, Problem, fatal
 
+#: For all the files of one apply together.
 MAX_BYTES = 5_000_000
 _MAX_DEPTH = 20
 # Bounds alias expansion. A value weighs its length in characters plus _VALUE_WEIGHT.
@@ -38,27 +39,23 @@ class Items(list[Any]):
         self.lines: list[int] = []
 
 
-def read(data: bytes, problems: list[Problem]) -> Any:
-    """Raises if the file cannot be read to its end. Other problems are added to the list."""
-    if len(data) > MAX_BYTES:
-        raise fatal(None, f"The fleet file is larger than {MAX_BYTES // 1_000_000} MB")
-    text = _BLANK_LINE.sub("", decode_text(data))
-    try:
-        return _Builder(text, problems).document()
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else None
-        written = "".join(text.splitlines()[line - 1 : line]) if line else ""
-        hints = "".join(f"; {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, written))
-        raise fatal(line, f"not valid YAML or JSON: {error.problem}{hints}") from None
+def read_value(text: str) -> Any:
+    """Of a text that has one document."""
+    documents = Parser([]).documents(decode_text(text.encode(errors="replace")))
+    if len(documents) > 1:
+        raise fatal(documents[1][0], "a second document begins here")
+    return documents[0][1] if documents else None
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, file: str = "") -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise fatal(data.count(b"\n", 0, error.start) + 1, "not UTF-8 or UTF-16; save the file as UTF-8") from None
+        line = data.count(b"\n", 0, error.start) + 1
+        raise fatal(line, "not UTF-8 or UTF-16; save the file as UTF-8", file) from None
     if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
-        raise fatal(text.count("\n", 0, control.start()) + 1, f"the control character {control[0]!r} is not allowed")
+        line = text.count("\n", 0, control.start()) + 1
+        raise fatal(line, f"the control character {control[0]!r} is not allowed", file)
     if text.lstrip().startswith("{"):
         # JSON escapes an emoji as a surrogate pair, which YAML does not accept.
         return _SURROGATE_PAIR.sub(lambda pair: json.loads(f'"{pair[0]}"'), text)
@@ -69,33 +66,40 @@ def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
 
 
-class _Builder:
-    def __init__(self, text: str, problems: list[Problem]) -> None:
-        self._events = iter(yaml.parse(text, _Loader))
+class Parser:
+    """For all the files of one fleet, which share the bound on aliases."""
+
+    def __init__(self, problems: list[Problem]) -> None:
         self._problems = problems
-        self._anchors: dict[str, tuple[Any, int]] = {}
         self._weight = 0
 
-    def document(self) -> Any:
-        root = None
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent) and (value := self._value(event, 0)) is not None:
-                if root is not None:
-                    raise fatal(_line(event), "a second document begins here; a fleet file has one")
-                root = value
-        return root
+    def documents(self, text: str, file: str = "") -> list[tuple[int, Any]]:
+        """Those that are not empty, each with its first line. Raises if the text cannot be read to its end."""
+        text = _BLANK_LINE.sub("", text)
+        self._events, self._file = iter(yaml.parse(text, _Loader)), file
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        try:
+            roots = (event for event in self._events if isinstance(event, yaml.NodeEvent))
+            return [(_line(root), value) for root in roots if (value := self._value(root, 0)) is not None]
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else None
+            written = "".join(text.splitlines()[line - 1 : line]) if line else ""
+            hints = "".join(f"; {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, written))
+            raise fatal(line, f"not valid YAML or JSON: {error.problem}{hints}", file) from None
 
     def _value(self, event: Any, depth: int) -> Any:
         if depth > _MAX_DEPTH:
-            raise fatal(_line(event), f"nested more than {_MAX_DEPTH} deep")
+            raise fatal(_line(event), f"nested more than {_MAX_DEPTH} deep", self._file)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise fatal(_line(event), f"the alias *{event.anchor} refers to no complete anchor above it")
+                raise fatal(
+                    _line(event), f"the alias *{event.anchor} refers to no complete anchor above it", self._file
+                )
             value, weight = self._anchors[event.anchor]
             self._weigh(event, weight)
             return value
         if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
-            raise fatal(_line(event), f"the tag {event.tag} is not supported")
+            raise fatal(_line(event), f"the tag {event.tag} is not supported", self._file)
         weight_before = self._weight
         self._weigh(event, _VALUE_WEIGHT)
         if isinstance(event, yaml.ScalarEvent):
@@ -121,17 +125,18 @@ class _Builder:
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             key, value = self._value(event, depth), self._value(next(self._events), depth)
             if not isinstance(key, str):
-                raise fatal(_line(event), "a key must be text")
+                raise fatal(_line(event), "a key must be text", self._file)
             key = key.strip()
             if key == "<<" and not getattr(event, "style", None):
                 merged += [(_line(event), other) for other in (value if isinstance(value, Items) else [value])]
             elif key in fields:
-                self._problems.append(Problem(Place(_line(event), key), f"already given on line {fields.lines[key]}"))
+                place = Place(_line(event), key, self._file)
+                self._problems.append(Problem(place, f"already given on line {fields.lines[key]}"))
             else:
                 fields[key], fields.lines[key] = value, _line(event)
         for line, other in merged:
             if not isinstance(other, Fields):
-                raise fatal(line, "<< must merge a mapping")
+                raise fatal(line, "<< must merge a mapping", self._file)
             for key in other.keys() - fields.keys():
                 fields[key], fields.lines[key] = other[key], other.lines[key]
         return fields
@@ -139,4 +144,4 @@ class _Builder:
     def _weigh(self, event: Any, weight: int) -> None:
         self._weight += weight
         if self._weight > _MAX_WEIGHT:
-            raise fatal(_line(event), "the file holds too many values, once its aliases are expanded")
+            raise fatal(_line(event), "the file holds too many values, once its aliases are expanded", self._file)

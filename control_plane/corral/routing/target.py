@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from corral.domain.engine_errors import EngineError, KeyRefused, TransportError
-from corral.domain.workers import Activity, LongRequest, ServedModel, Suspicion, Traffic, Worker
+from corral.domain.workers import Activity, LongRequest, OpenRequest, ServedModel, Suspicion, Traffic, Worker
 from corral.routing.breaker import Breaker, BreakerSettings
 from corral.routing.load import Load
 from corral.routing.outliers import Window
@@ -75,7 +75,8 @@ class Target:
         #: Until when, on the monotonic clock, it is taken to have no /v1/responses.
         self.lacks_responses_until = 0.0
         self.ranks = self._make_ranks()
-        self.requests_total = self.faults_total = 0
+        self.requests_total = self.faults_total = self.requests_cut = 0
+        self.open_requests: tuple[OpenRequest, ...] = ()
         #: Its reservations, those of them that it has not begun to answer, and those of suspected poison requests.
         self.in_flight = self.unanswered = self.suspects = 0
         self.answered_at = self._refused_at = -math.inf
@@ -100,7 +101,8 @@ class Target:
     def traffic(self) -> Traffic:
         if self._outlier and time.monotonic() - self._compared_at > _SUSPICION_SECS:
             self._outlier = None
-        activity = Activity(self._progress, self.faults_total, self._responses, self._wait_secs, self.long_request)
+        counts = (self._progress, self.faults_total, self._responses, self._wait_secs)
+        activity = Activity(*counts, self.long_request, self.open_requests, self.requests_cut)
         suspicion = "stalled" if self.is_stalled else self._outlier
         return Traffic(
             self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause, suspicion, activity

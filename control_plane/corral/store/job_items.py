@@ -36,9 +36,9 @@ def take(tx: Transaction, job_id: str, kind: str, shape: type[T], limit: int | N
     return [msgspec.convert(row.item, shape) for row in rows]
 
 
-def clear(tx: Transaction, job_id: str, *, except_kind: str) -> bool:
+def clear(tx: Transaction, job_id: str, *kinds: str) -> bool:
     """Whether there was anything left."""
-    left = job_items.delete().where(job_items.c.job_id == job_id, job_items.c.kind != except_kind)
+    left = job_items.delete().where(job_items.c.job_id == job_id, job_items.c.kind.in_(kinds))
     return tx.execute(left).rowcount > 0
 
 

@@ -73,6 +73,10 @@ def open_for_workflow(tx: Transaction, workflow: str) -> list[Job]:
     return list(map(_from_row, tx.execute(_SELECT.where(jobs.c.workflow == workflow, jobs.c.finished_at.is_(None)))))
 
 
+def open_children(tx: Transaction, parent_id: str) -> list[Job]:
+    return list(map(_from_row, tx.execute(_SELECT.where(jobs.c.parent_id == parent_id, jobs.c.finished_at.is_(None)))))
+
+
 def open_with_step(tx: Transaction, kind: str) -> list[Job]:
     """A quick filter: it may also give jobs that only mention the kind."""
     mentions = sa.type_coerce(jobs.c.definition, sa.Text).contains(f'"kind":"{kind}"', autoescape=True)
@@ -85,10 +89,12 @@ def workflow_names(tx: Transaction) -> set[str]:
     return set(tx.execute(sa.select(jobs.c.workflow).distinct()).scalars())
 
 
-def latest(tx: Transaction, workflow: str) -> Job | None:
-    """Of the jobs that have no subject."""
-    query = _SELECT.where(jobs.c.subject_id.is_(None), jobs.c.workflow == workflow).order_by(jobs.c.number.desc())
-    row = tx.execute(query.limit(1)).first()
+def latest(tx: Transaction, workflow: str, source: str | None = None) -> Job | None:
+    """Of the jobs that have no subject, and that have this `source` in their params if one is given."""
+    query = _SELECT.where(jobs.c.subject_id.is_(None), jobs.c.workflow == workflow)
+    if source:
+        query = query.where(sa.type_coerce(jobs.c.params, sa.Text).contains(f'"source":"{source}"', autoescape=True))
+    row = tx.execute(query.order_by(jobs.c.number.desc()).limit(1)).first()
     return _from_row(row) if row else None
 
 

@@ -126,18 +126,28 @@ def hold_drains(tx: Transaction, cause: str) -> None:
 def _mark_drained(tx: Transaction) -> None:
     for row in tx.execute(_PROVEN).all():
         worker_rows.transition(tx, row.id, "drain_proven", job_error=None, cut=False)
-        events.record(tx, "worker.drained", f"{row.spec.url} is drained and safe to stop", worker_id=row.id)
+        cut = f". {requests_cut(tx, row.id)} request(s) were cut" if row.cut else ""
+        events.record(tx, "worker.drained", f"{row.spec.url} is drained and safe to stop{cut}", worker_id=row.id)
         jobs.wake_for_worker(tx, row.id)
 
 
 def blocking(tx: Transaction, worker: Worker) -> list[BlockingRouter]:
-    in_flight = sa.select(traffic.c.in_flight).where(_same_pair).correlate(routers, workers).scalar_subquery()
     query = (
-        sa.select(routers.c.address, in_flight, routers.c.lease_until)
+        sa.select(routers.c.address, routers.c.lease_until, traffic.c.in_flight, traffic.c.activity)
         .join_from(routers, workers, workers.c.id == worker.id)
-        .where(_blocks_drain)
+        .outerjoin(traffic, _same_pair)
+        .where((routers.c.revision < workers.c.drain_revision) | (traffic.c.in_flight > 0))
     )
-    return [BlockingRouter(address, count or 0, until < tx.now) for address, count, until in tx.execute(query)]
+    return [
+        BlockingRouter(address, count or 0, until < tx.now, activity.open_requests if activity else ())
+        for address, until, count, activity in tx.execute(query)
+    ]
+
+
+def requests_cut(tx: Transaction, worker_id: str) -> int:
+    """By its latest drain. The count is complete once that is proven."""
+    reports = tx.execute(sa.select(traffic.c.activity).where(traffic.c.worker_id == worker_id)).scalars()
+    return sum(activity.requests_cut for activity in reports)
 
 
 def traffic_of_others(tx: Transaction, router_id: str) -> dict[str, list[Traffic]]:

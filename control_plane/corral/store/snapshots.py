@@ -36,7 +36,7 @@ def load(tx: Transaction, known: Snapshot) -> Snapshot:
         current = {worker_id: worker for worker_id, worker in current.items() if worker_id in remaining}
     changed_keys = {key.hash: key for key in keys.changed_since(tx, known.revision)}
     all_keys = {**known.keys, **changed_keys}
-    return Snapshot(revision, current, models.all_settings(tx), all_keys, stamp=stamp, rollbacks=known.rollbacks)
+    return Snapshot(revision, current, models.all_settings(tx), all_keys, known.failing, stamp, known.rollbacks)
 
 
 def is_in_history(tx: Transaction, stamp: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from corral.domain.applies import FleetText
 from corral.domain.checks import FailingCheck
 from corral.domain.declarations import DeclaredWorkflow, Notification
 from corral.domain.jobs import Definition, StepRecord
@@ -294,4 +295,22 @@ responses = sa.Table(
     sa.Column("size", sa.BigInteger, nullable=False),
     sa.Column("expires_at", sa.Double, nullable=False, index=True),
     sa.Column("sealed", sa.LargeBinary, nullable=False),
+)
+
+applies = sa.Table(
+    "applies",
+    metadata,
+    sa.Column("number", Serial, primary_key=True),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Column("source", sa.Text, nullable=False, index=True),
+    sa.Column("actor", sa.Text, nullable=False),
+    sa.Column("message", sa.Text),
+    sa.Column("summary", sa.Text, nullable=False),
+    # No foreign key: an apply outlives its job. `stopped` then tells whether that failed or was cancelled.
+    sa.Column("job_id", sa.Text, index=True),
+    sa.Column("stopped", sa.Text),
+    sa.Column("rollback_to", sa.BigInteger),
+    sa.Column("files", Document(list[FleetText]), nullable=False),
+    sa.Column("diff", Document(dict[str, Any]), nullable=False),
+    sqlite_autoincrement=True,
 )

@@ -1,13 +1,15 @@
 """The built-in workflows. Stored jobs refer to them, and to the kinds of their steps, by name."""
 
+from contextlib import suppress
+
 from msgspec.structs import replace
 
 from corral.domain.errors import Conflict
-from corral.domain.jobs import Job, Step
+from corral.domain.jobs import Job, Step, StepRecord
 from corral.domain.workers import Worker
 from corral.jobs import transitions
 from corral.jobs.workflow import Workflow
-from corral.store import events, jobs, workers
+from corral.store import applies, child_jobs, events, jobs, workers
 from corral.store.database import Transaction
 
 #: Longer than a check waits at a busy worker.
@@ -38,7 +40,7 @@ def _record_failure(tx: Transaction, job: Job) -> None:
     elif worker.staged:
         error += ". It is still reached as it was before the change"
         workers.set_staged_open(tx, worker.id, is_open=False)
-    workers.update(tx, worker.id, job_error=error)
+    workers.update(tx, worker.id, job_error=error, cut=worker.cut and job.state != "cancelled")
 
 
 def _reopen_worker(tx: Transaction, job: Job) -> None:
@@ -51,21 +53,36 @@ def _reopen_worker(tx: Transaction, job: Job) -> None:
         if worker.lifecycle == "failed":
             workers.transition(tx, worker.id, "retry")
         workers.set_staged_open(tx, worker.id, is_open=True)
-        workers.update(tx, worker.id, job_error=None)
+        has_cut = job.steps.get("cut_requests", StepRecord()).state == "succeeded"
+        workers.update(tx, worker.id, job_error=None, cut=has_cut and worker.lifecycle == "draining")
 
 
 def _retry_children(tx: Transaction, parent: Job) -> None:
-    for child in jobs.page(tx, parent_id=parent.id, state="failed", limit=None)[0]:
-        try:
-            transitions.retry(tx, WORKFLOWS[child.workflow], child, events.SYSTEM)
-        except Conflict:
-            jobs.adopt(tx, None, child.id)  # a later command has dealt with its worker
+    """One that a later command has outdated stays as it is, and fails its parent again."""
+    for child in child_jobs.results(tx, parent.id, only_stopped=True):
+        job = jobs.require(tx, child.result.job_id or child.id)
+        with suppress(Conflict):
+            transitions.retry(tx, WORKFLOWS[job.workflow], job, events.SYSTEM)
+
+
+def _retry_maintenance(tx: Transaction, job: Job) -> None:
+    """A worker whose job is out of date gets a new turn."""
+    _retry_children(tx, job)
+    for child in child_jobs.results(tx, job.id, only_stopped=True):
+        if child.has_stopped:
+            jobs.adopt(tx, None, child.id)
+            job.steps["take_turns"] = StepRecord(attempts=job.steps["take_turns"].attempts)
+
+
+def _record_stop(tx: Transaction, job: Job) -> None:
+    applies.set_stopped(tx, job.id, job.state)
 
 
 def _retry_apply(tx: Transaction, job: Job) -> None:
     later_sources = {later.params["source"] for later in jobs.later_of_workflow(tx, job)}
     if job.error_code == "superseded" or job.params["source"] in later_sources:
         raise Conflict(f"Job {job.id} is out of date: a later fleet has been applied", code="job_superseded")
+    applies.set_stopped(tx, job.id, None)
     _retry_children(tx, job)
 
 
@@ -104,6 +121,7 @@ _APPLYING = (
     Step("await_first_tries", after=("expand_workers",)),
     Step("prune_workers", after=("await_first_tries",)),
     Step("await_children", after=("prune_workers",)),
+    Step("await_serving", after=("await_children",), when={"wait": True}),
 )
 _ROLLING = (Step("take_turns"), Step("await_children", after=("take_turns",)))
 
@@ -114,9 +132,9 @@ REFRESH = _for_worker("refresh", "Follow an engine whose models or version have 
 DRAIN = _for_worker("drain", "Prove that a worker has no request left.", *_DRAINING)
 REMOVE = _for_worker("remove", "Drain a worker, then forget it.", *_REMOVING)
 ADD = Workflow("add", "Register several workers.", (Step("await_children"),), on_retry=_retry_children)
-APPLY = Workflow("apply", "Make the fleet match a file, or the flags.", _APPLYING, on_retry=_retry_apply)
+APPLY = Workflow("apply", "Make the fleet match a file, or the flags.", _APPLYING, _record_stop, _retry_apply)
 MAINTAIN = Workflow(
-    "maintain", "Drain or resume the selected workers, a few at a time.", _ROLLING, on_retry=_retry_children
+    "maintain", "Drain or resume the selected workers, a few at a time.", _ROLLING, on_retry=_retry_maintenance
 )
 
 WORKER_WORKFLOWS = {workflow.name: workflow for workflow in (REGISTER, UPDATE, RESUME, REFRESH, DRAIN, REMOVE)}

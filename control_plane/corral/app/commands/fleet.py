@@ -1,95 +1,175 @@
-"""`corral apply` and `corral export`"""
+"""`corral plan`, `corral apply` and `corral export`"""
 
-import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, BinaryIO
+from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
 
-from corral.app.commands.client import Client, wait_option, with_client
+from corral.app import fleet_paths
+from corral.app.commands.client import Client, Command, wait_option, with_client
+from corral.app.commands.diffs import as_markdown, describe_diff
+from corral.app.commands.errors import ApiCommand, CommandError
 from corral.app.commands.output import follow_hint
 from corral.fleetfile import export as exporting
 from corral.fleetfile import reading, tree
-from corral.fleetfile.format import ENVELOPE_TYPE, Envelope
+from corral.fleetfile.format import ENVELOPE_TYPE, Envelope, File
 from corral.fleetfile.problems import InvalidFleet
 
-_SIGNS = {"add": "+", "change": "~", "remove": "-"}
+DRIFT_EXIT_CODE = 2
+_ENVELOPE = {"Content-Type": ENVELOPE_TYPE}
+
+owner_option = click.option("--owner", metavar="TEAM", help="The team whose part of the fleet this is.")
+_paths = click.argument("paths", nargs=-1, type=click.Path(path_type=Path, allow_dash=True))
 
 
-@click.command()
+class SavedPlan(msgspec.Struct, forbid_unknown_fields=True):
+    version: str
+    owner: str | None
+    prune: bool
+    adopt: bool
+    files: tuple[File, ...]
+
+
+class _PlanCommand(ApiCommand):
+    usage_exit_code = 1
+
+
+def _planning_options(command: Command) -> Command:
+    for add_option in (
+        click.option("--adopt", is_flag=True, help="Take over listed workers that came by hand or from another owner."),
+        click.option(
+            "--prune",
+            is_flag=True,
+            help="Remove what this owner's earlier files declared and these do not list. Workers are drained first.",
+        ),
+        owner_option,
+    ):
+        command = add_option(command)
+    return command
+
+
+def applying_options(command: Command) -> Command:
+    for add_option in (
+        wait_option,
+        click.option("--message", "-m", help="Kept in the history. For example, the commit."),
+        click.option(
+            "--allow-outage", is_flag=True, help="Prune and move aliases without waiting for new workers to serve."
+        ),
+        click.option("--dry-run", is_flag=True, help="Show the difference, and change nothing."),
+    ):
+        command = add_option(command)
+    return command
+
+
+@click.command(cls=_PlanCommand)
 @with_client
-@click.argument("file", type=click.File("rb"))
-@click.option("--dry-run", is_flag=True, help="Show the difference, and change nothing.")
+@_paths
+@_planning_options
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a pull request.")
+@click.option("--out", type=click.Path(path_type=Path, dir_okay=False), help="Save the plan, for `apply --plan`.")
+def plan(client: Client, paths: Sequence[Path], markdown: bool, out: Path | None, **options: Any) -> None:
+    """Show how the fleet differs from the files and folders in PATHS. A viewer's key will do.
+
+    Exits 0 if it matches, 2 if it differs, and 1 on any error.
+    """
+    if markdown and client.as_json:
+        raise click.UsageError("Give --json or --markdown, not both")
+    files = _read(paths)
+    planned = client.call("POST", "/fleet/plan", msgspec.to_builtins(Envelope(files=files)), _ENVELOPE, **options)
+    if out:
+        try:
+            out.write_bytes(msgspec.json.encode(SavedPlan(planned["version"], files=files, **options)))
+        except OSError as error:
+            raise CommandError(f"Cannot write {out}: {error.strerror}", "invalid_plan") from None
+    diff = planned["diff"]
+    client.show(planned, lambda: as_markdown(diff, options["owner"]) if markdown else describe_diff(diff))
+    if planned["has_drift"]:
+        raise click.exceptions.Exit(DRIFT_EXIT_CODE)
+
+
+@click.command(cls=ApiCommand)
+@with_client
+@_paths
+@_planning_options
 @click.option(
-    "--prune",
-    is_flag=True,
-    help="Remove what earlier files declared and FILE does not list. Workers are drained first.",
+    "--plan",
+    "plan_path",
+    type=click.Path(path_type=Path, exists=True, dir_okay=False),
+    help="Apply a saved plan, unless the fleet has changed since.",
 )
-@click.option("--allow-outage", is_flag=True, help="Prune and move aliases without waiting for new workers to serve.")
-@wait_option
-def apply(client: Client, file: BinaryIO, dry_run: bool, prune: bool, allow_outage: bool, wait: bool) -> None:
-    """Make the fleet match FILE, which is YAML or JSON; - reads standard input."""
-    data = file.read(tree.MAX_BYTES + 1)
-    envelope = msgspec.to_builtins(Envelope(data, _key_variables(data)))
-    query = {"dry_run": dry_run, "prune": prune, "allow_outage": allow_outage or None}
-    applied = client.call("PUT", "/fleet", envelope, content_type=ENVELOPE_TYPE, **query)
-    client.show(applied, lambda: "\n".join(describe_diff(applied["diff"])))
-    if dry_run:
+@applying_options
+def apply(
+    client: Client,
+    paths: Sequence[Path],
+    plan_path: Path | None,
+    owner: str | None,
+    prune: bool,
+    adopt: bool,
+    **options: Any,
+) -> None:
+    """Make the fleet match the YAML or JSON files and folders in PATHS; - reads standard input.
+
+    With --wait it succeeds only once the listed workers serve.
+    """
+    if plan_path and (paths or owner or prune or adopt):
+        raise click.UsageError("A saved plan has its own files, --owner, --prune and --adopt")
+    # A missing file was always a usage error.
+    for path in paths:
+        click.Path(exists=True, allow_dash=True).convert(path, None, None)
+    saved = _load_plan(plan_path) if plan_path else SavedPlan("", owner, prune, adopt, _read(paths))
+    body = msgspec.to_builtins(Envelope(variables_for(saved.files), files=saved.files))
+    headers = _ENVELOPE | ({"If-Match": f'"{saved.version}"'} if plan_path else {})
+    chosen = {"owner": saved.owner, "prune": saved.prune, "adopt": saved.adopt}
+    run_apply(client, lambda **query: client.call("PUT", "/fleet", body, headers, **chosen, **query), **options)
+
+
+@click.command(cls=ApiCommand)
+@with_client
+@owner_option
+def export(client: Client, owner: str | None) -> None:
+    """Print the fleet as a fleet file. Applying that file changes nothing."""
+    document = client.call("GET", "/fleet", owner=owner)
+    client.show(document, lambda: exporting.to_yaml(document).rstrip())
+
+
+def run_apply(client: Client, send: Callable[..., Any], **query: Any) -> None:
+    applied = send(**query)
+    if not (query["wait"] and client.as_json) or query["dry_run"]:
+        client.show(applied, lambda: describe_diff(applied["diff"]))
+    if query["dry_run"]:
         client.remark("This was a dry run: nothing has changed.")
-    elif applied["job_id"] and wait:
-        client.wait(applied["job_id"], show_failed=False)
-        client.remark("Applied.")
+    elif query["wait"]:
+        job = applied["job_id"] and client.wait(applied["job_id"], lambda job: _final_state(applied, job))
+        if client.as_json or job:
+            client.show(_final_state(applied, job), lambda: "Applied.")
     elif applied["job_id"]:
         client.remark(f"Accepted. {follow_hint(applied['job_id'])}")
 
 
-@click.command()
-@with_client
-def export(client: Client) -> None:
-    """Print the fleet as a fleet file. Applying that file changes nothing."""
-    document = client.call("GET", "/fleet")
-    client.show(document, lambda: exporting.to_yaml(document).rstrip())
-
-
-def describe_diff(diff: dict[str, Any]) -> Iterator[str]:
-    for worker in diff["added"]:
-        given = ", ".join(f"{name}: {_shown(change['new'])}" for name, change in worker["fields"].items())
-        yield f"+ {worker['url']}" + (f"  ({given})" if given else "")
-    changed = [(worker["url"], worker) for worker in diff["changed"]]
-    for name, item in changed + [(f"model {model['id']}", model) for model in diff["models"]]:
-        yield f"~ {name}"
-        yield from (f"    {f}: {_shown(c['old'])} -> {_shown(c['new'])}" for f, c in item["fields"].items())
-    for noun in ("workflow", "notification"):
-        for item in diff.get(f"{noun}s", ()):  # older servers do not send these
-            yield f"{_SIGNS[item['action']]} {noun} {item['id']}"
-            for name, change in item["fields"].items():
-                old = "" if item["action"] == "add" else f"{_shown(change['old'])} -> "
-                yield f"    {name}: {old}{_shown(change['new'])}"
-    yield from (f"- {worker['url']}" for worker in diff["removed"])
-    yield from (f"? {worker['url']} is no longer listed; --prune would remove it" for worker in diff["unlisted"])
-    yield summarize_diff(diff)
-    if diff["warning"]:
-        yield f"Warning: {diff['warning']}"
-
-
-def summarize_diff(diff: dict[str, Any]) -> str:
-    added, changed, removed, models = (len(diff[name]) for name in ("added", "changed", "removed", "models"))
-    others = {"Models": models, **{name.title(): len(diff.get(name, ())) for name in ("workflows", "notifications")}}
-    if not (added or changed or removed or any(others.values())):
-        return f"No changes; {diff['unchanged']} worker(s) already match."
-    workers = f"Workers: {added} to add, {changed} to change, {removed} to remove, {diff['unchanged']} unchanged."
-    return workers + "".join(f" {name}: {count} to change." for name, count in others.items() if count)
-
-
-def _key_variables(data: bytes) -> dict[str, str]:
-    """This shell's values of the variables that the file names. The server reports what is wrong with a file."""
+def variables_for(files: Sequence[File]) -> dict[str, str]:
+    """This shell's values of the variables that the files name. The server reports what is wrong with a file."""
     with suppress(InvalidFleet):
-        return {name: os.environ[name] for name in reading.read_file(data).variables() if name in os.environ}
+        return {name: os.environ[name] for name in reading.read_files(files).variables() if name in os.environ}
     return {}
 
 
-def _shown(value: Any) -> str:
-    return "(none)" if value is None else value if isinstance(value, str) else json.dumps(value)
+def _final_state(applied: dict[str, Any], job: dict[str, Any] | None) -> dict[str, Any]:
+    return applied | {"state": job["state"] if job else "succeeded", "job": job}
+
+
+def _read(paths: Sequence[Path]) -> tuple[File, ...]:
+    if not paths:
+        raise click.UsageError("Name a fleet file, or a folder of them")
+    return tuple(fleet_paths.read(paths))
+
+
+def _load_plan(path: Path) -> SavedPlan:
+    try:
+        with path.open("rb") as file:
+            return msgspec.json.decode(file.read(2 * tree.MAX_BYTES), type=SavedPlan)
+    except (OSError, msgspec.DecodeError) as error:
+        raise CommandError(f"{path} is not a plan from `corral plan --out`: {error}", "invalid_plan") from None

@@ -6,11 +6,20 @@ from typing import Any
 import click
 
 from corral.app.commands.client import Client, ListingGroup, only_match, wait_option, with_client
-from corral.app.commands.output import describe_step, local_time, short, table
-from corral.app.commands.workers import find_worker
+from corral.app.commands.listing import Item, Listing, watch_option
+from corral.app.commands.output import describe_outcomes, describe_step, is_full_id, local_time, short, table
+from corral.app.commands.workers import find_worker_in_history
 
-_FULL_ID_LENGTH = 36
 _PAGE_SIZE = 1000
+
+
+def _row(job: Item) -> tuple[Any, ...]:
+    waiting = (f"{step['name']} {describe_step(step)}" for step in job["steps"] if step["state"] == "waiting")
+    note = job["error"] or next(waiting, "")
+    return short(job["id"]), job["workflow"], job["state"], job["worker_url"], local_time(job["created_at"]), note
+
+
+_JOBS = Listing("/jobs", "jobs", ("ID", "WORKFLOW", "STATE", "WORKER", "CREATED", "NOTE"), _row, ["NOTE"])
 
 
 @click.group(cls=ListingGroup)
@@ -26,18 +35,12 @@ def jobs() -> None:
 @click.option("--parent", help="Only the jobs that this job started.")
 @click.option("--limit", default=20, show_default=True)
 @click.option("--offset", default=0)
-def list_jobs(client: Client, worker: str | None, parent: str | None, **query: Any) -> None:
+@watch_option
+def list_jobs(client: Client, worker: str | None, parent: str | None, watch: bool, **query: Any) -> None:
     """List the jobs, newest first."""
-    # A full id is not looked up, since its worker may have been removed.
-    worker_id = worker if worker is None or _is_full_id(worker) else find_worker(client, worker)
-    listing = client.call("GET", "/jobs", worker_id=worker_id, parent_id=parent and _find_job(client, parent), **query)
-    rows = [("ID", "WORKFLOW", "STATE", "WORKER", "CREATED", "NOTE")]
-    for job in listing["jobs"]:
-        created = local_time(job["created_at"])
-        rows.append((short(job["id"]), job["workflow"], job["state"], job["worker_url"], created, _note(job)))
-    shown = len(listing["jobs"])
-    rest = f"\n{shown} of {listing['total']} shown; see --limit and --offset." if shown < listing["total"] else ""
-    client.show(listing, lambda: table(rows) + rest if listing["total"] else "No jobs.")
+    query["worker_id"] = worker and find_worker_in_history(client, worker)
+    query["parent_id"] = parent and _find_job(client, parent)
+    _JOBS.show(client, query, "No jobs.", watch=watch)
 
 
 @jobs.command()
@@ -91,7 +94,7 @@ def reject(client: Client, job: str, reason: str | None) -> None:
 
 
 def _find_job(client: Client, reference: str) -> str:
-    if _is_full_id(reference):
+    if is_full_id(reference):
         return reference
     offset = 0
     while True:
@@ -102,10 +105,6 @@ def _find_job(client: Client, reference: str) -> str:
         offset += _PAGE_SIZE
 
 
-def _is_full_id(reference: str) -> bool:
-    return len(reference) == _FULL_ID_LENGTH and reference.replace("-", "").isalnum()
-
-
 def _show(client: Client, job: dict[str, Any]) -> None:
     rows = [("STEP", "ATTEMPTS", "STATE", "OUTPUT")]
     rows += [
@@ -113,9 +112,7 @@ def _show(client: Client, job: dict[str, Any]) -> None:
         for s in job["steps"]
     ]
     heading = f"Job {job['id']}: {job['workflow']} of {job['worker_url'] or 'the fleet'}, {job['state']}"
-    client.show(job, lambda: heading + (f": {job['error']}" if job["error"] else "") + f"\n\n{table(rows)}")
-
-
-def _note(job: dict[str, Any]) -> str:
-    waiting = (f"{step['name']} {describe_step(step)}" for step in job["steps"] if step["state"] == "waiting")
-    return job["error"] or next(waiting, "")
+    parts = [heading + (f": {job['error']}" if job["error"] else ""), table(rows)]
+    if job.get("workers"):
+        parts.append(describe_outcomes(job["workers"], with_done=True))
+    client.show(job, lambda: "\n\n".join(parts))

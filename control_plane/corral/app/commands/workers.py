@@ -1,6 +1,5 @@
 """`corral workers`"""
 
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -9,15 +8,23 @@ from typing import Any
 
 import click
 
-from corral.app.commands.client import Client, ListingGroup, only_match, wait_option, with_client
-from corral.app.commands.output import follow_hint, short, table, warn
+from corral.app.commands.client import (
+    Client,
+    Command,
+    ListingGroup,
+    only_match,
+    wait_option,
+    with_client,
+    without_nulls,
+)
+from corral.app.commands.listing import watch_option
+from corral.app.commands.output import field_table, follow_hint, is_full_id, short, warn
+from corral.app.commands.worker_tables import WORKERS, show_dry_run
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import ROLES
 
 _OUTCOMES = {"drain": "is drained and safe to stop", "remove": "was removed", "update": "was updated"}
-
-Command = Callable[..., None]
 
 
 @click.group(cls=ListingGroup)
@@ -40,6 +47,7 @@ def _spec_options(command: Command) -> Command:
 
 def _drain_options(command: Command) -> Command:
     for add_option in (
+        click.option("--dry-run", is_flag=True, help="Show which workers and models it affects, and change nothing."),
         click.option("--yes", "-y", is_flag=True, help="Do not ask before draining a model's last worker."),
         click.option("--reason", help="Shown on the worker and in the events."),
         click.option("--force", is_flag=True, help="Abort running requests after --timeout-secs, or at once."),
@@ -79,27 +87,14 @@ def _worker_or_selector(command: Command) -> Command:
 @click.option("--model", help="Only this model's workers.")
 @click.option("--status", help="Only workers with this status.")
 @click.option("--pool", help="Only this pool's workers.")
-def list_workers(client: Client, **filters: Any) -> None:
+@click.option("--owner", help="Only the workers of this owner's fleet files.")
+@click.option("--selector", "labels", multiple=True, metavar="NAME=VALUE", help="Only those with all these labels.")
+@watch_option
+def list_workers(client: Client, labels: tuple[str, ...], watch: bool, **filters: Any) -> None:
     """List the workers."""
-    listing = client.call("GET", "/workers", **filters)
-    rows = [("ID", "URL", "STATUS", "ROLE", "ENGINE", "MODELS", "LOAD", "REQUESTS", "NOTE")]
-    rows += [
-        (
-            short(w["id"]),
-            w["url"],
-            f"{w['status']} (quarantined)" if w.get("quarantine") else w["status"],
-            w["worker_type"],
-            w["runtime_type"],
-            ", ".join(served["id"] for served in w["models"]),
-            w["load"],
-            w["requests_total"],
-            (f"circuit {w['circuit']}: " if w["circuit"] != "closed" else "")
-            + (w["last_error"] or w["drain_reason"] or ""),
-        )
-        for w in listing["workers"]
-    ]
+    filters["label"] = [f"{name}={value}" for name, value in parse_pairs(labels, "--selector").items()]
     empty = "No workers match." if any(filters.values()) else "No workers yet. Add one with `corral workers add URL`."
-    client.show(listing, lambda: table(rows) if listing["workers"] else empty)
+    WORKERS.show(client, filters, empty, watch=watch)
 
 
 @workers.command()
@@ -108,8 +103,7 @@ def list_workers(client: Client, **filters: Any) -> None:
 def get(client: Client, worker: str) -> None:
     """Show one worker."""
     info = client.call("GET", f"/workers/{find_worker(client, worker)}")
-    rows = [(name, json.dumps(value) if isinstance(value, dict | list) else value) for name, value in info.items()]
-    client.show(info, lambda: table(rows))
+    client.show(info, lambda: field_table(info))
 
 
 @workers.command()
@@ -160,14 +154,17 @@ def update(client: Client, worker: str, removed: tuple[str, ...], wait: bool, **
 @_worker_or_selector
 @_drain_options
 @wait_option
-def drain(client: Client, worker: str | None, selector: dict[str, Any], yes: bool, wait: bool, **options: Any) -> None:
+def drain(
+    client: Client, worker: str | None, selector: dict[str, Any], yes: bool, wait: bool, dry_run: bool, **options: Any
+) -> None:
     """Send a worker no new requests, and let its running ones finish."""
-    if worker is None:
-        _maintain(client, {"action": "drain", **selector, **without_nulls(options)}, yes, wait)
+    request = without_nulls(options)
+    if dry_run:
+        _preview_drain(client, worker, selector | request)
+    elif worker is None:
+        _maintain(client, {"action": "drain", **selector, **request}, yes, wait)
     else:
-        _report(
-            client, client.call("POST", f"{_confirmed_path(client, worker, yes)}/drain", without_nulls(options)), wait
-        )
+        _report(client, client.call("POST", f"{_confirmed_path(client, worker, yes)}/drain", request), wait)
 
 
 @workers.command()
@@ -187,9 +184,26 @@ def resume(client: Client, worker: str | None, selector: dict[str, Any], wait: b
 @click.argument("worker")
 @_drain_options
 @wait_option
-def remove(client: Client, worker: str, yes: bool, wait: bool, **options: Any) -> None:
+def remove(client: Client, worker: str, yes: bool, wait: bool, dry_run: bool, **options: Any) -> None:
     """Drain a worker, then remove it from Corral. Its engine keeps running."""
-    _report(client, client.call("DELETE", _confirmed_path(client, worker, yes), without_nulls(options)), wait)
+    if dry_run:
+        _preview_drain(client, worker, without_nulls(options))
+    else:
+        _report(client, client.call("DELETE", _confirmed_path(client, worker, yes), without_nulls(options)), wait)
+
+
+@workers.command()
+@with_client
+@click.argument("worker")
+@wait_option
+def refresh(client: Client, worker: str, wait: bool) -> None:
+    """Probe and check a serving worker again, as after a change of its model or tokenizer."""
+    _report(client, client.call("POST", f"/workers/{find_worker(client, worker)}/refresh"), wait)
+
+
+def find_worker_in_history(client: Client, reference: str) -> str:
+    """A full id is not looked up, since its worker may have been removed."""
+    return reference if is_full_id(reference) else find_worker(client, reference)
 
 
 def find_worker(client: Client, reference: str) -> str:
@@ -254,8 +268,11 @@ def report_bulk_job(client: Client, accepted: dict[str, Any], name: str, wait: b
         client.show(accepted, lambda: f"{what}: accepted. {follow_hint(accepted['job_id'])}")
 
 
-def without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
+def _preview_drain(client: Client, worker: str | None, request: dict[str, Any]) -> None:
+    request = {"action": "drain", **request, **({"worker_ids": [find_worker(client, worker)]} if worker else {})}
+    planned = client.call("POST", "/maintenance", request, dry_run=True)
+    # A drain by name takes over somebody else's.
+    show_dry_run(client, planned | {"skipped": []} if worker else planned)
 
 
 def _report(client: Client, accepted: dict[str, Any], wait: bool) -> None:
@@ -263,6 +280,8 @@ def _report(client: Client, accepted: dict[str, Any], wait: bool) -> None:
     worker = f"Worker {short(accepted['worker_id'])} ({accepted['url']})"
     if wait:
         job = client.wait(accepted["job_id"])
-        client.show(job, lambda: f"{worker} {_OUTCOMES.get(job['workflow'], 'is ready')}")
+        cut = sum(step["output"].get("requests_cut", 0) for step in job["steps"] if step["name"] == "confirm_drained")
+        outcome = _OUTCOMES.get(job["workflow"], "is ready") + (f". {cut} request(s) were cut" if cut else "")
+        client.show(job, lambda: f"{worker} {outcome}")
     else:
         client.show(accepted, lambda: f"{worker}: accepted. {follow_hint(accepted['job_id'])}")

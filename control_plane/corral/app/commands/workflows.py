@@ -5,12 +5,14 @@ from urllib.parse import quote
 
 import click
 
-from corral.app.commands.client import Client, ListingGroup, wait_option, with_client
-from corral.app.commands.output import table, warn
-from corral.app.commands.workers import confirm_warning, find_worker, parse_pairs, report_bulk_job, without_nulls
+from corral.app.commands.client import Client, ListingGroup, wait_option, with_client, without_nulls
+from corral.app.commands.errors import ApiCommand
+from corral.app.commands.output import table
+from corral.app.commands.worker_tables import show_dry_run
+from corral.app.commands.workers import confirm_warning, find_worker, parse_pairs, report_bulk_job
 
 
-@click.command()
+@click.command(cls=ApiCommand)
 @with_client
 @click.argument("workflow")
 @click.option("--pool", help="Only this pool's workers.")
@@ -39,7 +41,7 @@ def run(
     request = without_nulls(fields | {"worker_ids": [find_worker(client, worker) for worker in workers] or None})
     request |= {"labels": parse_pairs(labels, "--selector"), "params": parse_pairs(params, "--param")}
     if dry_run:
-        _show_dry_run(client, client.call("POST", "/jobs", request, dry_run=True))
+        show_dry_run(client, client.call("POST", "/jobs", request, dry_run=True))
         return
     if not yes:
         confirm_warning(lambda: client.call("POST", "/jobs", request, dry_run=True)["warning"])
@@ -109,11 +111,3 @@ def remove_notification(client: Client, name: str) -> None:
     """Remove a receiver, and drop its backlog."""
     client.call("DELETE", f"/notifications/{quote(name, safe='')}")
     client.show({"removed": name}, lambda: f"The notification {name} was removed")
-
-
-def _show_dry_run(client: Client, planned: dict[str, Any]) -> None:
-    urls = {worker["id"]: worker["url"] for worker in client.call("GET", "/workers")["workers"]}
-    notes = {one["worker_id"]: f" is left alone, since {one['reason']}" for one in planned["skipped"]}
-    client.show(planned, lambda: "\n".join(urls.get(one, one) + notes.get(one, "") for one in planned["worker_ids"]))
-    warn(planned["warning"])
-    client.remark("This was a dry run: nothing has changed.")

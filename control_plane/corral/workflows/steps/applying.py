@@ -2,12 +2,13 @@
 
 from collections.abc import Collection
 
+from corral.domain import sources
 from corral.domain.address import parse_address
 from corral.domain.errors import CorralError
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import DrainOptions, ModelSettings
-from corral.fleet import commands, replacements
+from corral.fleet import commands, outcomes, replacements, serving
 from corral.fleet.applying import SealedUpsert
 from corral.fleet.replacements import Hold, Intent
 from corral.jobs.workflow import Done, Fail, Outcome, Wait
@@ -19,8 +20,7 @@ from corral.workflows.steps.base import FleetContext, sql_step
 
 # Small enough that other writers never wait long for a large fleet.
 _BATCH = 250
-# Each check of the replacements goes through every worker in memory, so a large fleet is checked less often.
-_POLL_SECS_PER_WORKER = 0.001
+_EXAMPLES = 3
 
 
 @sql_step
@@ -33,18 +33,20 @@ def apply_model_settings(tx: Transaction, context: FleetContext) -> Outcome:
 @sql_step
 def expand_workers(tx: Transaction, context: FleetContext) -> Outcome:
     """Start a child job for each worker that is new or has changed."""
-    job = context.job
+    job, source, actor = context.job, context.job.params["source"], context.job.params["actor"]
     batch = job_items.take(tx, job.id, "upserts", SealedUpsert, _BATCH)
     for item in batch:
         api_key = tx.sealer.unseal(item.sealed_key) if item.sealed_key else None
         if item.sealed_key and api_key is None:
             message = "this job runner has another CORRAL_SECRET_KEY than the process that took the file"
             raise CorralError(message, code="secret_key_mismatch")
-        accepted = commands.upsert(tx, item.spec, api_key, item.api_key_env, job.params["source"], job.params["actor"])
+        accepted = commands.upsert(
+            tx, item.spec, api_key, item.api_key_env, source, actor, adopts=item.adopts, probes=item.probes
+        )
         jobs.adopt(tx, job.id, accepted.job.id)
     if len(batch) == _BATCH:
         return Wait(0, "starting child jobs")
-    return Done({"jobs": job.params["added"] + job.params["changed"]})
+    return Done({"jobs": job.params.get("upserts", job.params["added"] + job.params["changed"])})
 
 
 @sql_step
@@ -67,7 +69,7 @@ def prune_workers(tx: Transaction, context: FleetContext) -> Outcome:
     leaving = {*removals, *jobs.busy_workers(tx, REMOVE.name)}
     held, holds = replacements.held_removals(snapshot, leaving, _intent(tx, job, snapshot, leaving))
     batch = [worker_id for worker_id in removals if _allows_outage(job) or worker_id not in held][:_BATCH]
-    options = DrainOptions(reason=f"no longer listed in the {source}")
+    options = DrainOptions(reason=f"no longer listed in the {sources.describe(source)}")
     for worker_id in batch:
         accepted = commands.remove(tx, worker_id, options, context.services.drain_timeout_secs, job.params["actor"])
         jobs.adopt(tx, job.id, accepted.job.id)
@@ -76,6 +78,23 @@ def prune_workers(tx: Transaction, context: FleetContext) -> Outcome:
     if len(batch) == len(removals):
         return Done({"jobs": job.params["removed"]})
     return Wait(0, "starting child jobs") if batch else _wait_or_fail(holds, snapshot)
+
+
+@sql_step
+def await_serving(tx: Transaction, context: FleetContext) -> Outcome:
+    """Wait until every listed worker is ready, or has been drained by someone, and its models are served."""
+    job, snapshot = context.job, snapshots.load(tx, context.services.feed.snapshot)
+    (listed,) = job_items.read(tx, job.id, "listed", serving.Listed)
+    verdict = serving.check(tx, snapshot, listed, job.params["source"])
+    if verdict.unsettled:
+        worker = verdict.unsettled[0]
+        example = f"{worker.spec.url} is {worker.status}" + (f": {worker.last_error}" if worker.last_error else "")
+        return Wait(children.poll_secs(len(snapshot.workers)), f"{len(verdict.unsettled)} worker(s) left; {example}")
+    outcomes.decide(tx, job, verdict.workers)
+    if verdict.problems:
+        more = f"; and {len(verdict.problems) - _EXAMPLES} more" if verdict.problems[_EXAMPLES:] else ""
+        return Fail("; ".join(verdict.problems[:_EXAMPLES]) + more, "not_serving")
+    return Done({"workers": len(listed.urls) - len(verdict.workers)})
 
 
 def _set_models(tx: Transaction, context: FleetContext, *, is_expanded: bool) -> Outcome | None:
@@ -116,6 +135,6 @@ def _allows_outage(job: Job) -> bool:
 
 def _wait_or_fail(holds: list[Hold], snapshot: Snapshot) -> Outcome:
     if waiting := next((hold for hold in holds if hold.may_clear), None):
-        return Wait(max(children.POLL_SECS, len(snapshot.workers) * _POLL_SECS_PER_WORKER), waiting.reason)
+        return Wait(children.poll_secs(len(snapshot.workers)), waiting.reason)
     advice = "To go ahead anyway, apply with --allow-outage, or remove the old workers by name"
     return Fail(f"{holds[0].reason}. The old workers go on serving. {advice}", "no_replacement")

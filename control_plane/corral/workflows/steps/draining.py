@@ -26,16 +26,16 @@ def await_requests(tx: Transaction, context: WorkerContext) -> Outcome:
     left = (context.record.started_at or tx.now) + timeout - tx.now
     in_flight = sum(router.in_flight for router in blocking)
     if left > 0 and (options.force or not is_silent):
-        return Wait(min(left, _POLL_SECS), _describe(blocking))
+        return Wait(min(left, _POLL_SECS), _describe(tx, blocking))
     # With no request known to be running, the routers are about to confirm, and the last step waits for that.
     if options.force or not (in_flight or is_silent):
         return Done({"in_flight": in_flight})
     if _is_recovering(tx):
-        return Wait(_POLL_SECS, _describe(blocking))
+        return Wait(_POLL_SECS, _describe(tx, blocking))
     if left > 0:
-        return _no_proof(context, blocking)
+        return _no_proof(tx, context, blocking)
     code = "router_silent" if is_silent else "drain_deadline_passed"
-    return Fail(f"the deadline of {timeout:g} s passed: {_describe(blocking)}. {_STAYS}", code)
+    return Fail(f"the deadline of {timeout:g} s passed: {_describe(tx, blocking)}. {_STAYS}", code)
 
 
 @sql_step
@@ -52,11 +52,13 @@ def confirm_drained(tx: Transaction, context: WorkerContext) -> Outcome:
     """Wait for every router to report that it knows of the drain and has nothing in flight."""
     blocking = _blocking_routers(tx, context)
     if blocking is None:
-        return Done({"revision": context.subject.drain_revision})
+        has_cut = context.job.steps["cut_requests"].output == {"cut": True}
+        cut = routers.requests_cut(tx, context.subject.id) if has_cut else 0
+        return Done({"revision": context.subject.drain_revision, "requests_cut": cut})
     waited = tx.now - (context.record.started_at or tx.now)
     if (_any_silent(blocking) or waited > routers.LEASE_SECS) and not _is_recovering(tx):
-        return _no_proof(context, blocking)
-    return Wait(_POLL_SECS, _describe(blocking))
+        return _no_proof(tx, context, blocking)
+    return Wait(_POLL_SECS, _describe(tx, blocking))
 
 
 @sql_step
@@ -64,18 +66,18 @@ def delete_worker(tx: Transaction, context: WorkerContext) -> Outcome:
     """Forget the worker. Its jobs and events stay."""
     worker = context.subject
     if (blocking := _blocking_routers(tx, context)) is not None:  # a router has come back since the proof
-        return Wait(_POLL_SECS, _describe(blocking))
+        return Wait(_POLL_SECS, _describe(tx, blocking))
     workers.delete(tx, worker.id)
     events.record(tx, "worker.removed", f"{worker.spec.url} was removed", worker_id=worker.id, job_id=context.job.id)
     return Done()
 
 
-def _no_proof(context: WorkerContext, blocking: list[BlockingRouter]) -> Outcome:
+def _no_proof(tx: Transaction, context: WorkerContext, blocking: list[BlockingRouter]) -> Outcome:
     """Fail only on a second look: after a stall of the database, every router seems silent until its next report."""
     if context.record.code != "second_look":
-        return Wait(_SECOND_LOOK_SECS, f"one last look: {_describe(blocking)}", "second_look")
+        return Wait(_SECOND_LOOK_SECS, f"one last look: {_describe(tx, blocking)}", "second_look")
     code = "router_silent" if _any_silent(blocking) else "drain_unconfirmed"
-    return Fail(f"no proof: {_describe(blocking)}. {_STAYS}", code)
+    return Fail(f"no proof: {_describe(tx, blocking)}. {_STAYS}", code)
 
 
 def _blocking_routers(tx: Transaction, context: WorkerContext) -> list[BlockingRouter] | None:
@@ -94,5 +96,6 @@ def _any_silent(blocking: list[BlockingRouter]) -> bool:
     return any(router.silent for router in blocking)
 
 
-def _describe(blocking: list[BlockingRouter]) -> str:
-    return "; ".join(map(str, blocking)) or "routers that the database may have lost are given time to join again"
+def _describe(tx: Transaction, blocking: list[BlockingRouter]) -> str:
+    described = "; ".join(router.describe(tx.now) for router in blocking)
+    return described or "routers that the database may have lost are given time to join again"

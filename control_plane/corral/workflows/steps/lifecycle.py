@@ -74,6 +74,9 @@ def _start(tx: Transaction, attempt: Declared, worker: Worker) -> Job:
     if attempt.step.action == "resume":
         return commands.resume(tx, worker.id, actor).job
     options = replace(attempt.step.options, reason=attempt.step.options.reason or runs.default_reason(job.workflow))
+    run = jobs.find(tx, job.parent_id) if job.parent_id else None
+    if run and run.state == "cancelled":  # its children go on, but it cuts nothing more
+        options = replace(options, force=False)
     if attempt.step.action == "remove":
         return commands.remove(tx, worker.id, options, default_secs, actor).job
     return commands.drain(tx, worker.id, options, default_secs, actor, workflow=job.workflow).job

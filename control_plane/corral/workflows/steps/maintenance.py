@@ -6,10 +6,10 @@ from msgspec.structs import replace
 from corral.domain.jobs import OPEN_STATES, Job
 from corral.domain.specs import DrainOptions, Maintenance
 from corral.domain.workers import DrainOwner, Selector, Worker
-from corral.fleet import commands
+from corral.fleet import commands, outcomes
 from corral.fleet.maintenance import SELECTED, SKIPPED, Skipped, selector_of, skipped_among
 from corral.jobs.workflow import Done, Fail, Outcome, Wait
-from corral.store import events, job_items, jobs, workers
+from corral.store import child_jobs, events, job_items, jobs, workers
 from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
 from corral.workflows.steps import children
@@ -23,7 +23,7 @@ _NAMED_IN_NOTE = 3
 def take_turns(tx: Transaction, context: FleetContext) -> Outcome:
     """Start a child job for each selected worker, as the limit on unavailable ones allows."""
     job, wanted = context.job, msgspec.convert(context.job.params["request"], Maintenance)
-    if failure := children.failure(tx, job):
+    if failure := children.failure(child_jobs.results(tx, job.id, only_stopped=True)):
         return failure
     selected = workers.get_many(tx, job_items.read(tx, job.id, SELECTED, str))
     started = jobs.child_states(tx, job.id)
@@ -37,8 +37,7 @@ def take_turns(tx: Transaction, context: FleetContext) -> Outcome:
         down = [worker for worker in waiting if worker.status != "ready"]
         due = down + [worker for worker in waiting if worker.status == "ready"][: max(limit - len(holding), 0)]
     else:
-        leaving = jobs.busy_workers(tx, REMOVE.name)
-        waiting = [w for w in waiting if w.is_out_of_service and w.id not in leaving]
+        waiting = _to_resume(tx, job, waiting)
         holding = [worker for worker in selected if started.get(worker.id) in OPEN_STATES]
         due = waiting[: max(limit - len(holding), 0)]
 
@@ -67,7 +66,23 @@ def _skip_others(tx: Transaction, job: Job, wanted: Maintenance, waiting: list[W
         events.record(tx, "worker.skipped", message, actor=actor, worker_id=one.worker_id, job_id=job.id)
     if found:
         job_items.replace(tx, job.id, SKIPPED, list(skipped.values()))
+        outcomes.add_decided(tx, job, [one.as_outcome() for one in found])
     return skipped
+
+
+def _to_resume(tx: Transaction, job: Job, waiting: list[Worker]) -> list[Worker]:
+    """The others are recorded as skipped, and stay so even if someone drains them later."""
+    leaving, passed = jobs.busy_workers(tx, REMOVE.name), {one.worker_id for one in outcomes.decided(tx, job)}
+    due, skipped = [], []
+    for worker in (worker for worker in waiting if worker.id not in passed):
+        if worker.id in leaving:
+            skipped.append(outcomes.skipped(worker, "it is being removed"))
+        elif worker.lifecycle in ("active", "pending"):
+            skipped.append(outcomes.skipped(worker, f"it is {worker.status}, and not out of service"))
+        else:
+            due.append(worker)
+    outcomes.add_decided(tx, job, skipped)
+    return due
 
 
 def _await_others(tx: Transaction, job: Job, skipped: list[Worker]) -> Outcome | None:

@@ -6,7 +6,7 @@ from corral.domain.declarations import RunRequest
 from corral.domain.errors import Conflict
 from corral.domain.jobs import OPEN_STATES, Definition, Job, JobState
 from corral.domain.workers import Worker
-from corral.fleet import commands, runs
+from corral.fleet import commands, outcomes, runs
 from corral.fleet.maintenance import SELECTED, SKIPPED, Skipped, explain_drain
 from corral.jobs import transitions
 from corral.jobs.workflow import Done, Fail, Outcome, Wait
@@ -124,6 +124,7 @@ def _skip_held(tx: Transaction, job: Job, held: list[Skipped]) -> dict[str, Skip
                 tx, "worker.skipped", message, actor=job.params["actor"], worker_id=one.worker_id, job_id=job.id
             )
         job_items.replace(tx, job.id, SKIPPED, list(skipped.values()))
+        outcomes.add_decided(tx, job, [one.as_outcome() for one in new])
     return skipped
 
 

@@ -5,6 +5,7 @@ from corral.admin.ui.forms import Form
 from corral.admin.ui.pages import workers
 from corral.admin.ui.pages.drain import DRAIN_FIELDS, ask_to_confirm
 from corral.admin.ui.routes import action
+from corral.domain import harm
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import Maintenance
 from corral.fleet import maintenance
@@ -32,7 +33,7 @@ async def bulk(ctx: PageContext, form: Form) -> Page | Redirect:
     required = {"action": "drain" if is_drain else "resume", "worker_ids": [row.worker.id for row in rows]}
     wanted = form.convert(required, form.filled(*DRAIN_FIELDS, "max_unavailable"), Maintenance)
     snapshot = await fleet.with_circuits()
-    warning = snapshot.maintenance_warning(wanted)
+    warning = harm.maintenance_warning(snapshot, wanted)
     if form["reviewed"] and warning:
         ask_to_confirm(form)
     if form.is_valid and (form["reviewed"] or not is_drain):

@@ -4,6 +4,7 @@ from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
 from corral.admin.ui.pages.worker import removed_page
 from corral.admin.ui.routes import action, page
+from corral.domain import harm
 from corral.domain.specs import DrainOptions
 from corral.fleet import commands
 from corral.store import jobs, routers
@@ -22,7 +23,7 @@ async def drain(ctx: PageContext, form: Form) -> Page | Redirect:
     fleet, worker_id = ctx.fleet, ctx.id_of("worker")
     options = form.convert({}, form.filled(*DRAIN_FIELDS), DrainOptions)
     snapshot = await fleet.with_circuits()
-    if (worker := snapshot.workers.get(worker_id)) and snapshot.drain_warning(worker):
+    if (worker := snapshot.workers.get(worker_id)) and harm.drain_warning(snapshot, worker):
         ask_to_confirm(form)
     if form.is_valid:
         with form.capture():
@@ -57,7 +58,7 @@ async def _page(ctx: PageContext, form: Form) -> Page:
         "routers": leases,
         "in_flight": sum(lease.in_flight for lease in leases),
         "is_being_removed": any(job.workflow == REMOVE.name for job in open_jobs),
-        "warning": snapshot.drain_warning(worker),
+        "warning": harm.drain_warning(snapshot, worker),
         "default_secs": fleet.drain_timeout_secs,
         "form": form,
     }

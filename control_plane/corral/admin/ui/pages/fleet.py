@@ -15,11 +15,12 @@ from corral.fleet import applying
 from corral.fleet.applying import Application
 from corral.fleetfile import export, reading, tree
 from corral.fleetfile.diff import Diff
+from corral.fleetfile.ownership import Options
 
 
 @page("/fleet")
 async def show(ctx: PageContext) -> Page:
-    document = await exported(ctx.fleet)
+    document, _ = await exported(ctx.fleet)
     text = await asyncio.to_thread(export.to_yaml, document) if any(document.values()) else ""
     return _page(Form.of(text=text), None)
 
@@ -36,15 +37,9 @@ async def review(ctx: PageContext, form: Form) -> Page | Redirect:
         return _page(form, None)
     with form.capture("text", file="text", text="text", prune="text"):
         desired = await asyncio.to_thread(reading.read_file, form["text"].encode(errors="replace"))
-        application = Application(
-            desired,
-            FILE_SOURCE,
-            os.environ,
-            bool(form["prune"]),
-            allow_outage=bool(form["allow_outage"]),
-            hooks_dir=fleet.hooks_dir,
-        )
-        diff = (await fleet.database.read(applying.preview, await fleet.feed.current(), application)).diff
+        options = Options(FILE_SOURCE, os.environ, prune=bool(form["prune"]))
+        application = Application(desired, options, bool(form["allow_outage"]), fleet.hooks_dir)
+        diff, _ = await fleet.database.read(applying.preview, await fleet.with_circuits(), application)
         if form["apply"] == _fingerprint(diff):
             _, job = await fleet.apply(application, ctx.caller.name)
             return Redirect(f"/ui/jobs/{job.id}") if job else Redirect("/ui/fleet", "There was nothing to change.")

@@ -11,7 +11,7 @@ from corral.domain.declarations import Decision
 from corral.domain.decoding import convert
 from corral.domain.errors import Conflict, InvalidRequest
 from corral.domain.jobs import Job, JobState
-from corral.fleet import approvals, commands, runs
+from corral.fleet import approvals, job_commands, runs
 from corral.store import jobs
 from corral.store.database import Transaction
 
@@ -61,13 +61,13 @@ async def show(ctx: PageContext) -> Page:
 
 @action("/jobs/{id:str}/retry")
 async def retry(ctx: PageContext, _form: Form) -> Redirect:
-    job = await ctx.fleet.run(commands.retry_job, ctx.id_of("job"), ctx.caller.name)
+    job = await ctx.fleet.run(job_commands.retry, ctx.id_of("job"), ctx.caller.name)
     return Redirect(f"/ui/jobs/{job.id}")
 
 
 @action("/jobs/{id:str}/cancel")
 async def cancel(ctx: PageContext, _form: Form) -> Redirect:
-    job = await ctx.fleet.run(commands.cancel_job, ctx.id_of("job"), ctx.caller.name)
+    job = await ctx.fleet.run(job_commands.cancel, ctx.id_of("job"), ctx.caller.name)
     return Redirect(f"/ui/jobs/{job.id}")
 
 

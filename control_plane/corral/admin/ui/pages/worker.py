@@ -8,6 +8,7 @@ from msgspec import UNSET, UnsetType
 from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
+from corral.domain import harm
 from corral.domain.decoding import decode
 from corral.domain.engine_errors import EngineError
 from corral.domain.engine_reports import Vitals
@@ -36,7 +37,7 @@ async def edit(ctx: PageContext, form: Form) -> Page | Redirect:
     fields["labels"] = seen.labels if form["labels"].strip() == _label_lines(seen).strip() else form.pairs("labels")
     fields["health"] = msgspec.to_builtins(form.convert({}, form.filled(*HealthSpec.__struct_fields__), HealthSpec))
     with form.capture("models"):
-        fields["models"] = tree.read(form["models"].encode(), []) or []
+        fields["models"] = tree.read_value(form["models"]) or []
     spec = form.convert({"url": seen.url, "connection_mode": seen.connection_mode}, fields, WorkerSpec)
     api_key: str | UnsetType | None = form["api_key"].strip() or (None if form["remove_key"] else UNSET)
     with form.capture():
@@ -45,7 +46,7 @@ async def edit(ctx: PageContext, form: Form) -> Page | Redirect:
         spec.normalized()
     if spec.worker_type != seen.worker_type:
         snapshot = await ctx.fleet.with_circuits()
-        if (worker := snapshot.workers.get(worker_id)) and (warning := snapshot.drain_warning(worker)):
+        if (worker := snapshot.workers.get(worker_id)) and (warning := harm.drain_warning(snapshot, worker)):
             form.errors["worker_type"] = f"{warning}. To change its role, drain it first"
     if form.is_valid:
         with form.capture():

@@ -1,0 +1,67 @@
+"""Whether the workers and models that an apply lists are serving."""
+
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from corral.domain.address import parse_address
+from corral.domain.outcomes import WorkerOutcome
+from corral.domain.snapshot import Snapshot
+from corral.domain.workers import Worker
+from corral.fleet import commands, outcomes
+from corral.fleet.maintenance import explain_drain
+from corral.fleetfile.format import DesiredFleet
+from corral.store import jobs
+from corral.store.database import Transaction
+from corral.workflows.definitions import REMOVE, UPDATE
+
+
+class Listed(Struct):
+    #: By the identity of their address.
+    urls: dict[str, str]
+    #: The models that it gives aliases to. Other settings may be for a model that is yet to come.
+    models: list[str]
+
+    @classmethod
+    def of(cls, desired: DesiredFleet) -> "Listed":
+        urls = {identity: worker.spec.url for identity, worker in desired.workers.items()}
+        return cls(urls, [name for name, (settings, _) in desired.models.items() if settings.aliases])
+
+
+@dataclass
+class Verdict:
+    #: The workers that a job is still at work on.
+    unsettled: list[Worker] = field(default_factory=list)
+    #: Those that do not serve: failed, or skipped because someone has drained them.
+    workers: list[WorkerOutcome] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def is_serving(self) -> bool:
+        return not (self.unsettled or self.problems)
+
+    def fail(self, worker_id: str | None, url: str, reason: str) -> None:
+        self.workers.append(WorkerOutcome(worker_id, url, "failed", reason))
+        self.problems.append(f"{url}: {reason}")
+
+
+def check(tx: Transaction, snapshot: Snapshot, listed: Listed, source: str) -> Verdict:
+    verdict, models = Verdict(), set(listed.models)
+    leaving, updating = (jobs.busy_workers(tx, workflow.name) for workflow in (REMOVE, UPDATE))
+    current = {parse_address(worker.spec.url).identity: worker for worker in snapshot.workers.values()}
+    verdict.unsettled += (worker for worker in current.values() if worker.id in leaving and worker.source == source)
+    for identity, url in listed.urls.items():
+        if (worker := current.get(identity)) is None or worker.id in leaving:
+            verdict.fail(worker.id if worker else None, url, "it has been removed")
+            continue
+        models.update(worker.model_ids)
+        if worker.is_out_of_service:
+            verdict.workers.append(outcomes.skipped(worker, explain_drain(worker)))
+        elif worker.lifecycle == "pending" or worker.id in updating:
+            verdict.unsettled.append(worker)
+        elif worker.status != "ready" or commands.failed_update(tx, worker):
+            verdict.fail(worker.id, url, f"it is {worker.status}: {worker.last_error}")
+    for name in sorted(models):
+        if reason := snapshot.models[name].unready_reason if name in snapshot.models else "it has no workers":
+            verdict.problems.append(f"the model {name} is not served: {reason}")
+    return verdict
