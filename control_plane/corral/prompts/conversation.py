@@ -180,4 +180,5 @@ def _with_calls_as_text(message: Message, example: str) -> Message:
     example = example.replace("argument=value", "**ARGUMENTS")
     before, _, after = example.partition("ARGUMENTS")
     calls = [before.replace("NAME", function["name"]) + function["arguments"] + after for function in functions]
-    return {"role": message["role"], "content": joined(filter(None, [message["content"], *calls]), "\n")}
+    kept = {name: message[name] for name in ("role", "reasoning_content") if name in message}
+    return kept | {"content": joined(filter(None, [message["content"], *calls]), "\n")}
