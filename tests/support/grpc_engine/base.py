@@ -77,6 +77,8 @@ class ScriptedEngine:
         self.answer = ANSWER
         #: If set, choices take these in turn instead, starting over after the last.
         self.answers = None
+        #: If set, a function from the prompt's text to the answer. It comes before both.
+        self.answer_to = None
         self.chunk_size = 1
         self.context_length = 512
         #: If set, it is reported as `max_req_input_len`.
@@ -213,6 +215,7 @@ class ScriptedEngine:
         plain = copy.copy(self)
         vars(plain).pop("_outputs", None)
         plain.answer, plain.answers, plain.refusal, plain.ending, plain.gate_after = ANSWER, None, None, "complete", -1
+        plain.answer_to = None
         plain.requests, plain.metadata, plain.seen, plain.embedded, plain._calls = [], [], [], [], []
         return plain
 
@@ -280,7 +283,7 @@ class ScriptedEngine:
         rules = {"eos": self.eos, "limit": self._limit(call.reading), "length_wins": self.length_wins}
         choices = {
             index: play(index, _rest(answer, call.reading), call.reading, find_stop=self._find_stop, **rules)
-            for index, answer in enumerate(self._deal(call.reading.n))
+            for index, answer in enumerate(self._deal(call.reading))
         }
         sent = 0
         while choices and call.context.is_active():
@@ -299,12 +302,15 @@ class ScriptedEngine:
                 yield output
             sent = end
 
-    def _deal(self, count):
+    def _deal(self, reading):
+        if self.answer_to:
+            prompt = self.tokenizer.decode(reading.input_ids, skip_special_tokens=False)
+            return [self._encode(self.answer_to(prompt))] * reading.n
         with self._lock:
             deck = self.answers or [self.answer]
             if deck is not self._deck:
                 self._deck, self._turns = deck, itertools.count()
-            answers = [deck[next(self._turns) % len(deck)] for _ in range(count)]
+            answers = [deck[next(self._turns) % len(deck)] for _ in range(reading.n)]
         return [self._encode(answer) if isinstance(answer, str) else answer for answer in answers]
 
     def _encode(self, text):
