@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VLLM := .engines/vllm
+AGENTS := .engines/agents
 
-.PHONY: setup run test test-engines lint protos bench bench-cluster bench-split bench-transfer bench-worker gpu
+.PHONY: setup run test test-engines test-agents test-vllm lint protos bench bench-cluster bench-split bench-transfer bench-worker gpu
 
 setup: .venv/installed
 
@@ -19,7 +20,21 @@ run: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-test-engines: setup $(VLLM)/installed
+test-engines: test-agents test-vllm
+
+# Without npm nothing is installed, and the tests skip, or in CI fail.
+test-agents: setup $(if $(shell command -v npm),$(AGENTS)/installed)
+	tests/real_agents/offline $(BIN)/pytest tests/real_agents $(ARGS)
+
+# The one install script that is needed puts Claude Code's binary in place.
+$(AGENTS)/installed: tests/real_agents/package.json
+	mkdir -p $(AGENTS)
+	cp $< $(AGENTS)
+	npm install --prefix $(AGENTS) --ignore-scripts --no-package-lock --no-audit --no-fund
+	node $(AGENTS)/node_modules/@anthropic-ai/claude-code/install.cjs
+	@touch $@
+
+test-vllm: setup $(VLLM)/installed
 	$(BIN)/pytest tests/real_vllm $(ARGS)
 
 # A third party's CPU build of vLLM, for tests only. Its requirements are complete, but for what PyTorch needs.
