@@ -277,3 +277,11 @@ def test_responses_and_errors_have_a_request_id(serve):
     with pytest.raises(anthropic.NotFoundError) as raised:
         served.messages.create(model="typo", messages=HELLO, max_tokens=9)
     assert raised.value.request_id == raised.value.response.headers["x-request-id"]
+
+
+def test_a_documents_heading_and_a_last_call_reach_the_model(serve):
+    served, source = serve(), {"type": "text", "media_type": "text/plain", "data": "Oban"}
+    document = {"type": "document", "source": source, "title": "Ports", "context": "From 1990"}
+    call = {"type": "tool_use", "id": "t1", "name": "clock", "input": {"zone": "UTC"}}
+    served.both_messages([{"role": "user", "content": [document]}, {"role": "assistant", "content": [call]}])
+    assert "Ports\nFrom 1990\nOban" in served.prompt and "UTC" in served.prompt

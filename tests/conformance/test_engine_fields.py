@@ -274,3 +274,11 @@ def test_a_flush_that_vllm_declines_is_a_failure(serve_http):
     for is_done, status in [(False, 206), (True, 200)]:
         served.engine.routes["/reset_prefix_cache"] = answering(200, json.dumps({"success": is_done}))
         assert served.corral.ok("POST", "/flush_cache", status=status)["workers_flushed"] == is_done
+
+
+def test_an_earlier_refusal_reaches_the_model_and_a_function_call_is_refused(serve):
+    served = serve()
+    served.chat([*HELLO, {"role": "assistant", "refusal": "I cannot."}, *HELLO])
+    assert "I cannot." in served.prompt
+    old_style = [*HELLO, {"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}]
+    assert refusal(served.post("/v1/chat/completions", messages=old_style))[1] == "messages[1].function_call"

@@ -320,3 +320,13 @@ def test_a_hosted_tool_goes_to_the_engine_that_has_the_route(serve, serve_http):
     serve(model=served.model)
     for _ in range(4):
         assert served.post("/v1/responses", input="a", tools=[{"type": "mcp"}]).json()["id"] in served.engine.responses
+
+
+@pytest.mark.parametrize("path", ["/v1/responses/compact", "/v1/responses/input_tokens"])
+def test_an_engine_is_never_asked_for_a_previous_response(serve_http, path):
+    served = serve_http()
+    served.engine.routes |= {path: answering(200, "{}"), "/v1/responses": answering(404)}
+    assert error(served.post(path, previous_response_id="resp_other"), 404)["code"] == "previous_response_not_found"
+    own = served.post("/v1/responses", input="First").json()["id"]
+    assert served.post(path, previous_response_id=own).ok
+    assert b"First" in served.engine.requests[-1].body and own.encode() not in served.engine.requests[-1].body

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import pytest
 
 from tests.support.corral import HELLO
@@ -82,3 +83,10 @@ def test_a_call_that_max_tokens_cuts_is_not_reported_as_a_call(over_grpc):
     tools = [{"name": "weather", "input_schema": SCHEMA}]
     assert [message.stop_reason for message in over_grpc.both_messages(tools=tools)] == ["max_tokens"] * 2
     assert [one.choices[0].finish_reason for one in over_grpc.both_chats(tools=TOOLS, max_tokens=300)] == ["length"] * 2
+
+
+def test_anthropics_client_is_not_left_with_half_a_call(over_grpc):
+    good = '<tool_call>{"name": "weather", "arguments": {"city": "Oban"}}</tool_call>'
+    over_grpc.engine.answer = over_grpc.engine.answer.replace('"}}', '" oops}}') + good
+    with pytest.raises(anthropic.APIStatusError, match="malformed"):
+        over_grpc.both_messages(tools=[{"name": "weather", "input_schema": SCHEMA}], max_tokens=900)

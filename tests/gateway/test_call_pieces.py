@@ -42,3 +42,7 @@ def test_whole_calls_with_one_index_id_and_name_stay_apart():
 
 def test_a_long_call_that_is_cut_short_stays_unfinished():
     assert passed_on([(0, "a", "f", HEAD)]) == [("f", HEAD, False)]
+
+
+def test_a_name_may_come_in_pieces():
+    assert passed_on([(0, "a", "write", ""), (0, None, "_file", "{}")]) == [("write_file", "{}", True)]

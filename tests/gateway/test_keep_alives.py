@@ -58,7 +58,7 @@ def test_a_request_moves_after_keep_alives(start_corral, http_engine):
     assert all(word.encode() in rest for word in ANSWER.split()) and b"error" not in rest
 
 
-@pytest.mark.parametrize(("status", "said"), [(400, b"no such thing"), (200, b"in one piece")])
+@pytest.mark.parametrize(("status", "said"), [(400, b'"message":"no such thing"'), (200, b"in one piece")])
 def test_an_error_after_keep_alives_is_an_event(start_corral, http_engine, status, said):
     corral, engine = start_corral(*OFTEN), http_engine()
     corral.add(engine.url)
@@ -96,3 +96,12 @@ def test_a_response_that_is_not_streamed_gets_none(start_corral, http_engine, in
     lines_after_keep_alives(corral, CHAT)
     engine.gate.set()
     assert content(waiting.result()) == ANSWER
+
+
+def test_a_response_that_fails_after_keep_alives_says_so(start_corral, http_engine):
+    corral, engine = start_corral(*OFTEN), http_engine()
+    corral.add(engine.url)
+    engine.routes["/v1/responses"] = after_gate(engine, answering(400))
+    lines = lines_after_keep_alives(corral, "/v1/responses")
+    engine.gate.set()
+    assert [line for line in lines if line.startswith(b"event")] == [b"event: error", b"event: response.failed"]

@@ -76,3 +76,72 @@ def test_the_template_for_tools_is_read_from_its_own_file(tmp_path):
     files = bundle.from_folder(tmp_path)
     assert bundle.template_sources(files) == {"default": "plain", "tool_use": "for tools"}
     assert bundle.template_sources(bundle.with_template(files, "{{ own }}")) == {"default": "{{ own }}"}
+
+
+CALL = "{% for c in m.tool_calls or () %}[call {{ c.function.arguments | tojson }}]{% endfor %}"
+WITH_CALLS = {
+    "skips calls when it counts turns": "{% set n = namespace(i=0) %}{% for m in messages if m.role != 'system' %}"
+    "{% if m.role != 'tool' and not m.tool_calls %}"
+    "{{ raise_exception('order') if (m.role == 'user') != (n.i % 2 == 0) }}{% set n.i = n.i + 1 %}{% endif %}"
+    "{{ raise_exception('empty') if m.role == 'assistant' and not (m.content or m.tool_calls) }}"
+    "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    "{{ m.content if not m.tool_calls }}" + CALL + "{% endfor %}{{ tools | tojson }}",
+    "alternates, and drops text beside calls": "{{ tools | tojson }}{% for m in messages %}"
+    "{{ raise_exception('order') if m.role != 'tool' and m.role == (loop.previtem or {}).role }}"
+    "{{ m.content if not m.tool_calls }}" + CALL + "{% endfor %}",
+    "takes the first turn for the user's": "{% if tools %}{{ tools | tojson }}{{ messages[0].content }}{% endif %}"
+    "{% for m in messages[1 if tools else 0:] %}" + TURN + CALL + "{% endfor %}",
+    "fails without a list of tools": "{% for t in tools %}{{ t | tojson }}{% endfor %}"
+    "{% for m in messages %}{{ m.content if not m.tool_calls }}" + CALL + "{% endfor %}",
+    "drops text beside calls that were answered": "{{ tools | tojson }}{% for m in messages %}"
+    "{% set later = messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list %}"
+    "{{ m.content if not (m.tool_calls and later) }}" + CALL + "{% endfor %}",
+}
+
+
+def turn(role, number):
+    if role != "call":
+        return {"role": role, "content": f"text{number}", **({"tool_call_id": "c"} if role == "tool" else {})}
+    call = {"id": "c", "type": "function", "function": {"name": "book", "arguments": f'{{"k": "value{number}"}}'}}
+    return {"role": "assistant", "content": f"text{number}", "tool_calls": [call]}
+
+
+@pytest.mark.parametrize("name", WITH_CALLS)
+@pytest.mark.parametrize("tools", [TOOLS, []])
+def test_every_order_with_calls_is_rendered_whole(name, tools):
+    compiled = ChatTemplate(WITH_CALLS[name], {})
+    for roles in product(("system", "user", "assistant", "call", "tool"), repeat=4):
+        text = render(Conversation([turn(role, at) for at, role in enumerate(roles)], tools), compiled, None)
+        expected = [f"text{at}" for at in range(4)] + [f"value{at}" for at in range(4) if roles[at] == "call"]
+        assert all(word in text for word in expected), roles
+
+
+def test_results_are_put_in_the_order_of_their_calls():
+    user, asking, _ = called()
+    asking["tool_calls"] += [asking["tool_calls"][0] | {"id": "c2"}]
+    results = [{"role": "tool", "tool_call_id": one, "content": f"for {one}"} for one in ("c2", "c1")]
+    text = prompt(template(KINDS[1]), [user, asking, *results], TOOLS)
+    assert text.index("for c1") < text.index("for c2")
+
+
+def test_reasoning_becomes_a_part_for_a_template_that_reads_only_parts():
+    parts = "{% for p in m.content %}{{ '<t>' ~ p.thinking ~ '</t>' if p.thinking else p.text }}{% endfor %}"
+    source = "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}" + parts + "{% endif %}"
+    text = prompt(source + CALL + "{% endfor %}", called(reasoning_content="Hm.", content="Sure."))
+    assert "<t>Hm.</t>Sure.[call" in text
+
+
+def test_a_schema_that_a_template_fails_on_is_written_more_plainly():
+    listing = "{% for k, v in t.function.parameters.properties | items %}{{ k + ': ' + v.type + v.description }}"
+    source = "{% for t in tools %}{{ t.function.name }}" + listing + "{{ '=' + v.default if v.default }}{% endfor %}"
+    properties = {"a": {"type": ["null", "string"]}, "b": {"type": "integer", "default": 1, "description": "Days"}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": properties}}}
+    text = prompt(source + "{% endfor %}" + TEMPLATES["takes anything"], called()[:1], [tool])
+    assert 'a: string{"type": ["null", "string"]}b: integerDays {"default": 1}' in text
+
+
+def test_a_system_turn_with_an_image_that_is_refused_becomes_the_users():
+    source = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' and m.content is not string }}"
+    source += "{{ m.role }}:{{ m.content if m.content is string else '<img>' }} {% endfor %}"
+    messages = [{"role": "system", "content": [{"type": "image"}]}, {"role": "user", "content": "Hi"}]
+    assert render(Conversation(messages, image_text="<img>"), ChatTemplate(source, {}), None) == "user:<img> user:Hi "

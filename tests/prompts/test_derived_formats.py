@@ -66,6 +66,8 @@ def test_calls_are_read_back_with_the_schemas_types(kind, calls):
 def test_a_call_ends_an_open_thought(kind):
     source = template(kind)
     assert parsed(new_parser(source), "<muse>Hm.\n" + output(source, BOTH)) == ("Hm.", "", BOTH)
+    quoting = [("book", {"note": "a </muse> b"})]
+    assert parsed(new_parser(source), f"<muse>Hm.\n{output(source, quoting)}</muse>") == ("Hm.", "", quoting)
 
 
 @pytest.mark.parametrize("kind", KINDS)

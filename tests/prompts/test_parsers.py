@@ -70,6 +70,16 @@ def test_text_goes_on_at_once_after_what_only_began_like_a_call():
         ("open think", f"<think>a\n{SAMPLES[0][1]}", ("a", "", CALLS)),
         ("open think", f"a\n{SAMPLES[0][1]}\n</think>", ("a", "", CALLS)),
         ("open think", "I could use <tool_call> here</think>b", ("I could use <tool_call> here", "b", [])),
+        (
+            "open think",
+            'a<tool_call>{"name": "clock", "arguments": {"x": "</think>"}}</tool_call></think>b',
+            ("a", "b", [("clock", {"x": "</think>"})]),
+        ),
+        (
+            "open think",
+            'a <tool_call>{"name": "clock", "x</think> b',
+            ('a <tool_call>{"name": "clock", "x', "b", []),
+        ),
         ("harmony", HARMONY, ("Let me see.", "One moment.", CALLS[:1])),
         ("harmony", " to=functions.clock<|channel|>commentary json<|message|>{}", ("", "", CALLS[1:])),
         ("harmony", "<|channel|>commentary to=functions.clock<|message|>{oops", ("", "{oops", [])),

@@ -95,19 +95,19 @@ HISTORY = [
 @pytest.mark.parametrize(
     ("calls", "expected"),
     [
-        ("{% for c in m.tool_calls %}{{ c.function.arguments.values() | first }} {% endfor %}", "Oslo Rome hot cold"),
+        ("{% for c in m.tool_calls %}{{ c.function.arguments.values() | first }} {% endfor %}", "Oslo Rome cold hot"),
         (
             "{% for c in m.tool_calls %}{{ '=' + c.function.arguments }} {% endfor %}",
-            '={"city": "Oslo"} ={"city": "Rome"} hot cold',
+            '={"city": "Oslo"} ={"city": "Rome"} cold hot',
         ),
         (
             "{% for c in m.tool_calls if m.content is none %}{{ c.function.arguments.values() | first }} {% endfor %}",
-            "Oslo Rome hot cold",
+            "Oslo Rome cold hot",
         ),
         ("{{ m.tool_calls[0].function.arguments.values() | first }} ", "Oslo cold Rome hot"),
         (
             "{% for c in m.tool_calls if c.id | length == 9 %}{{ c.function.arguments.values() | first }} {% endfor %}",
-            "Oslo Rome hot cold",
+            "Oslo Rome cold hot",
         ),
     ],
 )

@@ -50,7 +50,9 @@ class CallPieces:
 
     def add(self, index: int | None, call_id: str | None, name: str | None, arguments: str) -> None:
         call = self._by_index.get(index)
-        if call is None or (name and call.is_followed_by(name, call_id, arguments)):
+        if call and name and name != call.name and index is not None and not (call_id or call.pieces):
+            call.name += name  # a name may come in pieces too
+        elif call is None or (name and call.is_followed_by(name, call_id, arguments)):
             call = self._by_index[index] = self._by_index[None] = _Call(call_id or new_call_id())
             self._waiting.append(call)
             self._close_whole_calls()

@@ -1,6 +1,7 @@
 """Reading an HTTP worker's chat completion as typed deltas, for an API that the worker does not serve itself."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -10,7 +11,8 @@ from corral.domain.engine_errors import BadResponse, EngineError
 from corral.gateway.call_pieces import CallPieces
 from corral.gateway.exchange import Headers, Reply
 from corral.gateway.generation.output import ChoiceState, Delta, Encoder
-from corral.prompts.parsers.base import ToolCall, new_call_id
+from corral.gateway.proxy import WorkerResponse
+from corral.prompts.parsers.base import ToolCall, load_json, new_call_id
 
 _DATA = re.compile(rb"^data: ?(.+?)\r?$", re.MULTILINE)
 
@@ -90,6 +92,14 @@ def error_message(document: Any) -> str | None:
         case {"error": inner} | {"message": inner} | {"detail": inner}:
             return error_message(inner)
     return None
+
+
+def read_refusal(response: WorkerResponse) -> tuple[str, Any]:
+    """The engine's own message, and its body if that is JSON."""
+    body = None
+    with suppress(ValueError):
+        body = load_json(response.content.decode())
+    return (error_message(body) or response.message)[:2000], body
 
 
 class ChatReader:

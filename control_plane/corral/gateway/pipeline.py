@@ -12,8 +12,9 @@ from corral.domain.engine_errors import EngineError, TransportError
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFound, Unavailable
 from corral.gateway.apis import APIS, error_format, find_api
 from corral.gateway.apis.base import Api
-from corral.gateway.apis.responses.api import STORED_RESPONSE_PATH, ResponsesApi, serve_stored
+from corral.gateway.apis.responses.api import RESPONSES_PATH, STORED_RESPONSE_PATH, serve_stored, use_history
 from corral.gateway.apis.responses.history import History, ResponseStore
+from corral.gateway.chat_reader import read_refusal
 from corral.gateway.exchange import Exchange
 from corral.gateway.generation.images import ImageLoader, RequestImages
 from corral.gateway.keep_alive import send_keep_alives
@@ -85,8 +86,8 @@ class Gateway:
                         )
                         route.max_tokens = request.max_tokens
                         context.counts = context.counts or router.counts_of(route.model)
-                        if isinstance(api, ResponsesApi):
-                            await api.use_history(self._history(exchange, memory))
+                        if path.startswith(RESPONSES_PATH):
+                            await use_history(api, self._history(exchange, memory))
                         await api.preprocess(route, router.table.find(route).common_config)
 
                         # Select, dispatch and stream
@@ -166,6 +167,8 @@ async def _report(exchange: Exchange, error: Exception) -> None:
             exchange.context.record_error(error)
             await exchange.respond(error.status, error.content, error.headers)
             return
+        case WorkerResponse():
+            error = EngineError(read_refusal(error)[0], status=error.status)
         case TransportError():
             error = EngineError(f"The {error.who} failed: {error.message}", code=error.code)
         case CorralError():

@@ -12,6 +12,7 @@ from corral.prompts.template import ChatTemplate, Message
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
 _USER = {"role": "user", "content": "Hello"}
+_ANSWER = {"role": "assistant", "content": "Done"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": ""}}, "required": ["key"]}
 _BARE_TOOL = {"type": "function", "function": {"name": "probe_tool", "parameters": _PARAMETERS}}
 _TOOL = {"type": "function", "function": {"name": "probe_tool", "description": "", "parameters": _PARAMETERS}}
@@ -36,8 +37,11 @@ class TemplateCapabilities:
     parallel_calls: bool
     #: Whether it renders the text of a turn that has calls.
     text_with_calls: bool
+    #: The same, once a later turn has answered.
+    text_with_answered_calls: bool
     #: Where it wants an earlier turn's reasoning, and whether that turn may have text and calls too.
-    reasoning_field: str
+    #: None is in the content, as a `thinking` part.
+    reasoning_field: str | None
     reasoning_with_text: bool
 
 
@@ -51,6 +55,10 @@ class RoleRules:
     repeated_roles: bool
     assistant_first: bool
     no_user: bool
+    #: Mistral Nemo's writes the system prompt only into a `user` turn that ends the conversation.
+    system_without_last_user: bool
+    #: Mistral's count neither calls nor results when they require `user` and `assistant` to alternate.
+    user_after_result: bool
 
 
 @lru_cache(maxsize=64)
@@ -74,14 +82,19 @@ def detect_capabilities(template: ChatTemplate) -> TemplateCapabilities:
     styles = (ToolCallStyle(*flags) for flags in product((False, True), repeat=3))
     style = next((style for style in styles if renders("probe_value_0", _history(style, 1))), None)
 
-    def renders_beside_call(expected: str, **fields: str) -> bool:
+    def renders_beside_call(expected: str, *later: Message, **fields: Any) -> bool:
         user, turn, result = _history(style or ToolCallStyle(False, False, False), 1)
-        return renders(expected, [user, turn | fields, result])
+        return renders(expected, [user, turn | fields, result, *later])
 
     field = next(
         (name for name in _REASONING_FIELDS if renders_beside_call("probe_thought", **{name: "probe_thought"})), None
     )
     both = {"content": "probe_text", field or "reasoning_content": "probe_thought"}
+    as_part = [{"type": "thinking", "thinking": "probe_thought", "probe_key": ""}]
+    # A template that knows no parts may print the whole list.
+    takes_part = renders_beside_call("probe_thought", content=as_part) and not renders_beside_call(
+        "probe_key", content=as_part
+    )
     return TemplateCapabilities(
         tools=renders("probe_tool", [_USER]),
         needs_descriptions=not renders("probe_tool", [_USER], _BARE_TOOL),
@@ -90,27 +103,43 @@ def detect_capabilities(template: ChatTemplate) -> TemplateCapabilities:
         text_with_calls=all(
             renders_beside_call(part, content="probe_text") for part in ("probe_text", "probe_value_0")
         ),
-        reasoning_field=field or "reasoning_content",
+        text_with_answered_calls=renders_beside_call("probe_text", _ANSWER, _USER, content="probe_text"),
+        reasoning_field=field or (None if takes_part else "reasoning_content"),
         reasoning_with_text=field is None or all(renders_beside_call(text, **both) for text in both.values()),
     )
 
 
 @lru_cache(maxsize=64)
-def detect_role_rules(template: ChatTemplate) -> RoleRules:
+def detect_role_rules(template: ChatTemplate, has_tools: bool) -> RoleRules:
+    def rendered(messages: Sequence[Message]) -> str:
+        adapted = [*map(with_parts, messages)] if needs_content_parts(template) else messages
+        return _rendered(template, adapted, [_TOOL] if has_tools else no_tools(template))
+
     def renders(*roles: str) -> bool:
         messages = [{"role": role, "content": f"probe_{number}_text"} for number, role in enumerate(roles)]
-        adapted = [*map(with_parts, messages)] if needs_content_parts(template) else messages
-        text = _rendered(template, adapted, None)
+        text = rendered(messages)
         return all(message["content"] in text for message in messages)
+
+    def renders_call(before: Sequence[Message], after: Sequence[Message]) -> bool:
+        style = detect_capabilities(template).calls
+        return style is None or "probe_value_0" in rendered([*before, *_history(style, 1)[1:], *after])
 
     return RoleRules(
         system=renders("system", "user"),
         several_systems=renders("system", "system", "user"),
         late_system=renders("system", "user", "assistant", "system", "user") and renders("user", "system"),
         repeated_roles=renders("user", "user", "assistant", "assistant", "user"),
-        assistant_first=renders("assistant", "user"),
+        assistant_first=renders("assistant", "user") and renders_call([], []),
         no_user=renders("system"),
+        system_without_last_user=renders("system", "user", "assistant"),
+        user_after_result=renders_call([_USER], [_USER]),
     )
+
+
+@lru_cache(maxsize=64)
+def no_tools(template: ChatTemplate) -> list[dict[str, Any]] | None:
+    """The value of `tools` for a chat that has none. A template that is meant for tools may fail on None."""
+    return [] if not _rendered(template, [_USER], None) and _rendered(template, [_USER], []) else None
 
 
 def _renders(

@@ -1,29 +1,25 @@
 """Rendering a conversation, adapted to its chat template's capabilities."""
 
-import hashlib
-import json
-import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import takewhile, zip_longest
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from corral.domain.errors import InvalidRequest
 from corral.prompts.capabilities import (
-    TemplateCapabilities,
-    ToolCallStyle,
     detect_capabilities,
     detect_role_rules,
     needs_content_parts,
+    no_tools,
     renders_images,
 )
 from corral.prompts.content import images_in, joined, with_parts, with_text
-from corral.prompts.parsers.base import load_json
-from corral.prompts.parsers.tool_formats import TOOL_FORMATS, ToolFormat
-from corral.prompts.roles import merged, with_accepted_roles
+from corral.prompts.parsers.tool_formats import ToolFormat
+from corral.prompts.plain_schemas import with_plain_schema
+from corral.prompts.roles import with_accepted_roles, with_alternation
 from corral.prompts.template import ChatTemplate, Message
+from corral.prompts.tool_turns import in_style, with_accepted_tools, with_text_apart, with_thinking_part
 
 _END_MARK = "<corral: the response continues here>"
 
@@ -47,12 +43,36 @@ def render(
     max_chars: int = sys.maxsize,
 ) -> str:
     """Raises TooLong past `max_chars` characters."""
+    try:
+        return _render(conversation, template, tool_format, max_chars)
+    except InvalidRequest as error:
+        # No probe can foresee every schema and image that a template fails on.
+        if error.code == "template_error" and (simpler := _simplified(conversation)) != conversation:
+            with suppress(InvalidRequest):
+                return _render(simpler, template, tool_format, max_chars)
+        raise
+
+
+def _simplified(conversation: Conversation) -> Conversation:
+    messages = [
+        message | {"role": "user"} if message["role"] == "system" and images_in([message]) else message
+        for message in conversation.messages
+    ]
+    return replace(conversation, messages=messages, tools=[*map(with_plain_schema, conversation.tools)])
+
+
+def _render(conversation: Conversation, template: ChatTemplate, tool_format: ToolFormat | None, max_chars: int) -> str:
     messages, tools = list(conversation.messages), list(conversation.tools)
+    if conversation.continues_last_message and "tool_calls" in messages[-1]:
+        raise InvalidRequest("A message that has tool calls cannot be continued", param="messages")
     if tools or any("tool_calls" in message or message["role"] == "tool" for message in messages):
-        messages = _adapted(messages, tools, template, tool_format)
-    messages = with_accepted_roles(messages, detect_role_rules(template))
-    if any("tool_calls" in message or "reasoning_content" in message for message in messages):
-        messages = [_in_style(message, detect_capabilities(template)) for message in messages]
+        messages = with_accepted_tools(messages, tools, template, tool_format)
+    rules = detect_role_rules(template, bool(tools))
+    messages = with_accepted_roles(messages, rules)
+    if has_history := any("tool_calls" in message or "reasoning_content" in message for message in messages):
+        capabilities = detect_capabilities(template)
+        messages = with_alternation(with_text_apart(messages, capabilities), rules)
+        messages = [in_style(message, capabilities) for message in messages]
     if tools and detect_capabilities(template).needs_descriptions:
         tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
     if conversation.continues_last_message:
@@ -63,10 +83,12 @@ def render(
             raise InvalidRequest("Tool results with images must be in the order of their calls", param="messages")
         if not renders_images(template, conversation.image_text):
             messages = [with_text(message, conversation.image_text) for message in messages]
+    if has_history and capabilities.reasoning_field is None:
+        messages = [with_thinking_part(message) for message in messages]
     if needs_content_parts(template):
         messages = [with_parts(message) for message in messages]
     variables = conversation.variables | {
-        "tools": tools or None,
+        "tools": tools or no_tools(template),
         "add_generation_prompt": conversation.add_generation_prompt and not conversation.continues_last_message,
     }
     text = template.render(messages, variables, max_chars)
@@ -76,109 +98,3 @@ def render(
     if not mark:
         raise InvalidRequest("The chat template omits the last message, so it cannot be continued", param="messages")
     return text
-
-
-def _adapted(
-    messages: list[Message], tools: list[dict[str, Any]], template: ChatTemplate, tool_format: ToolFormat | None
-) -> list[Message]:
-    """The messages, with tools, calls and results in a form that the template renders."""
-    capabilities, tool_format = detect_capabilities(template), tool_format or TOOL_FORMATS["qwen"]
-    if capabilities.calls is None:
-        if any("tool_calls" in message or message["role"] == "tool" for message in messages):
-            messages = merged([_with_calls_as_text(message, tool_format.example) for message in messages])
-    else:
-        messages = list(_with_named_results(messages))
-        messages = messages if capabilities.parallel_calls else list(_one_call_per_turn(messages))
-        if not capabilities.text_with_calls and detect_role_rules(template).repeated_roles:
-            messages = [turn for message in messages for turn in _text_then_calls(message)]
-    if not tools or capabilities.tools:
-        return messages
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    how = f"To call one, write its name and arguments like this:\n{tool_format.example}"
-    offer = {"role": "system", "content": f"You can call these tools:\n{listed}\n\n{how}"}
-    return [*merged([messages[0], offer]), *messages[1:]] if messages[0]["role"] == "system" else [offer, *messages]
-
-
-def _with_named_results(messages: list[Message]) -> Iterator[Message]:
-    """Some templates need a result's tool. One that follows no call, as in a history that was cut, becomes text."""
-    calls: list[dict[str, Any]] = []
-    for message in messages:
-        if message["role"] != "tool":
-            calls = message.get("tool_calls", [])
-            yield message
-        elif calls:
-            call = next((call for call in calls if call["id"] == message.get("tool_call_id")), calls[0])
-            yield {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
-        else:
-            yield _with_calls_as_text(message, "")
-
-
-def _text_then_calls(message: Message) -> list[Message]:
-    if not ("tool_calls" in message and message["content"]):
-        return [message]
-    return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
-
-
-def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
-    """Split parallel calls into one turn each, followed by that call's result."""
-    index = 0
-    while index < len(messages):
-        message, index = messages[index], index + 1
-        if len(message.get("tool_calls", ())) < 2:
-            yield message
-            continue
-        following = (messages[at] for at in range(index, len(messages)))
-        results = list(takewhile(lambda later: later["role"] == "tool", following))
-        index += len(results)
-        places = {str(call["id"]): place for place, call in enumerate(message["tool_calls"])}
-        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
-        for call, result in zip_longest(message["tool_calls"], results):
-            yield from filter(None, [call and message | {"tool_calls": [call]}, result])
-            message = {"role": "assistant", "content": ""}
-
-
-def _in_style(message: Message, capabilities: TemplateCapabilities) -> Message:
-    if isinstance(thought := message.get("reasoning_content"), str) and thought:
-        if "tool_calls" in message and isinstance(message["content"], str) and not capabilities.reasoning_with_text:
-            thought, message = f"{thought}\n\n{message['content']}".strip(), message | {"content": ""}
-        message = message | {capabilities.reasoning_field: thought}
-    return _with_styled_calls(message, capabilities.calls) if capabilities.calls else message
-
-
-def _with_styled_calls(message: Message, style: ToolCallStyle) -> Message:
-    def styled_id(call_id: object) -> object:
-        is_valid = not style.short_ids or re.fullmatch("[a-zA-Z0-9]{9}", str(call_id))
-        return call_id if is_valid else hashlib.sha256(str(call_id).encode()).hexdigest()[:9]
-
-    if "tool_call_id" in message:
-        return message | {"tool_call_id": styled_id(message["tool_call_id"])}
-    if "tool_calls" not in message:
-        return message
-    calls = [
-        call
-        | {
-            "id": styled_id(call["id"]),
-            "function": call["function"] if style.arguments_as_text else _parsed(call["function"]),
-        }
-        for call in message["tool_calls"]
-    ]
-    return message | {"tool_calls": calls, "content": None if style.null_content else message["content"]}
-
-
-def _parsed(function: dict[str, Any]) -> dict[str, Any]:
-    """A model may once have written broken arguments, and the template needs an object."""
-    with suppress(ValueError):
-        if isinstance(arguments := load_json(function["arguments"].strip() or "{}"), dict):
-            return function | {"arguments": arguments}
-    return function | {"arguments": {"invalid_arguments": function["arguments"]}}
-
-
-def _with_calls_as_text(message: Message, example: str) -> Message:
-    if message["role"] == "tool":
-        return {"role": "user", "content": joined(["<tool_response>\n", message["content"], "\n</tool_response>"])}
-    functions = [call["function"] for call in message.get("tool_calls", ())]
-    example = example.replace("argument=value", "**ARGUMENTS")
-    before, _, after = example.partition("ARGUMENTS")
-    calls = [before.replace("NAME", function["name"]) + function["arguments"] + after for function in functions]
-    kept = {name: message[name] for name in ("role", "reasoning_content") if name in message}
-    return kept | {"content": joined(filter(None, [message["content"], *calls]), "\n")}

@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
 from corral.prompts.capabilities import detect_capabilities
-from corral.prompts.parsers.base import Parsed
+from corral.prompts.parsers.base import Parsed, Parser
 from corral.prompts.parsers.grammar import TAG, VARIABLE, CallGrammar, Pieces, shared_length, split
 from corral.prompts.parsers.tool_formats import Syntax, ToolFormat
-from corral.prompts.parsers.tools import ToolParser
+from corral.prompts.parsers.values import Schema
 from corral.prompts.probes import ID_PATTERN, Call, parameters_of, written_calls
 from corral.prompts.template import ChatTemplate
 
@@ -25,10 +25,10 @@ _PROOFS: list[list[Call]] = [
 ]
 
 
-def reads_own_calls(template: ChatTemplate, tool_format: ToolFormat) -> bool:
-    """Whether the format reads back the calls that the template writes."""
+def reads_own_calls(template: ChatTemplate, new_parser: Callable[[Mapping[str, Schema]], Parser]) -> bool:
+    """Whether a parser for the tools reads back the calls that the template writes."""
     for calls in _PROOFS if detect_capabilities(template).parallel_calls else _PROOFS[:-1]:
-        parser, parsed = ToolParser(tool_format, parameters_of(calls)), Parsed()
+        parser, parsed = new_parser(parameters_of(calls)), Parsed()
         parser.push(written_calls(template, calls) or "", parsed)
         parser.finish(parsed)
         if [(call.name, json.loads(call.arguments)) for call in parsed.calls] != calls:

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from corral.domain.errors import InvalidRequest
 from corral.prompts.capabilities import detect_capabilities
 from corral.prompts.derivation import derive_format, reads_own_calls
 from corral.prompts.parsers.grammar import TAG
+from corral.prompts.parsers.harmony import HarmonyParser
 from corral.prompts.parsers.tool_formats import TOOL_FORMATS, ToolFormat
+from corral.prompts.parsers.tools import ToolParser
 from corral.prompts.probes import text_wrappers, think_tags, written_calls
 from corral.prompts.template import ChatTemplate
 from corral.prompts.tokenizer import Tokenizer
@@ -80,7 +84,7 @@ def detect_parsers(
 def _detect(tokenizer: Tokenizer, name: str, tool_parser: str | None, reasoning_parser: str | None) -> ParserConfig:
     reasoning = reasoning_parser or _guess_reasoning(tokenizer, name)
     if reasoning == "harmony" or tool_parser == "harmony":
-        return ParserConfig(None, is_harmony=True)
+        return ParserConfig(None, is_harmony=True, is_proven=_proves_harmony(tokenizer))
     named, tags = TOOL_FORMATS.get(tool_parser or _guess_tools(tokenizer, name)), THINK_TAGS.get(reasoning)
     config = ParserConfig(named, tags, always_thinks=reasoning == "deepseek_r1")
     try:
@@ -94,8 +98,15 @@ def _detect(tokenizer: Tokenizer, name: str, tool_parser: str | None, reasoning_
     if named is None or detect_capabilities(template).calls is None:
         return config
     candidates = [named] if tool_parser else _candidates(tokenizer, template, named)
-    proven = next((one for one in candidates if reads_own_calls(template, one)), None)
+    proven = next((one for one in candidates if reads_own_calls(template, partial(ToolParser, one))), None)
     return replace(config, tools=proven or named, is_proven=proven is not None)
+
+
+def _proves_harmony(tokenizer: Tokenizer) -> bool | None:
+    with suppress(InvalidRequest):
+        if detect_capabilities(template := tokenizer.template(for_tools=True)).calls:
+            return reads_own_calls(template, partial(HarmonyParser, in_body=False))
+    return None
 
 
 def _candidates(tokenizer: Tokenizer, template: ChatTemplate, guessed: ToolFormat) -> Iterator[ToolFormat]:

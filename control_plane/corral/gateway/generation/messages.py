@@ -42,6 +42,10 @@ def plain_message(message: Message, place: str) -> Message:
         raise InvalidRequest(
             f"{place}.images is not read: send image_url parts in the content", param=f"{place}.images"
         )
+    if message.get("function_call"):
+        raise unsupported(f"{place}.function_call", "The field 'function_call'")
+    if not content and isinstance(message.get("refusal"), str):
+        content = message["refusal"]
     if isinstance(content, list):
         content = joined((_plain_part(part, f"{place}.content[{index}]") for index, part in enumerate(content)), "\n")
     elif content is None and role == "assistant":

@@ -16,7 +16,7 @@ class ThinkParser:
         self._spaces: list[str] = []
         self._start = ""
         # A call that begins inside the thought ends it.
-        self._thought: Parser = inner.for_thought() if isinstance(inner, ToolParser) else _PlainThought()
+        self._thought: Parser = inner.for_thought(tags[1]) if isinstance(inner, ToolParser) else _PlainThought()
         self._read = self._read_start
 
     def push(self, text: str, out: Parsed) -> None:
@@ -47,12 +47,17 @@ class ThinkParser:
         self._read("".join(self._spaces) + self._start, out)
 
     def _read_reasoning(self, text: str, out: Parsed) -> None:
-        reasoning, closer, rest = self._closer.push(text)
-        self._thought.push(reasoning, out)
-        if closer:
-            self._thought.finish(out)
-            self._read = self._skip_gap
-            self._read(rest, out)
+        while True:
+            reasoning, closer, text = self._closer.push(text)
+            self._thought.push(reasoning, out)
+            if not closer:
+                return
+            if not (isinstance(self._thought, ToolParser) and self._thought.is_in_value):
+                break
+            self._thought.push(closer, out)
+        self._thought.finish(out)
+        self._read = self._skip_gap
+        self._read(text, out)
 
     def _skip_gap(self, text: str, out: Parsed) -> None:
         if text := text.lstrip():

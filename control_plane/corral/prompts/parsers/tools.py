@@ -29,10 +29,10 @@ def known_calls(read: Callable[[str], list[ToolCall]], text: str, tools: Collect
 
 class ToolParser:
     def __init__(
-        self, tool_format: ToolFormat, tools: Mapping[str, Schema], *, streams: bool = False, in_thought: bool = False
+        self, tool_format: ToolFormat, tools: Mapping[str, Schema], *, streams: bool = False, thought_end: str = ""
     ) -> None:
-        """With `streams`, a long call comes in pieces. `in_thought` makes the text before the first call reasoning."""
-        self._streams = streams
+        """With `streams`, a long call comes in pieces. With `thought_end`, the text before a call is reasoning."""
+        self._streams, self._thought_end, in_thought = streams, thought_end, bool(thought_end)
         self._format, self._tools, self._is_in_thought = tool_format, tools, in_thought
         # Bare JSON in a thought is the model's draft, and not its call.
         syntaxes = [s for s in tool_format.syntaxes if not (in_thought and s.opener in (*_BRACKETS, "```json"))]
@@ -44,8 +44,13 @@ class ToolParser:
         self._calls = CallStream(lambda text: (), tools)
         self._is_after_call = False
 
-    def for_thought(self) -> "ToolParser":
-        return ToolParser(self._format, self._tools, streams=self._streams, in_thought=True)
+    def for_thought(self, closer: str) -> "ToolParser":
+        return ToolParser(self._format, self._tools, streams=self._streams, thought_end=closer)
+
+    @property
+    def is_in_value(self) -> bool:
+        """Whether what comes next may be part of an argument, even if it looks like the thought's end."""
+        return self._block is not None and self._block.prefixes is None and self._block.may_be_in_value
 
     def push(self, text: str, out: Parsed) -> None:
         while text:
@@ -96,6 +101,11 @@ class ToolParser:
         else:
             body = "".join(block.characters).removesuffix(syntax.closer or "")
             calls, end = known_calls(syntax.read, body, self._tools), len(written)
+        if not calls and self._is_in_thought and self._thought_end in written:
+            draft, _, answer = written.partition(self._thought_end)
+            self._add_text(draft, out)
+            self._trimmer, self._is_in_thought = Trimmer(at_start=True), False
+            return answer
         if not calls:
             self._add_text(written, out)
             return ""
@@ -103,7 +113,8 @@ class ToolParser:
         if self._is_in_thought:
             self._trimmer.flush()
         self._is_after_call, self._is_in_thought = True, False
-        return written[end:]
+        rest = written[end:]
+        return rest.lstrip().removeprefix(self._thought_end) if self._thought_end else rest
 
     def _with_schema_types(self, call: ToolCall) -> ToolCall:
         given, parameters = load_json(call.arguments), self._tools[call.name]
@@ -134,6 +145,10 @@ class _Block:
         self._depth = 0
         #: Whether a `{` or `(` has opened, so that the `]` of Mistral's `[ARGS]` does not end the block.
         self._has_object = False
+
+    @property
+    def may_be_in_value(self) -> bool:
+        return bool(self._quote or self.syntax.grammar)
 
     def written(self) -> str:
         return ("" if self.syntax.opener in _BRACKETS else self.syntax.opener) + "".join(self.characters)

@@ -1,7 +1,7 @@
 """/v1/messages and /v1/messages/count_tokens"""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import msgspec
 
@@ -15,12 +15,11 @@ from corral.gateway.apis.base import Api, Decoded, GeneratingApi
 from corral.gateway.apis.chat import ChatRequest, typed_request
 from corral.gateway.apis.messages.request import Json, MessagesRequest, to_chat
 from corral.gateway.apis.messages.response import ANTHROPIC_ERRORS, PING, MessagesEncoder
-from corral.gateway.chat_reader import ChatReader, error_message, read_response
+from corral.gateway.chat_reader import ChatReader, read_refusal, read_response
 from corral.gateway.generation.preprocess import count_tokens
 from corral.gateway.generation.request import Chat, GenerationRequest, unsupported
 from corral.gateway.proxy import Proxy, WorkerResponse
 from corral.gateway.request import ClientRequest, decode_body
-from corral.prompts.parsers.base import load_json
 
 
 class MessagesApi(GeneratingApi):
@@ -115,9 +114,6 @@ def _translating_errors(max_tokens: int | None) -> Iterator[None]:
     try:
         yield
     except WorkerResponse as response:
-        body = None
-        with suppress(ValueError):
-            body = load_json(response.content.decode())
-        message = (error_message(body) or response.message)[:2000]
+        message, body = read_refusal(response)
         overflow = read_overflow(body, message, max_tokens) if response.status == 400 else None
         raise EngineError(message, status=response.status, overflow=overflow) from None

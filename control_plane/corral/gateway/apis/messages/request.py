@@ -110,7 +110,7 @@ def to_chat(request: MessagesRequest, *, keeps_places: bool = False) -> Json:
     }
     if wanted := config.format or request.output_format:
         chat["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": wanted.schema}}
-    if request.messages[-1].role == "assistant":
+    if request.messages[-1].role == "assistant" and "tool_calls" not in messages[-1]:
         chat |= {"continue_final_message": True, "add_generation_prompt": False}
     return {name: value for name, value in chat.items() if value is not None}
 
@@ -212,17 +212,23 @@ def _text(content: str | list[Block], place: str) -> str:
 
 def _block_text(block: Any, place: str) -> str:
     match block:
-        case {"type": "text", "text": str(text)} | {"type": "document", "source": {"type": "text", "data": str(text)}}:
+        case {"type": "text", "text": str(text)}:
             return text
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return _with_heading(block, text)
         case {"type": "tool_reference", "tool_name": str(name)}:  # every tool is in the prompt, deferred or not
             return f"The tool {name} is available."
         case {"type": "search_result", "title": str(title), "source": str(source), "content": list(content)}:
             return f"{title} ({source})\n{_text(content, f'{place}.content')}"
         case {"type": "document", "source": {"type": "content", "content": str() | list() as content}}:
-            return _text(content, f"{place}.source.content")
+            return _with_heading(block, _text(content, f"{place}.source.content"))
         case {"type": str(kind)} if kind not in ("text", "image", "tool_use", "tool_result", "thinking"):
             raise _unsupported(place, f"This {kind[:40]!r} block")
     raise InvalidRequest(f"{place} is not a valid content block in this place", param=place)
+
+
+def _with_heading(document: Block, text: str) -> str:
+    return "\n".join([*(str(document[name]) for name in ("title", "context") if document.get(name)), text])
 
 
 def _unsupported(param: str, what: str) -> InvalidRequest:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from corral.domain.engine_errors import BadResponse
 from corral.domain.errors import CorralError
 from corral.gateway.apis.messages.request import Json, MessagesRequest
 from corral.gateway.exchange import ErrorFormat, sse
@@ -40,6 +41,7 @@ class MessagesEncoder:
         self._held_calls: list[ToolCall] = []
         self._call_numbers = count()
         self._has_calls = False
+        self._unfinished_calls = 0
 
     def opening(self, choices: Sequence[ChoiceState]) -> bytes:
         return _event("message_start", message=self._message(choices[0]))
@@ -62,6 +64,10 @@ class MessagesEncoder:
         return events
 
     def closing(self, choices: Sequence[ChoiceState]) -> bytes:
+        if self._unfinished_calls and choices[0].finish_reason != "length":
+            # Anthropic's clients read unfinished JSON as far as it goes, and would run the call without an argument.
+            error = BadResponse("The model's tool call proved malformed after a part of it was sent")
+            return ANTHROPIC_ERRORS.last_events(_error_body(error))
         events = self._release_calls() + self._close_block()
         events += _event("message_delta", delta=self._stop(choices[0]), usage=self._usage(choices[0]))
         return events + _event("message_stop")
@@ -91,6 +97,7 @@ class MessagesEncoder:
 
     def _add_arguments(self, piece: ToolCall) -> bytes:
         self._has_calls |= piece.is_last
+        self._unfinished_calls += piece.is_first - piece.is_last
         return self._delta({"type": "input_json_delta", "partial_json": piece.arguments})
 
     def _tool_use(self, call: ToolCall) -> Json:

@@ -24,6 +24,7 @@ from corral.gateway.request import ClientRequest
 from corral.routing.request import RouteRequest
 from corral.routing.selector import PreprocessingConfig
 
+RESPONSES_PATH = "/v1/responses"
 STORED_RESPONSE_PATH = re.compile(r"/v1/responses/([^/]+)")
 
 _NO_SUCH_ROUTE = (404, 405, 501)
@@ -40,13 +41,6 @@ class ResponsesApi(GeneratingApi):
     def decode(body: bytes) -> Decoded:
         translation, chat = translate(body, keeps_places=True, takes_template_variables=True)
         return ChatApi.decode(chat)[0], partial(ResponsesEncoder, translation)
-
-    async def use_history(self, history: History) -> None:
-        asked = await read_storing(self.request)
-        if asked.previous_response_id:
-            self.request = await history.follow_up(asked.previous_response_id, self.request)
-        save = None if asked.store is False else partial(history.save, self.request)
-        self.exchange.watcher = Recorder(asked.previous_response_id, save)
 
     async def preprocess(self, route: RouteRequest, config: PreprocessingConfig | None) -> None:
         with _naming_own_fields():
@@ -89,6 +83,16 @@ class CompactApi(Api):
     async def serve_grpc(self, attempt: Attempt) -> None:
         message = "Compaction needs an HTTP engine that serves it, and this model is served over gRPC"
         raise Unsupported(message, code="unsupported_route", param="model", status=404)
+
+
+async def use_history(api: Api, history: History) -> None:
+    """For the routes below the API's too, or an engine would look up another key's response in its own store."""
+    asked = await read_storing(api.request)
+    if asked.previous_response_id:
+        api.request = await history.follow_up(asked.previous_response_id, api.request)
+    if isinstance(api, ResponsesApi):
+        save = None if asked.store is False else partial(history.save, api.request)
+        api.exchange.watcher = Recorder(asked.previous_response_id, save)
 
 
 async def serve_stored(exchange: Exchange, response_id: str, history: History) -> None:

@@ -1,6 +1,7 @@
 """Following a response on its way to the client, whichever kind of worker made it."""
 
 import re
+import uuid
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -60,10 +61,12 @@ class Recorder:
         last = int([-1, *_SEQUENCE_NUMBER.findall(self._last_events)][-1])
         cause = {"code": error.code, "message": error.message}
         events = event("error", last + 1, **cause, param=error.param, error=error.body()["error"])
-        if self._response:
-            failed = _changed(self._response, status="failed", error=cause, store=False)
-            events += event("response.failed", last + 2, response=Raw(failed))
-        return events + END_OF_STREAM
+        # After a keep-alive, a stream can fail before its response has begun.
+        begun = self._response or msgspec.json.encode(
+            {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "output": []}
+        )
+        failed = _changed(begun, status="failed", error=cause, store=False)
+        return events + event("response.failed", last + 2, response=Raw(failed)) + END_OF_STREAM
 
     async def _read_event(self, data: bytes) -> bytes:
         try:
