@@ -1,6 +1,7 @@
 import socket
 import ssl
 
+import grpc
 import pytest
 import trustme
 
@@ -84,7 +85,7 @@ def test_tls_is_spoken_and_certificates_are_checked(start_corral, http_engine, g
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         certificate.configure_cert(context)
         pair = (certificate.private_key_pem.bytes(), certificate.cert_chain_pems[0].bytes())
-        return http_engine(models=[model], tls=context), grpc_engine(model, tls=pair)
+        return http_engine(models=[model], tls=context), grpc_engine(model, tls=grpc.ssl_server_credentials([pair]))
 
     trusted, roots = trustme.CA(), tmp_path / "roots.pem"
     trusted.cert_pem.write_to_path(roots)

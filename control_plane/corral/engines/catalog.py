@@ -17,7 +17,7 @@ GRPC_ENGINES: dict[str, type[GrpcEngine]] = find_named_classes(adapters.__name__
 
 def connect(endpoint: Endpoint, runtime_type: str, pool: HttpPool, message_mb: int = DEFAULT_MESSAGE_MB) -> Engine:
     if endpoint.address.mode == "grpc":
-        return GRPC_ENGINES[runtime_type](endpoint, message_mb)
+        return GRPC_ENGINES[runtime_type](endpoint, message_mb, pool.tls)
     return HTTP_ENGINES.get(runtime_type, HttpEngine)(endpoint, pool)
 
 

@@ -36,7 +36,7 @@ async def reach(endpoint: Endpoint, mode: ConnectionMode | None, pool: HttpPool,
 async def identify(endpoint: Endpoint, pool: HttpPool) -> str | None:
     """The runtime type; None for a gRPC server with no service that Corral knows."""
     if endpoint.address.mode == "grpc":
-        return await _healthy_grpc_engine(endpoint)
+        return await _healthy_grpc_engine(endpoint, pool)
     owners = [entry.owned_by for entry in await HttpEngine(endpoint, pool).list_models()]
     for runtime_type, engine in HTTP_ENGINES.items():
         if any(owner in engine.owners for owner in owners):
@@ -68,15 +68,15 @@ async def _find_scheme(address: Address, mode: ConnectionMode | None, pool: Http
 
 async def _check(endpoint: Endpoint, pool: HttpPool) -> None:
     if endpoint.address.mode == "grpc":
-        await _healthy_grpc_engine(endpoint)
+        await _healthy_grpc_engine(endpoint, pool)
     else:
         await HttpEngine(endpoint, pool).check_health()
 
 
-async def _healthy_grpc_engine(endpoint: Endpoint) -> str | None:
+async def _healthy_grpc_engine(endpoint: Endpoint, pool: HttpPool) -> str | None:
     for runtime_type, engine_class in GRPC_ENGINES.items():
         try:
-            async with engine_class(endpoint) as engine:
+            async with engine_class(endpoint, tls=pool.tls) as engine:
                 await engine.check_health()
             return runtime_type
         except EngineError as error:

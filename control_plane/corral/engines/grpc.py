@@ -45,6 +45,7 @@ from corral.transport.grpcio import (
     open_channel,
 )
 from corral.transport.http2 import Connection
+from corral.transport.tls import SYSTEM_TLS, ClientTls
 
 _MAX_ARCHIVE_BYTES = 128 << 20
 # Long enough to find that the connection is dead, and to use another.
@@ -64,10 +65,11 @@ class GrpcEngine(Engine):
     stub_class: ClassVar[type]
     lacks: ClassVar[tuple[Feature, ...]] = ()
 
-    def __init__(self, endpoint: Endpoint, message_mb: int = DEFAULT_MESSAGE_MB) -> None:
+    def __init__(self, endpoint: Endpoint, message_mb: int = DEFAULT_MESSAGE_MB, tls: ClientTls = SYSTEM_TLS) -> None:
         super().__init__(endpoint)
         self._message_mb = message_mb
-        self._channel = Channel(endpoint.address, verify=self._verify_model)
+        self._tls = tls
+        self._channel = Channel(endpoint.address, verify=self._verify_model, tls=tls)
         (service,) = self.messages.DESCRIPTOR.services_by_name.values()
         self._methods: Mapping[str, MethodDescriptor] = service.methods_by_name
         self._generate = self._bind(self._methods["Generate"], self._channel)
@@ -189,7 +191,7 @@ class GrpcEngine(Engine):
         archive, checksum, key = bytearray(), "", self.endpoint.api_key
         metadata = (("authorization", f"Bearer {key}"),) if key else ()
         # By grpcio, whose flow control suits a download.
-        async with open_channel(self.endpoint.address, self._message_mb) as channel:
+        async with open_channel(self.endpoint.address, self._message_mb, self._tls) as channel:
             call = self.stub_class(channel).GetTokenizer(common_pb2.GetTokenizerRequest(), metadata=metadata)
             try:
                 async for chunk in call:
@@ -213,7 +215,7 @@ class GrpcEngine(Engine):
     async def cache_events(self) -> AsyncGenerator[tuple[int, Iterator[CacheEvent]]]:
         if not (method := self._methods.get("SubscribeKvEvents")):
             raise Unsupported(f"{self.title} sends no KV events")
-        channel = Channel(self.endpoint.address, _KV_CHECK_SECS)
+        channel = Channel(self.endpoint.address, _KV_CHECK_SECS, tls=self._tls)
         numbers: dict[int, int] = {}
         try:
             with self._rpc_errors(method), closing(self._bind(method, channel).call(b"")) as call:

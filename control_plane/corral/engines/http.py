@@ -19,6 +19,7 @@ from corral.engines.base import Engine
 from corral.engines.fields import positive_int
 from corral.transport.http1 import Response
 from corral.transport.http1_pool import Connections
+from corral.transport.tls import SYSTEM_TLS, ClientTls
 
 if TYPE_CHECKING:
     from prometheus_client.samples import Sample
@@ -58,13 +59,14 @@ class TokenRoutes(NamedTuple):
 
 
 class HttpPool:
-    """The connections to all HTTP workers."""
+    """The connections to all HTTP workers, and the TLS settings for workers of both protocols."""
 
-    def __init__(self, health_path: str = "/health") -> None:
+    def __init__(self, health_path: str = "/health", tls: ClientTls = SYSTEM_TLS) -> None:
+        self.tls = tls
         self.health_path = health_path
         #: Added to every request's Via header, so that this process detects a routing loop.
         self.via = f"1.1 corral-{secrets.token_hex(8)}"
-        self.connections = Connections()
+        self.connections = Connections(tls)
 
     async def close(self) -> None:
         self.connections.close()

@@ -15,6 +15,7 @@ from corral.domain.workers import Endpoint
 from corral.transport import liveness
 from corral.transport.http2 import Connection, Stream, Unprocessed
 from corral.transport.sockets import CONNECT_TIMEOUT_SECS, connect
+from corral.transport.tls import SILENT_REFUSAL_HINT, SYSTEM_TLS, ClientTls, late_refusal
 
 #: A byte that says whether it is compressed, and four for its length.
 _PREFIX_BYTES = 5
@@ -48,8 +49,10 @@ class Channel:
         address: Address,
         check_secs: float | None = None,
         verify: Callable[[Connection], Awaitable[None]] | None = None,
+        tls: ClientTls = SYSTEM_TLS,
     ) -> None:
         self._address = address
+        self._tls = tls
         self._verify = verify
         self._unverified: Connection | None = None
         self._check_secs = check_secs or liveness.CHECK_SECS
@@ -94,11 +97,14 @@ class Channel:
         return None
 
     async def _connect(self) -> Connection:
-        connection = await connect(Connection, self._address)
+        connection = await connect(Connection, self._address, self._tls)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(CONNECT_TIMEOUT_SECS):
                     await connection.greeted.wait()
+            if self._address.scheme == "grpcs" and connection.is_closed and not connection.reads:
+                message = f"it closed the connection after the TLS handshake; {SILENT_REFUSAL_HINT}"
+                raise late_refusal(connection.lost_by) or TransportError(message)
             if not (connection.greeted.is_set() and connection.has_room):
                 raise TransportError("it accepts connections, but no gRPC calls")
         except BaseException:

@@ -6,6 +6,7 @@ import grpc
 from grpc import StatusCode
 
 from corral.domain.address import Address
+from corral.transport.tls import ClientTls
 
 DEFAULT_MESSAGE_MB = 256
 UNIMPLEMENTED = 501
@@ -43,11 +44,11 @@ PROXY_CODES = {
 logging.getLogger("grpc._common").setLevel(logging.CRITICAL)
 
 
-def open_channel(address: Address, message_mb: int) -> grpc.aio.Channel:
+def open_channel(address: Address, message_mb: int, tls: ClientTls) -> grpc.aio.Channel:
     target = f"dns:///{address.authority}"
     options = [*_OPTIONS, *((f"grpc.max_{way}_message_length", message_mb << 20) for way in ("send", "receive"))]
     if address.scheme == "grpcs":
-        return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(), options)
+        return grpc.aio.secure_channel(target, tls.grpc_credentials(), options)
     return grpc.aio.insecure_channel(target, options)
 
 

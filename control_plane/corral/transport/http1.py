@@ -9,6 +9,7 @@ from typing import cast
 import httptools
 
 from corral.domain.engine_errors import BadResponse, TransportError
+from corral.transport import tls
 
 _MAX_UNREAD_BYTES = 64 << 10
 _MAX_HEAD_BYTES = 64 << 10
@@ -41,7 +42,7 @@ class Response(asyncio.Protocol):
         self._unread = b""
         self._head_bytes = 0
         self._is_complete = True
-        self._is_reusable = self._is_paused = False
+        self._is_reusable = self._is_paused = self._is_tls = False
         self._failure: TransportError | None = None
 
     @property
@@ -128,8 +129,15 @@ class Response(asyncio.Protocol):
     def _fail(self, message: str) -> None:
         self.fail(TransportError(message))
 
+    def _unanswered(self, cause: Exception | None) -> TransportError:
+        message = "it closed the connection without answering"
+        if self._is_tls and not (self.status or self.idle_since):
+            return tls.late_refusal(cause) or ClosedUnanswered(f"{message}; {tls.SILENT_REFUSAL_HINT}")
+        return ClosedUnanswered(message)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._is_tls = transport.get_extra_info("sslcontext") is not None
         self.opened_at = time.monotonic()
 
     def data_received(self, data: bytes) -> None:
@@ -158,7 +166,7 @@ class Response(asyncio.Protocol):
             self._is_complete = True
         elif self.status or self._head_bytes:
             self._failure = self._failure or TransportError("the connection broke in the middle of its answer")
-        self._failure = self._failure or ClosedUnanswered("it closed the connection without answering")
+        self._failure = self._failure or self._unanswered(exc)
         self._is_reusable = False
         del self._parser  # it refers back to this
         self._wake()

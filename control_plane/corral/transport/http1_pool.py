@@ -11,6 +11,7 @@ from corral.domain.address import Address
 from corral.domain.engine_errors import NotDelivered, TransportError
 from corral.transport.http1 import ClosedUnanswered, Response
 from corral.transport.sockets import connect
+from corral.transport.tls import SYSTEM_TLS, ClientTls
 from corral.transport.witness import Witness
 
 # Shorter than the 5 s after which uvicorn, and so most engines, close an idle connection.
@@ -22,8 +23,9 @@ _HEDGE_SECS = 1.5
 class _Origin:
     """The connections to one scheme, host and port."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, tls: ClientTls) -> None:
         self._address = address
+        self._tls = tls
         # Apart, so that an origin that gets only probes needs no witness.
         self._idle_watched: deque[Response] = deque()
         self._idle_unwatched: deque[Response] = deque()
@@ -62,7 +64,7 @@ class _Origin:
             self._witness.close()
 
     async def _connect(self, idle: deque[Response]) -> Response:
-        return await connect(lambda: Response(idle), self._address)
+        return await connect(lambda: Response(idle), self._address, self._tls)
 
     async def _send_anew(self, head: bytes, body: bytes, ping: bytes | None) -> Response:
         response = await self._connect(self._idle_watched if ping else self._idle_unwatched)
@@ -123,7 +125,8 @@ def _has_succeeded(task: asyncio.Task[Response]) -> bool:
 class Connections:
     """The connections to every engine."""
 
-    def __init__(self) -> None:
+    def __init__(self, tls: ClientTls = SYSTEM_TLS) -> None:
+        self._tls = tls
         self._origins: dict[tuple[str | None, str, int], _Origin] = {}
         self._sweep: asyncio.TimerHandle | None = None
 
@@ -135,7 +138,7 @@ class Connections:
         """
         key = address.scheme, address.host, address.port
         if not (origin := self._origins.get(key)):
-            origin = self._origins[key] = _Origin(address)
+            origin = self._origins[key] = _Origin(address, self._tls)
             if self._sweep is None:
                 self._close_stale()
         return await origin.request(head, body, ping)

@@ -104,6 +104,8 @@ class Connection(asyncio.Protocol):
         #: It takes no more streams.
         self.is_leaving = False
         self.is_closed = self.is_paused = False
+        #: What ended it, if that was an error of the socket or of TLS.
+        self.lost_by: Exception | None = None
         #: Set by each new stream, and at the end.
         self.used = asyncio.Event()
         #: Counts the times that something came.
@@ -191,6 +193,7 @@ class Connection(asyncio.Protocol):
         self.write(_WINDOW_UPDATE, 0, 0, _WORD.pack(_LARGEST - _WINDOW))
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.lost_by = exc
         self.fail(partial(TransportError, "the gRPC connection broke"))
 
     def pause_writing(self) -> None:

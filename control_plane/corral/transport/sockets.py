@@ -5,11 +5,11 @@ import os
 import socket
 import ssl
 from collections.abc import Callable
-from functools import cache
 from typing import TypeVar
 
 from corral.domain.address import Address
 from corral.domain.engine_errors import NotDelivered
+from corral.transport.tls import SCHEMES, SILENT_REFUSAL_HINT, ClientTls, explain
 
 P = TypeVar("P", bound=asyncio.Protocol)
 
@@ -18,12 +18,12 @@ CONNECT_TIMEOUT_SECS = 5
 _TCP_OPTIONS = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 60_000}
 
 
-async def connect(make_protocol: Callable[[], P], address: Address) -> P:
-    tls = _tls_context(address.scheme) if address.scheme in ("https", "grpcs") else None
+async def connect(make_protocol: Callable[[], P], address: Address, tls: ClientTls) -> P:
+    context = tls.context(address.scheme) if address.scheme in SCHEMES else None
     try:
         async with asyncio.timeout(CONNECT_TIMEOUT_SECS):
             loop = asyncio.get_running_loop()
-            transport, protocol = await loop.create_connection(make_protocol, address.host, address.port, ssl=tls)
+            transport, protocol = await loop.create_connection(make_protocol, address.host, address.port, ssl=context)
         if not transport.is_closing():
             opened = transport.get_extra_info("socket")
             opened.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -35,20 +35,12 @@ async def connect(make_protocol: Callable[[], P], address: Address) -> P:
     return protocol
 
 
-@cache
-def _tls_context(scheme: str) -> ssl.SSLContext:
-    is_grpc = scheme == "grpcs"
-    context = ssl.create_default_context(cafile=os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH") if is_grpc else None)
-    context.set_alpn_protocols(["h2" if is_grpc else "http/1.1"])
-    return context
-
-
 def _explain(error: OSError, address: Address) -> str:
     match error:
-        case ssl.SSLCertVerificationError():
-            return f"its TLS certificate was refused: {error}"
         case ssl.SSLError():
-            return f"the TLS handshake failed: {error}"
+            return explain(error)
+        case ConnectionResetError() if address.scheme in SCHEMES:
+            return f"it closed the connection during the TLS handshake; {SILENT_REFUSAL_HINT}"
         case socket.gaierror():
             return f"the host name {address.host} does not resolve"
         case TimeoutError():

@@ -121,7 +121,7 @@ class ScriptedEngine:
         if with_service:
             self.add_service(self._server)
         if self._tls:
-            self._server.add_secure_port(self.authority, grpc.ssl_server_credentials([self._tls]))
+            self._server.add_secure_port(self.authority, self._tls)
         else:
             self._server.add_insecure_port(self.authority)
         self._server.start()

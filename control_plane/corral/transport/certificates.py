@@ -1,0 +1,96 @@
+"""Reading PEM files, and saying what is wrong with them. OpenSSL's own errors name neither file nor cause."""
+
+import ssl
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.x509.oid import ExtendedKeyUsageOID
+
+from corral.domain.errors import StartupError
+
+Usage = Literal["serverAuth", "clientAuth"]
+
+_USAGES = {"serverAuth": ExtendedKeyUsageOID.SERVER_AUTH, "clientAuth": ExtendedKeyUsageOID.CLIENT_AUTH}
+
+
+@dataclass(frozen=True)
+class PemFile:
+    flag: str
+    path: Path
+    content: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, flag: str, path: Path) -> "PemFile":
+        try:
+            return cls(flag, path, path.read_bytes())
+        except OSError as error:
+            raise StartupError(f"{flag} {path} cannot be read: {error.strerror}") from None
+
+    def error(self, problem: str) -> StartupError:
+        return StartupError(f"{self.flag} {self.path} {problem}")
+
+    def certificates(self) -> list[x509.Certificate]:
+        try:
+            return x509.load_pem_x509_certificates(self.content)
+        except (ValueError, x509.InvalidVersion):
+            is_damaged = b"BEGIN CERTIFICATE-" in self.content
+            raise self.error("holds a damaged certificate" if is_damaged else "holds no PEM certificate") from None
+
+    def certificates_pem(self) -> bytes:
+        """Without the comments and keys that may stand between them."""
+        return b"".join(one.public_bytes(serialization.Encoding.PEM) for one in self.certificates())
+
+    def private_key(self) -> PrivateKeyTypes:
+        try:
+            return serialization.load_pem_private_key(self.content, password=None)
+        except TypeError:
+            raise self.error("holds a key with a passphrase. Remove that with `openssl pkey`") from None
+        except (ValueError, UnsupportedAlgorithm):
+            raise self.error("holds no PEM private key") from None
+
+
+class KeyPair:
+    """A certificate chain and its key, checked to be fit for use."""
+
+    def __init__(self, chain: PemFile, key: PemFile, usage: Usage) -> None:
+        self._chain, self._key = chain, key
+        self._leaf = leaf = chain.certificates()[0]
+        private_key = key.private_key()
+        if private_key.public_key() != leaf.public_key():
+            raise key.error(f"is not the key of the first certificate in {chain.flag} {chain.path}")
+        now = datetime.now(UTC)
+        if now > leaf.not_valid_after_utc:
+            raise chain.error(f"expired on {leaf.not_valid_after_utc:%Y-%m-%d %H:%M} UTC")
+        if now < leaf.not_valid_before_utc:
+            raise chain.error(f"is not valid until {leaf.not_valid_before_utc:%Y-%m-%d %H:%M} UTC")
+        for extension in leaf.extensions:
+            if isinstance(extension.value, x509.ExtendedKeyUsage) and _USAGES[usage] not in extension.value:
+                raise chain.error(f"does not have {usage} in its extended key usage")
+        self.chain_pem = chain.certificates_pem()
+        self.key_pem = private_key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+        )
+
+    @property
+    def sha256(self) -> bytes:
+        return self._leaf.fingerprint(hashes.SHA256())
+
+    @property
+    def hosts(self) -> list[str]:
+        """The names and addresses that it is valid for."""
+        values = (extension.value for extension in self._leaf.extensions)
+        names = [name for value in values if isinstance(value, x509.SubjectAlternativeName) for name in value]
+        return [str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)]
+
+    def load_into(self, context: ssl.SSLContext) -> None:
+        try:
+            # With no password given, OpenSSL might prompt for one.
+            context.load_cert_chain(self._chain.path, self._key.path, password="")
+        except OSError as error:
+            raise self._chain.error(f"is refused by OpenSSL: {error}") from None
