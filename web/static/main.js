@@ -14,5 +14,6 @@ subscribe();
 document.getElementById("theme").addEventListener("click", () => {
   const current = root.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
   root.dataset.theme = current === "dark" ? "light" : "dark";
-  document.cookie = `corral_theme=${root.dataset.theme}; path=/ui; max-age=${YEAR_SECS}; samesite=lax`;
+  const path = `${root.dataset.rootPath}/ui`;
+  document.cookie = `corral_theme=${root.dataset.theme}; path=${path}; max-age=${YEAR_SECS}; samesite=lax`;
 });

@@ -41,7 +41,8 @@ class Reply {
     if (event.error) throw new Error(event.error.message);
     if (event.status) throw new Error(errorMessage(event.status, event.body));
     if (event.worker) {
-      const link = Object.assign(element("a", "address", event.worker.url), { href: `/ui/workers/${event.worker.id}` });
+      const href = `${document.documentElement.dataset.rootPath}/ui/workers/${event.worker.id}`;
+      const link = Object.assign(element("a", "address", event.worker.url), { href });
       this.details.append("Served by ", link, ` through ${event.router}`);
     }
     const { delta, finish_reason: finish } = event.choices?.[0] ?? {};

@@ -1,6 +1,7 @@
 """The Litestar application."""
 
 import logging
+from functools import partial
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
@@ -10,7 +11,7 @@ from litestar.di import Provide
 from litestar.exceptions import HTTPException, NotFoundException, ValidationException
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
-from litestar.openapi.spec import Components, SecurityScheme
+from litestar.openapi.spec import Components, SecurityScheme, Server
 
 from corral.admin import engines, events, fleets, health, jobs, keys, models, notifications, routers, workers, workflows
 from corral.admin.inputs import AnyRequest, query_names, refuse_unknown_query
@@ -25,7 +26,7 @@ log = logging.getLogger(__name__)
 _MAX_BODY_BYTES = 1 << 20
 
 
-def create_admin(fleet: Fleet, access: Access, http: HttpPool, *, health_only: bool) -> Litestar:
+def create_admin(fleet: Fleet, access: Access, http: HttpPool, root_path: str, *, health_only: bool) -> Litestar:
     api = (
         [] if health_only else [workers, fleets, jobs, workflows, models, routers, events, notifications, keys, engines]
     )
@@ -37,12 +38,14 @@ def create_admin(fleet: Fleet, access: Access, http: HttpPool, *, health_only: b
             "http": Provide(lambda: http, sync_to_thread=False),
         },
         before_request=refuse_unknown_query,
+        after_request=partial(_prefix_locations, root_path) if root_path else None,
         exception_handlers={Exception: _error_response},
         request_max_body_size=_MAX_BODY_BYTES,
         logging_config=None,
         openapi_config=OpenAPIConfig(
             title="Corral",
             version=version("corral"),
+            servers=[Server(url=root_path or "/")],
             use_handler_docstrings=True,
             components=Components(security_schemes={"key": SecurityScheme(type="http", scheme="bearer")}),
             security=[{"key": []}, {}],
@@ -50,6 +53,15 @@ def create_admin(fleet: Fleet, access: Access, http: HttpPool, *, health_only: b
             render_plugins=[_SchemaRenderer()],
         ),
     )
+
+
+async def _prefix_locations(root_path: str, response: Response[Any]) -> Response[Any]:
+    """Handlers give Corral's own paths, and a client needs the proxy's."""
+    if location := response.headers.get("Location"):
+        response.headers["Location"] = root_path + location
+    if location := getattr(response.content, "location", None):
+        response.content.location = root_path + location
+    return response
 
 
 async def _only_json(request: AnyRequest) -> None:

@@ -18,6 +18,8 @@ from corral.fleet.service import Fleet
 from corral.store import events
 
 _EVENT_STREAM = "text/event-stream"
+# Without the second, nginx holds the events back.
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class EventList(msgspec.Struct):
@@ -69,7 +71,7 @@ async def stream_events(
             # A comment keeps proxies from closing a quiet stream.
             yield b"".join(framed) or b":\n\n"
 
-    return Stream(messages(), media_type=_EVENT_STREAM, headers={"Cache-Control": "no-cache"})
+    return Stream(messages(), media_type=_EVENT_STREAM, headers=_STREAM_HEADERS)
 
 
 routes = Router("/events", tags=["events"], route_handlers=[list_events, stream_events])

@@ -1,7 +1,7 @@
 """The root ASGI app: checks access, then dispatches to the gateway, the metrics, the REST API or the UI."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -12,10 +12,12 @@ from corral.admin.inputs import forget_parsed_inputs
 from corral.admin.ui.app import serves as ui_serves
 from corral.domain.access import Access, Caller, Need, bearer
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
-from corral.gateway.apis import error_format
+from corral.gateway.apis import APIS, error_format
 from corral.gateway.exchange import Exchange, Receive, Scope, Send
 from corral.gateway.pipeline import Gateway, is_inference_path
 from corral.telemetry.metrics import Metric, Source
+
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
 # These need no key, and forms are parsed on the event loop, so they get a small size limit.
 _PUBLIC_FORMS = ("/ui/sign-in", "/ui/sign-out")
@@ -50,6 +52,10 @@ class RootApp:
             else:
                 scope["state"] = {"caller": caller}
                 await _call_litestar(self.admin, scope, receive, send)
+
+    def has_routes_under(self, segment: str) -> bool:
+        paths = ["/ui", "/metrics", *APIS, *(route.path for route in self.admin.routes)]
+        return any(path.split("/")[1] == segment for path in paths)
 
     async def _admit(self, need: Need, exchange: Exchange) -> Caller | None:
         """The caller, or None after sending an error response."""

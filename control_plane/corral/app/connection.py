@@ -28,6 +28,7 @@ _SLICE_BYTES = 4096
 _TURN_BYTES = 64 << 10
 _CHECKS_PER_TIMEOUT = 8
 _LINGER_SECS = 5
+_SHUTDOWN_CHECK_SECS = 0.1
 # For the database, logs and probes.
 _RESERVED_FILES = 128
 
@@ -47,6 +48,10 @@ class Clients:
         self.idle: OrderedDict[Connection, None] = OrderedDict()
         self.uploading: OrderedDict[Connection, None] = OrderedDict()
 
+    @property
+    def room(self) -> int:
+        return _max_connections() - len(self.open)
+
     def admit(self, connection: "Connection") -> bool:
         """At the limit, another is closed for it. False if all are being answered."""
         limit = _max_connections()
@@ -65,7 +70,7 @@ class Clients:
     def _oldest_waiting(self) -> "Connection | None":
         # The end of a response may not have been sent yet.
         waiting = chain(self.idle, self.uploading)
-        return next((one for one in waiting if not one.transport.get_write_buffer_size()), None)
+        return next((one for one in waiting if not one.count_unsent_bytes()), None)
 
 
 def _max_connections() -> int:
@@ -104,6 +109,7 @@ class Connection(HttpToolsProtocol):
         self._running: RequestResponseCycle | None = None
         self._unsent_bytes = 0
         self._stalled_secs = 0.0
+        self._closing_checks = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -213,7 +219,7 @@ class Connection(HttpToolsProtocol):
 
     def _check(self) -> None:
         self._timer = self.loop.call_later(self._check_secs, self._check)
-        if self._has_stopped_reading():
+        if self._has_stopped_reading() or self._only_awaits_close_notify():
             self.transport.abort()
         elif self._is_refused or self.transport.is_closing():
             return
@@ -231,12 +237,25 @@ class Connection(HttpToolsProtocol):
         is_held_back = self.flow.read_paused or self.pipeline or (self.cycle and self.cycle.waiting_for_100_continue)
         return self._expecting == "body" and not is_held_back
 
-    def _has_stopped_reading(self) -> bool:
-        if unsent := self.transport.get_write_buffer_size():
+    def count_unsent_bytes(self) -> int:
+        unsent = self.transport.get_write_buffer_size()
+        # A TLS transport does not count what it has encrypted and handed on.
+        if unsent or self.scheme == "https":
             # The kernel's buffer is large, so a slow reader's progress shows there long before it does in ours.
             with suppress(OSError):
                 descriptor = self.transport.get_extra_info("socket").fileno()
                 unsent += memoryview(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))).cast("i")[0]
+        return unsent
+
+    def _only_awaits_close_notify(self) -> bool:
+        """Closing TLS waits for the client's reply, which an idle client does not send."""
+        is_sent = self.scheme == "https" and self.transport.is_closing() and not self._unsent_bytes
+        self._closing_checks = self._closing_checks + 1 if is_sent else 0
+        # One look could fall between the kernel's emptying its buffer and our filling it again.
+        return self._closing_checks > 2
+
+    def _has_stopped_reading(self) -> bool:
+        unsent = self.count_unsent_bytes()
         self._stalled_secs = self._stalled_secs + self._check_secs if unsent and unsent == self._unsent_bytes else 0
         self._unsent_bytes = unsent
         return self._stalled_secs >= self._timeouts.send_secs
@@ -265,12 +284,13 @@ class Connection(HttpToolsProtocol):
             self.cycle.keep_alive = False
             return
         if not (in_body and self.cycle.response_started):
-            self.transport.write(_response(error, self.scope["path"] if in_body else ""))
+            self.transport.write(error_response(error, self.scope["path"] if in_body else ""))
         if in_body:
             cast(dict[str, Any], self.scope)[REFUSAL] = error
         self._disconnect(self._running)
         # Closing with input unread would reset the connection, and the client could lose the answer.
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # TLS cannot
+            self.transport.write_eof()
         self.loop.call_later(_LINGER_SECS, self.transport.close)
 
     def _disconnect(self, cycle: RequestResponseCycle | None) -> None:
@@ -282,6 +302,10 @@ class Connection(HttpToolsProtocol):
                 interrupt(scope.get(REFUSAL) or ClientLeft())
 
     def shutdown(self) -> None:
+        if self.scheme == "https":
+            self._timer.cancel()
+            self._check_secs = min(self._check_secs, _SHUTDOWN_CHECK_SECS)
+            self._timer = self.loop.call_later(self._check_secs, self._check)
         if self._is_refused and (self._running is None or self._running.disconnected):
             self.transport.close()
         else:
@@ -292,7 +316,7 @@ def _head_too_large(what: str) -> InvalidRequest:
     return InvalidRequest(f"The request has {what}", code="headers_too_large", status=431)
 
 
-def _response(error: CorralError, path: str) -> bytes:
+def error_response(error: CorralError, path: str) -> bytes:
     body = msgspec.json.encode(error_format(path).body(error))
     head = b"content-type: application/json\r\ncontent-length: %d\r\nx-smg-error-code: %b\r\nconnection: close\r\n\r\n"
     return STATUS_LINE[error.status] + head % (len(body), error.code.encode()) + body

@@ -1,6 +1,7 @@
 """Flags that are also environment variables, and the kinds of value that they take."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,9 @@ import click
 from msgspec import inspect
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+_ORIGIN = re.compile(r"(?P<scheme>[a-z][a-z\d+.-]*)://([\w.-]+|\[[\da-f:.]+\])(:(?P<port>[1-9]\d{0,4}))?", re.ASCII)
+_ROOT_PATH = re.compile(r"(/(?!\.\.?(/|$))[\w.~-]+)*", re.ASCII)
 
 
 class FiniteFloat(click.FloatRange):
@@ -26,6 +30,32 @@ class Words(click.types.StringParamType):
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
         return self._metavar
+
+
+class Origins(Words):
+    """Gives each origin as a browser spells it."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "*":
+            return value
+        origin = value.lower().removesuffix("/")
+        if not (match := _ORIGIN.fullmatch(origin)) or int(match["port"] or 0) > 65_535:
+            message = f"{value!r} is not an origin such as https://chat.example.com, with no path or wildcard"
+            self.fail(message, param, ctx)
+        is_default_port = (match["scheme"], match["port"]) in (("http", "80"), ("https", "443"))
+        return origin.rpartition(":")[0] if is_default_port else origin
+
+
+class RootPath(click.types.StringParamType):
+    """Gives a path with no slash at its end, and so an empty one for `/`."""
+
+    name = "path"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        path = value.removesuffix("/")
+        if not _ROOT_PATH.fullmatch(path):
+            self.fail(f"{value!r} is not a path such as /corral, made of letters, digits and -._~", param, ctx)
+        return path
 
 
 class ServerCommand(click.Command):

@@ -13,7 +13,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import click
 import uvicorn
@@ -23,10 +23,14 @@ from corral.app.connection import Clients, Connection, Timeouts
 from corral.app.data_dir import DataDir
 from corral.app.settings import Settings
 from corral.app.startup_fleet import apply_at_start
+from corral.app.tls_listener import TlsListener
 from corral.app.wiring import ControlPlane, control_plane
 from corral.domain.address import Address
 from corral.domain.errors import StartupError
 from corral_common.logs import set_up_logging
+
+if TYPE_CHECKING:
+    from corral.app.tls import Certificates, ServerTls
 
 #: A context that is entered before the server starts, and exited once the last request has ended.
 #: It is given a function that stops the server.
@@ -44,10 +48,23 @@ _CLEAN_UP_SECS = 2
 
 
 class _Server(uvicorn.Server):
+    _tls_listener: TlsListener | None = None
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         # uvicorn would raise the signal again after a clean stop, and so not exit with 0.
         yield
+
+    async def serve_tls(self, listener: socket.socket, tls: "ServerTls", clients: Clients, timeouts: Timeouts) -> None:
+        self.config.load()
+        connection = partial(Connection, self.config, self.server_state, {}, timeouts=timeouts, clients=clients)
+        self._tls_listener = TlsListener(listener, tls, connection, clients, timeouts.read_secs)
+        await self.serve([])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._tls_listener:
+            await self._tls_listener.close()
+        await super().shutdown(sockets)
 
 
 @asynccontextmanager
@@ -66,17 +83,19 @@ def serve(settings: Settings, lifespan: Lifespan = _announce) -> None:
 
 async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket, lifespan: Lifespan) -> None:
     signalled = asyncio.Event()
-    address = Address("http", *listener.getsockname()[:2])
+    certificates = _load_certificates(settings) if settings.names_certificates else None
+    tls, clients = certificates.server if certificates else None, Clients()
+    address = Address("https" if tls else "http", *listener.getsockname()[:2])
     timeouts = Timeouts(settings.header_read_timeout_secs, settings.send_timeout_secs)
     async with AsyncExitStack() as stack:
         with _interruptible_start(then=signalled.set):
-            plane = await stack.enter_async_context(control_plane(settings, data_dir, address))
+            plane = await stack.enter_async_context(control_plane(settings, data_dir, address, certificates))
             await apply_at_start(settings, plane.fleet)
         server = _Server(
             uvicorn.Config(
-                plane.app,
+                plane.edge,
                 interface="asgi3",
-                http=cast(type[Connection], partial(Connection, timeouts=timeouts, clients=Clients())),
+                http=cast(type[Connection], partial(Connection, timeouts=timeouts, clients=clients)),
                 ws="none",
                 lifespan="off",
                 log_config=None,
@@ -91,9 +110,15 @@ async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket,
         async with lifespan(plane, signalled.set):
             stopper = asyncio.create_task(_stop_when(signalled, server, plane, settings.shutdown_grace_period_secs))
             try:
-                await server.serve([listener])
+                await (server.serve_tls(listener, tls, clients, timeouts) if tls else server.serve([listener]))
             finally:
                 stopper.cancel()
+
+
+def _load_certificates(settings: Settings) -> "Certificates":
+    from corral.app.tls import Certificates  # late, to keep start-up quick and small
+
+    return Certificates(settings)
 
 
 @contextmanager

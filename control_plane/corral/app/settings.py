@@ -9,7 +9,7 @@ from typing import Any, Literal
 import click
 from msgspec import inspect
 
-from corral.app.options import Command, FiniteFloat, Words, flag_of, option, option_of_type
+from corral.app.options import Command, FiniteFloat, Origins, RootPath, Words, flag_of, option, option_of_type
 from corral.domain.check_policy import CheckPolicy
 from corral.domain.images import ImageSettings
 from corral.domain.policies import POLICY_NAMES, Parameters, PolicyName
@@ -25,6 +25,7 @@ _NOT_NEGATIVE = FiniteFloat(min=0)
 _POLICY = click.Choice(POLICY_NAMES, case_sensitive=False)
 _LOG_LEVEL = click.Choice(logs.LEVELS, case_sensitive=False)
 _COLLECTOR = re.compile(r"(https?://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}/?", re.ASCII)
+_FILE = click.Path(path_type=Path)
 _IMAGES = ImageSettings()
 
 
@@ -56,7 +57,17 @@ class Settings:
     decode_policy: PolicyName | None = _setting(None, _POLICY, "Policy for decode workers.  [default: --policy]")
     load_monitor_interval: float = _setting(10, _POSITIVE, "Seconds between polls of a worker's load.")
 
-    fleet: Path | None = _setting(None, click.Path(path_type=Path), "A fleet file to apply at start, without pruning.")
+    tls_cert_path: Path | None = _setting(None, _FILE, "Serve HTTPS with this PEM certificate chain.")
+    tls_key_path: Path | None = _setting(None, _FILE, "The PEM key of --tls-cert-path.")
+    client_cert_path: Path | None = _setting(None, _FILE, "A PEM certificate chain for mutual TLS to workers.")
+    client_key_path: Path | None = _setting(None, _FILE, "The PEM key of --client-cert-path.")
+    ca_cert_paths: tuple[str, ...] = _setting((), Words("PATH..."), "PEM CAs to trust for workers, with the system's.")
+    cors_allowed_origins: tuple[str, ...] = _setting(
+        (), Origins("ORIGIN..."), "Origins whose pages may call inference and the REST API, or * for any."
+    )
+    root_path: str = _setting("", RootPath(), "The path prefix under which a proxy serves Corral, such as /corral.")
+
+    fleet: Path | None = _setting(None, _FILE, "A fleet file to apply at start, without pruning.")
     worker_urls: tuple[str, ...] = _setting((), Words("URL..."), "Workers to register.")
     encode: tuple[str, ...] = _setting((), Words("URL [PORT|none]"), "An encode worker, and its bootstrap port.")
     prefill: tuple[str, ...] = _setting((), Words("URL [PORT|none]"), "A prefill worker, and its bootstrap port.")
@@ -169,6 +180,10 @@ class Settings:
         return ImageSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ImageSettings)})
 
     @property
+    def names_certificates(self) -> bool:
+        return bool(self.tls_cert_path or self.client_cert_path or self.ca_cert_paths)
+
+    @property
     def parts(self) -> set[str]:
         return set(self.only.lower().replace(",", " ").split())
 
@@ -179,6 +194,12 @@ class Settings:
             value = getattr(self, name)
             if value is not None and (not value or value != value.strip()):
                 raise click.BadParameter("it is empty, or has a space at one end", param_hint=flag_of(name))
+        for pair in (("tls_cert_path", "tls_key_path"), ("client_cert_path", "client_key_path")):
+            for name, other in (pair, pair[::-1]):
+                if getattr(self, name) and not getattr(self, other):
+                    raise click.BadParameter(f"it needs {flag_of(other)} too", param_hint=flag_of(name))
+        if "*" in self.cors_allowed_origins and len(set(self.cors_allowed_origins)) > 1:
+            raise click.BadParameter("give * alone, or only origins", param_hint="--cors-allowed-origins")
         if self.max_concurrent_requests == 0:
             raise click.BadParameter("0 would serve nothing; -1 is no limit", param_hint="--max-concurrent-requests")
         if not self.health_check_endpoint.startswith("/"):

@@ -30,6 +30,7 @@ from corral.store import jobs
 
 _POLL_SECS = 0.05
 _REMOVAL_SECS = 5
+_TRUST_HINT = "If the certificate is from a private CA, first set SSL_CERT_FILE to that CA's file.\n\n"
 
 
 def up(settings: Settings, plan: LocalPlan) -> None:
@@ -129,6 +130,7 @@ def _print_welcome(plane: ControlPlane, registrations: list[Job]) -> None:
     key = ' -H "Authorization: Bearer $KEY"' if plane.app.access.inference_needs_key else ""
     server = "" if url == f"http://127.0.0.1:{DEFAULT_PORT}" else f" --server {url}"
     command = "corral" if shutil.which("corral") else shlex.quote(sys.argv[0])
+    trust = _TRUST_HINT if plane.app.access.serves_tls else ""
     click.echo(f"""
 Ready: {len(ready)} worker(s) serve {model}
 
@@ -146,4 +148,4 @@ Drain a worker:
 
   {command} workers drain {ready[0].spec.url} --wait{server}
 
-Ctrl-C stops everything, once open requests have finished.""")
+{trust}Ctrl-C stops everything, once open requests have finished.""")

@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import click
@@ -12,12 +12,14 @@ import click
 from corral.admin.app import create_admin
 from corral.admin.ui.app import create_ui
 from corral.admin.ui.context import Site
-from corral.app.asgi import RootApp
+from corral.app.asgi import App, RootApp
+from corral.app.cors import Cors
 from corral.app.data_dir import DataDir
 from corral.app.discovery import discovery_loops
 from corral.app.jobs_part import connect_wake_ups, start_jobs
 from corral.app.liveness import LivenessLock
 from corral.app.process import TICK_SECS, Process
+from corral.app.root_path import StripRootPath
 from corral.app.router_part import start_gateway, start_router
 from corral.app.settings import Settings
 from corral.dispatch.tokenizers import Tokenizers
@@ -38,8 +40,10 @@ from corral.store.database import Database
 from corral.store.sealing import Sealer
 from corral.store.sqlite import Sqlite
 from corral.telemetry.observer import Observer
+from corral.transport.tls import SYSTEM_TLS
 
 if TYPE_CHECKING:
+    from corral.app.tls import Certificates
     from corral.telemetry.traces import Tracer
 
 _MAX_SHUTDOWN_WAIT_SECS = 5.0
@@ -48,19 +52,23 @@ _MAX_SHUTDOWN_WAIT_SECS = 5.0
 @dataclass(frozen=True)
 class ControlPlane:
     app: RootApp
+    #: What the server calls: `app`, within whatever handles the root path and CORS.
+    edge: App
     fleet: Fleet
     url: str
 
 
 @asynccontextmanager
-async def control_plane(settings: Settings, data_dir: DataDir, address: Address) -> AsyncIterator[ControlPlane]:
+async def control_plane(
+    settings: Settings, data_dir: DataDir, address: Address, certificates: "Certificates | None"
+) -> AsyncIterator[ControlPlane]:
     async with AsyncExitStack() as stack:
         tracer = _start_tracer(settings, stack) if settings.enable_trace else None
         backend = open_url(settings.database_url) if settings.database_url else Sqlite(data_dir.database)
         database = Database(backend, Sealer(settings.secret_key or data_dir.secret_key()))
         stack.callback(database.close)
         database.on_commit(events.log_committed)
-        http = HttpPool(settings.health_check_endpoint)
+        http = HttpPool(settings.health_check_endpoint, certificates.client if certificates else SYSTEM_TLS)
         stack.push_async_callback(http.close)
         stored_tokenizers = Tokenizers(lambda content_hash: database.read(tokenizers.get, content_hash))
         process = Process(str(uuid.uuid4()), settings, database, http, stored_tokenizers, stack)
@@ -73,6 +81,8 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         )
         await stack.enter_async_context(liveness.held())
         process.run_in_background(repeat(liveness.check, TICK_SECS))
+        if certificates:
+            process.run_in_background(repeat(certificates.reload, TICK_SECS))
 
         router = await start_router(process, address) if "router" in settings.parts else None
         feed = SnapshotFeed(database, router.apply if router else None)
@@ -94,15 +104,31 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         process.run_in_background(_hurry_at_shutdown(fleet, settings.shutdown_grace_period_secs))
         process.run_in_background(*await discovery_loops(settings, fleet, process.id))
         access = await _access(settings, fleet, address)
-        admin = create_admin(fleet, access, http, health_only="api" not in settings.parts)
-        ui = (
-            create_ui(Site(fleet, access, http, _own_url(address) if router else None))
-            if "api" in settings.parts
-            else None
+        admin = create_admin(fleet, access, http, settings.root_path, health_only="api" not in settings.parts)
+        tls = certificates.server if certificates else None
+        site = Site(
+            fleet,
+            replace(access, cors_origins=()),
+            http,
+            _own_url(address) if router else None,
+            certificates.router_verifiers if certificates and tls else None,
+            settings.root_path,
         )
+        ui = create_ui(site) if "api" in settings.parts else None
         gateway = start_gateway(process, router, access, Observer(router.counts, tracer)) if router else None
         app = RootApp(access, gateway, admin, ui, process.metrics)
-        yield ControlPlane(app, fleet, address.url)
+        url = (tls.named(address) if tls else address).url + settings.root_path
+        yield ControlPlane(app, _edge(settings, app), fleet, url)
+
+
+def _edge(settings: Settings, root: RootApp) -> App:
+    app: App = Cors(root, frozenset(settings.cors_allowed_origins)) if settings.cors_allowed_origins else root
+    if not settings.root_path:
+        return app
+    # Otherwise a path that the proxy has stripped could not be told from one that it has not.
+    if root.has_routes_under(first := settings.root_path.split("/")[1]):
+        raise StartupError(f"--root-path cannot start with /{first}, since Corral's own routes do")
+    return StripRootPath(app, settings.root_path)
 
 
 async def _hurry_at_shutdown(fleet: Fleet, grace_secs: float) -> None:
@@ -122,7 +148,7 @@ def _start_tracer(settings: Settings, stack: AsyncExitStack) -> "Tracer":
 
 
 def _own_url(address: Address) -> str:
-    return Address("http", {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host), address.port).url
+    return replace(address, host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)).url
 
 
 async def _access(settings: Settings, fleet: Fleet, address: Address) -> Access:
@@ -134,4 +160,11 @@ async def _access(settings: Settings, fleet: Fleet, address: Address) -> Access:
     on_loopback = is_loopback(address.host)
     if not (on_loopback or settings.admin_key) and (secret := await fleet.run(key_commands.ensure_admin)):
         click.echo(f"Admin key, shown only this once: {secret}")
-    return Access(on_loopback, set_keys, settings.allow_anonymous_inference, lambda: fleet.feed.snapshot)
+    return Access(
+        on_loopback,
+        set_keys,
+        settings.allow_anonymous_inference,
+        lambda: fleet.feed.snapshot,
+        settings.cors_allowed_origins,
+        serves_tls=address.scheme == "https",
+    )

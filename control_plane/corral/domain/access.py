@@ -1,7 +1,7 @@
 """Who may call what."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -13,6 +13,8 @@ from corral.domain.keys import ANONYMOUS, SYSTEM, KeyRole, hash_secret
 from corral.domain.snapshot import Snapshot
 
 Need = Literal["nothing", "infer", "view", "change"]
+
+ANY_ORIGIN = "*"
 
 _ROLES_FOR: dict[Need, tuple[KeyRole, ...]] = {
     "infer": ("admin", "inference"),
@@ -52,6 +54,9 @@ class Access:
     set_keys: Mapping[str, Caller]
     allow_anonymous_inference: bool
     snapshot: Callable[[], Snapshot]
+    #: Pages of these origins count as local. ANY_ORIGIN names none, or every site could use a keyless Corral.
+    cors_origins: Collection[str] = ()
+    serves_tls: bool = False
 
     def has_set_key(self, role: KeyRole) -> bool:
         return any(caller.role == role for caller in self.set_keys.values())
@@ -72,14 +77,14 @@ class Access:
         """Raises if the request is refused."""
         if need == "nothing":
             if not self.admin_needs_key:
-                _refuse_foreign(headers)
+                self._refuse_foreign(headers)
             return NOBODY
         caller = self.identify(secret) if secret else None
         # Where no key is needed, one that is meant for the other API does no harm.
         is_stray = caller is None or caller.role == ("viewer" if need == "infer" else "inference")
         if is_stray and not (self.inference_needs_key if need == "infer" else self.admin_needs_key):
             if self.on_loopback:
-                _refuse_foreign(headers)
+                self._refuse_foreign(headers)
             return NOBODY
         if caller is None:
             problem = "The key is not valid" if secret else "No key was given"
@@ -99,6 +104,23 @@ class Access:
             raise unauthorized(f"The key {key.name!r} {'has expired' if state == 'expired' else 'was revoked'}")
         return Caller(key.name, key.role, key.models)
 
+    def _refuse_foreign(self, headers: Mapping[str, str]) -> None:
+        """Without a key, being local is the only credential. A web page must not borrow it from a browser."""
+        host = headers.get("host", "localhost")
+        port = _local_port(f"//{host}")
+        if port is None:
+            message = f"The Host {host!r} is not local. To serve under another name, set a key and send it"
+            raise InvalidRequest(message, code="foreign_host", status=403)
+        origin = headers.get("origin")
+        if origin is None or (origin != ANY_ORIGIN and origin in self.cors_origins):
+            return
+        # With no port written, http://localhost and https://localhost differ by their scheme alone.
+        if _local_port(origin) != port or (self.serves_tls and not origin.startswith("https:")):
+            message = f"Requests from the Origin {origin!r} are refused"
+            if ANY_ORIGIN in self.cors_origins:
+                message += " without a key. Set a key and send it, or name the origin in --cors-allowed-origins"
+            raise InvalidRequest(message, code="foreign_origin", status=403)
+
 
 def bearer(headers: Mapping[str, str]) -> str | None:
     scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -108,18 +130,6 @@ def bearer(headers: Mapping[str, str]) -> str | None:
 
 def unauthorized(message: str) -> InvalidRequest:
     return InvalidRequest(message, code="invalid_api_key", status=401)
-
-
-def _refuse_foreign(headers: Mapping[str, str]) -> None:
-    """Without a key, being local is the only credential. A web page must not borrow it from a browser."""
-    host = headers.get("host", "localhost")
-    port = _local_port(f"//{host}")
-    if port is None:
-        message = f"The Host {host!r} is not local. To serve under another name, set a key and send it"
-        raise InvalidRequest(message, code="foreign_host", status=403)
-    origin = headers.get("origin")
-    if origin is not None and _local_port(origin) != port:
-        raise InvalidRequest(f"Requests from the Origin {origin!r} are refused", code="foreign_origin", status=403)
 
 
 @lru_cache(maxsize=64)

@@ -40,8 +40,8 @@ def create_ui(site: Site) -> Litestar:
 
 
 @get("/")
-async def _home() -> Redirect:
-    return Redirect("/ui")
+async def _home(state: State) -> Redirect:
+    return Redirect(f"{state.site.root_path}/ui")
 
 
 async def _add_headers(message: Message, _scope: Scope) -> None:

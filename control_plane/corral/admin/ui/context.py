@@ -4,9 +4,13 @@ import hashlib
 import hmac
 import re
 import secrets
+import ssl
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
+
+import aiohttp
 
 from corral.admin.inputs import AnyRequest, checked_id
 from corral.domain.access import NOBODY, Access, Caller, Need, bearer, unauthorized
@@ -14,6 +18,8 @@ from corral.domain.errors import InvalidRequest
 from corral.engines.http import HttpPool
 from corral.fleet.service import Fleet
 from corral.store import sessions
+
+RouterVerifier = aiohttp.Fingerprint | ssl.SSLContext
 
 #: The event stream of a page with no live content, which only tells it that it is connected and signed in.
 KEEPALIVE_URL = "/ui/pulse"
@@ -30,6 +36,10 @@ class Site:
     http: HttpPool
     #: This process's URL, if it runs a router.
     router_url: str | None
+    #: If routers serve TLS, the ways to verify one, in the order to try them.
+    router_verifiers: Callable[[], list[RouterVerifier]] | None
+    #: Views deal in paths without it. Templates and responses put it before each URL that they write.
+    root_path: str
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,19 @@ class PageContext:
     @property
     def path(self) -> str:
         return self.request.url.path
+
+    @property
+    def is_tls(self) -> bool:
+        """Whether the browser's own connection is, which may end at a proxy."""
+        headers = self.request.headers
+        is_proxied = headers.get("x-forwarded-proto") == "https" or headers.get("origin", "").startswith("https:")
+        return is_proxied or self.request.scope["scheme"] == "https"
+
+    @property
+    def base_url(self) -> str:
+        """Corral's URL, as the browser sees it."""
+        host = self.request.headers.get("host", "localhost")
+        return f"{'https' if self.is_tls else 'http'}://{host}{self.site.root_path}"
 
     @property
     def paging(self) -> Paging:

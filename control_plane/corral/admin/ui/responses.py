@@ -30,7 +30,7 @@ async def respond(ctx: PageContext, result: Page | Redirect) -> Response[Any]:
     cookies = [*_session_cookie(ctx), *([notice] if result.notice else [])]
     # fetch() cannot read a redirect's Location without following it.
     status = 204 if _is_from_script(ctx) else 303
-    return Response(b"", status_code=status, headers={"Location": result.url}, cookies=cookies)
+    return Response(b"", status_code=status, headers={"Location": ctx.site.root_path + result.url}, cookies=cookies)
 
 
 def error_response(request: AnyRequest, exception: Exception) -> Response[Any]:
@@ -73,6 +73,5 @@ def _session_cookie(ctx: PageContext) -> list[Cookie]:
 
 
 def _cookie(ctx: PageContext, name: str, value: str, max_age: int | None = None) -> Cookie:
-    headers = ctx.request.headers
-    is_tls = headers.get("x-forwarded-proto") == "https" or headers.get("origin", "").startswith("https:")
-    return Cookie(name, "/ui", value, max_age=max_age, secure=is_tls, httponly=True, samesite="lax")
+    path = f"{ctx.site.root_path}/ui"
+    return Cookie(name, path, value, max_age=max_age, secure=ctx.is_tls, httponly=True, samesite="lax")

@@ -3,6 +3,7 @@
 import json
 import time
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ _MAX_JSON_CHARACTERS = 4000
 def render(ctx: PageContext, page: Page, *, full_page: bool, **frame: str) -> str:
     """The whole document, or only the content of its <main>."""
     shared = {"ctx": ctx, "may_change": ctx.caller.may_change, "now": time.time(), "full_page": full_page, **frame}
-    return _ENVIRONMENT.get_template(page.template).render(shared | page.values)
+    return _environment(ctx.site.root_path).get_template(page.template).render(shared | page.values)
 
 
 def duration(secs: float) -> str:
@@ -62,15 +63,25 @@ def _compact(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-_ENVIRONMENT = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(WEB / "templates"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
-_ENVIRONMENT.globals.update(url=url, lay_out=lay_out)
-_ENVIRONMENT.filters.update(
-    duration=duration, number=number, plural=plural, stamp=_stamp, relative=_relative, pretty=_pretty, compact=_compact
-)
+@cache
+def _environment(root_path: str) -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(WEB / "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    # Globals, since imported macros see no page's values.
+    environment.globals.update(root_path=root_path, url=url, lay_out=lay_out)
+    environment.filters.update(
+        duration=duration,
+        number=number,
+        plural=plural,
+        stamp=_stamp,
+        relative=_relative,
+        pretty=_pretty,
+        compact=_compact,
+    )
+    return environment

@@ -1,14 +1,15 @@
 """Chatting with a model. The request goes to a router over HTTP, with the caller's own key, like any client's."""
 
 import io
-from collections.abc import AsyncIterator
+import itertools
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import aiohttp
 from litestar import Response
 
 from corral.admin.ui import live
-from corral.admin.ui.context import Page, PageContext
+from corral.admin.ui.context import Page, PageContext, RouterVerifier
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
 from corral.domain.errors import Unavailable
@@ -17,6 +18,7 @@ from corral.domain.specs import check_api_key
 from corral.store import routers
 
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=3)
+_NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ServerFingerprintMismatch)
 # A router's default --max-payload-size. The page's script enforces it.
 _MAX_REQUEST_BYTES = 64 << 20
 
@@ -48,7 +50,10 @@ async def chat(ctx: PageContext, form: Form) -> Response[Any]:
 async def _router_urls(ctx: PageContext) -> list[str]:
     if ctx.site.router_url:
         return [ctx.site.router_url]
-    urls = [f"http://{lease.address}" for lease in await ctx.fleet.database.read(routers.leases) if not lease.silent]
+    scheme = "https" if ctx.site.router_verifiers else "http"
+    urls = [
+        f"{scheme}://{lease.address}" for lease in await ctx.fleet.database.read(routers.leases) if not lease.silent
+    ]
     if not urls:
         raise Unavailable("No router is running")
     return urls
@@ -56,11 +61,14 @@ async def _router_urls(ctx: PageContext) -> list[str]:
 
 async def _relay(ctx: PageContext, urls: list[str], body: bytes, headers: dict[str, str]) -> AsyncIterator[bytes]:
     """An event that names the router and the worker, then the router's own events."""
+    verifiers: Sequence[RouterVerifier | bool] = ctx.site.router_verifiers() if ctx.site.router_verifiers else [True]
     async with aiohttp.ClientSession(timeout=_TIMEOUT) as session:
-        for url in urls:
+        for url, verifier in itertools.product(urls, verifiers):
             try:
                 data = io.BytesIO(body)  # sent in chunks, since images make it large
-                async with session.post(f"{url}/v1/chat/completions", data=data, headers=headers) as response:
+                async with session.post(
+                    f"{url}/v1/chat/completions", data=data, headers=headers, ssl=verifier
+                ) as response:
                     yield live.event(router=url, worker=_worker(ctx, response.headers.get("x-smg-routed-worker-id")))
                     if response.content_type != "text/event-stream":
                         yield live.event(status=response.status, body=await response.text(errors="replace"))
@@ -70,7 +78,7 @@ async def _relay(ctx: PageContext, urls: list[str], body: bytes, headers: dict[s
                 return
             except aiohttp.ClientError as error:
                 failure = f"The router at {url} failed: {error}"
-                if not isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                if not isinstance(error, _NOT_SENT):
                     break
         yield live.event(error={"message": failure})
 

@@ -1,5 +1,8 @@
 """Signing in with a key, and signing out."""
 
+import re
+from urllib.parse import unquote
+
 from corral.admin.ui.context import Page, PageContext, Redirect, new_token
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
@@ -24,8 +27,7 @@ async def sign_in(ctx: PageContext, form: Form) -> Page | Redirect:
         token = new_token()
         await ctx.fleet.database.write(sessions.start, token, secret, caller.name)
         ctx.token = token
-        is_local_path = form["next"].startswith("/ui/") and form["next"].isascii() and form["next"].isprintable()
-        return Redirect(form["next"] if is_local_path else "/ui")
+        return Redirect(form["next"] if _is_ui_path(form["next"]) else "/ui")
     return _page(form)
 
 
@@ -34,6 +36,11 @@ async def sign_out(ctx: PageContext, _form: Form) -> Redirect:
     await ctx.fleet.database.write(sessions.end, ctx.token)
     ctx.token = new_token()
     return Redirect("/ui/sign-in")
+
+
+def _is_ui_path(target: str) -> bool:
+    climbs = ".." in re.split(r"[/\\#]", unquote(target.partition("?")[0]))
+    return target.startswith("/ui/") and target.isascii() and target.isprintable() and not climbs
 
 
 def _page(form: Form) -> Page:
