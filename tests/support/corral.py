@@ -24,8 +24,8 @@ class Corral(Process):
     def __init__(self, data_dir, *arguments, command="serve", env=None, program=CORRAL):
         super().__init__([*program, command, "--port", 0, "--data-dir", data_dir, *arguments], env)
         self.data_dir = data_dir
-        self.port = int(self.expect(r"serving at http://\S+:(\d+)\n")[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+        scheme, port = self.expect(r"serving at (https?)://\S+:(\d+)\S*\n").groups()
+        self.port, self.url = int(port), f"{scheme}://127.0.0.1:{port}"
         self.headers = {}
 
     def request(self, method, path, body=None, headers=None, **options):

@@ -1,0 +1,97 @@
+"""What is refused at start."""
+
+from datetime import UTC, datetime
+
+import click
+import pytest
+import trustme
+from cryptography.hazmat.primitives import serialization
+
+from corral.app.cli import serve
+from corral.app.settings import Settings
+from corral.app.tls import Certificates
+from corral.domain.address import Address
+from corral.domain.errors import StartupError
+from tests.edge.pki import client_flags, server_flags
+from tests.support.processes import run_corral
+
+
+def settings(*arguments):
+    return Settings.from_options(**serve.make_context("serve", list(map(str, arguments))).params)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--tls-cert-path a", "needs --tls-key-path"),
+        ("--client-key-path a", "needs --client-cert-path"),
+        ("--cors-allowed-origins * https://a.test", r"\* alone"),
+        *(
+            (f"--cors-allowed-origins {origin}", "not an origin")
+            for origin in (
+                "a.test",
+                "null",
+                "https://a.test/app",
+                "https://*.a.test",
+                "http://a,http://b",
+                "http://a:99999",
+            )
+        ),
+        *((f"--root-path {path}", "not a path") for path in ("corral", "//a.test", "/a/../b", "/a;b", "/a?b", "/é")),
+    ],
+)
+def test_a_bad_flag_is_refused(arguments, cause):
+    with pytest.raises(click.BadParameter, match=cause):
+        settings(*arguments.split())
+
+
+def test_origins_and_the_root_path_are_spelt_as_browsers_do():
+    given = settings("--cors-allowed-origins", "HTTPS://A.test:443/", "http://[::1]:443", "--root-path", "/a/b/")
+    assert (given.cors_allowed_origins, given.root_path) == (("https://a.test", "http://[::1]:443"), "/a/b")
+    assert settings("--root-path", "/").root_path == ""
+
+
+@pytest.mark.parametrize("flags", [server_flags, client_flags])
+def test_a_bad_file_is_refused_with_its_flag_and_the_cause(ca, flags, tmp_path):
+    (chain, key), (_, other_key) = ca.issue("a.test"), ca.issue("a.test")
+    locked, damaged = tmp_path / "locked", tmp_path / "damaged"
+    loaded, encryption = (
+        serialization.load_pem_private_key(key.read_bytes(), None),
+        serialization.BestAvailableEncryption(b"x"),
+    )
+    locked.write_bytes(loaded.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption))
+    damaged.write_bytes(chain.read_bytes()[:300])
+    for pair, cause in [
+        ((tmp_path / "none", key), "-cert-path .*none cannot be read: No such file"),
+        ((chain, tmp_path), "-key-path .* cannot be read: Is a directory"),
+        ((key, chain), "-cert-path .* holds no PEM certificate"),
+        ((damaged, key), "-cert-path .* holds a damaged certificate"),
+        ((chain, chain), "-key-path .* holds no PEM private key"),
+        ((chain, locked), "-key-path .* passphrase"),
+        ((chain, other_key), "-key-path .* is not the key of .*-cert-path"),
+        (ca.issue("a.test", not_after=datetime(2020, 1, 2, tzinfo=UTC)), "expired on 2020-01-02"),
+        (ca.issue("a.test", not_before=datetime(2200, 1, 2, tzinfo=UTC)), "not valid until 2200-01-02"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            Certificates(settings(*flags(pair)))
+
+
+def test_one_file_may_hold_both_the_certificate_and_its_key(tmp_path):
+    trustme.CA().issue_cert("a.test").private_key_and_cert_chain_pem.write_to_path(both := tmp_path / "both.pem")
+    assert Certificates(settings(*server_flags((both, both)), *client_flags((both, both)))).server
+
+
+def test_the_printed_address_is_one_that_the_certificate_names(ca):
+    server = Certificates(settings(*server_flags(ca.issue("*.a.test", "llm.test", "localhost")))).server
+    named = {host: server.named(Address("https", host, 1)).host for host in ("0.0.0.0", "127.0.0.1", "192.0.2.1")}
+    assert named == {"0.0.0.0": "llm.test", "127.0.0.1": "localhost", "192.0.2.1": "192.0.2.1"}
+
+
+def test_the_process_ends_with_one_line(ca, tmp_path):
+    _, key = ca.issue("a.test")
+    for arguments, line in [
+        (("--ca-cert-paths", ca.path, key), f"--ca-cert-paths {key} holds no PEM certificate"),
+        (("--root-path", "/workers/a"), "--root-path cannot start with /workers, since Corral's own routes do"),
+    ]:
+        result = run_corral("serve", "--port", 0, "--data-dir", tmp_path, *arguments)
+        assert (result.returncode, result.stderr) == (1, f"Error: {line}\n")
