@@ -30,7 +30,7 @@ from corral.store import jobs
 
 _POLL_SECS = 0.05
 _REMOVAL_SECS = 5
-_TRUST_HINT = "If the certificate is from a private CA, first set SSL_CERT_FILE to that CA's file.\n\n"
+_TRUST_HINT = "With a private CA, first set CURL_CA_BUNDLE and SSL_CERT_FILE to its file.\n\n"
 
 
 def up(settings: Settings, plan: LocalPlan) -> None:
