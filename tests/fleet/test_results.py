@@ -79,7 +79,7 @@ def test_a_cancelled_registration_fails_its_apply_and_a_corrected_one_does_not(c
 
 def test_a_retried_add_keeps_its_failed_worker(corral, http_engine):
     good, locked = http_engine(), http_engine(api_key="key")
-    Visitor(corral).post("/ui/workers/add", urls=f"{good.url}\n{locked.url}")
+    Visitor(corral).post("/ui/workers/add", url=f"{good.url}\n{locked.url}")
     job = corral.finish(corral.get("/jobs?workflow=add")["jobs"][0], "failed")
     corral.finish(corral.accept("PATCH", f"/workers/{id_of(corral, locked)}", {"api_key": "wrong"}), "failed")
     assert outcomes(corral.finish(retry(corral, job), "failed")) == {good.url: "done", locked.url: "failed"}

@@ -41,7 +41,7 @@ def problems(data):
 
 
 def test_the_manuals_example_is_read_and_fits_the_schema():
-    upserts = planned(MANUAL, GPU5_KEY="key\n").upserts.values()
+    upserts = [*planned(MANUAL, GPU5_KEY="key\n").upserts.values()]
     assert [(u.spec.pool, u.spec.worker_type) for u in upserts] == [
         *[("chat", "regular")] * 5,
         *[("vision", "encode")] * 2,
@@ -183,7 +183,7 @@ def test_nothing_but_a_refusal_comes_of_any_document_or_any_cut(value, cut):
         except InvalidFleet as refusal:
             assert refusal.message
         else:
-            assert len(result.diff.added) == len(result.upserts.values())
+            assert len(result.diff.added) == len(result.upserts)
 
 
 def test_other_spellings_of_names_and_values_are_read():

@@ -100,6 +100,11 @@ class Form:
                 valid[name] = value
         return convert(valid, shape, from_text=True)
 
+    def confirm(self, warning: str | None) -> None:
+        """With a warning, the form is valid only once its box `confirmed` is checked."""
+        if warning:
+            self.require("confirmed", f"{warning}. Check this box to continue.")
+
     def require(self, name: str, message: str) -> None:
         if not self[name].strip():
             self.errors[name] = message

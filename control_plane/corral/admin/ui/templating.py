@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from corral.admin.ui.context import Page, PageContext, url
 from corral.admin.ui.graph import lay_out
+from corral.domain import sources
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the folder inside the package; a checkout has it at its root.
@@ -74,7 +75,7 @@ def _environment(root_path: str) -> jinja2.Environment:
         auto_reload=False,
     )
     # Globals, since imported macros see no page's values.
-    environment.globals.update(root_path=root_path, url=url, lay_out=lay_out)
+    environment.globals.update(root_path=root_path, url=url, lay_out=lay_out, sources=sources)
     environment.filters.update(
         duration=duration,
         number=number,

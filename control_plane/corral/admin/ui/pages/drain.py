@@ -4,6 +4,7 @@ from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
 from corral.admin.ui.pages.worker import removed_page
 from corral.admin.ui.routes import action, page
+from corral.admin.worker_views import open_requests
 from corral.domain import harm
 from corral.domain.specs import DrainOptions
 from corral.fleet import commands
@@ -23,7 +24,7 @@ async def drain(ctx: PageContext, form: Form) -> Page | Redirect:
     fleet, worker_id = ctx.fleet, ctx.id_of("worker")
     options = form.convert({}, form.filled(*DRAIN_FIELDS), DrainOptions)
     snapshot = await fleet.with_circuits()
-    if (worker := snapshot.workers.get(worker_id)) and harm.drain_warning(snapshot, worker):
+    if (worker := snapshot.workers.get(worker_id)) and harm.drain_warning(snapshot, worker, removes=bool(form["remove"])):
         ask_to_confirm(form)
     if form.is_valid:
         with form.capture():
@@ -56,9 +57,10 @@ async def _page(ctx: PageContext, form: Form) -> Page:
     values = {
         "worker": worker,
         "routers": leases,
+        "requests": await fleet.database.read(open_requests, worker),
         "in_flight": sum(lease.in_flight for lease in leases),
         "is_being_removed": any(job.workflow == REMOVE.name for job in open_jobs),
-        "warning": harm.drain_warning(snapshot, worker),
+        "warning": harm.drain_warning(snapshot, worker, removes=bool(form["remove"])),
         "default_secs": fleet.drain_timeout_secs,
         "form": form,
     }

@@ -10,7 +10,8 @@ from corral.admin.fleets import exported
 from corral.admin.ui.context import KEEPALIVE_URL, Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
-from corral.domain.specs import FILE_SOURCE
+from corral.domain.declarations import check_slug
+from corral.domain.sources import file_source
 from corral.fleet import applying
 from corral.fleet.applying import Application
 from corral.fleetfile import export, reading, tree
@@ -33,11 +34,14 @@ async def review(ctx: PageContext, form: Form) -> Page | Redirect:
     if "file" in form.files:
         with form.capture("file"):
             form.values["text"] = [tree.decode_text(form.files["file"])]
+    if owner := form["owner"].strip():
+        with form.capture("owner", name="owner"):
+            check_slug(owner)
     if not form.is_valid:
         return _page(form, None)
     with form.capture("text", file="text", text="text", prune="text"):
         desired = await asyncio.to_thread(reading.read_file, form["text"].encode(errors="replace"))
-        options = Options(FILE_SOURCE, os.environ, prune=bool(form["prune"]))
+        options = Options(file_source(owner), os.environ, bool(form["prune"]), bool(form["adopt"]))
         application = Application(desired, options, bool(form["allow_outage"]), fleet.hooks_dir)
         diff, _ = await fleet.database.read(applying.preview, await fleet.with_circuits(), application)
         if form["apply"] == _fingerprint(diff):

@@ -11,7 +11,7 @@ from corral.domain.declarations import Decision
 from corral.domain.decoding import convert
 from corral.domain.errors import Conflict, InvalidRequest
 from corral.domain.jobs import Job, JobState
-from corral.fleet import approvals, job_commands, runs
+from corral.fleet import approvals, job_commands, outcomes, runs
 from corral.store import jobs
 from corral.store.database import Transaction
 
@@ -53,6 +53,7 @@ async def show(ctx: PageContext) -> Page:
         "workers": (await ctx.fleet.feed.current()).workers,
         "counts": {state: counts[state] for state in _STATES if state in counts},
         "children": children,
+        "outcomes": await read(outcomes.of_job, job),
         "total": total,
         "paging": paging,
     }

@@ -7,6 +7,7 @@ from corral.admin.ui.forms import Form
 from corral.admin.ui.pages import workers
 from corral.admin.ui.pages.workers import Row
 from corral.admin.ui.routes import action, page
+from corral.domain import harm
 from corral.domain.decoding import decode
 from corral.domain.policies import POLICY_NAMES
 from corral.domain.snapshot import Model
@@ -37,11 +38,13 @@ async def configure(ctx: PageContext, form: Form) -> Page | Redirect:
     settings = form.convert({}, fields, ModelSettings, policy="regular")
     if form.is_valid:
         with form.capture():
-            known, name = await ctx.fleet.feed.current(), ctx.query.get("id", "")
-            settings = _merge_edits(form, settings, known.require_model(name).settings)
-            await ctx.fleet.run(commands.configure_model, known, name, settings, ctx.caller.name)
+            known = await ctx.fleet.with_circuits()
+            model = known.require_model(ctx.query.get("id", ""))
+            settings = _merge_edits(form, settings, model.settings)
+            warning = harm.warning(known, harm.Change(model_settings={model.id: settings}))
+            await ctx.fleet.run(commands.configure_model, known, model.id, settings, ctx.caller.name)
             target = ctx.link() if settings != ModelSettings() else "/ui/models"
-            return Redirect(target, "The model's settings were saved.")
+            return Redirect(target, "The model's settings were saved." + (f" {warning}." if warning else ""))
     return await _page(ctx, form)
 
 

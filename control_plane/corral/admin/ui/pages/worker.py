@@ -48,6 +48,8 @@ async def edit(ctx: PageContext, form: Form) -> Page | Redirect:
         snapshot = await ctx.fleet.with_circuits()
         if (worker := snapshot.workers.get(worker_id)) and (warning := harm.drain_warning(snapshot, worker)):
             form.errors["worker_type"] = f"{warning}. To change its role, drain it first"
+    if form.is_valid and spec.models != seen.models:
+        form.confirm(harm.warning(await ctx.fleet.with_circuits(), harm.Change(specs={worker_id: spec})))
     if form.is_valid:
         with form.capture():
             await ctx.fleet.run(commands.edit, worker_id, seen, spec, api_key, ctx.caller.name)

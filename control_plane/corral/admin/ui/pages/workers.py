@@ -31,7 +31,7 @@ class Row:
 
     @property
     def note(self) -> str:
-        return self.worker.last_error or self.traffic.error or self.worker.drain_reason or ""
+        return "; ".join(filter(None, (self.worker.drain_reason, self.worker.last_error or self.traffic.error)))
 
     def matches(self, words: list[str]) -> bool:
         worker, spec = self.worker, self.worker.spec
