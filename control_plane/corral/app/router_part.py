@@ -31,9 +31,13 @@ from corral.telemetry.observer import Observer
 _POISON_POLL_SECS = 0.5
 
 
+def process_name(address: Address) -> str:
+    return f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
+
+
 async def start_router(process: Process, address: Address) -> Router:
     settings, database = process.settings, process.database
-    name = f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
+    name = process_name(address)
     incidents = IncidentWriter(database, name, settings.model_info_interval_secs)
     router = Router(_router_settings(settings), _connector(process), process.tokenizers, incidents)
     process.stack.push_async_callback(router.close)

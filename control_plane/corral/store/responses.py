@@ -1,19 +1,23 @@
 """Stored responses of the Responses API.
 
 A row's name and its encryption key are derived from the secret key, the caller's key and the response's id. So no other
-caller can find it, and the database alone gives nothing away.
+caller can find it, and the database alone gives nothing away. The name begins with the secret key's fingerprint, which
+tells a rotation what still needs that key. Rows from before fingerprints have none.
 """
 
 import asyncio
 import logging
 import os
 import zlib
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Any
 
 import sqlalchemy as sa
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from corral.store.database import Database, StoreUnavailable, Transaction
+from corral.store.sealing import SecretKey
 from corral.store.tables import responses
 
 log = logging.getLogger(__name__)
@@ -46,30 +50,48 @@ class StoredResponses:
         return True
 
     async def load(self, key: str, response_id: str) -> bytes | None:
-        sealed = await self.database.read(_select, self._name(key, response_id))
-        return None if sealed is None else await asyncio.to_thread(self._unseal, key, response_id, sealed)
+        names = self._names(key, response_id)
+        if (row := await self.database.read(_select, names)) is None:
+            return None
+        return await asyncio.to_thread(_unseal, _cipher(names[row.hash], key, response_id), row.sealed)
 
     async def delete(self, key: str, response_id: str) -> bool:
-        return await self.database.write(_delete, self._name(key, response_id))
+        return await self.database.write(_delete, self._names(key, response_id))
 
-    def _name(self, key: str, response_id: str) -> str:
-        return self.database.sealer.derive("response name", key, response_id).hex()
-
-    def _cipher(self, key: str, response_id: str) -> AESGCM:
-        return AESGCM(self.database.sealer.derive("response content", key, response_id))
+    def _names(self, key: str, response_id: str) -> dict[str, SecretKey]:
+        """Each name that the row may have, with the secret key that it would be sealed under."""
+        names = {_name(secret, key, response_id): secret for secret in self.database.sealer.keys}
+        return names | {name.partition(":")[2]: secret for name, secret in names.items()}
 
     def _seal(self, key: str, response_id: str, content: bytes) -> tuple[str, bytes]:
-        nonce, cipher = os.urandom(_NONCE_BYTES), self._cipher(key, response_id)
-        return self._name(key, response_id), nonce + cipher.encrypt(nonce, zlib.compress(content, 1), None)
+        secret, nonce = self.database.sealer.key, os.urandom(_NONCE_BYTES)
+        sealed = nonce + _cipher(secret, key, response_id).encrypt(nonce, zlib.compress(content, 1), None)
+        return _name(secret, key, response_id), sealed
 
-    def _unseal(self, key: str, response_id: str, sealed: bytes) -> bytes:
-        cipher = self._cipher(key, response_id)
-        return zlib.decompress(cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None))
+
+def under_key(tx: Transaction, fingerprint: str) -> tuple[int, float | None]:
+    """How many responses may need that secret key, and when the last of them expires."""
+    may_need_it = responses.c.hash.startswith(f"{fingerprint}:") | ~responses.c.hash.contains(":")
+    query = sa.select(sa.func.count(), sa.func.max(responses.c.expires_at))
+    count, expires_at = tx.execute(query.where(may_need_it, responses.c.expires_at > tx.now)).one()
+    return count, expires_at
 
 
 def prune(tx: Transaction, limit: int) -> int:
     expired = sa.select(responses.c.hash).where(responses.c.expires_at <= tx.now).limit(limit)
     return tx.execute(responses.delete().where(responses.c.hash.in_(expired))).rowcount
+
+
+def _name(secret: SecretKey, key: str, response_id: str) -> str:
+    return f"{secret.fingerprint}:{secret.derive('response name', key, response_id).hex()}"
+
+
+def _cipher(secret: SecretKey, key: str, response_id: str) -> AESGCM:
+    return AESGCM(secret.derive("response content", key, response_id))
+
+
+def _unseal(cipher: AESGCM, sealed: bytes) -> bytes:
+    return zlib.decompress(cipher.decrypt(sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:], None))
 
 
 def _insert(tx: Transaction, name: str, sealed: bytes, ttl_secs: float, max_bytes: int) -> None:
@@ -81,13 +103,15 @@ def _insert(tx: Transaction, name: str, sealed: bytes, ttl_secs: float, max_byte
     tx.execute(responses.insert(), row)
 
 
-def _select(tx: Transaction, name: str) -> bytes | None:
-    return tx.execute(sa.select(responses.c.sealed).where(_is_live(tx, name))).scalar()
+def _select(tx: Transaction, names: Collection[str]) -> sa.Row[*tuple[Any, ...]] | None:
+    # An engine may use an id twice. The later response counts, whichever key it is under.
+    query = sa.select(responses.c.hash, responses.c.sealed, responses.c.position).where(_is_live(tx, names))
+    return max(tx.execute(query), key=lambda row: row.position, default=None)
 
 
-def _delete(tx: Transaction, name: str) -> bool:
-    return tx.execute(responses.delete().where(_is_live(tx, name))).rowcount > 0
+def _delete(tx: Transaction, names: Collection[str]) -> bool:
+    return tx.execute(responses.delete().where(_is_live(tx, names))).rowcount > 0
 
 
-def _is_live(tx: Transaction, name: str) -> sa.ColumnElement[bool]:
-    return (responses.c.hash == name) & (responses.c.expires_at > tx.now)
+def _is_live(tx: Transaction, names: Collection[str]) -> sa.ColumnElement[bool]:
+    return responses.c.hash.in_(list(names)) & (responses.c.expires_at > tx.now)
