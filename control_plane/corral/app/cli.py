@@ -6,10 +6,12 @@ from typing import Any
 
 import click
 
+from corral.app.commands.db import db
 from corral.app.commands.fleet import apply, export
 from corral.app.commands.jobs import jobs
 from corral.app.commands.keys import keys
 from corral.app.commands.routers import routers
+from corral.app.commands.secret_key import secret_key
 from corral.app.commands.workers import workers
 from corral.app.commands.workflows import notifications, run, workflows
 from corral.app.options import ServerCommand, option
@@ -31,7 +33,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[workers, jobs, routers, keys, apply, export, run, workflows, notifications],
+    commands=[workers, jobs, routers, keys, apply, export, run, workflows, notifications, db, secret_key],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="corral")

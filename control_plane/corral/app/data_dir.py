@@ -10,11 +10,13 @@ from pathlib import Path
 
 from corral.domain.errors import StartupError
 
+DATABASE_FILE, SECRET_KEY_FILE = "corral.db", "secret.key"
+
 
 class DataDir:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
-        self.database = self.path / "corral.db"
+        self.database = self.path / DATABASE_FILE
         self.processes = self.path / "processes"
         #: The pid files of the programs that exec steps are running.
         self.hook_pids = self.path / "hook-pids"
@@ -24,7 +26,7 @@ class DataDir:
             tempfile.TemporaryFile(dir=self.path).close()
 
     def secret_key(self) -> str:
-        path = self.path / "secret.key"
+        path = self.path / SECRET_KEY_FILE
         with self.reporting_errors():
             if not path.exists():
                 with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):

@@ -1,6 +1,7 @@
 """Choosing the database."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -11,21 +12,35 @@ from corral.store.database import Backend
 from corral.store.postgres import Postgres
 from corral.store.sqlite import Sqlite
 
+_POSTGRES = ("postgresql", "postgres")
 _URL = re.compile(r"(?P<start>[\w+]+://(?:[^:/]*(?::[^@]*)?@)?)(?P<hosts>[^/?]*)(?P<rest>.*)", re.DOTALL)
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^\]@]+)\]|(?P<name>[^:@\[\]]*))(?::(?P<port>[0-9]*))?")
 
 
 def open_url(url: str) -> Backend:
     url = url.strip()
-    kind = url.partition("://")[0].lower().partition("+")[0]
     try:
-        if kind in ("postgresql", "postgres"):
-            return Postgres(*read_postgres_url(url))
-        if kind == "sqlite" and (path := sa.make_url(url).database) and path != ":memory:":
+        if _kind(url) in _POSTGRES:
+            postgres = Postgres(*read_postgres_url(url))
+            postgres.open()
+            return postgres
+        if _kind(url) == "sqlite" and (path := sa.make_url(url).database) and path != ":memory:":
             return Sqlite(Path(path))
     except (sa.exc.ArgumentError, ValueError):
         pass  # its message may quote the password
     raise StartupError("--database-url must look like postgresql://user:password@host:5432/name or sqlite:///file")
+
+
+def postgres_at(url: str) -> Postgres:
+    """Not yet opened, and so not migrated."""
+    with suppress(sa.exc.ArgumentError, ValueError):
+        if _kind(url := url.strip()) in _POSTGRES:
+            return Postgres(*read_postgres_url(url))
+    raise StartupError("The target must look like postgresql://user:password@host:5432/name")
+
+
+def _kind(url: str) -> str:
+    return url.partition("://")[0].lower().partition("+")[0]
 
 
 def read_postgres_url(url: str) -> tuple[sa.URL, str]:

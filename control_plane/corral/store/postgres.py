@@ -51,21 +51,25 @@ _SCHEMA_ERRORS = (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn)
 
 class Postgres(Backend):
     def __init__(self, url: sa.URL, name: str) -> None:
-        """The name is for messages, and holds no password."""
+        """The name is for messages, and holds no password. Nothing connects yet."""
+        self.name = name
         defaults = _CONNECTION_DEFAULTS | (_FAILOVER_DEFAULTS if "host" in url.query else {})
         query = defaults | dict(url.query) | {"target_session_attrs": "read-write"}
         self.engine = sa.create_engine(url.set(drivername="postgresql+psycopg", query=query), hide_parameters=True)
         sa.event.listen(self.engine, "do_connect", _connect)
         sa.event.listen(self.engine, "connect", _configure)
         sa.event.listen(self.engine, "checkout", _require_writable)
+
+    def open(self) -> None:
+        """Connect, and bring the schema up to date."""
         try:
             with self.connect() as connection:
                 with connection.begin():
                     is_current = migrating.is_current(connection)
                 if not is_current:
-                    self._migrate(connection, name)
+                    self._migrate(connection)
         except sa.exc.DBAPIError as error:
-            raise StartupError(f"Cannot open the database {name}: {self.explain(error)}") from None
+            raise StartupError(f"Cannot open the database {self.name}: {self.explain(error)}") from None
 
     def begin_read(self, connection: sa.Connection) -> Begun:
         connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY")
@@ -73,6 +77,10 @@ class Postgres(Backend):
 
     def begin_write(self, connection: sa.Connection) -> Begun:
         return _begin(connection, _BEGIN_WRITE)
+
+    def lock(self, connection: sa.Connection) -> None:
+        """Take the write lock for the transaction, whether or not there is a schema."""
+        connection.exec_driver_sql(f"SELECT {_WRITE_LOCK}")
 
     def connect(self) -> sa.Connection:
         try:
@@ -83,15 +91,15 @@ class Postgres(Backend):
     def is_outage(self, error: sa.exc.DBAPIError) -> bool:
         return super().is_outage(error) or isinstance(error.orig, _SCHEMA_ERRORS)
 
-    def _migrate(self, connection: sa.Connection, name: str) -> None:
+    def _migrate(self, connection: sa.Connection) -> None:
         """This process's migration, or another's, may take as long as the server shows that it is working on it."""
         driver = connection.connection.driver_connection
         assert isinstance(driver, BoundedConnection)
         pid = connection.exec_driver_sql("SELECT pg_backend_pid()").scalar_one()
         driver.is_working = partial(self._is_active, pid)
         connection.exec_driver_sql("SET LOCAL lock_timeout = '30min'")
-        connection.exec_driver_sql(f"SELECT {_WRITE_LOCK}")
-        migrating.refuse_unknown_schema(connection, name)
+        self.lock(connection)
+        migrating.refuse_unknown_schema(connection, self.name)
         migrating.upgrade(connection)
         connection.commit()
         driver.is_working = None
