@@ -15,6 +15,27 @@ from corral_common.logs import fields
 log = logging.getLogger("corral.events")
 
 _INSERT = events.insert()
+# What an operator must know at the default log level: trouble, and its end. Circuits, poison requests and discovery's
+# problems are left out, since they are logged where they are found, even while the database is down.
+_WARNINGS: frozenset[EventKind] = frozenset(
+    {
+        "check.recovered",
+        "check.suspected",
+        "drains.held",
+        "job.awaiting_approval",
+        "job.failed",
+        "router.dismissed",
+        "secrets.resealed",
+        "worker.changed",
+        "worker.check_failed",
+        "worker.not_ready",
+        "worker.quarantined",
+        "worker.ready",
+        "worker.released",
+        "worker.skipped",
+        "worker.suspect",
+    }
+)
 
 
 class EventCursor(NamedTuple):
@@ -52,7 +73,8 @@ def record_job(tx: Transaction, job: Job, kind: EventKind, actor: str, detail: s
 
 def log_committed(changes: Changes) -> None:
     for message, values in changes.events:
-        log.info("event", extra=fields(**values, text=message))
+        level = logging.WARNING if values["kind"] in _WARNINGS else logging.INFO
+        log.log(level, "event", extra=fields(**values, text=message))
 
 
 def page(

@@ -80,6 +80,7 @@ class RequestContext:
         said = fields(
             request_id=self.id,
             trace_id=self.span and self.span.trace_id,
+            caller=self.caller.name,
             model=self.counts and self.counts.model,
             attempt=self.tries,
             worker=worker.spec.url,

@@ -60,6 +60,7 @@ def _log(context: RequestContext, route: str, secs: float) -> None:
     said = fields(
         request_id=context.id,
         trace_id=context.span and context.span.trace_id,
+        caller=context.caller.name,
         route=route,
         model=context.counts and context.counts.model,
         status=context.status,
