@@ -1,4 +1,4 @@
-"""Health and readiness. They read the snapshot in memory, so they do not depend on the database."""
+"""Health, readiness and the version. They answer from memory, so they do not depend on the database."""
 
 from litestar import MediaType, Response, Router, get, head
 from litestar.di import NamedDependency
@@ -8,7 +8,9 @@ from msgspec import Struct
 
 from corral.domain.snapshot import Snapshot
 from corral.fleet.service import Fleet
+from corral.telemetry.build import BuildInfo, build_info
 
+#: Those that need no key.
 PATHS = ("/health", "/liveness", "/readiness")
 _MODELS_EXPLAINED = 5
 
@@ -54,4 +56,10 @@ async def health_without_body() -> None:
     """For load balancers that probe with HEAD."""
 
 
-routes = Router("/", tags=["health"], route_handlers=[health, health_without_body, readiness])
+@get("/version", operation_id="get_version")
+async def version() -> BuildInfo:
+    """The versions that this process runs."""
+    return build_info()
+
+
+routes = Router("/", tags=["health"], route_handlers=[health, health_without_body, readiness, version])

@@ -21,6 +21,7 @@ from corral.jobs.periodic import repeat
 from corral.jobs.runner import Runner
 from corral.store import jobs
 from corral.store.database import Changes
+from corral.store.stuck_drains import StuckDrains
 from corral.workflows.steps import CATALOG
 from corral.workflows.steps.base import Services
 
@@ -43,7 +44,8 @@ def start_jobs(process: Process, feed: SnapshotFeed, data_dir: DataDir) -> Dispa
     )
     runner = Runner(database, CATALOG, services, process.id)
     problems, backlogs = ProblemCounts(database), Backlogs(database, runner.counts.add_workflows)
-    process.metrics.extend([runner.metrics, problems.metrics, checker.metrics, backlogs.metrics])
+    stuck_drains = StuckDrains(database)
+    process.metrics.extend([runner.metrics, problems.metrics, checker.metrics, backlogs.metrics, stuck_drains.metrics])
     dispatcher = LocalDispatcher(settings.job_queue_concurrency)
     process.run_in_background(
         dispatcher.serve(runner.run),
@@ -55,6 +57,7 @@ def start_jobs(process: Process, feed: SnapshotFeed, data_dir: DataDir) -> Dispa
         CheckScheduler(database, feed, checker, probes=not settings.disable_health_check, holder=process.id).run(),
         Notifier(database, process.id).run(),
         repeat(backlogs.refresh, TICK_SECS),
+        repeat(stuck_drains.refresh, TICK_SECS),
     )
     return dispatcher
 

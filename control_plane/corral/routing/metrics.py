@@ -38,6 +38,20 @@ def target_metrics(targets: Collection[Target]) -> Iterator[Metric]:
         _LABELS,
         {name: _CIRCUITS.index(target.traffic.circuit) for name, target in named.items()},
     )
+    # With a model, so that a rule can compare a worker with its peers.
+    seen = {(*name, min(t.worker.model_ids, default="")): t.traffic.activity for name, t in named.items()}
+    yield counter(
+        "corral_legs_answered_total",
+        "Legs that the worker has begun to answer.",
+        (*_LABELS, "model"),
+        {name: activity.responses for name, activity in seen.items()},
+    )
+    yield counter(
+        "corral_leg_wait_seconds_total",
+        "The time that those legs waited for the worker's first output.",
+        (*_LABELS, "model"),
+        {name: activity.wait_secs for name, activity in seen.items()},
+    )
     polled = {name: loads for name, target in named.items() if (loads := _reported(target))}
     yield gauge(
         "corral_engine_waiting_requests",

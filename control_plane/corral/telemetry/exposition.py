@@ -7,6 +7,7 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from corral.telemetry.build import build_metric
 from corral.telemetry.metrics import Histogram, Metric
 
 
@@ -16,7 +17,7 @@ class _Collector(Collector):
 
     def collect(self) -> Iterator[prometheus_client.Metric]:
         yield from prometheus_client.PROCESS_COLLECTOR.collect()
-        yield from map(_family, self._metrics)
+        yield from map(_family, [build_metric(), *self._metrics])
 
 
 def render(metrics: Sequence[Metric]) -> bytes:
