@@ -1,6 +1,11 @@
-"""Corral's one error shape, in the OpenAPI document."""
+"""What Litestar cannot know for the OpenAPI document: Corral's one error shape, and the routes served ahead of it."""
 
+from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
+
+#: Gives paths, and the schemas that they refer to.
+OtherRoutes = Callable[[], tuple[dict[str, Any], dict[str, Any]]]
 
 _TEXT = {"type": "string"}
 _ERROR = {
@@ -25,11 +30,13 @@ _RESPONSE = {
 }
 
 
-def describe_errors(document: dict[str, Any]) -> dict[str, Any]:
-    """Replace Litestar's description of its own errors, which Corral never sends."""
-    document["components"]["schemas"]["Error"] = _ERROR
+def complete(generated: dict[str, Any], other_routes: OtherRoutes | None) -> dict[str, Any]:
+    document, (paths, schemas) = deepcopy((generated, other_routes() if other_routes else ({}, {})))
+    document["paths"] |= paths
+    document["components"]["schemas"] |= {**schemas, "Error": _ERROR}
     for path in document["paths"].values():
         for operation in path.values():
+            # Litestar describes its own errors, which Corral never sends.
             operation["responses"].pop("400", None)
-            operation["responses"]["default"] = _RESPONSE
+            operation["responses"].setdefault("default", _RESPONSE)
     return document
