@@ -35,7 +35,8 @@ def status_of(corral, method, path, headers):
 
 def every_route(corral):
     for path, operations in corral.get("/schema")["paths"].items():
-        yield from ((method.upper(), re.sub(r"\{.*?\}", "x", path)) for method in operations)
+        of_admin = [method for method, operation in operations.items() if operation["tags"] != ["inference"]]
+        yield from ((method.upper(), re.sub(r"\{.*?\}", "x", path)) for method in of_admin)
     yield "GET", "/schema"
 
 

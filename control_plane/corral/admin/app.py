@@ -12,9 +12,22 @@ from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
 
-from corral.admin import engines, events, fleets, health, jobs, keys, models, notifications, routers, workers, workflows
+from corral.admin import (
+    engines,
+    events,
+    fleets,
+    health,
+    jobs,
+    keys,
+    models,
+    notifications,
+    routers,
+    secret_key,
+    workers,
+    workflows,
+)
 from corral.admin.inputs import AnyRequest, query_names, refuse_unknown_query
-from corral.admin.openapi import describe_errors
+from corral.admin.openapi import OtherRoutes, complete
 from corral.domain.access import Access
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
 from corral.engines.http import HttpPool
@@ -25,9 +38,13 @@ log = logging.getLogger(__name__)
 _MAX_BODY_BYTES = 1 << 20
 
 
-def create_admin(fleet: Fleet, access: Access, http: HttpPool, *, health_only: bool) -> Litestar:
+def create_admin(
+    fleet: Fleet, access: Access, http: HttpPool, *, health_only: bool, other_routes: OtherRoutes | None = None
+) -> Litestar:
     api = (
-        [] if health_only else [workers, fleets, jobs, workflows, models, routers, events, notifications, keys, engines]
+        []
+        if health_only
+        else [workers, fleets, jobs, workflows, models, routers, events, notifications, keys, engines, secret_key]
     )
     return Litestar(
         route_handlers=[module.routes for module in (*api, health)],
@@ -47,7 +64,7 @@ def create_admin(fleet: Fleet, access: Access, http: HttpPool, *, health_only: b
             components=Components(security_schemes={"key": SecurityScheme(type="http", scheme="bearer")}),
             security=[{"key": []}, {}],
             openapi_router=Router("/schema", route_handlers=[], include_in_schema=False, before_request=_only_json),
-            render_plugins=[_SchemaRenderer()],
+            render_plugins=[_SchemaRenderer(other_routes)],
         ),
     )
 
@@ -59,8 +76,12 @@ async def _only_json(request: AnyRequest) -> None:
 
 
 class _SchemaRenderer(JsonRenderPlugin):
+    def __init__(self, other_routes: OtherRoutes | None) -> None:
+        super().__init__()
+        self._other_routes = other_routes
+
     def render(self, request: AnyRequest, openapi_schema: dict[str, Any]) -> bytes:
-        return super().render(request, describe_errors(openapi_schema))
+        return super().render(request, complete(openapi_schema, self._other_routes))
 
 
 def _error_response(request: AnyRequest, exception: Exception) -> Response[Any]:

@@ -32,7 +32,7 @@ def _setting(default: Any, kind: Any, help: str) -> Any:
     return field(default=default, metadata={"type": kind, "help": help})
 
 
-def _default_data_dir() -> Path:
+def default_data_dir() -> Path:
     return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share") / "corral"
 
 
@@ -41,7 +41,7 @@ class Settings:
     host: str = _setting("127.0.0.1", str, "Address to listen on. Any but loopback requires keys.")
     port: int = _setting(DEFAULT_PORT, click.IntRange(0, 65535), "Port for the API and inference; 0 picks one.")
     data_dir: Path = _setting(
-        _default_data_dir, click.Path(path_type=Path), "The data folder.  [default: ~/.local/share/corral]"
+        default_data_dir, click.Path(path_type=Path), "The data folder.  [default: ~/.local/share/corral]"
     )
     database_url: str | None = _setting(None, str, "A PostgreSQL URL.  [default: SQLite in the data folder]")
     redis_url: str | None = _setting(None, str, "A Redis URL, to notify other processes of changes at once.")
@@ -50,6 +50,7 @@ class Settings:
     api_key: str | None = _setting(None, str, "Key that inference requests must carry.")
     allow_anonymous_inference: bool = _setting(False, bool, "Serve inference without a key on any address.")
     secret_key: str | None = _setting(None, str, "Encrypts workers' keys.  [default: generated in the data folder]")
+    fallback_secret_key: str | None = _setting(None, str, "A second key that only decrypts, for a rotation.")
     policy: PolicyName = _setting("cache_and_load", _POLICY, "Routing policy for models that set none.")
     encode_policy: PolicyName = _setting("consistent_hashing", _POLICY, "Default policy for encode workers.")
     prefill_policy: PolicyName | None = _setting(None, _POLICY, "Policy for prefill workers.  [default: --policy]")
@@ -144,7 +145,9 @@ class Settings:
     )
 
     log_format: str = _setting("text", click.Choice(logs.FORMATS, case_sensitive=False), "The format of log lines.")
-    log_level: str = _setting("warning", _LOG_LEVEL, "info adds a line for each request, failed attempt and event.")
+    log_level: str = _setting(
+        "warning", _LOG_LEVEL, "info adds a line for each request, failed attempt and routine event."
+    )
     enable_trace: bool = _setting(False, bool, "Send OpenTelemetry traces. It needs the otel extra.")
     otlp_traces_endpoint: str = _setting("localhost:4317", str, "The collector, over gRPC; https://HOST:PORT for TLS.")
 
@@ -175,7 +178,7 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.parts or not self.parts.issubset(PARTS):
             raise click.BadParameter(f"it takes one or more of {','.join(PARTS)}", param_hint="--only")
-        for name in ("host", "admin_key", "api_key", "secret_key"):
+        for name in ("host", "admin_key", "api_key", "secret_key", "fallback_secret_key"):
             value = getattr(self, name)
             if value is not None and (not value or value != value.strip()):
                 raise click.BadParameter("it is empty, or has a space at one end", param_hint=flag_of(name))

@@ -18,7 +18,7 @@ from corral.app.discovery import discovery_loops
 from corral.app.jobs_part import connect_wake_ups, start_jobs
 from corral.app.liveness import LivenessLock
 from corral.app.process import TICK_SECS, Process
-from corral.app.router_part import start_gateway, start_router
+from corral.app.router_part import process_name, start_gateway, start_router
 from corral.app.settings import Settings
 from corral.dispatch.tokenizers import Tokenizers
 from corral.domain.access import Access, Caller
@@ -29,7 +29,9 @@ from corral.domain.workers import Traffic
 from corral.engines.http import HttpPool
 from corral.fleet import key_commands
 from corral.fleet.feed import SnapshotFeed
+from corral.fleet.key_rotation import KeyRotation
 from corral.fleet.service import Fleet
+from corral.gateway.openapi import inference_routes
 from corral.hooks.programs import HooksDir
 from corral.jobs.periodic import repeat
 from corral.store import events, tokenizers
@@ -57,7 +59,7 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
     async with AsyncExitStack() as stack:
         tracer = _start_tracer(settings, stack) if settings.enable_trace else None
         backend = open_url(settings.database_url) if settings.database_url else Sqlite(data_dir.database)
-        database = Database(backend, Sealer(settings.secret_key or data_dir.secret_key()))
+        database = Database(backend, Sealer(settings.secret_key or data_dir.secret_key(), settings.fallback_secret_key))
         stack.callback(database.close)
         database.on_commit(events.log_committed)
         http = HttpPool(settings.health_check_endpoint)
@@ -73,6 +75,9 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         )
         await stack.enter_async_context(liveness.held())
         process.run_in_background(repeat(liveness.check, TICK_SECS))
+        rotation = KeyRotation(database, process.id, process_name(address))
+        await rotation.announce()
+        process.run_in_background(rotation.run())
 
         router = await start_router(process, address) if "router" in settings.parts else None
         feed = SnapshotFeed(database, router.apply if router else None)
@@ -94,7 +99,8 @@ async def control_plane(settings: Settings, data_dir: DataDir, address: Address)
         process.run_in_background(_hurry_at_shutdown(fleet, settings.shutdown_grace_period_secs))
         process.run_in_background(*await discovery_loops(settings, fleet, process.id))
         access = await _access(settings, fleet, address)
-        admin = create_admin(fleet, access, http, health_only="api" not in settings.parts)
+        described = inference_routes if router else None
+        admin = create_admin(fleet, access, http, health_only="api" not in settings.parts, other_routes=described)
         ui = (
             create_ui(Site(fleet, access, http, _own_url(address) if router else None))
             if "api" in settings.parts

@@ -29,6 +29,7 @@ EventKind = Literal[
     "notification.removed",
     "request.blocked",
     "router.dismissed",
+    "secrets.resealed",
     "session.started",
     "worker.added",
     "worker.changed",

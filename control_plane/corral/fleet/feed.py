@@ -15,6 +15,7 @@ from corral.store import routers, snapshots
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Changes, Database
 from corral.telemetry.metrics import Metric, gauge, single
+from corral.telemetry.workers import worker_metrics
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class SnapshotFeed:
         for worker in snapshot.workers.values():
             workers[worker.spec.worker_type, worker.status] += 1
         yield gauge("corral_workers", "Registered workers.", ("role", "status"), workers)
+        yield from worker_metrics(snapshot.workers.values())
         served = (model for model in snapshot.models.values() if model.workers)
         ready: dict[tuple[str, ...], float] = {(model.id,): model.unready_reason is None for model in served}
         yield gauge("corral_model_ready", "1 if the model's ready workers can serve it whole.", ("model",), ready)
