@@ -42,23 +42,58 @@ groups:
         annotations:
           summary: "Requests keep waiting at a limit of the router {{ $labels.instance }}"
       - alert: CorralWorkersDown
-        expr: max by (role, status) (corral_workers{status=~"not_ready|failed"}) > 0
+        expr: max by (worker, role, pool, status) (corral_worker_status{status=~"not_ready|failed"})
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} {{ $labels.role }} worker(s) have the status {{ $labels.status }}"
+          summary: "{{ $labels.worker }} has the status {{ $labels.status }}. `corral workers` says why"
       - alert: CorralWorkerQuarantined
-        expr: max by (model) (corral_workers_quarantined) > 0
+        expr: max by (worker, model, check) (corral_worker_failing_check{quarantined="true"})
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} worker(s) of {{ $labels.model }} are quarantined. `corral workers` says why"
+          summary: "{{ $labels.worker }} is quarantined: it fails the check {{ $labels.check }} of {{ $labels.model }}"
       - alert: CorralCheckFailing
-        expr: max by (model) (corral_workers_failing_checks) > 0
+        expr: max by (worker, model, check) (corral_worker_failing_check{quarantined="false"})
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} worker(s) of {{ $labels.model }} fail a check, and still get requests"
+          summary: "{{ $labels.worker }} fails the check {{ $labels.check }} of {{ $labels.model }}, and still gets requests"
+      # Failures that are too few in a row to open its circuit, and that retries hide from clients.
+      - alert: CorralWorkerFailing
+        expr: >-
+          sum by (worker, role) (rate(corral_leg_faults_total[5m]))
+          / sum by (worker, role) (rate(corral_legs_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the calls to {{ $labels.worker }} fail"
+      # Over 1 s, and 5 times as long as its fastest peer. Only workers with over 20 responses are compared.
+      - alert: CorralWorkerSlow
+        expr: >-
+          sum by (worker, role, model) (increase(corral_leg_wait_seconds_total[10m]))
+          / (sum by (worker, role, model) (increase(corral_legs_answered_total[10m])) > 20) > 1
+          > on (role, model) group_left () 5 * min by (role, model) (
+          sum by (worker, role, model) (increase(corral_leg_wait_seconds_total[10m]))
+          / (sum by (worker, role, model) (increase(corral_legs_answered_total[10m])) > 20))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} takes {{ $value | humanizeDuration }} to begin a response, far longer than its peers"
+      # The range bridges a restart of the job runner.
+      - alert: CorralDrainStuck
+        expr: max by (worker, role, pool) (max_over_time(corral_worker_drain_stuck[2m]))
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} is still draining after its job ended, and is not safe to stop"
+      # Twice the default deadline. This one needs no job runner.
+      - alert: CorralDrainSlow
+        expr: max by (worker, role, pool) (max_over_time(corral_worker_status{status="draining"}[2m]))
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} has been draining for over an hour"
       - alert: CorralApprovalWaiting
         expr: max(corral_jobs_awaiting_approval) > 0
         for: 1h

@@ -11,10 +11,13 @@ from tests.support.corral import MODEL
 from tests.support.processes import ROOT, WorkerProcess
 from tests.support.waiting import wait_for
 from tests.telemetry.signals import JSON_LOG, ended, scrape, scrape_worker
+from tests.telemetry.troubles import fail_a_check, stick_a_drain
 
 MONITORING = ROOT / "deploy/monitoring"
 #: Prometheus adds these labels to every series, and makes the series `up`.
 TARGET = {"job", "instance"}
+#: Labels whose values have a series only while a worker is in that state.
+PASSING = {"corral_worker_failing_check": {"quarantined"}}
 MATCHERS = r"\{([^}]*)\}"
 GROUPING = r"\b(?:by|on) \(([^)]*)\)"
 
@@ -41,7 +44,7 @@ def check_query(expression, shown, samples):
             values[sample.name][label].add(value)
     bare = re.sub(rf"{GROUPING}|\[[^]]*\]", " ", expression)
     # What is left of names that are no function's must be operators or metrics.
-    selectors = re.findall(rf"\b(?!(?:and|or|unless|sum|max)\b)([a-z_]\w*)\b(?!\()(?:{MATCHERS})?", bare)
+    selectors = re.findall(rf"\b(?!(?:and|or|unless|sum|max|min|group_left)\b)([a-z_]\w*)\b(?!\()(?:{MATCHERS})?", bare)
     grouped = [set(labels.split(", ")) for labels in re.findall(GROUPING, expression)]
     assert selectors, expression
     for name, matchers in selectors:
@@ -50,7 +53,7 @@ def check_query(expression, shown, samples):
         for label in {*shown, *(label for label, *_ in matched)}.union(*grouped) - TARGET:
             assert label in values[name], f"{name} has no label {label}, for {expression}"
         for label, _, pattern in matched:
-            if label not in TARGET and not pattern.startswith("$"):
+            if label not in TARGET | PASSING.get(name, set()) and not pattern.startswith("$"):
                 assert any(re.fullmatch(pattern, one) for one in values[name][label]), f"No {label} is {pattern}"
 
 
@@ -103,6 +106,8 @@ def test_a_worker_counts_its_calls_and_all_that_is_named_is_exposed(
     wait_for(lambda: scrape(corral)("corral_engine_kv_usage_ratio") is not None)
     wait_for(lambda: scrape(corral)("corral_discovery_problems", scope="cluster") == 1)
     wait_for(lambda: scrape(corral)("corral_notification_backlog") is not None)
+    stick_a_drain(corral, http_engine(models=["held"]), cleanup)
+    fail_a_check(corral, http_engine(models=["wrong"]))
     plane = scrape(corral)
     assert exposed(plane.families + own.families) == {name: sorted(labels) for name, labels in documented().items()}
     for expression, shown in queries():
