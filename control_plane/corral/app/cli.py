@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from corral.app.commands.contexts import contexts
+from corral.app.commands.db import db
 from corral.app.commands.events import events
 from corral.app.commands.fleet import apply, export, plan
 from corral.app.commands.history import history, rollback
@@ -14,6 +15,7 @@ from corral.app.commands.jobs import jobs
 from corral.app.commands.keys import keys
 from corral.app.commands.models import models
 from corral.app.commands.routers import routers
+from corral.app.commands.secret_key import secret_key
 from corral.app.commands.workers import workers
 from corral.app.commands.workflows import notifications, run, workflows
 from corral.app.options import ServerCommand, option
@@ -38,7 +40,7 @@ class _Commands(click.Group):
     commands=[
         *(workers, models, jobs, events, routers, keys, contexts),
         *(plan, apply, export, history, rollback),
-        *(run, workflows, notifications),
+        *(run, workflows, notifications, db, secret_key),
     ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )

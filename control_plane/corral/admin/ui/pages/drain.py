@@ -24,7 +24,9 @@ async def drain(ctx: PageContext, form: Form) -> Page | Redirect:
     fleet, worker_id = ctx.fleet, ctx.id_of("worker")
     options = form.convert({}, form.filled(*DRAIN_FIELDS), DrainOptions)
     snapshot = await fleet.with_circuits()
-    if (worker := snapshot.workers.get(worker_id)) and harm.drain_warning(snapshot, worker, removes=bool(form["remove"])):
+    if (worker := snapshot.workers.get(worker_id)) and harm.drain_warning(
+        snapshot, worker, removes=bool(form["remove"])
+    ):
         ask_to_confirm(form)
     if form.is_valid:
         with form.capture():
