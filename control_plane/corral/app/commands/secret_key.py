@@ -6,10 +6,11 @@ from typing import Any
 import click
 
 from corral.app.commands.client import Client, with_client
+from corral.app.commands.errors import ApiCommand
 from corral.app.commands.output import local_time, table
 
 
-@click.command("secret-key")
+@click.command("secret-key", cls=ApiCommand)
 @with_client
 def secret_key(client: Client) -> None:
     """Show each process's secret keys, by fingerprint, and whether the fallback key can be dropped."""
