@@ -37,6 +37,7 @@ def test_errors_are_json_and_a_plan_exits_2_only_on_drift(cli, corral, http_engi
     ]:
         result = cli(*words, "--json", CORRAL_SERVER=corral.url)
         assert (result.exit_code, json.loads(result.stdout)["error"]["code"]) == (exit_code, code), words
+    assert cli("--server", corral.url, "plan", good).exit_code == 1
     drifted = cli("plan", good, "--json", CORRAL_SERVER=corral.url)
     assert (drifted.exit_code, json.loads(drifted.stdout)["has_drift"]) == (2, True)
 

@@ -122,6 +122,50 @@ def test_one_check_warns_of_open_circuits_changed_models_and_misspelt_aliases(st
     renamed = {"url": good.url, "models": [{"id": "other"}]}
     for document in (fleet(bad.url, **named), fleet(renamed, bad.url, **named)):
         assert plan(corral, document, "prune=true")["diff"]["unserved"] == [MODEL, "default"]
+    pruning = corral.finish(corral.accept("PUT", "/fleet?prune=true", fleet(bad.url, **named)), "failed")
+    assert "is failing its requests" in pruning["error"] and statuses(corral)[good.url] == "ready"
     assert "the alias default" in corral.worker(good_id)["drain_warning"]
     assert "the alias default" in corral.ok("PUT", f"/models/{MODEL}", {})["warning"]
     assert f"This leaves {MODEL} with" in corral.accept("PUT", f"/workers/{good_id}", renamed)["warning"]
+
+
+def test_a_waiting_prune_and_a_rollback_spare_what_was_adopted(corral, http_engine):
+    old, new, other = http_engine(), http_engine(started=False), http_engine(models=["other"])
+    apply(corral, fleet(old.url), "owner=a")
+    apply(corral, fleet(other.url), "owner=b")
+    pruning = corral.accept("PUT", "/fleet?owner=a&prune=true", fleet(new.url))
+    apply(corral, fleet(other.url, old.url), "owner=b&adopt=true")
+    new.start()
+    assert [worker["outcome"] for worker in corral.finish(pruning)["workers"]] == ["done", "skipped"]
+    assert urls(corral.ok("POST", "/fleet/history/2/rollback")["diff"]["unlisted"]) == [old.url]
+    assert statuses(corral)[old.url] == "ready"
+
+
+def test_a_rollback_puts_back_a_worker_whose_prune_stopped(corral, http_engine):
+    pruned, kept = http_engine(), http_engine(models=["other"])
+    apply(corral, fleet(pruned.url, kept.url))
+    pruned.gate.clear()
+    stream, pruning = corral.open_stream(), corral.accept("PUT", "/fleet?prune=true", fleet(kept.url))
+    corral.accept("POST", f"/jobs/{wait_for(lambda: corral.children(pruning))[0]['id']}/cancel")
+    corral.finish(pruning, "failed")
+    pruned.gate.set()
+    stream.finish()
+    roll_back(corral, 1)
+    assert statuses(corral)[pruned.url] == "ready"
+    assert error(corral.request("POST", f"/jobs/{pruning['job_id']}/retry"), 409)["code"] == "job_superseded"
+
+
+def test_a_team_cannot_take_anothers_alias_or_variable(corral, http_engine, tmp_path):
+    a, b = http_engine(models=["a"]), http_engine(models=["b"])
+    entry = {"url": a.url, "models": [{"id": "a", "aliases": ["in-spec"]}]}
+
+    def apply_as(owner, document, hook_path):
+        (file := tmp_path / "fleet.json").write_text(json.dumps(document))
+        return corral.cli("apply", file, "--owner", owner, "--wait", env={"HOOK_URL": f"{a.url}/{hook_path}"})
+
+    receiver = HOOK | {"events": "key.revoked"}
+    assert apply_as("a", fleet(entry, a={"aliases": ["x"]}) | {"notifications": [receiver]}, "a").returncode == 0
+    corral.ok("PUT", "/models/a", {"aliases": ["x"], "policy": "random"})
+    taking = fleet(b.url, a={}, b={"aliases": ["in-spec"]}) | {"notifications": [receiver | {"name": "of-b"}]}
+    refused = apply_as("b", taking, "b").stderr
+    assert all(cause in refused for cause in ("the model a belongs", "'in-spec' already", "another value of HOOK_URL"))

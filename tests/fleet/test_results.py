@@ -153,3 +153,26 @@ def test_a_drain_says_who_holds_it_and_what_it_cut(guarded, http_engine):
     assert guarded.worker(engine.id)["drain"] is None
     held = guarded.open_stream()
     assert requests_cut() == 1 and held.finish().error
+
+
+def test_a_drain_of_all_at_once_fails_if_one_is_back_and_counts_what_it_cut(corral, http_engine):
+    (busy, stream), idle = busy_worker(corral, http_engine), http_engine()
+    idle_id, drain = corral.add(idle.url), bulk(corral, "drain")
+    corral.wait_worker(idle_id, status="drained")
+    corral.finish(corral.accept("POST", f"/workers/{idle_id}/resume"))
+    busy.gate.set()
+    stream.finish()
+    job = corral.finish(drain, "failed")
+    assert (job["error_code"], outcomes(job)) == ("not_drained", {busy.url: "done", idle.url: "failed"})
+    idle.gate.clear()
+    stream = corral.open_stream()
+    assert [worker["requests_cut"] for worker in corral.finish(bulk(corral, "drain", force=True))["workers"]] == [0, 1]
+
+
+def test_an_edit_during_the_wait_fails_the_apply(corral, http_engine):
+    ready, late = http_engine(), http_engine(started=False)
+    apply(corral, fleet(ready.url))
+    applied = corral.accept("PUT", "/fleet?wait=true", fleet(ready.url, late.url))
+    corral.finish(corral.accept("PATCH", f"/workers/{id_of(corral, ready)}", {"priority": 1}))
+    late.start()
+    assert outcomes(corral.finish(applied, "failed")) == {ready.url: "failed", late.url: "done"}

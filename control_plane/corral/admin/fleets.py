@@ -182,7 +182,8 @@ async def roll_back_fleet(
     variables = ChainMap((await body_as(request, Variables)).variables, os.environ)
     earlier, content = await fleet.database.read(applies.require, number)
     desired = await _read([File(file.name, file.text.encode()) for file in content.files])
-    options = Options(earlier.source, variables, prune=True, spared=history.left_in_place(content), wait=wait)
+    spared = await fleet.database.read(history.spared_by_rollback, number)
+    options = Options(earlier.source, variables, prune=True, spared=spared, wait=wait)
     application = Application(desired, options, allow_outage, fleet.hooks_dir, message, rollback_to=number)
     return await _apply(fleet, request, application, if_match, dry_run=dry_run)
 

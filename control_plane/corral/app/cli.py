@@ -27,6 +27,15 @@ class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted([*self.commands, "worker"])
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        is_plan = plan.name in args
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            # A misplaced option must not pass for drift.
+            error.exit_code = 1 if is_plan else error.exit_code  # type: ignore[misc]
+            raise
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name == "worker":
             from corral_worker.cli import main as worker

@@ -67,7 +67,8 @@ class Router:
         self.snapshot = Snapshot()
         #: Set when a drain may be waiting for the next report, and when the table has changed.
         self.drain_news, self.table_news = asyncio.Event(), asyncio.Event()
-        shared = Shared(settings.breaker, self.drain_news.set, incidents.circuit_opened, incidents.circuit_closed)
+        self._incidents = incidents
+        shared = Shared(settings.breaker, self.drain_news.set, self._circuit_opened, self._circuit_closed)
         self.table = RoutingTable(settings.policies, settings.parameters, shared)
         self.clients = EngineClients(connect)
         self.inspector = Inspector(self.clients, incidents.engine_described)
@@ -116,6 +117,14 @@ class Router:
     async def close(self) -> None:
         await self.inspector.close()
         await self.clients.close()
+
+    def _circuit_opened(self, worker: Worker, cause: str) -> None:
+        self.drain_news.set()  # an apply reads circuits from the reports before it prunes
+        self._incidents.circuit_opened(worker, cause)
+
+    def _circuit_closed(self, worker: Worker) -> None:
+        self.drain_news.set()
+        self._incidents.circuit_closed(worker)
 
     def _begin_drain(self, worker: Worker) -> None:
         if target := self.table.targets.get(worker.id):

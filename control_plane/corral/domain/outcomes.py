@@ -32,3 +32,5 @@ class WorkerOutcome(Struct, frozen=True):
     reason: str | None = None
     #: The job that decided it: the child, or a later job that took its place.
     job_id: str | None = None
+    #: Set in a forced drain.
+    requests_cut: int | None = None

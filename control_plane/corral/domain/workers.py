@@ -17,7 +17,7 @@ Status = Literal["pending", "ready", "not_ready", "failed", "draining", "drained
 Circuit = Literal["closed", "half_open", "open"]
 #: What a router has seen of a worker, beside its peers, that calls for a check.
 Suspicion = Literal["stalled", "errors", "empty", "runaway", "slow"]
-DrainCause = Literal["pod_gone", "pod_replaced"]
+DrainCause = Literal["pod_gone", "pod_replaced", "pruned"]
 #: Which constraints an engine's own reasoning parser holds back until a thought has ended.
 DeferredGrammars = Literal["all", "json_schema"]
 Trigger = Literal[
@@ -216,7 +216,7 @@ class DrainOwner(Struct, frozen=True, omit_defaults=True):
     selector: Selector | None = None
     #: A later bulk drain found it out of service, so the resume that follows that drain must not put it back.
     was_skipped: bool = False
-    #: Set by discovery, which calls off only its own drains.
+    #: Set by discovery and by a prune. Each calls off only its own drains.
     cause: DrainCause | None = None
     #: The declared workflow whose step drained it.
     workflow: str | None = None

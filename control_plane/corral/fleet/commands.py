@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
+from corral.domain import sources
 from corral.domain.address import parse_address
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.errors import Conflict, InvalidRequest
@@ -97,7 +98,7 @@ def upsert(
     # A key that cannot be decrypted also reads as None, and must not be overwritten with None.
     if api_key != existing.desired.api_key:
         fields["api_key"] = api_key
-    if _open_job(tx, existing, REMOVE):
+    if _open_job(tx, existing, REMOVE) or existing.drain_cause == "pruned":
         fields["source"] = source
         workers.update(tx, existing.id, **fields)
         return resume(tx, existing.id, actor)
@@ -232,7 +233,7 @@ def configure_model(tx: Transaction, known: Snapshot, name: str, settings: Model
         other = snapshot.find_model(alias)
         if other and (other.id != model.id or alias == model.id):
             raise Conflict(f"{alias!r} already names the model {other.id}", code="alias_taken", param="aliases")
-    models.put(tx, model.id, settings)
+    models.put(tx, model.id, settings, sources.after_edit(models.sources(tx).get(model.id, API_SOURCE)))
     events.record(tx, "model.configured", f"{model.id} now has {settings.in_words()}", actor=actor)
     return Model(model.id, settings, model.workers)
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
+from corral.domain import sources
 from corral.domain.declarations import (
     MAX_NOTIFICATIONS,
     MAX_WORKFLOWS,
@@ -27,6 +28,7 @@ from corral.fleetfile.problems import Place, Problem
 from corral.hooks.programs import BadProgram, HooksDir
 from corral.store import declarations, events
 from corral.store.database import Transaction
+from corral.store.declarations import Receiver, StoredWorkflow
 from corral.workflows import building
 
 _MAX_VALUE_LENGTH = 4096
@@ -98,7 +100,7 @@ def put_workflow(
     planner = _Planner(tx, environment)
     if workflow is None and name not in planner.workflows:
         raise NotFound(f"No workflow named {name!r} is declared", code="workflow_not_found")
-    _store_valid(tx, planner, planner.set_workflow(name, workflow), actor)
+    _store_valid(tx, planner, planner.set_workflow(name, workflow), planner.workflows.get(name), actor)
 
 
 def put_notification(
@@ -110,7 +112,7 @@ def put_notification(
     if wanted and wanted.name not in (None, name):
         raise InvalidRequest(f"The body's name is {wanted.name!r}, and the path's is {name!r}", param="name")
     named = msgspec.structs.replace(wanted, name=name) if wanted else None
-    _store_valid(tx, planner, planner.set_notification(name, named), actor)
+    _store_valid(tx, planner, planner.set_notification(name, named), planner.receivers.get(name), actor)
 
 
 class _Planner:
@@ -162,7 +164,7 @@ class _Planner:
         self, name: str, source: str, change: DeclarationChange | None, problems: list[InvalidValue]
     ) -> DeclarationChange | None:
         try:
-            if new_owner := self._options.claim(name, source, is_contested=change is not None):
+            if new_owner := self._options.claim(name, source, is_changed=change is not None):
                 return DeclarationChange(name, "change", (change.fields if change else {}) | new_owner)
         except InvalidRequest as error:
             problems.append(InvalidValue("", error.message))
@@ -191,8 +193,18 @@ class _Planner:
                 yield InvalidValue(prefix + key, f"{name} must be one line of at most {_MAX_VALUE_LENGTH} characters")
             elif key == "url_env" and (problem := url_problem(value)):
                 yield InvalidValue(prefix + key, f"{problem} in {name}")
+            elif value != self._secrets.get(name) and (rival := self._rival_using(name)):
+                problem = f"{sources.whose(rival)} has stored another value of {name}. Use another name"
+                yield InvalidValue(prefix + key, f"{problem}, or change it for both with --adopt")
             elif value != self._secrets.get(name):
                 self.result.secrets[name] = value
+
+    def _rival_using(self, variable: str) -> str | None:
+        """A variable has one stored value, whoever names it."""
+        hooks = [(one.source, hook) for one in self.workflows.values() for _, hook in one.declared.webhooks()]
+        hooks += [(one.source, one.declared) for one in self.receivers.values()]
+        users = (source for source, hook in hooks if variable in hook.variables.values())
+        return next(filter(self._options.rivals, users), None)
 
 
 def _by_step(workflow: DeclaredWorkflow | None) -> dict[str, Any] | None:
@@ -210,10 +222,16 @@ def _located(problems: list[InvalidValue], locate: Callable[[str | None], Place]
     return [Problem(locate(problem.param), problem.problem) for problem in problems]
 
 
-def _store_valid(tx: Transaction, planner: _Planner, problems: list[InvalidValue], actor: str) -> None:
+def _store_valid(
+    tx: Transaction,
+    planner: _Planner,
+    problems: list[InvalidValue],
+    stored: StoredWorkflow | Receiver | None,
+    actor: str,
+) -> None:
     for problem in (*problems, *planner.count_problems()):
         raise problem
-    store(tx, planner.result, API_SOURCE, actor)
+    store(tx, planner.result, sources.after_edit(stored.source if stored else API_SOURCE), actor)
 
 
 def _record(tx: Transaction, kind: EventKind, name: str, actor: str) -> None:

@@ -6,7 +6,6 @@ import msgspec
 
 from corral.domain import sources
 from corral.domain.address import parse_address
-from corral.domain.applies import ApplyContent
 from corral.domain.errors import Conflict
 from corral.domain.snapshot import Snapshot
 from corral.fleetfile.diff import Diff
@@ -30,16 +29,29 @@ def version(tx: Transaction, known: Snapshot) -> str:
 
 
 def before_last_change(tx: Transaction, owner: str | None) -> int:
-    """The newest apply that succeeded before the owner's last one that changed something."""
+    """The newest apply that succeeded with other files than the owner's last one that changed something."""
     newest_first, _ = applies.page(tx, source=sources.file_source(owner), limit=applies.KEPT)
-    changed = next((one.number for one in newest_first if one.summary), 0)
-    if found := next((one for one in newest_first if one.number < changed and one.state == "succeeded"), None):
-        return found.number
+    if changed := next((one.number for one in newest_first if one.summary), None):
+        current = _texts(tx, changed)
+        for one in newest_first:
+            if one.number < changed and one.state == "succeeded" and _texts(tx, one.number) != current:
+                return one.number
     whose = f"The owner {owner} has" if owner else "The files with no owner have"
     raise Conflict(f"{whose} no earlier apply that succeeded. `corral history` lists them", code="nothing_to_roll_back")
 
 
-def left_in_place(content: ApplyContent) -> set[str]:
-    """What was there at that apply without being listed. A rollback to it does not prune these."""
-    diff = msgspec.convert(content.diff, Diff)
-    return {*(parse_address(one.url).identity for one in (*diff.unlisted, *diff.strays)), *diff.unlisted_settings}
+def spared_by_rollback(tx: Transaction, number: int) -> set[str]:
+    """What later applies did not add: it was there unlisted at that apply, or they adopted it."""
+    target, content = applies.require(tx, number)
+    then, later = msgspec.convert(content.diff, Diff), msgspec.convert(applies.diffs_since(tx, target), list[Diff])
+    adopted = [one for diff in later for one in diff.changed if "owner" in one.fields]
+    spared = {*(parse_address(one.url).identity for one in (*then.unlisted, *adopted)), *then.unlisted_settings}
+    for diff in later:
+        spared |= {f"model {one.id}" for one in diff.models if "owner" in one.fields}
+        spared |= {f"workflow {one.id}" for one in diff.workflows if "owner" in one.fields}
+        spared |= {f"notification {one.id}" for one in diff.notifications if "owner" in one.fields}
+    return spared
+
+
+def _texts(tx: Transaction, number: int) -> list[str]:
+    return [file.text for file in applies.require(tx, number)[1].files]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from corral.domain.jobs import Job
 from corral.domain.outcomes import WorkerOutcome
 from corral.domain.workers import Worker
-from corral.store import child_jobs, job_items
+from corral.store import child_jobs, job_items, jobs
 from corral.store.database import Transaction
 
 #: A job's work lists: the workers that it set out to change, and the outcomes that its own steps have decided.
@@ -42,6 +42,9 @@ def of_job(tx: Transaction, job: Job) -> list[WorkerOutcome] | None:
     if job.subject:
         return None
     children = [child.result for child in child_jobs.results(tx, job.id, until=job.finished_at)]
+    if job.params.get("request", {}).get("force"):
+        cut = {child.id: _requests_cut(child) for child in jobs.page(tx, parent_id=job.id, limit=None)[0]}
+        children = [replace(one, requests_cut=cut.get(one.job_id or "")) for one in children]
     by_id = {one.worker_id: one for one in (*children, *decided(tx, job))}
     by_url = {one.url: one for one in by_id.values()}
     listed = []
@@ -56,3 +59,7 @@ def of_job(tx: Transaction, job: Job) -> list[WorkerOutcome] | None:
 def _untouched(job: Job, planned: WorkerOutcome) -> WorkerOutcome:
     # A job succeeds only once it has come to every worker that still exists.
     return replace(planned, outcome="skipped", reason="it had been removed") if job.state == "succeeded" else planned
+
+
+def _requests_cut(drain: Job) -> int | None:
+    return (drain.steps["confirm_drained"].output or {}).get("requests_cut")

@@ -1,7 +1,7 @@
 """Whether the workers that an apply removes, and the aliases that it moves, have replacements that serve."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import FLAGS_SOURCE, ModelSettings
@@ -35,7 +35,9 @@ def held_removals(snapshot: Snapshot, leaving: Collection[str], intent: Intent) 
     """Those of the leaving workers that must stay for now."""
     staying = (worker for worker in snapshot.workers.values() if worker.id not in leaving)
     listed = [worker for worker in staying if worker.id in intent.new or worker.source == intent.source]
-    unsettled = [worker for worker in listed if worker.status != "ready" or worker.staged]
+    unsettled = [
+        worker for worker in listed if worker.status != "ready" or worker.staged or worker.id in snapshot.failing
+    ]
     added = [worker for worker in listed if worker.id in intent.new]
     held: set[str] = set()
     holds = []
@@ -43,7 +45,7 @@ def held_removals(snapshot: Snapshot, leaving: Collection[str], intent: Intent) 
         old = [worker for worker in model.workers if worker.id in leaving and worker.lifecycle == "active"]
         if not old:
             continue
-        rest = Model(model.id, model.settings, tuple(worker for worker in model.workers if worker.id not in leaving))
+        rest = replace(model, workers=tuple(worker for worker in model.workers if worker.id not in leaving))
         awaited = _awaited(model, rest, old, unsettled, intent.new)
         hold = (
             _waiting(f"the old workers of {model.id}", awaited) if awaited else _mismatch(snapshot, rest, added, intent)
@@ -127,7 +129,7 @@ def _waiting(what: str, awaited: Sequence[Worker]) -> Hold:
 
 
 def _describe(worker: Worker) -> str:
-    state = "being updated" if worker.staged else worker.status
+    state = "being updated" if worker.staged else "failing its requests" if worker.status == "ready" else worker.status
     return f"{worker.spec.url} is {state}" + (f" ({worker.last_error})" if worker.last_error else "")
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from corral.domain.address import parse_address
 from corral.domain.outcomes import WorkerOutcome
 from corral.domain.snapshot import Snapshot
+from corral.domain.specs import WorkerSpec
 from corral.domain.workers import Worker
 from corral.fleet import commands, outcomes
 from corral.fleet.maintenance import explain_drain
@@ -18,14 +19,14 @@ from corral.workflows.definitions import REMOVE, UPDATE
 
 class Listed(Struct):
     #: By the identity of their address.
-    urls: dict[str, str]
-    #: The models that it gives aliases to. Other settings may be for a model that is yet to come.
-    models: list[str]
+    specs: dict[str, WorkerSpec]
+    #: Each alias's model. A model with none may be one that is yet to come.
+    aliases: dict[str, str]
 
     @classmethod
     def of(cls, desired: DesiredFleet) -> "Listed":
-        urls = {identity: worker.spec.url for identity, worker in desired.workers.items()}
-        return cls(urls, [name for name, (settings, _) in desired.models.items() if settings.aliases])
+        aliases = {alias: name for name, (settings, _) in desired.models.items() for alias in settings.aliases}
+        return cls({identity: worker.spec for identity, worker in desired.workers.items()}, aliases)
 
 
 @dataclass
@@ -46,16 +47,19 @@ class Verdict:
 
 
 def check(tx: Transaction, snapshot: Snapshot, listed: Listed, source: str) -> Verdict:
-    verdict, models = Verdict(), set(listed.models)
+    verdict, models = Verdict(), set(listed.aliases.values())
     leaving, updating = (jobs.busy_workers(tx, workflow.name) for workflow in (REMOVE, UPDATE))
     current = {parse_address(worker.spec.url).identity: worker for worker in snapshot.workers.values()}
     verdict.unsettled += (worker for worker in current.values() if worker.id in leaving and worker.source == source)
-    for identity, url in listed.urls.items():
+    for identity, spec in listed.specs.items():
+        url = spec.url
         if (worker := current.get(identity)) is None or worker.id in leaving:
             verdict.fail(worker.id if worker else None, url, "it has been removed")
             continue
         models.update(worker.model_ids)
-        if worker.is_out_of_service:
+        if worker.desired.spec != spec and not commands.failed_update(tx, worker):
+            verdict.fail(worker.id, url, "it has been changed meanwhile")
+        elif worker.is_out_of_service:
             verdict.workers.append(outcomes.skipped(worker, explain_drain(worker)))
         elif worker.lifecycle == "pending" or worker.id in updating:
             verdict.unsettled.append(worker)
@@ -64,4 +68,8 @@ def check(tx: Transaction, snapshot: Snapshot, listed: Listed, source: str) -> V
     for name in sorted(models):
         if reason := snapshot.models[name].unready_reason if name in snapshot.models else "it has no workers":
             verdict.problems.append(f"the model {name} is not served: {reason}")
+    for alias, name in listed.aliases.items():
+        if snapshot.aliases.get(alias) != name:
+            found = snapshot.find_model(alias)
+            verdict.problems.append(f"the alias {alias} leads to {found.id if found else 'no model'}, not to {name}")
     return verdict

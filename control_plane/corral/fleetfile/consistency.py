@@ -6,6 +6,7 @@ from corral.domain.snapshot import Snapshot
 from corral.domain.specs import ModelSettings, Role
 from corral.domain.workers import Worker
 from corral.fleetfile.format import DesiredFleet
+from corral.fleetfile.ownership import Options
 from corral.fleetfile.problems import Problem
 
 _PARTNERS: dict[Role, tuple[Role, ...]] = {
@@ -33,10 +34,12 @@ def missing_partner_roles(desired: DesiredFleet, current: Mapping[str, Worker], 
 
 
 def alias_conflicts(
-    desired: DesiredFleet, snapshot: Snapshot, changed: Mapping[str, ModelSettings]
+    desired: DesiredFleet, snapshot: Snapshot, changed: Mapping[str, ModelSettings], options: Options
 ) -> Iterator[Problem]:
     after = {**snapshot.model_settings, **changed}
     owners = {alias: name for name in after.keys() - changed.keys() for alias in after[name].aliases}
+    of_rivals = (model for one in snapshot.workers.values() if options.rivals(one.source) for model in one.spec.models)
+    owners = {alias: model.id for model in of_rivals for alias in model.aliases} | owners
     owners |= {model.id: model.id for model in snapshot.models.values() if model.workers}
     owners |= {name: name for name in desired.models}
     for name, (settings, place) in desired.models.items():

@@ -24,17 +24,20 @@ class Options:
     def may_adopt(self, source: str) -> bool:
         return sources.is_file(self.source) and source != self.source and source not in sources.TRANSIENT_SOURCES
 
-    def claim(self, name: str, source: str, *, is_contested: bool) -> dict[str, FieldChange]:
+    def claim(self, name: str, source: str, *, is_changed: bool) -> dict[str, FieldChange]:
         """The change of its owner, if it is adopted. Raises if two owners' files would otherwise fight over it."""
         if not self.may_adopt(source):
             return {}
         if self.adopt:
             return {"owner": FieldChange(sources.describe(source), sources.describe(self.source))}
-        if is_contested and sources.is_file(source):
-            owner = sources.owner_of(source)
-            whose = f"the owner {owner}" if owner else "a fleet file with no owner"
-            raise InvalidRequest(f"{name} belongs to {whose}. To take it over, apply with --adopt")
+        # With no owner, an export of every team's part must still apply back.
+        if self.rivals(source) and (is_changed or (sources.owner_of(source) and sources.owner_of(self.source))):
+            raise InvalidRequest(f"{name} belongs to {sources.whose(source)}. To take it over, apply with --adopt")
         return {}
+
+    def rivals(self, source: str) -> bool:
+        """Whether that source is another owner's files, which this apply must leave alone."""
+        return self.may_adopt(source) and sources.is_file(source) and not self.adopt
 
     def prunes(self, name: str, source: str, unlisted: list[str]) -> bool:
         """For a setting that is not listed. One that only lacks `prune` is added to `unlisted`."""

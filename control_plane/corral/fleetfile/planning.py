@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from corral.domain import harm, sources
+from corral.domain import harm
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
 from corral.domain.snapshot import Snapshot
@@ -67,7 +67,7 @@ def plan(desired: DesiredFleet, registry: Registry, options: Options) -> Plan:
     planner.check_harm()
 
     problems += missing_partner_roles(desired, staying, options.source)
-    problems += alias_conflicts(desired, registry.snapshot, result.models)
+    problems += alias_conflicts(desired, registry.snapshot, result.models, options)
     would_prune = result.diff.removed or result.models.keys() - desired.models.keys()
     if would_prune and not desired.workers and not problems:
         problems.append(Problem(Place(None), "The file lists no workers, so it will not prune. Remove them by name"))
@@ -90,10 +90,10 @@ class _Planner:
         fields, url = _changes(upsert, worker), upsert.spec.url
         if worker and worker.id in self._registry.being_removed:
             fields["removal"] = FieldChange("under way", "called off")
+        elif worker and worker.drain_cause == "pruned":
+            fields["removal"] = FieldChange("unfinished", "called off")
         elif worker:
-            # With no owner, an export of every team's workers must still apply back.
-            both_have_owners = bool(sources.owner_of(worker.source) and sources.owner_of(self._options.source))
-            fields |= self._claim(url, worker.source, wanted.place, is_contested=bool(fields) or both_have_owners)
+            fields |= self._claim(url, worker.source, wanted.place, is_changed=bool(fields))
             upsert.adopts = "owner" in fields
             if self._options.may_adopt(worker.source) and not upsert.adopts:
                 self._diff.adoptable.append(WorkerChange(url, worker.id, {}))
@@ -140,7 +140,7 @@ class _Planner:
         settings = self._kept(name, settings)
         fields = changed_fields(self._registry.snapshot.settings_of(name), settings)
         if source := self._registry.model_sources.get(name):
-            fields |= self._claim(f"the model {name}", source, place, is_contested=bool(fields))
+            fields |= self._claim(f"the model {name}", source, place, is_changed=bool(fields))
         if fields:
             self._diff.models.append(ModelChange(name, fields))
             self.result.models[name] = settings
@@ -154,9 +154,9 @@ class _Planner:
                 return replace(settings, policy=policy)
         return settings
 
-    def _claim(self, name: str, source: str, place: Place, *, is_contested: bool) -> dict[str, FieldChange]:
+    def _claim(self, name: str, source: str, place: Place, *, is_changed: bool) -> dict[str, FieldChange]:
         try:
-            return self._options.claim(name, source, is_contested=is_contested)
+            return self._options.claim(name, source, is_changed=is_changed)
         except InvalidRequest as error:
             self.problems.append(Problem(place, error.message))
             return {}

@@ -49,3 +49,16 @@ def require(tx: Transaction, number: int) -> tuple[Apply, ApplyContent]:
 
 def last_change(tx: Transaction) -> int:
     return tx.execute(sa.select(sa.func.max(applies.c.number)).where(applies.c.summary != "")).scalar_one() or 0
+
+
+def has_other_files_since(tx: Transaction, job_id: str) -> bool:
+    """Whether its owner has applied other files after that job's, even with nothing to change."""
+    own, later = applies.alias(), applies.alias()
+    is_later = (later.c.source == own.c.source) & (later.c.number > own.c.number) & (later.c.files != own.c.files)
+    return tx.execute(sa.select(later.c.number).where(own.c.job_id == job_id, is_later).limit(1)).first() is not None
+
+
+def diffs_since(tx: Transaction, earlier: Apply) -> list[dict[str, Any]]:
+    """Of its owner's later applies."""
+    query = sa.select(applies.c.diff).where(applies.c.source == earlier.source, applies.c.number > earlier.number)
+    return list(tx.execute(query).scalars())

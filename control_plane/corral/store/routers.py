@@ -167,6 +167,11 @@ def traffic_of(tx: Transaction, worker_ids: Collection[str]) -> dict[tuple[str, 
     return {(row.worker_id, row.router_id): _traffic(row) for row in rows}
 
 
+def failing(tx: Transaction) -> set[str]:
+    """The ids of the workers whose circuit is not closed at some router."""
+    return {row.worker_id for row in tx.execute(_live_traffic(tx).where(traffic.c.circuit != "closed"))}
+
+
 def suspects(tx: Transaction) -> dict[str, Suspicion]:
     """By worker id. Of several routers' suspicions, a stall comes first."""
     rows = tx.execute(_live_traffic(tx).where(traffic.c.suspicion.is_not(None)))

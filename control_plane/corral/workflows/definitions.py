@@ -80,7 +80,8 @@ def _record_stop(tx: Transaction, job: Job) -> None:
 
 def _retry_apply(tx: Transaction, job: Job) -> None:
     later_sources = {later.params["source"] for later in jobs.later_of_workflow(tx, job)}
-    if job.error_code == "superseded" or job.params["source"] in later_sources:
+    has_successor = job.params["source"] in later_sources or applies.has_other_files_since(tx, job.id)
+    if job.error_code == "superseded" or has_successor:
         raise Conflict(f"Job {job.id} is out of date: a later fleet has been applied", code="job_superseded")
     applies.set_stopped(tx, job.id, None)
     _retry_children(tx, job)
@@ -123,7 +124,11 @@ _APPLYING = (
     Step("await_children", after=("prune_workers",)),
     Step("await_serving", after=("await_children",), when={"wait": True}),
 )
-_ROLLING = (Step("take_turns"), Step("await_children", after=("take_turns",)))
+_ROLLING = (
+    Step("take_turns"),
+    Step("await_children", after=("take_turns",)),
+    Step("confirm_all_drained", after=("await_children",)),
+)
 
 REGISTER = _for_worker("register", "Find out what a new worker serves, and route to it.", *_probing())
 UPDATE = _for_worker("update", "Apply a changed spec, probing again if the change calls for it.", *_probing(probe=True))

@@ -14,6 +14,8 @@ from corral.app.commands.client import Client, Command, wait_option, with_client
 from corral.app.commands.diffs import as_markdown, describe_diff
 from corral.app.commands.errors import ApiCommand, CommandError
 from corral.app.commands.output import follow_hint
+from corral.domain.declarations import check_slug
+from corral.domain.decoding import InvalidValue
 from corral.fleetfile import export as exporting
 from corral.fleetfile import reading, tree
 from corral.fleetfile.format import ENVELOPE_TYPE, Envelope, File
@@ -22,7 +24,17 @@ from corral.fleetfile.problems import InvalidFleet
 DRIFT_EXIT_CODE = 2
 _ENVELOPE = {"Content-Type": ENVELOPE_TYPE}
 
-owner_option = click.option("--owner", metavar="TEAM", help="The team whose part of the fleet this is.")
+
+def _checked_owner(_context: click.Context, _parameter: click.Parameter, owner: str | None) -> str | None:
+    try:
+        return owner if owner is None else check_slug(owner)
+    except InvalidValue as error:
+        raise click.BadParameter(error.problem) from None
+
+
+owner_option = click.option(
+    "--owner", metavar="TEAM", callback=_checked_owner, help="The team whose part of the fleet this is."
+)
 _paths = click.argument("paths", nargs=-1, type=click.Path(path_type=Path, allow_dash=True))
 
 

@@ -69,6 +69,8 @@ def as_json_text(document: Any) -> str:
 def describe_outcomes(workers: Sequence[dict[str, Any]], *, with_done: bool) -> str:
     counts = Counter(worker["outcome"].replace("_", " ") for worker in workers)
     summary = "Workers: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+    if cut := sum(worker.get("requests_cut") or 0 for worker in workers):
+        summary += f". {cut} request(s) were cut"
     rows = [(w["url"], w["outcome"], w["reason"]) for w in workers if with_done or w["outcome"] != "done"]
     return f"{table([('WORKER', 'OUTCOME', 'REASON'), *rows])}\n{summary}" if rows else summary
 

@@ -263,7 +263,10 @@ def report_bulk_job(client: Client, accepted: dict[str, Any], name: str, wait: b
         click.echo(f"{worker['url']} is left alone, since {worker['reason']}", err=True)
     what = f"{name} of {len(accepted['worker_ids']) - len(skipped)} worker(s)"
     if wait:
-        client.show(client.wait(accepted["job_id"]), lambda: f"{what}: done")
+        job = client.wait(accepted["job_id"])
+        if job.get("workers"):
+            what = f"{name} of {sum(worker['outcome'] == 'done' for worker in job['workers'])} worker(s)"
+        client.show(job, lambda: f"{what}: done")
     else:
         client.show(accepted, lambda: f"{what}: accepted. {follow_hint(accepted['job_id'])}")
 

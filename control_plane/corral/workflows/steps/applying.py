@@ -1,6 +1,7 @@
 """The steps that turn an applied fleet into child jobs."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from corral.domain import sources
 from corral.domain.address import parse_address
@@ -12,7 +13,7 @@ from corral.fleet import commands, outcomes, replacements, serving
 from corral.fleet.applying import SealedUpsert
 from corral.fleet.replacements import Hold, Intent
 from corral.jobs.workflow import Done, Fail, Outcome, Wait
-from corral.store import job_items, jobs, models, snapshots
+from corral.store import job_items, jobs, models, routers, snapshots
 from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
 from corral.workflows.steps import children
@@ -64,16 +65,20 @@ def prune_workers(tx: Transaction, context: FleetContext) -> Outcome:
     job = context.job
     if not (removals := job_items.read(tx, job.id, "removals", str)):
         return Done({"jobs": job.params["removed"]})
-    snapshot, source = snapshots.load(tx, context.services.feed.snapshot), job.params["source"]
-    removals = [worker_id for worker_id in removals if worker_id in snapshot.workers]
+    snapshot, source = _with_circuits(tx, context), job.params["source"]
+    present = [snapshot.workers[worker_id] for worker_id in removals if worker_id in snapshot.workers]
+    removals = [worker.id for worker in present if worker.source == source]
+    if adopted := [worker for worker in present if worker.source != source]:
+        outcomes.add_decided(tx, job, [outcomes.skipped(worker, "it has another owner now") for worker in adopted])
     leaving = {*removals, *jobs.busy_workers(tx, REMOVE.name)}
     held, holds = replacements.held_removals(snapshot, leaving, _intent(tx, job, snapshot, leaving))
     batch = [worker_id for worker_id in removals if _allows_outage(job) or worker_id not in held][:_BATCH]
     options = DrainOptions(reason=f"no longer listed in the {sources.describe(source)}")
+    timeout_secs = context.services.drain_timeout_secs
     for worker_id in batch:
-        accepted = commands.remove(tx, worker_id, options, context.services.drain_timeout_secs, job.params["actor"])
+        accepted = commands.remove(tx, worker_id, options, timeout_secs, job.params["actor"], "pruned")
         jobs.adopt(tx, job.id, accepted.job.id)
-    if batch or not removals:
+    if batch or adopted or not removals:
         job_items.replace(tx, job.id, "removals", sorted({*removals} - {*batch}))
     if len(batch) == len(removals):
         return Done({"jobs": job.params["removed"]})
@@ -83,18 +88,24 @@ def prune_workers(tx: Transaction, context: FleetContext) -> Outcome:
 @sql_step
 def await_serving(tx: Transaction, context: FleetContext) -> Outcome:
     """Wait until every listed worker is ready, or has been drained by someone, and its models are served."""
-    job, snapshot = context.job, snapshots.load(tx, context.services.feed.snapshot)
+    job, snapshot = context.job, _with_circuits(tx, context)
     (listed,) = job_items.read(tx, job.id, "listed", serving.Listed)
     verdict = serving.check(tx, snapshot, listed, job.params["source"])
     if verdict.unsettled:
         worker = verdict.unsettled[0]
         example = f"{worker.spec.url} is {worker.status}" + (f": {worker.last_error}" if worker.last_error else "")
         return Wait(children.poll_secs(len(snapshot.workers)), f"{len(verdict.unsettled)} worker(s) left; {example}")
-    outcomes.decide(tx, job, verdict.workers)
+    urls = {spec.url for spec in listed.specs.values()}
+    outcomes.decide(tx, job, [*(one for one in outcomes.decided(tx, job) if one.url not in urls), *verdict.workers])
     if verdict.problems:
         more = f"; and {len(verdict.problems) - _EXAMPLES} more" if verdict.problems[_EXAMPLES:] else ""
         return Fail("; ".join(verdict.problems[:_EXAMPLES]) + more, "not_serving")
-    return Done({"workers": len(listed.urls) - len(verdict.workers)})
+    return Done({"workers": len(urls) - len(verdict.workers)})
+
+
+def _with_circuits(tx: Transaction, context: FleetContext) -> Snapshot:
+    snapshot, failing = snapshots.load(tx, context.services.feed.snapshot), routers.failing(tx)
+    return replace(snapshot, failing=failing) if failing else snapshot
 
 
 def _set_models(tx: Transaction, context: FleetContext, *, is_expanded: bool) -> Outcome | None:

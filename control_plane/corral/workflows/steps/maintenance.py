@@ -4,11 +4,12 @@ import msgspec
 from msgspec.structs import replace
 
 from corral.domain.jobs import OPEN_STATES, Job
+from corral.domain.outcomes import WorkerOutcome
 from corral.domain.specs import DrainOptions, Maintenance
 from corral.domain.workers import DrainOwner, Selector, Worker
 from corral.fleet import commands, outcomes
 from corral.fleet.maintenance import SELECTED, SKIPPED, Skipped, selector_of, skipped_among
-from corral.jobs.workflow import Done, Fail, Outcome, Wait
+from corral.jobs.workflow import Done, Fail, Outcome, Skip, Wait
 from corral.store import child_jobs, events, job_items, jobs, workers
 from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
@@ -53,6 +54,21 @@ def take_turns(tx: Transaction, context: FleetContext) -> Outcome:
     named = ", ".join(f"{worker.spec.url} ({worker.status})" for worker in holding[:_NAMED_IN_NOTE])
     advice = ". Those drained separately count too" if wanted.action == "drain" and skipped else ""
     return Wait(children.POLL_SECS, f"{left} worker(s) wait for one of these to be ready: {named}{advice}")
+
+
+@sql_step
+def confirm_all_drained(tx: Transaction, context: FleetContext) -> Outcome:
+    """A drain of all at once says that they are all safe to stop, so it fails if one has been resumed meanwhile."""
+    job, wanted = context.job, msgspec.convert(context.job.params["request"], Maintenance)
+    if wanted.action != "drain" or wanted.max_unavailable:
+        return Skip()
+    selected = workers.get_many(tx, job_items.read(tx, job.id, SELECTED, str))
+    back = [worker for worker in selected if worker.lifecycle != "drained"]
+    failed = [WorkerOutcome(one.id, one.spec.url, "failed", f"it is {one.status} again") for one in back]
+    outcomes.decide(tx, job, [*(one for one in outcomes.decided(tx, job) if one.outcome == "skipped"), *failed])
+    if failed:
+        return Fail(f"{len(failed)} worker(s) are not drained. {failed[0].url}: {failed[0].reason}", "not_drained")
+    return Done({"workers": len(selected)})
 
 
 def _skip_others(tx: Transaction, job: Job, wanted: Maintenance, waiting: list[Worker]) -> dict[str, Skipped]:
