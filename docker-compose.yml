@@ -6,6 +6,12 @@ x-service: &service
   init: true
   restart: unless-stopped
 
+x-build: &build
+  context: .
+  args:  # each is passed on if it is set
+    BASE_IMAGE:
+    TORCH_INDEX_URL:
+
 x-health: &health
   interval: 5s
   timeout: 10s
@@ -14,7 +20,7 @@ x-health: &health
 
 x-control-plane: &control-plane
   <<: *service
-  build: {context: ., target: control-plane}
+  build: {<<: *build, target: control-plane}
   command: [with-secrets, corral, serve]
   volumes:
     - secrets:/secrets:ro
@@ -42,7 +48,7 @@ x-control-plane-environment: &control-plane-environment
 
 x-worker: &worker
   <<: *service
-  build: {context: ., target: worker-cpu}
+  build: {<<: *build, target: worker-cpu}
   command: [with-secrets, corral, worker]
   volumes:
     - secrets:/secrets:ro
@@ -76,7 +82,7 @@ x-epd-environment: &epd-environment
 
 services:
   secrets:
-    build: {context: ., target: control-plane}
+    build: {<<: *build, target: control-plane}
     command: [make-secrets, /secrets]
     network_mode: none
     volumes:
@@ -157,7 +163,7 @@ services:
   worker-gpu:
     <<: *worker
     profiles: [gpu]
-    build: {context: ., target: worker-gpu}
+    build: {<<: *build, target: worker-gpu}
     environment:
       <<: *worker-environment
       CORRAL_ADVERTISE_URL: grpc://worker-gpu:50051

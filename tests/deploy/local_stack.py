@@ -6,13 +6,12 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
-from graphlib import TopologicalSorter
 from pathlib import Path
 
 import psycopg
 from psycopg import sql
 
-from tests.deploy.compose_file import SCRIPTS
+from tests.deploy.compose_file import SCRIPTS, health_command, start_order
 from tests.support.ports import HeldPort
 from tests.support.processes import BIN, Process, environment
 from tests.support.programs import require_program
@@ -39,14 +38,14 @@ class LocalStack:
         self._path = os.pathsep.join(map(str, [folder / "bin", BIN, os.environ["PATH"]]))
 
     def up(self):
-        for wave in self._waves():
+        for wave in start_order(self.services):
             for name in wave:
                 self._start(name)
             for name in wave:
                 self._await(name)
 
     def down(self):
-        for wave in reversed(self._waves()):
+        for wave in reversed(start_order(self.services)):
             running = [self.processes[name] for name in wave if name in self.processes]
             for process in running:
                 process.signal(signal.SIGTERM)
@@ -64,20 +63,10 @@ class LocalStack:
         return subprocess.run(command, env=environment(self._env(name)), capture_output=True, text=True, timeout=60)
 
     def is_healthy(self, name):
-        kind, *command = self.services[name]["healthcheck"]["test"]
-        return self.exec(name, *(["sh", "-c"] if kind == "CMD-SHELL" else []), *command).returncode == 0
+        return self.exec(name, *health_command(self.services[name])).returncode == 0
 
     def volume(self, name):
         return self._folder / "volumes" / name
-
-    def _waves(self):
-        order = TopologicalSorter({name: service.get("depends_on", ()) for name, service in self.services.items()})
-        order.prepare()
-        waves = []
-        while order.is_active():
-            waves.append(order.get_ready())
-            order.done(*waves[-1])
-        return waves
 
     def _start(self, name):
         shutil.rmtree(self._folder / "containers" / name, ignore_errors=True)  # only volumes outlive a container

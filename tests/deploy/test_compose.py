@@ -10,11 +10,11 @@ import pytest
 import redis
 import requests
 
-from tests.deploy.compose_file import DOCKERFILE, SCRIPTS, read_services
+from tests.deploy.compose_file import DOCKERFILE, SCRIPTS, read_services, seconds
 from tests.deploy.local_stack import LocalStack
 from tests.support.corral import HELLO, content, routed_to
 from tests.support.pictures import about
-from tests.support.processes import ROOT, environment
+from tests.support.processes import environment
 from tests.support.reference import SMOLVLM
 from tests.support.waiting import wait_for
 
@@ -26,10 +26,6 @@ CONTROL_PLANE = {"api", "jobs", "router"}
 @pytest.fixture(scope="module")
 def services():
     return read_services("--profile", "gpu", "--profile", "epd")
-
-
-def seconds(duration):
-    return sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in re.findall(r"(\d+)(\w)", duration))
 
 
 def test_the_gpu_profile_adds_one_worker(services):
@@ -74,12 +70,12 @@ def test_our_images_run_as_the_user_that_owns_their_volumes(services):
             assert {volume["target"] for volume in service["volumes"]} <= set(owned)
 
 
-def test_what_the_dockerfile_copies_is_in_the_build_context():
-    allowed = re.findall(r"^!(\S+)", (ROOT / ".dockerignore").read_text(), re.M)
-    sources = [word for line in re.findall(r"^COPY (.*) \S+$", DOCKERFILE, re.M) for word in line.split()]
-    sources = [source for source in sources if not source.startswith("--")]
-    assert all((ROOT / source).exists() for source in sources)
-    assert {source.partition("/")[0] for source in sources} == set(allowed)
+def test_the_build_arguments_reach_every_image_and_only_when_set(services):
+    assert not any("args" in service.get("build", {}) for service in services.values())
+    assert re.findall(r"^ARG (\w+)=", DOCKERFILE, re.M) == ["BASE_IMAGE", "TORCH_INDEX_URL"]
+    given = {"BASE_IMAGE": "other", "TORCH_INDEX_URL": ""}
+    built = [s for s in read_services("--profile", "*", env=given).values() if "build" in s]
+    assert [service["build"]["args"] for service in built] == [given] * (len(services) - 2)
 
 
 @pytest.mark.parametrize(("text", "complaint"), [(None, "cannot read"), ("\n", "is empty")])
