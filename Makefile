@@ -3,7 +3,7 @@ BIN := .venv/bin
 VLLM := .engines/vllm
 AGENTS := .engines/agents
 
-.PHONY: setup run test test-engines test-agents test-vllm lint protos bench bench-cluster bench-split bench-transfer bench-worker gpu
+.PHONY: setup run test test-engines test-images test-agents test-vllm lint protos bench bench-cluster bench-split bench-transfer bench-worker gpu
 
 setup: .venv/installed
 
@@ -33,6 +33,10 @@ $(AGENTS)/installed: tests/real_agents/package.json
 	npm install --prefix $(AGENTS) --ignore-scripts --no-package-lock --no-audit --no-fund
 	node $(AGENTS)/node_modules/@anthropic-ai/claude-code/install.cjs
 	@touch $@
+
+# It needs root, buildah and mmdebstrap.
+test-images: setup
+	$(BIN)/pytest tests/images $(ARGS)
 
 test-vllm: setup $(VLLM)/installed
 	$(BIN)/pytest tests/real_vllm $(ARGS)

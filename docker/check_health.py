@@ -1,15 +1,21 @@
 #!/usr/bin/env python3
-"""check-health http://HOST:PORT/PATH | grpc://HOST:PORT: exit 0 if it is healthy. Proxy settings are ignored."""
+"""check-health http[s]://HOST:PORT/PATH | grpc://HOST:PORT: exit 0 if it is healthy. Proxy settings are ignored."""
 
+import ssl
 import sys
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import urlsplit
 
 TIMEOUT_SECS = 5
 
 
-def http_problem(address: str, path: str) -> str | None:
+def http_problem(address: str, path: str, *, is_tls: bool) -> str | None:
     connection = HTTPConnection(address, timeout=TIMEOUT_SECS)
+    if is_tls:
+        # The certificate is not for the container's own address, and nothing secret is sent.
+        context = ssl.create_default_context()
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = HTTPSConnection(address, timeout=TIMEOUT_SECS, context=context)
     try:
         connection.request("GET", path)
         status = connection.getresponse().status
@@ -36,4 +42,6 @@ if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     url = urlsplit(sys.argv[1])
-    sys.exit(grpc_problem(url.netloc) if url.scheme == "grpc" else http_problem(url.netloc, url.path))
+    if url.scheme == "grpc":
+        sys.exit(grpc_problem(url.netloc))
+    sys.exit(http_problem(url.netloc, url.path, is_tls=url.scheme == "https"))

@@ -5,6 +5,8 @@ import resource
 import signal
 import socket
 import ssl
+import subprocess
+import sys
 from contextlib import closing
 from http.client import HTTPSConnection
 
@@ -16,6 +18,7 @@ from aiohttp import web
 from tests.edge.pki import Authority, server_flags
 from tests.support.corral import HELLO, MODEL, content, error
 from tests.support.http_engine import ANSWER, begin_stream, chunk
+from tests.support.processes import ROOT
 from tests.support.visitor import Visitor
 from tests.support.waiting import wait_for
 
@@ -46,6 +49,7 @@ def test_the_api_streams_the_cli_and_the_ui_work(corral, engine, ca):
     assert engine.url in corral.cli("workers", env={"SSL_CERT_FILE": ca.path}).stdout
     assert "; Secure" in corral.request("GET", "/ui").headers["set-cookie"]
     assert '" four"' in play(corral)
+    subprocess.run([sys.executable, ROOT / "docker/check_health.py", f"{corral.url}/health"], check=True)
 
 
 def test_plain_http_is_told_so(corral):
