@@ -57,10 +57,13 @@ class Fuzzer:
             "model_id": MODEL,
             "job_id": self.corral.post_worker(self.unregistered.url)["job_id"],
             "name": "fuzzed",
+            "number": 1,
             "key_id": self.corral.make_key("first", "viewer")["id"],
         }
         self._numbers = count()
         self.corral.declare("pause", PAUSE)
+        for alias in "ab":  # a history, with something to roll back
+            self.corral.finish(self.corral.accept("PUT", "/fleet", {"models": {"past": {"aliases": [alias]}}}))
 
     def run(self, random_seed, examples):
         """The statuses that each operation answered with."""

@@ -97,7 +97,8 @@ def test_every_route_refuses_exactly_those_whom_it_should(guarded):
         if (method, path) in INFERENCE:
             admitted = {"admin", "setting", "inference"}
         else:
-            admitted = {"admin", "setting", *(["viewer"] if method == "GET" and path not in ADMINS_ONLY else [])}
+            only_reads = (method == "GET" and path not in ADMINS_ONLY) or path == "/fleet/plan"
+            admitted = {"admin", "setting", *(["viewer"] if only_reads else [])}
         for holder, headers in [("nobody", {}), *((holder, bearer(key)) for holder, key in keys.items())]:
             status = status_of(guarded, method, path, headers)
             if path in HEALTH or holder in admitted:

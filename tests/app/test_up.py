@@ -148,7 +148,8 @@ def test_an_encoder_for_a_text_model_ends_with_the_workers_own_words(tmp_path, t
 
 
 def test_greedy_text_equals_transformers_alone_and_all_at_once(start_corral):
-    expected = [greedy(question, 24) for question in QUESTIONS]
+    # An answer that is cut inside a character ends before it.
+    expected = [(text.rstrip("\ufffd"), *counts) for text, *counts in (greedy(question, 24) for question in QUESTIONS)]
     client = start_up(start_corral, "--topology", 1).openai()
 
     def answer(question):

@@ -111,7 +111,7 @@ def test_a_prompt_that_is_too_long_raises_each_clients_exception(real):
     long = [{"role": "user", "content": "1" * 9000}]
     with pytest.raises(openai.BadRequestError, match="context"):
         real.chat(long)
-    with pytest.raises(anthropic.BadRequestError, match="context"):
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
         real.both_messages(long)
 
 

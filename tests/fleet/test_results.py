@@ -176,3 +176,13 @@ def test_an_edit_during_the_wait_fails_the_apply(corral, http_engine):
     corral.finish(corral.accept("PATCH", f"/workers/{id_of(corral, ready)}", {"priority": 1}))
     late.start()
     assert outcomes(corral.finish(applied, "failed")) == {ready.url: "failed", late.url: "done"}
+
+
+def test_a_change_of_models_whose_probe_failed_is_tried_again(corral, http_engine):
+    engine = http_engine()
+    apply(corral, fleet(engine.url))
+    engine.api_key, renamed = "key", fleet({"url": engine.url, "models": [{"id": "other"}]})
+    corral.finish(corral.accept("PUT", "/fleet", renamed), "failed")
+    engine.api_key = None
+    apply(corral, renamed, "wait=true")
+    assert corral.model_names() == ["other"]

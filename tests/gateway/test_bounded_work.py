@@ -71,7 +71,7 @@ def test_a_prompt_past_the_context_is_refused_cheaply(ask):
     ]:
         assert error(ask(path, fields), 400)["code"] == "context_length_exceeded"
     refused = ask("/v1/messages", {"messages": says(DIGITS), "max_tokens": 1})
-    assert "context length is 200000" in refused.json()["error"]["message"]
+    assert "prompt is too long" in refused.json()["error"]["message"]
 
 
 def test_a_prompt_is_refused_cheaply_if_it_leaves_no_room_or_is_wide_when_decoded(ask):
@@ -85,7 +85,8 @@ def test_a_prompt_is_refused_cheaply_if_it_leaves_no_room_or_is_wide_when_decode
         (CHAT, {"messages": says(wide)}),
         ("/v1/tokenize", {"prompt": wide}),
     ]:
-        assert "The request has more than" in ask(path, fields).json()["error"]["message"]
+        expected = "prompt is too long" if path.startswith("/v1/messages") else "The request has more than"
+        assert expected in ask(path, fields).json()["error"]["message"]
 
 
 @pytest.mark.parametrize("ensure_ascii", [True, False])

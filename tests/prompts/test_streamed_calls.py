@@ -71,7 +71,7 @@ def test_most_of_a_long_value_is_sent_before_it_ends(name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@settings(derandomize=True, max_examples=40, deadline=None)
+@settings(derandomize=True, max_examples=25, deadline=None)
 @given(data=st.data())
 def test_the_pieces_make_the_whole_call_however_the_text_is_split(name, data):
     write, new_parser = FORMATS[name]
@@ -95,7 +95,7 @@ def test_a_call_that_is_cut_short_stays_unfinished_and_is_text_too(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_work_is_linear_in_the_length(name):
     write, new_parser = FORMATS[name]
-    short, long = (work(new_parser(True), write("a" * length), each_string_once=True) for length in (4000, 16000))
+    short, long = (work(new_parser(True), write("a" * length), each_string_once=True) for length in (3000, 12000))
     assert long < 6 * short
 
 

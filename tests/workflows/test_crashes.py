@@ -90,7 +90,7 @@ def test_a_restart_finishes_a_job_that_starts_others(start_corral, http_engine, 
             connection.execute("UPDATE workers SET source = 'file', revision = revision + 1")
             connection.execute("UPDATE registry SET revision = revision + 1")
         document = {"pools": {"chat": {"workers": [new.url]}}, "models": {MODEL: {"aliases": ["default"]}}}
-        return lambda: corral.accept("PUT", "/fleet?prune=true", document)
+        return lambda: corral.accept("PUT", "/fleet?prune=true&wait=true", document)
 
     corral, job = crash_and_restart(start_corral, workflow, step, prepare)
     workers = [(worker["url"], worker["status"]) for worker in corral.get("/workers")["workers"]]

@@ -73,7 +73,7 @@ def start_gateway(process: Process, router: Router, access: Access, observer: Ob
     stored = StoredResponses(process.database, settings.responses_ttl_secs, settings.responses_max_mb << 20)
     gateway = Gateway(router, access, observer, admission, images, settings.max_payload_size, process.http.via, stored)
     process.metrics.append(gateway.metrics)
-    if settings.sse_keepalive_secs:
+    if settings.sse_keepalive_secs != 0:
         process.run_in_background(gateway.keep_streams_alive(settings.sse_keepalive_secs))
     return gateway
 

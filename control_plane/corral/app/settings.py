@@ -127,8 +127,10 @@ class Settings:
         None, _POSITIVE, "Time for a first token, after which a request moves to another worker.  [default: none]"
     )
     stream_idle_timeout_secs: float = _setting(300, _POSITIVE, "Timeout between chunks of a worker's response.")
-    sse_keepalive_secs: float = _setting(
-        10, _NOT_NEGATIVE, "Longest silence in a stream before a keep-alive is sent; 0 sends none."
+    sse_keepalive_secs: float | None = _setting(
+        None,
+        _NOT_NEGATIVE,
+        "Longest silence in a stream; 0 sends no keep-alives.  [default: 10, and 50 before its first token]",
     )
     max_concurrent_requests: int = _setting(-1, click.IntRange(min=-1), "Requests served at once; -1 is no limit.")
     max_payload_size: int = _setting(64 << 20, _COUNT, "Largest inference request, in bytes.")

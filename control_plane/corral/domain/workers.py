@@ -311,6 +311,13 @@ class Worker:
         return [model.id for model in self.models or self.spec.models]
 
     @property
+    def routes_other_models(self) -> bool:
+        """Than its spec names, as after a change of `models` whose probe has failed."""
+        if not self.spec.models:
+            return any(model.id != model.engine_name for model in self.models)
+        return [(one.id, one.aliases) for one in self.models] != [(one.id, one.aliases) for one in self.spec.models]
+
+    @property
     def handoff(self) -> Handoff | None:
         return self.facts.handoff if self.facts else None
 

@@ -13,7 +13,7 @@ from corral.domain.errors import Conflict
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import WorkerSpec
-from corral.fleet import commands, declaring, history, outcomes, serving
+from corral.fleet import declaring, history, outcomes, serving
 from corral.fleet.declaring import DeclarationPlan
 from corral.fleet.serving import Listed
 from corral.fleetfile import planning
@@ -145,8 +145,7 @@ def _plan(tx: Transaction, snapshot: Snapshot, application: Application) -> tupl
         message = "The fleet has changed since this plan was made, so nothing was applied. Plan again"
         raise Conflict(message, code="fleet_changed", status=412)
     declared = declaring.plan(tx, desired, options, application.hooks_dir)
-    failed_updates = {worker.id for worker in snapshot.workers.values() if commands.failed_update(tx, worker)}
-    registry = Registry(snapshot, jobs.busy_workers(tx, REMOVE.name), models.sources(tx), failed_updates)
+    registry = Registry(snapshot, jobs.busy_workers(tx, REMOVE.name), models.sources(tx))
     plan = planning.plan(replace(desired, problems=[*desired.problems, *declared.problems]), registry, options)
     plan.diff.workflows, plan.diff.notifications = declared.workflow_changes, declared.notification_changes
     plan.diff.unlisted_settings += declared.unlisted

@@ -9,7 +9,7 @@ from corral.domain.outcomes import WorkerOutcome
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import WorkerSpec
 from corral.domain.workers import Worker
-from corral.fleet import commands, outcomes
+from corral.fleet import outcomes
 from corral.fleet.maintenance import explain_drain
 from corral.fleetfile.format import DesiredFleet
 from corral.store import jobs
@@ -57,13 +57,13 @@ def check(tx: Transaction, snapshot: Snapshot, listed: Listed, source: str) -> V
             verdict.fail(worker.id if worker else None, url, "it has been removed")
             continue
         models.update(worker.model_ids)
-        if worker.desired.spec != spec and not commands.failed_update(tx, worker):
-            verdict.fail(worker.id, url, "it has been changed meanwhile")
+        if worker.desired.spec != spec:
+            verdict.fail(worker.id, url, worker.job_error or "it has been changed meanwhile")
         elif worker.is_out_of_service:
             verdict.workers.append(outcomes.skipped(worker, explain_drain(worker)))
         elif worker.lifecycle == "pending" or worker.id in updating:
             verdict.unsettled.append(worker)
-        elif worker.status != "ready" or commands.failed_update(tx, worker):
+        elif worker.status != "ready" or (worker.job_error and worker.routes_other_models):
             verdict.fail(worker.id, url, f"it is {worker.status}: {worker.last_error}")
     for name in sorted(models):
         if reason := snapshot.models[name].unready_reason if name in snapshot.models else "it has no workers":

@@ -23,8 +23,6 @@ class Registry:
     snapshot: Snapshot
     being_removed: Collection[str]
     model_sources: Mapping[str, str]
-    #: Serving workers whose last update failed its probe.
-    failed_updates: Collection[str] = ()
 
 
 @dataclass
@@ -162,7 +160,8 @@ class _Planner:
             return {}
 
     def _record_if_unready(self, worker: Worker, upsert: Upsert) -> None:
-        if has_failed := worker.lifecycle == "failed" or worker.id in self._registry.failed_updates:
+        has_failed_update = worker.lifecycle == "active" and bool(worker.job_error) and worker.routes_other_models
+        if has_failed := worker.lifecycle == "failed" or has_failed_update:
             self.result.failed[worker.id] = upsert
         if has_failed or worker.status != "ready":
             reason = worker.last_error or worker.drain_reason

@@ -111,7 +111,7 @@ class Gateway:
                 except (EngineError, NotFound, Unavailable) as error:
                     await failover.prepare_retry(error, can_resume=api.can_resume)
 
-    async def keep_streams_alive(self, interval_secs: float) -> None:
+    async def keep_streams_alive(self, interval_secs: float | None) -> None:
         await send_keep_alives(self._open, interval_secs)
 
     @property

@@ -143,7 +143,6 @@ DECLARED = {
         Rule(
             "message", "usage.(cache_creation[.].*|service_tier|inference_geo)", (0, "standard", "not_available"), None
         ),
-        Rule("message-tools", "content.0.caller.type", "direct", None),
         Rule("generate", "meta_info.weight_version", "default", None),
         Rule("embed", "usage.completion_tokens", 0, None),
     ],

@@ -111,7 +111,7 @@ async def test_workers_get_the_key_and_follow_its_change(registry):
 async def test_workers_of_pods_are_not_exported_and_are_a_problem_while_nobody_discovers(registry, database):
     await registry.follow(pod("a"))
     feed = SnapshotFeed(database, None)
-    assert (await exported(SimpleNamespace(database=database, feed=feed)))["pools"] == {}
+    assert (await exported(SimpleNamespace(database=database, feed=feed)))[0]["pools"] == {}
     [problem] = await database.read(discovery.standing_problems)
     assert "no process is discovering" in problem.title
     await database.write(leases.acquire, discovery.LEASE, "holder", 60)
