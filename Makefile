@@ -17,8 +17,9 @@ setup: .venv/installed
 run: setup
 	@exec $(BIN)/corral up $(ARGS)
 
+# One more than a small machine's cores, since many tests wait for a timeout.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-engines: test-agents test-vllm
 

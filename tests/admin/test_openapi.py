@@ -62,8 +62,7 @@ class Fuzzer:
         }
         self._numbers = count()
         self.corral.declare("pause", PAUSE)
-        for alias in "ab":  # a history, with something to roll back
-            self.corral.finish(self.corral.accept("PUT", "/fleet", {"models": {"past": {"aliases": [alias]}}}))
+        self.corral.ok("PUT", "/fleet", {"models": {}})  # the history's first apply
 
     def run(self, random_seed, examples):
         """The statuses that each operation answered with."""
@@ -152,7 +151,7 @@ class Fuzzer:
 
     def _send(self, session, request):
         answer = self._in_background(session.request, **request, stream=True, allow_redirects=False, timeout=60)
-        if request["method"] == "PUT" and request["url"].endswith("/fleet"):
+        if request["method"] != "GET" and request["url"].endswith(("/fleet", "/rollback")):
             # The answer waits for its job to be run or cancelled.
             wait_for(lambda: answer.done() or self._cancel_applies())
         with answer.result() as response:

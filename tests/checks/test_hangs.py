@@ -12,6 +12,9 @@ from tests.support.waiting import wait_for
 ROLE = b'data: {"choices": [{"delta": {"role": "assistant", "content": ""}}]}\n\n'
 CREATED = b'event: response.created\ndata: {"type": "response.created", "response": {}}\n\n'
 
+#: After one, a stream could no longer name its worker.
+NO_KEEP_ALIVES = ("--sse-keepalive-secs", 0)
+
 
 def freeze(engine):
     """As vLLM is when its EngineCore is stopped: healthy, with a stream's head sent at once, and no token."""
@@ -34,7 +37,8 @@ def mend(engine):
     engine.gate.set()
 
 
-def test_with_default_settings_requests_move_off_a_hung_engine(corral, http_engine, grpc_engine, in_background):
+def test_with_default_settings_requests_move_off_a_hung_engine(start_corral, http_engine, grpc_engine, in_background):
+    corral = start_corral(*NO_KEEP_ALIVES)
     hung, sound, hung_grpc, sound_grpc = http_engine(), http_engine(), grpc_engine("other"), grpc_engine("other")
     alone = http_engine(models=["alone"])
     ids = [corral.add(engine.url, priority=99) for engine in (hung, hung_grpc, alone)]
@@ -61,7 +65,7 @@ def test_with_default_settings_requests_move_off_a_hung_engine(corral, http_engi
 
 
 def test_neither_a_long_request_nor_a_long_check_hides_a_hung_vllm(start_corral, http_engine, in_background):
-    corral = start_corral("--disable-health-check")
+    corral = start_corral("--disable-health-check", *NO_KEEP_ALIVES)
     hung, sound = http_engine("vllm"), http_engine("vllm")
     hung.routes["/metrics"] = answering(200, "vllm:generation_tokens_total 7\n")
     corral.add(hung.url, priority=99)
