@@ -6,6 +6,7 @@ from corral.checks import quarantine
 from corral.checks.results import Result
 from corral.domain.workers import Worker
 from corral.jobs.workflow import Done, Effect, Fail, Outcome
+from corral.store import models
 from corral.store.database import Transaction
 from corral.workflows.steps.base import Services, WorkerContext, step
 from corral.workflows.steps.declared import REMOVED, Declared, declared
@@ -56,7 +57,11 @@ async def check(attempt: Declared) -> Outcome | Effect:
 
 async def run_checks(services: Services, worker: Worker) -> list[Result]:
     # An apply stores a model's checks just before it adds the model's workers.
-    snapshot = await services.feed.current()
+    settings, snapshot = await services.database.read(models.all_settings), services.feed.snapshot
+    # A snapshot costs time in proportion to the fleet. Only partners, and declared checks' peers, need the latest.
+    has_declared = any(settings[name].checks for name in worker.model_ids if name in settings)
+    if settings != snapshot.model_settings or has_declared or worker.spec.worker_type != "regular":
+        snapshot = await services.feed.current()
     return await services.checker.run_all(worker, services.checker.policy.checks_of(worker, snapshot))
 
 
