@@ -78,6 +78,8 @@ def _run(arguments, env, cwd, streams):
         stream.close()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(write_through=True, line_buffering=True)
+    # As on a terminal. A shell starts a background job with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.chdir(cwd or ".")
     os.environ.clear()
     os.environ.update(env)
