@@ -311,8 +311,10 @@ class Worker:
         return [model.id for model in self.models or self.spec.models]
 
     @property
-    def routes_other_models(self) -> bool:
-        """Than its spec names, as after a change of `models` whose probe has failed."""
+    def has_failed_model_change(self) -> bool:
+        """Whether a failed probe has left it routing other models than its spec names."""
+        if self.lifecycle != "active" or not self.job_error:
+            return False
         if not self.spec.models:
             return any(model.id != model.engine_name for model in self.models)
         return [(one.id, one.aliases) for one in self.models] != [(one.id, one.aliases) for one in self.spec.models]

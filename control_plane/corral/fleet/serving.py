@@ -63,7 +63,7 @@ def check(tx: Transaction, snapshot: Snapshot, listed: Listed, source: str) -> V
             verdict.workers.append(outcomes.skipped(worker, explain_drain(worker)))
         elif worker.lifecycle == "pending" or worker.id in updating:
             verdict.unsettled.append(worker)
-        elif worker.status != "ready" or (worker.job_error and worker.routes_other_models):
+        elif worker.status != "ready" or worker.has_failed_model_change:
             verdict.fail(worker.id, url, f"it is {worker.status}: {worker.last_error}")
     for name in sorted(models):
         if reason := snapshot.models[name].unready_reason if name in snapshot.models else "it has no workers":

@@ -160,8 +160,7 @@ class _Planner:
             return {}
 
     def _record_if_unready(self, worker: Worker, upsert: Upsert) -> None:
-        has_failed_update = worker.lifecycle == "active" and bool(worker.job_error) and worker.routes_other_models
-        if has_failed := worker.lifecycle == "failed" or has_failed_update:
+        if has_failed := worker.lifecycle == "failed" or worker.has_failed_model_change:
             self.result.failed[worker.id] = upsert
         if has_failed or worker.status != "ready":
             reason = worker.last_error or worker.drain_reason

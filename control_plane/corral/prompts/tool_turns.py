@@ -59,10 +59,14 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
     for is_result, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         run = list(group)
         if is_result and ordered and not images_in(run):
-            places = {str(call["id"]): place for place, call in enumerate(ordered[-1].get("tool_calls", ()))}
-            run.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
+            run = _in_call_order(run, ordered[-1])
         ordered += run
     return ordered
+
+
+def _in_call_order(results: list[Message], turn: Message) -> list[Message]:
+    places = {str(call["id"]): place for place, call in enumerate(turn.get("tool_calls", ()))}
+    return sorted(results, key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
 
 
 def with_text_apart(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
@@ -90,9 +94,7 @@ def _one_call_per_turn(messages: list[Message]) -> Iterator[Message]:
         following = (messages[at] for at in range(index, len(messages)))
         results = list(takewhile(lambda later: later["role"] == "tool", following))
         index += len(results)
-        places = {str(call["id"]): place for place, call in enumerate(message["tool_calls"])}
-        results.sort(key=lambda result: places.get(str(result.get("tool_call_id")), len(places)))
-        for call, result in zip_longest(message["tool_calls"], results):
+        for call, result in zip_longest(message["tool_calls"], _in_call_order(results, message)):
             yield from filter(None, [call and message | {"tool_calls": [call]}, result])
             message = {"role": "assistant", "content": ""}
 
