@@ -27,8 +27,9 @@ def chromium(playwright):
 class Tab:
     """Notes each error in the console, and each script's exception, in `problems`."""
 
-    def __init__(self, browser, url, **options):
-        self.page = browser.new_context(base_url=url, **options).new_page()
+    def __init__(self, browser, url, context=None, **options):
+        """Tabs of one `context` share cookies and connections, as one browser's windows do."""
+        self.page = (context or browser.new_context(base_url=url, **options)).new_page()
         self.page.set_default_timeout(60_000)
         self.main = self.page.get_by_role("main")
         self.problems, self._allowed = [], []
@@ -42,6 +43,10 @@ class Tab:
     def allow_error(self, part):
         """Chromium logs every request that fails, even those that a test fails on purpose."""
         self._allowed.append(part)
+
+    def leave(self):
+        """In place of closing it."""
+        self.page.evaluate("setTimeout(() => location.replace('about:blank'))")
 
     def sign_in(self, key):
         self.page.goto("/ui/sign-in")
@@ -70,6 +75,12 @@ class Tab:
     def sees(self, words):
         expect(self.main).to_contain_text(words)
         self.page.wait_for_load_state()
+
+    def is_told(self, words):
+        expect(self.page.locator("#notices")).to_contain_text(words)
+
+    def lacks(self, words):
+        expect(self.main).not_to_contain_text(words)
 
     def sees_heading(self, words):
         expect(self.main.get_by_role("heading", level=1)).to_contain_text(words)

@@ -138,7 +138,8 @@ class Stream:
         self.worker_url = routed_to(response)
 
     def finish(self):
-        data = [line.removeprefix(b"data:").strip() for line in self.response.content.splitlines() if line]
+        lines = (line for line in self.response.content.splitlines() if line and not line.startswith(b":"))
+        data = [line.removeprefix(b"data:").strip() for line in lines]
         events = [json.loads(item) for item in data if item != b"[DONE]"]
         choices = [choice for event in events for choice in event.get("choices", ())]
         self.text = "".join(choice["delta"].get("content") or "" for choice in choices)

@@ -1,17 +1,19 @@
 // The images that go with the next message: picked, pasted or dropped.
 
 import { element } from "./messages.js";
+import { forgetImage, rememberImage } from "./storage.js";
 
 const THUMBNAIL_PIXELS = 320;
 const megabytes = (bytes) => `${Number((bytes / 2 ** 20).toFixed(1))} MB`;
 
 export class Attachments {
-  /** Each has a `name`, a data `url` and a small `picture`. */
+  /** Each has an `id`, a `name`, a data `url` and a small `picture`. */
   images = [];
   /** Settles once every file given so far is attached or refused. */
   reading = Promise.resolve();
 
-  constructor(form) {
+  constructor(form, onChange) {
+    this.onChange = onChange;
     const { attach, message } = form.elements;
     this.picker = form.querySelector("#image-files");
     this.list = form.querySelector("#attachments");
@@ -64,6 +66,7 @@ export class Attachments {
   show(images) {
     this.images = images;
     this.list.replaceChildren(...images.map((image) => element("li", "", thumbnail(image), this.removeButton(image))));
+    this.onChange();
   }
 
   removeButton(image) {
@@ -71,6 +74,7 @@ export class Attachments {
     button.setAttribute("aria-label", `Remove ${image.name}`);
     button.addEventListener("click", () => {
       this.show(this.images.filter((other) => other !== image));
+      forgetImage(image);
       this.message.focus();
     });
     return button;
@@ -83,26 +87,27 @@ export class Attachments {
     if (file.size > maxBytes) throw new Error(`is too large: the limit is ${megabytes(maxBytes)}`);
     if (this.images.length >= maxCount) throw new Error(`is over the limit: a message may have ${maxCount} images`);
     const whole = await createImageBitmap(file).catch(() => Promise.reject(notAnImage));
-    const picture = draw(whole, Math.min(1, THUMBNAIL_PIXELS / Math.max(whole.width, whole.height)));
+    const picture = shrink(whole, Math.min(1, THUMBNAIL_PIXELS / Math.max(whole.width, whole.height)));
     whole.close();
-    return { name: file.name, url: await dataUrl(file), picture };
+    return rememberImage({ name: file.name, url: await dataUrl(file), picture });
   }
 }
 
 /** A canvas, since the content security policy allows no data URL in an `img`. */
 export function thumbnail({ name, picture }) {
-  const canvas = Object.assign(draw(picture, 1), { title: name });
+  const canvas = Object.assign(element("canvas", "thumbnail"), { width: picture.width, height: picture.height, title: name });
+  canvas.getContext("2d").putImageData(picture, 0, 0);
   canvas.setAttribute("role", "img");
   canvas.setAttribute("aria-label", name);
   return canvas;
 }
 
-function draw(source, scale) {
+function shrink(source, scale) {
   const [width, height] = [source.width, source.height].map((side) => Math.ceil(side * scale));
-  const canvas = Object.assign(element("canvas", "thumbnail"), { width, height });
+  const canvas = new OffscreenCanvas(width, height);
   const context = Object.assign(canvas.getContext("2d"), { imageSmoothingQuality: "high" });
   context.drawImage(source, 0, 0, width, height);
-  return canvas;
+  return context.getImageData(0, 0, width, height);
 }
 
 function dataUrl(file) {

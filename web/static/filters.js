@@ -1,16 +1,19 @@
 // Searching, filtering, sorting and paging without a reload. The URL always matches what is shown.
 
+import { notifyUntilClosed } from "./messages.js";
 import { load } from "./page.js";
 
 const TYPING_PAUSE_MS = 200;
 let loading = new AbortController();
 let typing;
 
-async function show(url) {
+export async function show(url) {
   clearTimeout(typing);
   loading.abort();
   loading = new AbortController();
-  if (await load(url, { signal: loading.signal })) history.replaceState(null, "", url);
+  const { isShown, error } = await load(url, { signal: loading.signal });
+  if (isShown) history.replaceState(null, "", url);
+  if (error) notifyUntilClosed(error);
 }
 
 function filter(form) {

@@ -3,52 +3,72 @@
 import { readEvents } from "./sse.js";
 import { element, showStale } from "./messages.js";
 import { morph } from "./morph.js";
+import { followSession, isCurrentToken } from "./session.js";
 
 const RETRY_MS = 1500;
+const POLL_MS = 1000;
 // The server sends an event at least every few seconds.
 const SILENCE_MS = 12000;
 
 const main = document.getElementById("main");
 let subscription = new AbortController();
 let updatedAt = new Date();
+let version, refusal;
 
-// A browser opens only six connections to a server, so a hidden tab closes its stream.
 document.addEventListener("visibilitychange", subscribe);
 
 export async function subscribe() {
   subscription.abort();
+  version = "";
   const { signal } = (subscription = new AbortController());
   while (main.dataset.live && !document.hidden && !signal.aborted) {
+    let pause = RETRY_MS;
     try {
-      await listen(main.dataset.live, signal);
+      pause = await withStreamLock((hasLock) => listen(main.dataset.live, signal, { isPoll: !hasLock }));
     } catch {
       if (!signal.aborted) showError("Disconnected from Corral. Trying again.");
     }
-    await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+    await new Promise((resolve) => setTimeout(resolve, pause));
   }
 }
 
-async function listen(url, signal) {
+// A browser opens only six connections to a server, for all its windows. So one window streams, and the others poll.
+// There are no locks without TLS, except on loopback, and then all of them poll.
+function withStreamLock(action) {
+  return navigator.locks ? navigator.locks.request("corral-live", { ifAvailable: true }, action) : action(null);
+}
+
+/** Resolves to the pause before the next request. */
+async function listen(url, signal, { isPoll }) {
   const silence = new AbortController();
   let watchdog = setTimeout(() => silence.abort(), SILENCE_MS);
-  const headers = { Accept: "text/event-stream", "X-Requested-With": "fetch" };
-  const response = await fetch(url, { headers, cache: "no-store", signal: AbortSignal.any([signal, silence.signal]) });
-  if (response.status === 401) return showSignedOut();
-  if (!response.ok) return showError((await response.json()).error.message);
-  for await (const { html, error, signed_out: isSignedOut } of readEvents(response)) {
-    if (signal.aborted) return;
-    if (isSignedOut) return showSignedOut();
+  const headers = { Accept: "text/event-stream", "X-Requested-With": "fetch", "X-Page-Version": version };
+  if (isPoll) headers["X-Poll"] = "1";
+  let pause;
+  try {
+    const response = await fetch(url, { headers, cache: "no-store", signal: AbortSignal.any([signal, silence.signal]) });
+    if (!response.ok) return await showRefusal(response);
+    for await (const event of readEvents(response)) {
+      clearTimeout(watchdog);
+      watchdog = setTimeout(() => silence.abort(), SILENCE_MS);
+      // The next request has the browser's current cookie, and if that is refused too, the answer says why.
+      if (event.signed_out) return 0;
+      if (event.csrf && !isCurrentToken(event.csrf)) await followSession();
+      if (signal.aborted) return 0;
+      if (event.error) showError(event.error);
+      else showCurrent(event);
+      pause = event.pause * 1000;
+    }
+  } finally {
     clearTimeout(watchdog);
-    watchdog = setTimeout(() => silence.abort(), SILENCE_MS);
-    if (error) showError(error);
-    else showCurrent(html);
   }
-  throw new Error("The stream ended");
+  if (!isPoll || !pause) throw new Error("The stream ended");
+  return Math.max(pause, POLL_MS);
 }
 
-function showCurrent(html) {
+function showCurrent({ html, version: sent }) {
   if (html) morph(main, Object.assign(document.createElement("template"), { innerHTML: html }).content, { isLive: true });
-  updatedAt = new Date();
+  [version, refusal, updatedAt] = [sent ?? version, null, new Date()];
   showStale();
 }
 
@@ -56,8 +76,15 @@ function showError(message) {
   showStale(element("strong", "", message), ` This page was last updated at ${updatedAt.toLocaleTimeString()}.`);
 }
 
-function showSignedOut() {
-  subscription.abort();
-  const link = Object.assign(element("a", "", "Sign in again"), { href: location.pathname + location.search });
-  showStale(element("strong", "", "You are signed out, so this page no longer updates. "), link);
+async function showRefusal(response) {
+  const { message } = (await response.json()).error;
+  if (message !== refusal && [401, 403].includes(response.status)) await followSession();
+  refusal = message;
+  if (response.status === 401) {
+    const link = Object.assign(element("a", "", "Sign in again"), { href: location.pathname + location.search });
+    showStale(element("strong", "", message), " This page no longer updates. ", link);
+  } else {
+    showError(message);
+  }
+  return RETRY_MS;
 }

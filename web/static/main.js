@@ -1,5 +1,6 @@
 // The entry point. Pages work as plain HTML; these modules add live updates and avoid reloads.
 
+import "./drafts.js";
 import "./filters.js";
 import "./forms.js";
 import "./selection.js";
@@ -11,7 +12,8 @@ const root = document.documentElement;
 subscribe();
 
 // The theme is kept in a cookie, so that the server renders each page in it from the start.
-document.getElementById("theme").addEventListener("click", () => {
+document.addEventListener("click", ({ target }) => {
+  if (target.id !== "theme") return;
   const current = root.dataset.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light");
   root.dataset.theme = current === "dark" ? "light" : "dark";
   const path = `${root.dataset.rootPath}/ui`;

@@ -22,11 +22,12 @@ export function notify(text) {
   fading = setTimeout(clearNotice, NOTICE_MS);
 }
 
-export function notifyError(text) {
+/** It stays until it is closed. */
+export function notifyUntilClosed(text, kind = "bad") {
   const close = element("button", "small", "Close");
   close.addEventListener("click", clearNotice);
   clearNotice();
-  notices.append(element("p", "callout bad", element("span", "", text), close));
+  notices.append(element("p", `callout ${kind}`, element("span", "", text), close));
 }
 
 /** Marks the page as stale, with a banner. With no arguments, clears that. */

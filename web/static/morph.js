@@ -41,7 +41,14 @@ function morphNode(target, source, isLive) {
     target.nodeValue = source.nodeValue;
     return;
   }
-  if (target.hasAttribute("data-own") || (isLive && isKept(target))) return;
+  if (target.hasAttribute("data-own")) return;
+  if (isLive && isKept(target)) {
+    for (const part of source.querySelectorAll("[data-always-live]")) {
+      const shown = document.getElementById(part.id);
+      if (shown) morphChildren(shown, part, isLive);
+    }
+    return;
+  }
   for (const name of target.getAttributeNames()) {
     if (!source.hasAttribute(name) && name !== "open") target.removeAttribute(name);
   }
@@ -52,6 +59,7 @@ function morphNode(target, source, isLive) {
 }
 
 // Live updates skip a data-keep element. A form is skipped only while it has the focus, an edit, an error or a result.
+// Its data-always-live parts are updated all the same.
 function isKept(element) {
   if (!element.hasAttribute("data-keep")) return false;
   if (element.nodeName !== "FORM" || element.querySelector(":focus, [aria-invalid], [role=alert] *, [data-result]")) return true;

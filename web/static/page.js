@@ -1,43 +1,53 @@
 // Loading a page into the current document, without a navigation.
 
 import { subscribe } from "./live.js";
-import { clearNotice, notifyError } from "./messages.js";
+import { clearNotice, notifyUntilClosed } from "./messages.js";
 import { morph } from "./morph.js";
 
+const SLOW_MS = 5000;
 const main = document.getElementById("main");
 
-/** Resolves to true if the response was a page and is now shown. */
+/** Resolves to one of `{isShown}`, `{location}` for a redirect, `{error, code}`, or `{}` if it was aborted. */
 export async function load(url, options = {}) {
   let response, text;
+  const slow = setTimeout(notifyUntilClosed, SLOW_MS, "Still waiting for Corral to answer.", "info");
   try {
     response = await fetch(url, { ...options, headers: { "X-Requested-With": "fetch" } });
     text = await response.text();
   } catch (error) {
-    if (error.name !== "AbortError") notifyError("Corral did not answer. What you typed is still here.");
-    return false;
+    return error.name === "AbortError" ? {} : { error: "Corral did not answer. What you typed is still here." };
+  } finally {
+    clearTimeout(slow);
   }
-  if (response.status === 204) {
-    location.assign(response.headers.get("Location"));
-    return false;
-  }
+  if (response.status === 204) return { location: response.headers.get("Location") };
   const page = new DOMParser().parseFromString(text, "text/html");
   const source = response.headers.get("Content-Type")?.startsWith("text/html") && page.getElementById("main");
-  if (!source) {
-    notifyError(errorMessage(response.status, text));
-    return false;
-  }
+  if (!source) return { error: errorMessage(response.status, text), code: parsed(text)?.error?.code };
   clearNotice();
   document.title = page.title;
   main.dataset.live = source.dataset.live;
   morph(main, source);
   subscribe();
-  return true;
+  return { isShown: true };
 }
 
+/** From a response's body. Engines and proxies each have their own shape. */
 export function errorMessage(status, text) {
+  const isPlainText = text.trim() && !text.trimStart().startsWith("<");
+  return messageIn(parsed(text)) || (isPlainText ? text.slice(0, 1000) : `The request failed with status ${status}.`);
+}
+
+export function messageIn(error) {
+  if (typeof error === "string") return error;
+  if (Array.isArray(error)) return error.map(messageIn).filter(Boolean).join("; ");
+  const parts = error ? [error.error, error.message, error.detail, error.msg] : [];
+  return parts.map(messageIn).find(Boolean);
+}
+
+function parsed(text) {
   try {
-    return JSON.parse(text).error.message;
+    return JSON.parse(text);
   } catch {
-    return `The request failed with status ${status}.`;
+    return null;
   }
 }

@@ -1,21 +1,32 @@
-// A streamed chat. The conversation is stored only in this page.
+// A streamed chat. The conversation is stored only in this tab.
 
-import { Attachments, thumbnail } from "./attachments.js";
+import { Attachments } from "./attachments.js";
 import { readEvents } from "./sse.js";
-import { element } from "./messages.js";
 import { errorMessage } from "./page.js";
+import { forgetImage, forgetOldImages, recall, recallImages, remember } from "./storage.js";
+import { Turn } from "./turn.js";
 
+const STORAGE_KEY = `playground ${location.search}`;
+const SAVED_FIELDS = ["message", "system", "temperature", "max_tokens"];
 const form = document.getElementById("chat");
 const transcript = document.getElementById("transcript");
-const { message, send, stop, clear } = form.elements;
-const attachments = new Attachments(form);
-let conversation = [];
+const { message, model, send, stop, clear } = form.elements;
+const attachments = new Attachments(form, save);
+let turns = [];
 let activeRequest = null;
+// False until the stored chat has been read, and after signing out.
+let isSaving = false;
+
+attachments.reading = restore(recall(STORAGE_KEY));
+document.addEventListener("morphed", () => listModels(model.value));
+document.addEventListener("signedout", () => (isSaving = false));
+form.addEventListener("input", save);
+addEventListener("pagehide", save);
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   await attachments.reading;
-  if ((message.value.trim() || attachments.images.length) && !activeRequest) chat(message.value, attachments.take());
+  if ((message.value.trim() || attachments.images.length) && !activeRequest) chat();
 });
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -24,83 +35,87 @@ message.addEventListener("keydown", (event) => {
 });
 stop.addEventListener("click", () => activeRequest?.abort());
 clear.addEventListener("click", () => {
+  const images = [...turns.flatMap((turn) => turn.images), ...attachments.images];
+  turns = [];
   activeRequest?.abort();
-  conversation = [];
   attachments.take();
   transcript.replaceChildren();
+  images.forEach(forgetImage);
 });
 
-class Reply {
-  text = element("p", "text");
-  thinking = element("p", "text quiet");
-  details = element("p", "hint");
-  node = element("div", "turn assistant", this.thinking, this.text, this.details);
-  startedAt = performance.now();
-
-  take(event) {
-    if (event.error) throw new Error(event.error.message);
-    if (event.status) throw new Error(errorMessage(event.status, event.body));
-    if (event.worker) {
-      const href = `${document.documentElement.dataset.rootPath}/ui/workers/${event.worker.id}`;
-      const link = Object.assign(element("a", "address", event.worker.url), { href });
-      this.details.append("Served by ", link, ` through ${event.router}`);
-    }
-    const { delta, finish_reason: finish } = event.choices?.[0] ?? {};
-    if (delta?.content || delta?.reasoning_content) this.firstAt ??= performance.now();
-    this.thinking.append(delta?.reasoning_content ?? "");
-    this.text.append(delta?.content ?? "");
-    this.finish = finish ?? this.finish;
-    this.tokens = event.usage?.completion_tokens ?? this.tokens;
-  }
-
-  showTimings() {
-    if (!this.firstAt) return;
-    const now = performance.now();
-    const parts = [`First token in ${Math.round(this.firstAt - this.startedAt)} ms`];
-    if (this.tokens) parts.push(`${this.tokens} ${this.tokens === 1 ? "token" : "tokens"}`);
-    if (this.tokens > 1 && now > this.firstAt) {
-      parts.push(`${(((this.tokens - 1) * 1000) / (now - this.firstAt)).toFixed(1)} tokens/s`);
-    }
-    parts.push(`${((now - this.startedAt) / 1000).toFixed(2)} s in total`);
-    if (this.finish === "length") parts.push("ended at the token limit");
-    this.details.append(document.createElement("br"), parts.join(" · "));
-  }
+function save() {
+  if (!isSaving) return;
+  const ids = (images) => images.map(({ id }) => id);
+  remember(STORAGE_KEY, {
+    fields: Object.fromEntries(SAVED_FIELDS.map((name) => [name, form.elements[name].value])),
+    model: model.value,
+    images: ids(attachments.images),
+    turns: turns.map(({ state, images }) => ({ state, images: ids(images) })),
+  });
 }
 
-async function chat(text, images) {
-  const [history, question, reply] = [conversation, { role: "user", content: contentOf(text, images) }, new Reply()];
-  transcript.append(element("div", "turn user", ...images.map(thumbnail), element("p", "text", text)), reply.node);
+async function restore(saved) {
+  listModels(saved?.model || form.dataset.model);
+  for (const [name, value] of Object.entries(saved?.fields ?? {})) form.elements[name].value = value;
+  for (const { state, images } of saved?.turns ?? []) add(new Turn(state, await recallImages(images)));
+  attachments.show(await recallImages(saved?.images ?? []));
+  if (turns.length && !turns.at(-1).state.isEnded) end(turns.at(-1), { note: "Stopped, since the page was left." });
+  isSaving = true;
+  forgetOldImages();
+}
+
+/** The chosen model stays chosen even if the fleet has lost it, so that the conversation never moves by itself. */
+function listModels(chosen) {
+  const options = [...document.getElementById("models").options].map(({ text, value }) => new Option(text, value));
+  if (chosen && !options.some(({ value }) => value === chosen)) options.push(new Option(`${chosen} (no worker)`, chosen));
+  const describe = (list) => JSON.stringify([...list].map(({ text }) => text));
+  if (describe(options) !== describe(model.options)) model.replaceChildren(...options);
+  if (chosen) model.value = chosen;
+}
+
+function add(turn) {
+  turns.push(turn);
+  transcript.append(...turn.nodes);
+  transcript.scrollTop = transcript.scrollHeight;
+}
+
+async function chat() {
+  const answered = turns.filter(({ state }) => state.answer);
+  const history = answered.flatMap((turn) => [turn.question, { role: "assistant", content: turn.state.answer }]);
+  const turn = new Turn({ text: message.value, model: model.value }, attachments.take());
+  add(turn);
   message.value = "";
   setActiveRequest(new AbortController());
+  let ending = {};
   try {
-    for await (const event of await ask([...history, question])) withAutoScroll(() => reply.take(event));
-    if (!reply.finish) throw new Error("The response was cut short.");
+    for await (const event of await ask([...history, turn.question])) withAutoScroll(() => turn.take(event));
+    if (!turn.state.finish) throw new Error("The response was cut short.");
+    if (!turn.state.answer) ending = { note: "The model ended before it gave an answer." };
   } catch (error) {
-    const isStopped = error.name === "AbortError";
-    reply.node.append(element("p", isStopped ? "hint" : "error", isStopped ? "Stopped." : `Failed: ${error.message}`));
-    if (!isStopped && !reply.text.textContent) {
-      message.value ||= text;
-      attachments.show([...images, ...attachments.images]);
-    }
+    // A TypeError is how fetch reports a network failure.
+    const cause = error instanceof TypeError ? "Corral did not answer, or the connection broke." : error.message;
+    ending = error.name === "AbortError" ? { note: "Stopped." } : { error: cause };
   }
-  if (reply.text.textContent) history.push(question, { role: "assistant", content: reply.text.textContent });
-  withAutoScroll(() => reply.showTimings());
+  if (turns.includes(turn)) end(turn, ending);
   setActiveRequest(null);
 }
 
-function contentOf(text, images) {
-  if (!images.length) return text;
-  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
-  return text.trim() ? [...parts, { type: "text", text }] : parts;
+/** A message that got no answer is not part of the conversation, so it returns to the box. */
+function end(turn, ending) {
+  withAutoScroll(() => turn.end(ending));
+  if (turn.state.answer) return;
+  message.value = [turn.state.text, message.value].filter(Boolean).join("\n");
+  attachments.show([...turn.images, ...attachments.images]);
 }
 
 async function ask(messages) {
-  const { model, system, temperature, max_tokens: maxTokens, api_key: key, csrf } = form.elements;
+  const { system, temperature, max_tokens: maxTokens, api_key: key, csrf } = form.elements;
+  if (!model.value) throw new Error("There is no model to send it to.");
   const request = {
     model: model.value,
     messages: system.value.trim() ? [{ role: "system", content: system.value }, ...messages] : messages,
-    temperature: numberIn(temperature),
-    max_tokens: numberIn(maxTokens),
+    temperature: numberIn(temperature, "0.7"),
+    max_tokens: numberIn(maxTokens, "256"),
     stream: true,
     stream_options: { include_usage: true },
   };
@@ -110,18 +125,17 @@ async function ask(messages) {
   }
   const body = new FormData();
   for (const [name, value] of Object.entries(fields)) body.append(name, value);
-  transcript.scrollTop = transcript.scrollHeight;
   const headers = { "X-Requested-With": "fetch" };
   const response = await fetch(form.action, { method: "POST", body, headers, signal: activeRequest.signal });
   if (!response.ok) throw new Error(errorMessage(response.status, await response.text()));
   return readEvents(response);
 }
 
-function numberIn(field) {
+function numberIn(field, example) {
   if (!field.value.trim()) return undefined;
   if (Number.isFinite(Number(field.value))) return Number(field.value);
   field.focus();
-  throw new Error(`${field.labels[0].textContent} must be a number.`);
+  throw new Error(`${field.labels[0].textContent} must be a number, such as ${example}.`);
 }
 
 function setActiveRequest(controller) {
@@ -130,6 +144,7 @@ function setActiveRequest(controller) {
   send.disabled = Boolean(controller);
   stop.disabled = !controller;
   transcript.setAttribute("aria-busy", Boolean(controller));
+  save();
 }
 
 /** Applies the change and scrolls to the end, unless the user has scrolled up. */

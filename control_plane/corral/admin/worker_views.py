@@ -12,7 +12,8 @@ from corral.domain.address import ConnectionMode
 from corral.domain.checks import FailureCode
 from corral.domain.jobs import Job, JobState
 from corral.domain.specs import HealthSpec, ModelSpec, Role
-from corral.domain.workers import Circuit, Status, Traffic, Worker
+from corral.domain.traffic import TotalTraffic
+from corral.domain.workers import Circuit, Status, Worker
 from corral.fleet.commands import Accepted
 from corral.store import routers
 from corral.store.database import Transaction
@@ -135,7 +136,7 @@ def acceptance_view(accepted: Accepted, *warnings: str | None) -> Acceptance:
     return Acceptance("accepted", worker.id, job.id, worker.spec.url, f"/workers/{worker.id}", message, warning)
 
 
-def worker_view(worker: Worker, traffic: Traffic) -> WorkerInfo:
+def worker_view(worker: Worker, traffic: TotalTraffic) -> WorkerInfo:
     spec, facts = worker.spec, worker.facts
     templates = {model.id: model.chat_template for model in spec.models}
     served = [

@@ -64,8 +64,7 @@ class LivenessLock:
             evidence = Evidence(recorded.get(other), locks.get(other), silent_secs.get(other), other in self._detached)
             verdict = judge(evidence, self._own, owns_database=self._owns_database)
             if verdict in ("stopped", "detached"):
-                retire = processes.retire if verdict == "stopped" else processes.retire_detached
-                await self._database.write(retire, other)
+                await self._database.write(processes.retire_dead, other, is_detached=verdict == "detached")
                 self._locks.delete(other)
         # Valid only for the first check: a router that is listed later has the database open.
         self._detached = frozenset()

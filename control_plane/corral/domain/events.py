@@ -29,6 +29,7 @@ EventKind = Literal[
     "notification.removed",
     "request.blocked",
     "router.dismissed",
+    "router.lost",
     "secrets.resealed",
     "session.started",
     "worker.added",

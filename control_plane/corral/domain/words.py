@@ -1,10 +1,14 @@
-"""Making another program's words fit to store and show."""
+"""Wording that messages share."""
 
 from collections.abc import Iterable
 
 
 def quote(text: str, secrets: Iterable[str], limit: int, *, mask: str = "[secret]") -> str:
-    """On one line, shortened, and without the secrets or control characters."""
+    """Another program's words: on one line, shortened, and without the secrets or control characters."""
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, mask)
     return "".join(filter(str.isprintable, " ".join(text[: limit * 4].split())[:limit]))
+
+
+def describe_cut(count: int) -> str:
+    return "1 request was cut" if count == 1 else f"{count:,} requests were cut"

@@ -160,6 +160,23 @@ class OpenRequest(Struct, frozen=True):
     started_at: int
 
 
+class RecentFailures(Struct, frozen=True):
+    """Of a worker's last `requests`, `count` failed or were refused."""
+
+    count: int
+    requests: int
+    last_at: float
+    last_cause: str
+
+
+class Stall(Struct, frozen=True):
+    """Requests that have had no output for longer than a sound worker takes."""
+
+    requests: int
+    #: In whole seconds since the epoch.
+    since: int
+
+
 class Activity(Struct, frozen=True, omit_defaults=True):
     """What one router has seen of a worker's work. The counts only rise."""
 
@@ -175,6 +192,11 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     open_requests: tuple[OpenRequest, ...] = ()
     #: The requests that its latest drain has cut.
     requests_cut: int = 0
+    #: In seconds since the epoch, or 0: its last success, and when its circuit stopped being closed.
+    succeeded_at: float = 0
+    circuit_opened_at: float = 0
+    failures: RecentFailures | None = None
+    stall: Stall | None = None
 
 
 class Traffic(Struct, frozen=True):
@@ -222,6 +244,8 @@ class DrainOwner(Struct, frozen=True, omit_defaults=True):
     workflow: str | None = None
     #: When it stopped getting requests. None for a drain from before this was recorded.
     since: float | None = None
+    #: Counted when the drain is proven.
+    requests_cut: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -269,6 +293,11 @@ class Worker:
     @property
     def drained_since(self) -> float | None:
         return self.drain_owner.since if self.drain_owner else None
+
+    @property
+    def requests_cut(self) -> int:
+        """By the drain that it is in, as far as that has been proven."""
+        return self.drain_owner.requests_cut if self.drain_owner else 0
 
     @property
     def is_out_of_service(self) -> bool:

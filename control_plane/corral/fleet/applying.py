@@ -41,6 +41,8 @@ class Application:
     rollback_to: int | None = None
     #: It is refused unless the fleet has one of these versions.
     if_match: Collection[str] | None = None
+    #: It is refused unless its diff has this fingerprint.
+    reviewed: str | None = None
 
 
 class SealedUpsert(Struct, omit_defaults=True):
@@ -61,6 +63,9 @@ def apply(tx: Transaction, known: Snapshot, application: Application, actor: str
     """There is no job if there is nothing to change, to retry or to wait for."""
     snapshot, options = snapshots.load(tx, known), application.options
     plan, declared = _plan(tx, snapshot, application)
+    if application.reviewed and application.reviewed != plan.diff.fingerprint:
+        message = "Nothing was applied: the file or the fleet has changed. Review the new difference"
+        raise Conflict(message, code="fleet_changed")
     new = _inherited_workers(tx, application.desired, options.source)
     # This plan replaces whatever an earlier apply has yet to do.
     for earlier in jobs.open_for_workflow(tx, APPLY.name):

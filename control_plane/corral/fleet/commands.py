@@ -16,12 +16,13 @@ from corral.domain.events import EventKind
 from corral.domain.jobs import Definition, Job
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import API_SOURCE, DrainOptions, ModelSettings, WorkerPatch, WorkerRequest, WorkerSpec
+from corral.domain.words import describe_cut
 from corral.domain.worker_summary import WorkerSummary
 from corral.domain.workers import DrainCause, DrainOwner, Selector, Worker, serve_models
 from corral.fleet import gates
 from corral.jobs import transitions
 from corral.jobs.workflow import Workflow
-from corral.store import declarations, events, job_items, jobs, models, snapshots, workers
+from corral.store import declarations, events, job_items, jobs, models, routers, snapshots, workers
 from corral.store.database import Transaction
 from corral.workflows.building import build
 from corral.workflows.definitions import (
@@ -113,6 +114,9 @@ def edit(
     """Change the fields in which `spec` differs from the one that its editor saw, and leave others' changes be."""
     worker = workers.require(tx, worker_id)
     changes = {name: value for name, value in asdict(spec).items() if value != getattr(seen, name)}
+    if "health" in changes:
+        edited = {name: value for name, value in asdict(spec.health).items() if value != getattr(seen.health, name)}
+        changes["health"] = replace(worker.desired.spec.health, **edited)
     if "labels" in changes:
         kept = {
             name: text for name, text in worker.spec.labels.items() if name in spec.labels or name not in seen.labels
@@ -156,6 +160,23 @@ def drain(
     return _take_out(tx, builtin, worker, options, default_secs, DrainOwner(actor, selector, workflow=workflow))
 
 
+def force(tx: Transaction, worker_id: str, drain_revision: int, actor: str, *, removes: bool) -> Accepted:
+    """Cut the requests of the drain that the operator saw, and go on with its removal if it was one."""
+    worker = workers.require(tx, worker_id)
+    if worker.lifecycle != "draining":
+        raise Conflict(f"Nothing was cut: {worker.spec.url} is {worker.status} now", code="invalid_transition")
+    if (worker.drain_revision, removal_of(tx, worker) is not None) != (drain_revision, removes):
+        raise Conflict("Nothing was cut: someone has changed this drain. Look again", code="invalid_transition")
+    return _take_out(tx, REMOVE if removes else DRAIN, worker, DrainOptions(force=True), 0, DrainOwner(actor))
+
+
+def removal_of(tx: Transaction, worker: Worker) -> Job | None:
+    """The job that is removing it, or that failed to and has not been called off since."""
+    latest, _ = jobs.page(tx, worker_id=worker.id, workflow=REMOVE.name, limit=1)
+    current = (job for job in latest if job.subject and job.subject.generation == worker.generation)
+    return next((job for job in current if job.state != "cancelled"), None)
+
+
 def remove(
     tx: Transaction,
     worker_id: str,
@@ -169,10 +190,13 @@ def remove(
 
 def resume(tx: Transaction, worker_id: str, actor: str) -> Accepted:
     worker = workers.require(tx, worker_id)
+    # A drain that was never proven has not recorded what it cut.
+    cut = routers.requests_cut(tx, worker) if worker.lifecycle == "draining" else 0
+    what = "is being put back in service" + (f". {describe_cut(cut)}" if cut else "")
     if worker.lifecycle not in ("pending", "active"):
         workers.transition(tx, worker.id, "resume")
     worker = _supersede(tx, worker, RESUME, actor, drain_reason=None, drain_owner=None, drain_revision=None, cut=False)
-    return _start(tx, RESUME, worker, "worker.resumed", "is being put back in service", actor, admits=True)
+    return _start(tx, RESUME, worker, "worker.resumed", what, actor, admits=True)
 
 
 def needs_refresh(worker: Worker, info: EngineInfo) -> bool:
@@ -291,7 +315,8 @@ def _take_out(
         return Accepted(worker, repeated)
     fields = workers.Fields(drain_reason=options.reason or worker.drain_reason, failing_check=None)
     if options.reason or not worker.is_out_of_service:
-        fields["drain_owner"] = replace(owner, since=worker.drained_since if worker.is_out_of_service else tx.now)
+        earlier = (worker.drain_owner or owner) if worker.is_out_of_service else replace(owner, since=tx.now)
+        fields["drain_owner"] = replace(owner, since=earlier.since, requests_cut=earlier.requests_cut)
     if worker.quarantine:
         message = f"{worker.spec.url} is no longer quarantined, since it is being drained. A resume will check it"
         events.record(tx, "worker.released", message, actor=owner.actor, worker_id=worker.id)

@@ -43,7 +43,7 @@ def of_job(tx: Transaction, job: Job) -> list[WorkerOutcome] | None:
         return None
     children = [child.result for child in child_jobs.results(tx, job.id, until=job.finished_at)]
     if job.params.get("request", {}).get("force"):
-        cut = {child.id: _requests_cut(child) for child in jobs.page(tx, parent_id=job.id, limit=None)[0]}
+        cut = {child.id: requests_cut(child) for child in jobs.page(tx, parent_id=job.id, limit=None)[0]}
         children = [replace(one, requests_cut=cut.get(one.job_id or "")) for one in children]
     by_id = {one.worker_id: one for one in (*children, *decided(tx, job))}
     by_url = {one.url: one for one in by_id.values()}
@@ -61,5 +61,7 @@ def _untouched(job: Job, planned: WorkerOutcome) -> WorkerOutcome:
     return replace(planned, outcome="skipped", reason="it had been removed") if job.state == "succeeded" else planned
 
 
-def _requests_cut(drain: Job) -> int | None:
-    return (drain.steps["confirm_drained"].output or {}).get("requests_cut")
+def requests_cut(job: Job) -> int | None:
+    """None unless it is a drain or a removal that has been proven."""
+    step = job.steps.get("confirm_drained")
+    return (step.output or {}).get("requests_cut") if step and job.workflow in ("drain", "remove") else None

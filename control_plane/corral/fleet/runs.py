@@ -148,15 +148,6 @@ def _on_retry(tx: Transaction, job: Job) -> None:
 def _prepare_childs_retry(tx: Transaction, job: Job, worker_id: str) -> None:
     worker = workers.get(tx, worker_id)
     _refuse_overlap(tx, job.parent_id, job.workflow, job.definition, [worker_id])
-    if worker is None and not job.definition.outlives_subject:
-        raise Conflict(f"Job {job.id} is out of date: its worker has since been removed", code="job_superseded")
-    if any(
-        s.kind in LIFECYCLE_ACTIONS and job.steps[s.name].state != "skipped"
-        for s in job.definition.on_failure
-        if job.steps[s.name].attempts
-    ):
-        message = f"Job {job.id} is out of date: its on_failure steps have drained or resumed its worker. Retry its run"
-        raise Conflict(message, code="job_superseded")
     if worker and not worker.is_out_of_service and (drain := holding_drain(job)):
         rest = job.definition.steps[job.definition.steps.index(drain) :]
         stopped_at = next((step for step in reversed(rest) if job.steps[step.name].state != "pending"), drain)
@@ -165,8 +156,19 @@ def _prepare_childs_retry(tx: Transaction, job: Job, worker_id: str) -> None:
             job.steps |= {step.name: StepRecord(attempts=job.steps[step.name].attempts) for step in rest}
 
 
+def _why_outdated(tx: Transaction, job: Job) -> str | None:
+    if job.subject is None:
+        return None
+    if workers.get(tx, job.subject.id) is None and not job.definition.outlives_subject:
+        return "its worker has since been removed"
+    handlers = (job.steps[step.name] for step in job.definition.on_failure if step.kind in LIFECYCLE_ACTIONS)
+    if any(record.attempts and record.state != "skipped" for record in handlers):
+        return "its on_failure steps have drained or resumed its worker. Retry its run"
+    return None
+
+
 #: What a retry does, for every workflow of an operator's own.
-DECLARED = Workflow("", "", (), on_retry=_on_retry)
+DECLARED = Workflow("", "", (), on_retry=_on_retry, why_outdated=_why_outdated)
 
 
 def _require_own(tx: Transaction, name: str) -> DeclaredWorkflow:

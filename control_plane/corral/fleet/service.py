@@ -4,14 +4,16 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Concatenate, ParamSpec, TypeVar, get_args
+from functools import cache
+from typing import Concatenate, ParamSpec, TypeVar
 
 from corral.domain.events import Event
 from corral.domain.jobs import Job
 from corral.domain.policies import PolicyName
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
-from corral.domain.workers import Circuit, Traffic
+from corral.domain.traffic import TotalTraffic
+from corral.domain.workers import Traffic
 from corral.fleet import applying
 from corral.fleet.feed import SnapshotFeed
 from corral.fleetfile.diff import Diff
@@ -27,7 +29,6 @@ _EXPANSION_SECS = 20
 _EXPANSION_POLL_SECS = 0.02
 _EVENT_POLL_SECS = 1.0
 _EVENT_BATCH = 500
-_CIRCUITS_BY_SEVERITY = get_args(Circuit)
 
 
 @dataclass
@@ -76,26 +77,15 @@ class Fleet:
                 await self.feed.current()
         return diff, job
 
-    async def traffic(self) -> Callable[[str], Traffic]:
+    async def traffic(self) -> Callable[[str], TotalTraffic]:
         """A look-up, by worker id, of the traffic from all routers together."""
-        others = await self.database.read(routers.traffic_of_others, self.router_id)
+        look_up = await self.database.read(routers.total_traffic, self.router_id)
+        return cache(lambda worker_id: look_up(worker_id, self.own_traffic(worker_id)))
 
-        def total(worker_id: str) -> Traffic:
-            parts = [self.own_traffic(worker_id), *others.get(worker_id, ())]
-            worst = max(parts, key=lambda part: _CIRCUITS_BY_SEVERITY.index(part.circuit))
-            return Traffic(
-                sum(p.in_flight for p in parts),
-                sum(p.requests_total for p in parts),
-                worst.circuit,
-                worst.error,
-            )
-
-        return total
-
-    async def with_circuits(self, traffic: Callable[[str], Traffic] | None = None) -> Snapshot:
+    async def with_circuits(self, traffic: Callable[[str], TotalTraffic] | None = None) -> Snapshot:
         """The current snapshot, with the workers whose circuits are open marked."""
         traffic, snapshot = traffic or await self.traffic(), await self.feed.current()
-        failing = {worker_id for worker_id in snapshot.workers if traffic(worker_id).circuit != "closed"}
+        failing = {worker_id for worker_id in snapshot.workers if traffic(worker_id).is_failing}
         return replace(snapshot, failing=failing) if failing else snapshot
 
     async def follow_events(self, after: int) -> AsyncIterator[list[Event]]:

@@ -1,5 +1,6 @@
 """The difference between a desired fleet and the registry, as the API shows it."""
 
+import hashlib
 from typing import Any, Literal
 
 import msgspec
@@ -74,6 +75,12 @@ class Diff(Struct):
     @property
     def has_drift(self) -> bool:
         return not self.is_empty or bool(self.unlisted or self.unlisted_settings)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of what an operator agrees to: the changes, and the harm that they do."""
+        changes = [self.added, self.changed, self.removed, self.models, self.workflows, self.notifications]
+        return hashlib.sha256(msgspec.json.encode([changes, self.warning], order="sorted")).hexdigest()
 
 
 def changed_fields(old: Any, new: Any, path: str = "") -> dict[str, FieldChange]:

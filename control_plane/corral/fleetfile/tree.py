@@ -6,10 +6,12 @@ The tree is built from the parser's events, which is what lets it bound aliases 
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
+from corral.fleetfile import syntax_errors
 from corral.fleetfile.problems import Place, Problem, fatal
 
 #: For all the files of one apply together.
@@ -22,10 +24,6 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 # The YAML parser rejects a blank line that contains a tab.
 _BLANK_LINE = re.compile(r"^ *\t[ \t]*(?=\r?$)", re.MULTILINE)
-_HINTS = {
-    r"^ *\t": "indent with spaces, not tabs",
-    r"[\[,:] *\w+://[^\s\"']*\{": "if a URL with braces stands inside [] or {}, put quotes around it",
-}
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
@@ -76,16 +74,19 @@ class Parser:
     def documents(self, text: str, file: str = "") -> list[tuple[int, Any]]:
         """Those that are not empty, each with its first line. Raises if the text cannot be read to its end."""
         text = _BLANK_LINE.sub("", text)
-        self._events, self._file = iter(yaml.parse(text, _Loader)), file
+        self._events, self._file = self._parse(text), file
         self._anchors: dict[str, tuple[Any, int]] = {}
         try:
             roots = (event for event in self._events if isinstance(event, yaml.NodeEvent))
             return [(_line(root), value) for root in roots if (value := self._value(root, 0)) is not None]
         except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else None
-            written = "".join(text.splitlines()[line - 1 : line]) if line else ""
-            hints = "".join(f"; {hint}" for pattern, hint in _HINTS.items() if re.search(pattern, written))
-            raise fatal(line, f"not valid YAML or JSON: {error.problem}{hints}", file) from None
+            raise syntax_errors.explain(error, self._last_event, text, file) from None
+
+    def _parse(self, text: str) -> Iterator[Any]:
+        self._last_event = None
+        for event in yaml.parse(text, _Loader):
+            self._last_event = event
+            yield event
 
     def _value(self, event: Any, depth: int) -> Any:
         if depth > _MAX_DEPTH:

@@ -100,6 +100,8 @@ def retry(tx: Transaction, workflow: Workflow, job: Job, actor: str) -> None:
     if job.state not in ("failed", "cancelled"):
         message = f"Only a failed or cancelled job can be retried, and job {job.id} is in state {job.state}"
         raise Conflict(message, code="job_not_retryable")
+    if reason := workflow.why_outdated(tx, job):
+        raise Conflict(f"Job {job.id} is out of date: {reason}", code="job_superseded")
     workflow.on_retry(tx, job)
     handlers = {step.name for step in job.definition.on_failure}
     # A failed step that the job has gone on from would now run out of order.

@@ -79,6 +79,8 @@ class Workflow:
     #: The first runs in the transaction that fails or cancels a job, and the second in the one that retries it.
     on_abandon: Callable[[Transaction, Job], None] = lambda tx, job: None
     on_retry: Callable[[Transaction, Job], None] = lambda tx, job: None
+    #: The reason that a stopped job can never be retried, if there is one.
+    why_outdated: Callable[[Transaction, Job], str | None] = lambda tx, job: None
 
     @property
     def definition(self) -> Definition:

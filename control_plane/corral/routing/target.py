@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from corral.domain.engine_errors import EngineError, KeyRefused, TransportError
-from corral.domain.workers import Activity, LongRequest, OpenRequest, ServedModel, Suspicion, Traffic, Worker
+from corral.domain.workers import Activity, LongRequest, OpenRequest, ServedModel, Stall, Suspicion, Traffic, Worker
 from corral.routing.breaker import Breaker, BreakerSettings
 from corral.routing.load import Load
 from corral.routing.outliers import Window
+from corral.routing.recent import RecentOutcomes
 
 _RECENT_SECS = 30
 # A worker that refuses at once has no load, and would otherwise get every first try.
@@ -89,20 +90,24 @@ class Target:
         #: Whether a request has waited long while the worker sent nothing at all, and a request that may explain that.
         self.is_stalled = False
         self.long_request: LongRequest | None = None
+        #: What operators are told, which takes more evidence than a check does.
+        self.stall: Stall | None = None
         #: About the longest that one of its recent responses took to begin.
         self.longest_wait_secs = 0.0
         self.window, self.last_window = Window(), Window()
         self._outlier: Suspicion | None = None
         self._compared_at = self._wait_secs = 0.0
         self._progress = self._responses = 0
-        self._breaker = Breaker(shared.breaker_settings)
+        self._breaker, self._circuit_opened_at = Breaker(shared.breaker_settings), 0.0
+        self._recent = RecentOutcomes()
 
     @property
     def traffic(self) -> Traffic:
         if self._outlier and time.monotonic() - self._compared_at > _SUSPICION_SECS:
             self._outlier = None
         counts = (self._progress, self.faults_total, self._responses, self._wait_secs)
-        activity = Activity(*counts, self.long_request, self.open_requests, self.requests_cut)
+        signs = (self._recent.succeeded_at, self._circuit_opened_at, self._recent.failures, self.stall)
+        activity = Activity(*counts, self.long_request, self.open_requests, self.requests_cut, *signs)
         suspicion = "stalled" if self.is_stalled else self._outlier
         return Traffic(
             self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause, suspicion, activity
@@ -151,7 +156,7 @@ class Target:
         if came_back or not is_same:
             was_closed, self._breaker = self._is_closed, Breaker(self.shared.breaker_settings)
             self._report_closing(was_closed)
-            self.was_found_dead = False
+            self.was_found_dead, self._recent = False, RecentOutcomes()
             self.shared.troubled.discard(self)
         if came_back or (worker.facts, worker.flushed_at) != (before.facts, before.flushed_at):
             self.forget_cache()
@@ -181,6 +186,7 @@ class Target:
         self.was_found_dead = False
         was_closed = self._is_closed
         self._breaker.record_success()
+        self._recent.record_success()
         if self in self.shared.troubled and self._is_closed:
             self.shared.troubled.remove(self)
             self._report_closing(was_closed)
@@ -190,6 +196,10 @@ class Target:
         self.forget_cache()
 
     def record_failure(self, error: EngineError) -> None:
+        # An engine's message may quote a prompt.
+        cause = error.message if isinstance(error, TransportError | KeyRefused) else f"status {error.status}"
+        if error.is_fault or error.is_retryable:
+            self._recent.record_failure(cause)
         if error.is_fault:
             self.faults_total += 1
             self.window.faults += 1
@@ -198,8 +208,7 @@ class Target:
             self._breaker.record_fault(error.message)
             self.shared.troubled.add(self)
             if was_closed and not self._is_closed:
-                # An engine's message may quote a prompt.
-                cause = error.message if isinstance(error, TransportError | KeyRefused) else f"status {error.status}"
+                self._circuit_opened_at = time.time()
                 self.shared.on_circuit_opened(self.worker, cause)
         elif error.is_retryable:
             self._refused_at = time.monotonic()

@@ -51,6 +51,10 @@ def last_change(tx: Transaction) -> int:
     return tx.execute(sa.select(sa.func.max(applies.c.number)).where(applies.c.summary != "")).scalar_one() or 0
 
 
+def number_of_job(tx: Transaction, job_id: str) -> int | None:
+    return tx.execute(sa.select(applies.c.number).where(applies.c.job_id == job_id)).scalar()
+
+
 def has_other_files_since(tx: Transaction, job_id: str) -> bool:
     """Whether its owner has applied other files after that job's, even with nothing to change."""
     own, later = applies.alias(), applies.alias()

@@ -1,6 +1,7 @@
 """The audit log."""
 
 import logging
+import re
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -15,6 +16,9 @@ from corral_common.logs import fields
 log = logging.getLogger("corral.events")
 
 _INSERT = events.insert()
+# Dropped from a search's words, so that "drained" finds "draining", and "removal" finds "removed".
+_WORD_ENDING = re.compile(r"(?<=[a-z]{3})(ing|ed|al|es|e|s)$", re.IGNORECASE)
+_MAX_WORDS = 20
 # What an operator must know at the default log level: trouble, and its end. Circuits, poison requests and discovery's
 # problems are left out, since they are logged where they are found, even while the database is down.
 _WARNINGS: frozenset[EventKind] = frozenset(
@@ -25,6 +29,7 @@ _WARNINGS: frozenset[EventKind] = frozenset(
         "job.awaiting_approval",
         "job.failed",
         "router.dismissed",
+        "router.lost",
         "secrets.resealed",
         "worker.changed",
         "worker.check_failed",
@@ -85,15 +90,15 @@ def page(
     kind: str | None = None,
     worker_id: str | None = None,
     actor: str | None = None,
+    actor_part: str = "",
     text: str = "",
 ) -> tuple[list[Event], int]:
-    """Matching events, newest first, and how many there are in all."""
+    """Matching events, newest first, and how many there are in all. An event must have every word of `text`."""
     wanted = {"kind": kind, "worker_id": worker_id, "actor": actor}
     conditions = [events.c[name] == value for name, value in wanted.items() if value is not None]
-    if text:
-        conditions.append(
-            events.c.message.icontains(text, autoescape=True) | events.c.kind.icontains(text, autoescape=True)
-        )
+    searched = events.c.message + " " + events.c.kind + " " + events.c.actor
+    conditions += [_contains(searched, _WORD_ENDING.sub("", word)) for word in text.split()[:_MAX_WORDS]]
+    conditions += [_contains(events.c.actor, actor_part)] if actor_part else []
     rows = tx.execute(events.select().where(*conditions).order_by(events.c.id.desc()).limit(limit).offset(offset))
     found = [Event(*row) for row in rows]
     return found, tx.execute(sa.select(sa.func.count()).select_from(events).where(*conditions)).scalar_one()
@@ -125,3 +130,9 @@ def prune(tx: Transaction, before: float, limit: int) -> int:
     is_undelivered = sa.exists().where(notifications.c.event_id < events.c.id)
     old = sa.select(events.c.id).where(events.c.at < before, ~is_undelivered).limit(limit)
     return tx.execute(events.delete().where(events.c.id.in_(old))).rowcount
+
+
+def _contains(column: sa.ColumnElement[str], word: str) -> sa.ColumnElement[bool]:
+    # SQLite ignores the case of ASCII letters only.
+    spellings = [word] if word.isascii() else {word, word.lower(), word.title()}
+    return sa.or_(*(column.icontains(spelling, autoescape=True) for spelling in spellings))

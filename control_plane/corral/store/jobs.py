@@ -99,8 +99,21 @@ def latest(tx: Transaction, workflow: str, source: str | None = None) -> Job | N
 
 
 def later_of_workflow(tx: Transaction, job: Job) -> list[Job]:
+    return _later(tx, job, jobs.c.workflow == job.workflow)
+
+
+def later_of_subject(tx: Transaction, job: Job) -> list[Job]:
+    return _later(tx, job, jobs.c.subject_id == job.subject.id) if job.subject else []
+
+
+def _later(tx: Transaction, job: Job, wanted: sa.ColumnElement[bool]) -> list[Job]:
+    """Oldest first."""
     number = sa.select(_other.c.number).where(_other.c.id == job.id).scalar_subquery()
-    return list(map(_from_row, tx.execute(_SELECT.where(jobs.c.workflow == job.workflow, jobs.c.number > number))))
+    return list(map(_from_row, tx.execute(_SELECT.where(wanted, jobs.c.number > number).order_by(jobs.c.number))))
+
+
+def get_many(tx: Transaction, job_ids: Collection[str]) -> dict[str, Job]:
+    return {job.id: job for job in map(_from_row, tx.execute(_SELECT.where(jobs.c.id.in_(job_ids))))}
 
 
 def busy_workers(tx: Transaction, workflow: str) -> set[str]:

@@ -1,14 +1,16 @@
 """Routers' leases and reports, and the drains that they prove."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import sqlalchemy as sa
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from corral.domain.routers import BlockingRouter, RouterLease, RouterReport
-from corral.domain.workers import Suspicion, Traffic, Worker
+from corral.domain.traffic import RouterTraffic, TotalTraffic, total
+from corral.domain.words import describe_cut
+from corral.domain.workers import DrainOwner, Suspicion, Traffic, Worker
 from corral.store import events, jobs, snapshots
 from corral.store import workers as worker_rows
 from corral.store.database import Transaction
@@ -125,9 +127,13 @@ def hold_drains(tx: Transaction, cause: str) -> None:
 
 def _mark_drained(tx: Transaction) -> None:
     for row in tx.execute(_PROVEN).all():
-        worker_rows.transition(tx, row.id, "drain_proven", job_error=None, cut=False)
-        cut = f". {requests_cut(tx, row.id)} request(s) were cut" if row.cut else ""
-        events.record(tx, "worker.drained", f"{row.spec.url} is drained and safe to stop{cut}", worker_id=row.id)
+        worker = worker_rows.from_row(tx, row)
+        fields = worker_rows.Fields(job_error=None, cut=False)
+        if cut := requests_cut(tx, worker):
+            fields["drain_owner"] = replace(worker.drain_owner or DrainOwner(events.SYSTEM), requests_cut=cut)
+        worker_rows.transition(tx, row.id, "drain_proven", **fields)
+        message = f"{row.spec.url} is drained and safe to stop" + (f". {describe_cut(cut)}" if cut else "")
+        events.record(tx, "worker.drained", message, worker_id=row.id)
         jobs.wake_for_worker(tx, row.id)
 
 
@@ -144,21 +150,28 @@ def blocking(tx: Transaction, worker: Worker) -> list[BlockingRouter]:
     ]
 
 
-def requests_cut(tx: Transaction, worker_id: str) -> int:
-    """By its latest drain. The count is complete once that is proven."""
-    reports = tx.execute(sa.select(traffic.c.activity).where(traffic.c.worker_id == worker_id)).scalars()
-    return sum(activity.requests_cut for activity in reports)
+def requests_cut(tx: Transaction, worker: Worker) -> int:
+    """Since it was taken out of service. The count is complete once the drain is proven."""
+    if worker.lifecycle != "draining":
+        return worker.requests_cut
+    # A router that has not seen this drain still reports the count of the last one.
+    current = (traffic.c.worker_id == worker.id) & (routers.c.revision >= worker.drain_revision)
+    reports = tx.execute(sa.select(traffic.c.activity).join_from(traffic, routers).where(current)).scalars()
+    return worker.requests_cut + sum(activity.requests_cut for activity in reports)
 
 
-def traffic_of_others(tx: Transaction, router_id: str) -> dict[str, list[Traffic]]:
-    """By worker id: the traffic of every other router, including routers that have left."""
-    found = defaultdict(list)
-    for row in tx.execute(traffic.select().where(traffic.c.router_id != router_id)):
-        found[row.worker_id].append(_traffic(row))
-    past = sa.select(workers.c.id, workers.c.past_requests).where(workers.c.past_requests > 0)
-    for worker_id, count in tx.execute(past):
-        found[worker_id].append(Traffic(requests_total=count))
-    return found
+def total_traffic(tx: Transaction, own_id: str) -> Callable[[str, Traffic], TotalTraffic]:
+    """A look-up by worker id. It is given the traffic of the caller's own router, which is newer than its report."""
+    others = _reports(tx, routers.c.id != own_id)
+    own_address = tx.execute(sa.select(routers.c.address).where(routers.c.id == own_id)).scalar()
+    served = sa.select(workers.c.id, workers.c.past_requests).where(workers.c.past_requests > 0)
+    past = {worker_id: count for worker_id, count in tx.execute(served)}  # noqa: C416
+
+    def look_up(worker_id: str, own: Traffic) -> TotalTraffic:
+        mine = [RouterTraffic(own_address or "", False, own)] if own_address or own.requests_total else []
+        return total([*mine, *others.get(worker_id, ())], past.get(worker_id, 0))
+
+    return look_up
 
 
 def traffic_of(tx: Transaction, worker_ids: Collection[str]) -> dict[tuple[str, str], Traffic]:
@@ -168,14 +181,25 @@ def traffic_of(tx: Transaction, worker_ids: Collection[str]) -> dict[tuple[str, 
 
 
 def failing(tx: Transaction) -> set[str]:
-    """The ids of the workers whose circuit is not closed at some router."""
-    return {row.worker_id for row in tx.execute(_live_traffic(tx).where(traffic.c.circuit != "closed"))}
+    """The ids of the workers whose circuits keep them from counting as serving."""
+    tripped = sa.select(traffic.c.worker_id).where(traffic.c.circuit != "closed").correlate(None)
+    reports = _reports(tx, traffic.c.worker_id.in_(tripped))
+    return {worker_id for worker_id in reports if total(reports[worker_id]).is_failing}
 
 
 def suspects(tx: Transaction) -> dict[str, Suspicion]:
     """By worker id. Of several routers' suspicions, a stall comes first."""
     rows = tx.execute(_live_traffic(tx).where(traffic.c.suspicion.is_not(None)))
     return {row.worker_id: row.suspicion for row in sorted(rows, key=lambda row: row.suspicion == "stalled")}
+
+
+def _reports(tx: Transaction, wanted: sa.ColumnElement[bool]) -> dict[str, list[RouterTraffic]]:
+    """By worker id."""
+    found = defaultdict(list)
+    query = sa.select(traffic, routers.c.address, routers.c.lease_until).join_from(traffic, routers).where(wanted)
+    for row in tx.execute(query):
+        found[row.worker_id].append(RouterTraffic(row.address, row.lease_until < tx.now, _traffic(row)))
+    return found
 
 
 def _live_traffic(tx: Transaction) -> sa.Select[*tuple[Any, ...]]:

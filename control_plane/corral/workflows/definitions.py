@@ -43,13 +43,14 @@ def _record_failure(tx: Transaction, job: Job) -> None:
     workers.update(tx, worker.id, job_error=error, cut=worker.cut and job.state != "cancelled")
 
 
-def _reopen_worker(tx: Transaction, job: Job) -> None:
+def _why_worker_job_is_outdated(tx: Transaction, job: Job) -> str | None:
     if job.workflow == REMOVE.name and job.steps["delete_worker"].state == "succeeded":
-        return  # only declared steps are left
-    if (worker := _current_worker(tx, job)) is None:
-        message = f"Job {job.id} is out of date: its worker has since been changed or removed"
-        raise Conflict(message, code="job_superseded")
-    if changes_lifecycle(job):
+        return None  # only declared steps are left
+    return None if _current_worker(tx, job) else "its worker has since been changed or removed"
+
+
+def _reopen_worker(tx: Transaction, job: Job) -> None:
+    if changes_lifecycle(job) and (worker := _current_worker(tx, job)):
         if worker.lifecycle == "failed":
             workers.transition(tx, worker.id, "retry")
         workers.set_staged_open(tx, worker.id, is_open=True)
@@ -78,17 +79,19 @@ def _record_stop(tx: Transaction, job: Job) -> None:
     applies.set_stopped(tx, job.id, job.state)
 
 
-def _retry_apply(tx: Transaction, job: Job) -> None:
+def _why_apply_is_outdated(tx: Transaction, job: Job) -> str | None:
     later_sources = {later.params["source"] for later in jobs.later_of_workflow(tx, job)}
     has_successor = job.params["source"] in later_sources or applies.has_other_files_since(tx, job.id)
-    if job.error_code == "superseded" or has_successor:
-        raise Conflict(f"Job {job.id} is out of date: a later fleet has been applied", code="job_superseded")
+    return "a later fleet has been applied" if job.error_code == "superseded" or has_successor else None
+
+
+def _retry_apply(tx: Transaction, job: Job) -> None:
     applies.set_stopped(tx, job.id, None)
     _retry_children(tx, job)
 
 
 def _for_worker(name: str, description: str, *steps: Step) -> Workflow:
-    return Workflow(name, description, steps, on_abandon=_record_failure, on_retry=_reopen_worker)
+    return Workflow(name, description, steps, _record_failure, _reopen_worker, _why_worker_job_is_outdated)
 
 
 def _probing(**when: bool) -> tuple[Step, ...]:
@@ -137,7 +140,9 @@ REFRESH = _for_worker("refresh", "Follow an engine whose models or version have 
 DRAIN = _for_worker("drain", "Prove that a worker has no request left.", *_DRAINING)
 REMOVE = _for_worker("remove", "Drain a worker, then forget it.", *_REMOVING)
 ADD = Workflow("add", "Register several workers.", (Step("await_children"),), on_retry=_retry_children)
-APPLY = Workflow("apply", "Make the fleet match a file, or the flags.", _APPLYING, _record_stop, _retry_apply)
+APPLY = Workflow(
+    "apply", "Make the fleet match a file, or the flags.", _APPLYING, _record_stop, _retry_apply, _why_apply_is_outdated
+)
 MAINTAIN = Workflow(
     "maintain", "Drain or resume the selected workers, a few at a time.", _ROLLING, on_retry=_retry_maintenance
 )

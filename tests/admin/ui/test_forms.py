@@ -136,5 +136,7 @@ def test_a_worker_that_fails_its_requests_does_not_count_as_serving(start_corral
     refused = visitor.post(path, seen=field_value(visitor.get(path), "seen"), worker_type="decode")
     assert "drain it first" in field_errors(refused)["worker_type"]
     renaming = {"seen": field_value(visitor.get(path), "seen"), "models": "- id: other"}
-    assert f"This leaves {MODEL} with" in field_errors(visitor.post(path, **renaming))["confirmed"]
+    asked = visitor.post(path, **renaming)
+    assert f"This leaves {MODEL} with" in text(asked) and "confirmed" in field_errors(asked)
+    assert "confirmed" in field_errors(visitor.post(path, **renaming, confirmed="on", warned="another warning"))
     assert "The spec was saved" in text(visitor.post(path, **renaming, confirmed="on"))

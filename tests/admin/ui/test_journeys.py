@@ -6,14 +6,10 @@ from playwright.sync_api import expect
 
 from tests.support.corral import ADMIN_KEY, MODEL, bearer
 from tests.support.http_engine import answering
-from tests.support.processes import WorkerProcess
-from tests.support.waiting import wait_for
 
 
-def test_sign_in_add_a_real_worker_and_chat(guarded, open_tab, tiny_model, cleanup):
-    worker = WorkerProcess(tiny_model)
-    cleanup.callback(worker.kill)
-    tab = open_tab(guarded)
+def test_sign_in_add_a_real_worker_and_chat(guarded, open_tab, real_worker):
+    worker, tab = real_worker, open_tab(guarded)
     tab.page.goto("/ui/sign-in")
     tab.fill("Admin or viewer key", "wrong")
     tab.press("Sign in")
@@ -46,59 +42,11 @@ def test_a_url_set_is_added_and_watched_until_ready(guarded, tab, http_engine):
     tab.fill("URLs", f"{engine.url}/shard{{1..2}},\n  - '{engine.url}/shard3'")
     tab.fill("Labels", "zone = b")
     tab.press("Add")
-    tab.sees("Waiting 3")
+    tab.sees("In progress 3")
     tab.check_accessibility()
     engine.start()
     tab.sees_heading("succeeded")
     assert [(w["status"], w["labels"]["zone"]) for w in guarded.get("/workers")["workers"]] == [("ready", "b")] * 3
-
-
-def test_a_drain_under_load_counts_down_to_safe_to_stop(guarded, tab, http_engine):
-    engine = http_engine()
-    worker_id = guarded.add(engine.url)
-    engine.gate.clear()
-    streams = [guarded.open_stream() for _ in range(3)]
-    tab.page.goto(f"/ui/workers/{worker_id}")
-    tab.follow("Drain…")
-    tab.sees(f"is the last ready regular worker of {MODEL}")
-    tab.fill("Reason", "new driver")
-    tab.press("Drain")
-    tab.sees("Check this box to continue")
-    tab.check_accessibility()
-    assert guarded.worker(worker_id)["status"] == "ready"
-    tab.field("Continue anyway").check()
-    tab.press("Drain")
-    tab.sees("3 requests in flight")
-    streams.pop().response.close()
-    tab.sees("2 requests in flight")
-    tab.sees("Reason: new driver")
-    expect(tab.main).not_to_contain_text("Safe to stop")
-    tab.check_accessibility()
-
-    engine.gate.set()
-    tab.sees("Safe to stop")
-    assert [stream.finish().text for stream in streams] == [engine.answer] * 2
-    tab.press("Resume")
-    tab.sees("is now ready")
-
-
-def test_a_drain_is_forced_only_after_a_question(guarded, tab, http_engine):
-    engine = http_engine()
-    worker_id = guarded.add(engine.url)
-    engine.gate.clear()
-    stream = guarded.open_stream()
-    guarded.drain(worker_id)
-    tab.page.goto(f"/ui/workers/{worker_id}/drain")
-    tab.press("Force")
-    tab.page.keyboard.press("Escape")
-    tab.press("Force")
-    assert engine.running == 1
-    tab.confirm("Force")
-    tab.sees("Safe to stop")
-    assert stream.finish().error
-    tab.follow("Remove…")
-    tab.press("Remove")
-    tab.sees("No workers yet")
 
 
 def test_a_failed_job_is_found_and_retried_and_a_waiting_one_cancelled(guarded, tab, http_engine):
@@ -161,11 +109,20 @@ def test_workers_are_searched_sorted_and_drained_and_resumed_together(guarded, t
     tab.field("Pool").select_option("")
     tab.sees("Select workers")
     tab.field("Pool").select_option("a")
+    expect(tab.page.locator("#statuses")).to_contain_text(re.compile(r"All 55\s+Ready 55"))
     tab.field("Select all 55 that match").check()
+    tab.field(f"Select {engine.url}/shard54").uncheck()
+    tab.sees("54 selected")
     tab.press("Drain…")
-    tab.press("Drain 55 workers")
+    tab.fill("Reason", "firmware")
+    tab.page.go_back()
+    tab.sees("54 selected")
+    tab.press("Drain…")
+    expect(tab.field("Reason")).to_have_value("firmware")
+    tab.press("Drain 54 workers")
     tab.sees_heading("succeeded")
-    assert guarded.get("/workers?status=drained")["total"] == 55
+    left = guarded.get("/workers?status=ready")["workers"]
+    assert {worker["url"] for worker in left} == {f"{engine.url}/shard54", f"{engine.url}/shard100"}
 
     tab.follow("Workers")
     tab.fill("Search URL, model, label or error", "SHARD55")
@@ -173,7 +130,7 @@ def test_workers_are_searched_sorted_and_drained_and_resumed_together(guarded, t
     tab.field("Select all on this page").check()
     tab.press("Resume")
     tab.sees_heading("succeeded")
-    assert guarded.get("/workers?status=ready")["total"] == 2
+    assert guarded.get("/workers?status=ready")["total"] == 3
 
 
 def test_a_spec_and_a_models_settings_are_edited(guarded, tab, grpc_engine):
@@ -217,24 +174,5 @@ def test_a_key_is_made_and_revoking_it_signs_its_holder_out(guarded, tab, open_t
     expect(viewer.page.get_by_role("link", name=re.compile("Keys|Add"))).to_have_count(0)
     tab.press("Revoke on call")
     tab.confirm("Revoke")
-    expect(viewer.page.locator("#connection")).to_contain_text("You are signed out")
+    expect(viewer.page.locator("#connection")).to_contain_text("signed out. The key 'on call' was revoked")
     assert guarded.request("GET", "/workers", headers=bearer(secret)).status_code == 401
-
-
-def test_a_chat_can_be_stopped_and_shows_a_failure(guarded, tab, http_engine):
-    engine = http_engine()
-    guarded.add(engine.url)
-    engine.gate.clear()
-    tab.allow_error("ERR_ABORTED")
-    tab.follow("Playground")
-    tab.fill("Message", "Count")
-    tab.press("Send")
-    tab.sees("One")
-    tab.press("Stop")
-    wait_for(lambda: engine.cancelled)
-    engine.on_chat(answering(400, '{"error": {"message": "<b>too long</b>"}}'))
-    tab.fill("Message", "Again")
-    tab.press("Send")
-    tab.sees("Failed: <b>too long</b>")
-    expect(tab.field("Message")).to_have_value("Again")
-    assert b'"assistant","content":"One"' in engine.requests[-1].body

@@ -1,18 +1,21 @@
 """The overview's "Needs attention" list, most severe first."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from corral.admin.ui.context import url
+from corral.admin.ui.fleet_view import FleetView, WorkerRow
 from corral.admin.ui.templating import duration, plural
 from corral.controllers.health import Prober
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
-from corral.domain.workers import Traffic, Worker
+from corral.domain.usage import SLOT_SECS
+from corral.domain.words import describe_cut
+from corral.domain.workers import Worker
 from corral.fleet import approvals
-from corral.store import declarations, discovery, jobs, leases, routers
+from corral.store import declarations, discovery, events, jobs, leases, routers, usage
 from corral.store.database import Transaction
 from corral.workflows.definitions import APPLY, MAINTAIN, WORKFLOWS
 
@@ -23,6 +26,8 @@ _EXPIRY_NOTICE_SECS = 7 * 86_400
 _FAILURE_NOTICE_SECS = 86_400
 # More workers or pods than this with the same condition share one alert.
 _MAX_UNGROUPED = 3
+_MIN_FAILED_REQUESTS, _MIN_FAILED_SHARE, _FAILED_REQUESTS_SECS = 3, 0.02, 60
+_LOST_ROUTER_NOTICE_SECS = 900
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Alert:
     title: str
     detail: str
     link: str
+    #: Those of the workers that it is about.
+    models: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,9 @@ _CONDITIONS = {
     "failing_check": _Condition(
         "bad", "fails a check, and is still in service", "fail a check, and are still in service", "ready"
     ),
-    "ready": _Condition("warn", "is failing requests", "are failing requests", "ready"),
+    "circuit": _Condition("bad", "is failing its requests", "are failing their requests", "failing"),
+    "stalled": _Condition("bad", "seems to hang", "seem to hang", "ready"),
+    "errors": _Condition("warn", "is failing some requests", "are failing some requests", "ready"),
     "pending": _Condition("warn", "is waiting for its engine", "are waiting for their engines", "pending"),
     "stuck": _Condition("warn", "has not finished draining", "have not finished draining", "draining"),
     "update": _Condition("warn", "could not be updated", "could not be updated", "ready"),
@@ -57,12 +66,12 @@ _CONDITIONS = {
 }
 
 
-def find(tx: Transaction, snapshot: Snapshot, traffic: Callable[[str], Traffic], *, with_keys: bool) -> list[Alert]:
-    awaiting = approvals.awaiting(tx)
+def find(tx: Transaction, view: FleetView, *, with_keys: bool) -> list[Alert]:
+    snapshot, awaiting = view.snapshot, approvals.awaiting(tx)
     # A pending worker that waits for a person is not waiting for its engine.
     gated = {job.worker_id for job in awaiting}
-    workers = [w for w in snapshot.workers.values() if not (w.id in gated and w.status == "pending")]
-    found = [*_processes(tx), *_discovery(tx), *_models(snapshot), *_workers(workers, traffic), *_jobs(tx)]
+    rows = [row for row in view.rows.values() if not (row.worker.id in gated and row.state == "pending")]
+    found = [*_processes(tx), *_discovery(tx), *_models(snapshot), *_workers(rows), *_requests(tx), *_jobs(tx)]
     found += [*_approvals(awaiting), *_notifications(tx)]
     found += _keys(snapshot, tx.now) if with_keys else ()
     return sorted(found, key=lambda alert: _SEVERITIES.index(alert.severity))
@@ -76,6 +85,9 @@ def _processes(tx: Transaction) -> Iterator[Alert]:
         if router.silent:
             detail = "No drain can finish until it reports again, or is dismissed."
             yield Alert("bad", f"The router at {router.address} has stopped reporting", detail, "/ui/routers")
+    for event in events.page(tx, kind="router.lost", limit=_MAX_UNGROUPED)[0]:
+        if tx.now - event.at < _LOST_ROUTER_NOTICE_SECS:
+            yield Alert("info", "A router was lost in the last 15 minutes", event.message, "/ui/routers")
     if not leases.is_held(tx, Prober.lease):
         detail = "Jobs wait, and health is not probed. Start one with corral serve --only jobs."
         yield Alert("bad", "No job runner is running", detail, "/ui/jobs?state=queued")
@@ -100,35 +112,54 @@ def _models(snapshot: Snapshot) -> Iterator[Alert]:
             yield Alert(severity, f"The model {model.id} cannot be served", model.unready_reason, link)
 
 
-def _workers(workers: list[Worker], traffic: Callable[[str], Traffic]) -> Iterator[Alert]:
+def _workers(rows: list[WorkerRow]) -> Iterator[Alert]:
     groups: dict[_Condition, list[tuple[Worker, str]]] = defaultdict(list)
-    for worker in workers:
-        if found := _condition_of(worker, traffic(worker.id)):
-            groups[_CONDITIONS[found[0]]].append((worker, found[1]))
+    for row in rows:
+        if found := _condition_of(row):
+            groups[_CONDITIONS[found[0]]].append((row.worker, found[1]))
     for condition, members in groups.items():
         if len(members) <= _MAX_UNGROUPED:
             for worker, detail in members:
                 page = "/drain" if worker.lifecycle in ("draining", "drained") else ""
                 link = f"/ui/workers/{worker.id}{page}"
-                yield Alert(condition.severity, f"{worker.spec.url} {condition.singular}", detail, link)
+                yield Alert(
+                    condition.severity, f"{worker.spec.url} {condition.singular}", detail, link, _models_of([worker])
+                )
         else:
             worker, detail = members[0]
             example = f"For example, {worker.spec.url}: {detail}" if detail else ""
             link = url("/ui/workers", status=condition.status_filter, sort="-note")
-            yield Alert(condition.severity, f"{plural(len(members), 'worker')} {condition.plural}", example, link)
+            title = f"{plural(len(members), 'worker')} {condition.plural}"
+            yield Alert(condition.severity, title, example, link, _models_of([worker for worker, _ in members]))
 
 
-def _condition_of(worker: Worker, traffic: Traffic) -> tuple[str, str] | None:
-    status, error = worker.status, worker.last_error
-    if status == "ready" and traffic.circuit != "closed":
-        return "ready", f"Its circuit is {traffic.circuit.replace('_', ' ')}: {traffic.error}"
+def _models_of(workers: list[Worker]) -> list[str]:
+    return sorted({model_id for worker in workers for model_id in worker.model_ids})
+
+
+def _condition_of(row: WorkerRow) -> tuple[str, str] | None:
+    worker, status, error = row.worker, row.worker.status, row.worker.last_error
+    if concerns := row.concerns:
+        return concerns[0].kind, concerns[0].detail
     if worker.failing_check and not worker.health_error and worker.lifecycle == "active":
         return "quarantined" if worker.quarantine else "failing_check", worker.failing_check.failure.reason
     if error:
         return {"draining": "stuck", "ready": "update"}.get(status, status), error
     if status == "draining":
-        return status, f"{plural(traffic.in_flight, 'request')} in flight"
-    return (status, worker.drain_reason or "") if status == "drained" else None
+        return status, f"{plural(row.traffic.in_flight, 'request')} in flight"
+    if status == "drained":
+        cut = describe_cut(worker.requests_cut) if worker.requests_cut else None
+        return status, ". ".join(filter(None, (worker.drain_reason, cut)))
+    return None
+
+
+def _requests(tx: Transaction) -> Iterator[Alert]:
+    """Clients' errors count whatever their cause, which may be no worker's fault."""
+    slots = usage.since(tx, int(tx.now - _FAILED_REQUESTS_SECS) // SLOT_SECS).values()
+    failed, requests = sum(slot.failed for slot in slots), sum(slot.requests for slot in slots)
+    if failed >= max(_MIN_FAILED_REQUESTS, requests * _MIN_FAILED_SHARE):
+        title = f"{plural(failed, 'request')} failed in the last minute"
+        yield Alert("warn", title, f"{plural(requests, 'request')} arrived in that time.", "/ui#traffic")
 
 
 def _jobs(tx: Transaction) -> Iterator[Alert]:

@@ -8,7 +8,7 @@ from litestar.types import Message, Scope
 
 from corral.admin.ui.context import Site
 from corral.admin.ui.pages import ROUTES
-from corral.admin.ui.responses import error_response
+from corral.admin.ui.responses import error_response, identify_caller
 from corral.admin.ui.templating import WEB
 
 _MAX_BODY_BYTES = 2 << 20
@@ -32,6 +32,7 @@ def create_ui(site: Site) -> Litestar:
         route_handlers=[_home, Router("/ui", route_handlers=[*ROUTES, static])],
         state=State({"site": site}),
         before_send=[_add_headers],
+        after_exception=[identify_caller],
         exception_handlers={Exception: error_response},
         request_max_body_size=_MAX_BODY_BYTES,
         logging_config=None,

@@ -6,6 +6,7 @@ import re
 import secrets
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode
@@ -14,7 +15,7 @@ import aiohttp
 
 from corral.admin.inputs import AnyRequest, checked_id
 from corral.domain.access import NOBODY, Access, Caller, Need, bearer, unauthorized
-from corral.domain.errors import InvalidRequest
+from corral.domain.errors import CorralError, InvalidRequest
 from corral.engines.http import HttpPool
 from corral.fleet.service import Fleet
 from corral.store import sessions
@@ -131,6 +132,11 @@ class PageContext:
         if need != "nothing":
             self.is_authorized = True
             self.caller.require(need)
+
+    async def identify(self) -> None:
+        """For a page that anyone may see, and that has the menu for those who are signed in."""
+        with suppress(CorralError):
+            await self.authorize("view")
 
     def check_csrf(self, sent: str) -> None:
         # Another site cannot make a browser send a bearer key.

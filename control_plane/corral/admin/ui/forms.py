@@ -1,7 +1,8 @@
 """A submitted form's values, and its errors by field."""
 
+import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -9,23 +10,14 @@ from typing import Any, Self, TypeVar
 from litestar.datastructures import UploadFile
 
 from corral.admin.inputs import AnyRequest
-from corral.domain.decoding import InvalidValue, convert
+from corral.admin.ui import wording
+from corral.domain.decoding import convert
 from corral.domain.errors import CorralError
 
 T = TypeVar("T")
 
-# Rewords msgspec's type errors for display beside a field.
-_REWORDINGS = {
-    r"`int( \| null)?`": "a whole number",
-    r"`float( \| null)?`": "a number",
-    r"`str`( of length)?": "text of length",
-    r", got .*": "",
-    r"Expected text of length matching regex .*": "It must not contain control characters",
-    r">= (\d+)(\.0)?": r"of at least \1",
-    r"<= (\d+)(\.0)?": r"of at most \1",
-    r"> (\d+)(\.0)?": r"above \1",
-    r"length of": "length",
-}
+# Between two labels on one line.
+_LABEL_SEPARATOR = re.compile(r"[,;]\s*(?=[A-Za-z][\w./-]*\s*=)")
 
 
 @dataclass
@@ -35,6 +27,8 @@ class Form:
     errors: dict[str, str] = field(default_factory=dict)
     #: An error that belongs to no one field.
     problem: str | None = None
+    #: The harm that `confirm` asked about.
+    warning: str | None = None
 
     @classmethod
     async def read(cls, request: AnyRequest) -> Self:
@@ -67,12 +61,26 @@ class Form:
     def lines(self, name: str) -> list[str]:
         return [line.strip() for line in self[name].split("\n") if line.strip()]
 
-    def pairs(self, field: str) -> dict[str, str]:
-        pairs = {}
+    def names(self, field: str, known: Container[str]) -> list[str]:
+        """One on each line, or a list as people write them. A `known` name stays whole, even with a comma in it."""
+        names: list[str] = []
         for line in self.lines(field):
+            is_bracketed = line.startswith("[") and line.endswith("]")
+            parts = re.split("[,;]", line[1:-1] if is_bracketed else line.removeprefix("- "))
+            names += [line] if line in known else [part.strip().strip("\"'") for part in parts]
+        return list(dict.fromkeys(filter(None, names)))
+
+    def labels(self, known: Container[str] = ()) -> dict[str, str]:
+        """A line may have several, unless it is a `known` one."""
+        split = ([line] if line in known else _LABEL_SEPARATOR.split(line) for line in self.lines("labels"))
+        return self.pairs("labels", [part for parts in split for part in parts])
+
+    def pairs(self, field: str, lines: list[str] | None = None) -> dict[str, str]:
+        pairs = {}
+        for line in lines or self.lines(field):
             name, equals, value = (part.strip() for part in line.partition("="))
             if not (name and equals):
-                self.errors[field] = f"{line[:100]!r} is not name=value"
+                self.errors[field] = f"{line[:100]!r} is not name=value, such as zone=b"
             elif name in pairs:
                 self.errors[field] = f"{name!r} is given twice"
             pairs[name] = value
@@ -89,7 +97,7 @@ class Form:
             if name is None or error.status >= 500:
                 self.problem = error.message
             else:
-                self.errors.setdefault(name, _field_message(error))
+                self.errors.setdefault(name, wording.field_message(name, error))
 
     def convert(self, required: Mapping[str, Any], fields: Mapping[str, Any], shape: type[T], **names: str) -> T:
         """Convert the valid fields, and record an error for each invalid one. `required` must be valid on its own."""
@@ -101,19 +109,18 @@ class Form:
         return convert(valid, shape, from_text=True)
 
     def confirm(self, warning: str | None) -> None:
-        """With a warning, the form is valid only once its box `confirmed` is checked."""
+        """With a warning, the form is valid only if its box was checked under that same warning."""
+        self.warning = warning
+        if warning and self["warned"] not in ("", fingerprint(warning)):
+            self.values.pop("confirmed", None)
         if warning:
-            self.require("confirmed", f"{warning}. Check this box to continue.")
+            self.require("confirmed", "Check this box to continue.")
 
     def require(self, name: str, message: str) -> None:
         if not self[name].strip():
             self.errors[name] = message
 
 
-def _field_message(error: CorralError) -> str:
-    if not isinstance(error, InvalidValue) or re.search(r"\.\w", error.param or ""):
-        return error.message
-    message = error.problem
-    for pattern, replacement in _REWORDINGS.items():
-        message = re.sub(pattern, replacement, message)
-    return message
+def fingerprint(shown: object) -> str:
+    """Sent back with a form, so that its action can be refused if what the page showed has changed."""
+    return hashlib.sha256(repr(shown).encode()).hexdigest()[:16]

@@ -9,6 +9,7 @@ from litestar.response import Stream
 
 from corral.admin.inputs import AnyRequest
 from corral.admin.ui.context import Page, PageContext, Redirect
+from corral.admin.ui.forms import fingerprint
 from corral.admin.ui.responses import error_page
 from corral.admin.ui.templating import render
 from corral.domain.access import Need
@@ -36,7 +37,8 @@ def event(**fields: object) -> bytes:
 
 
 async def updates(ctx: PageContext, need: Need, view: View) -> AsyncIterator[bytes]:
-    sent = None
+    """A window that polls gets one event, which says when to ask again."""
+    version, is_poll = ctx.request.headers.get("x-page-version"), "x-poll" in ctx.request.headers
     while not ctx.fleet.is_stopping:
         started = time.monotonic()
         try:
@@ -46,12 +48,16 @@ async def updates(ctx: PageContext, need: Need, view: View) -> AsyncIterator[byt
             if error.status in (401, 403):
                 yield event(signed_out=True)
                 return
-            yield event(error=error.message)
+            news: dict[str, object] = {"error": error.message}
         else:
-            # An empty event is a heartbeat.
-            yield event() if html == sent else event(html=html)
-            sent = html
-        await asyncio.sleep(min(max(_PAUSE_SECS, (time.monotonic() - started) * _PAUSE_FACTOR), _MAX_PAUSE_SECS))
+            # An event with no news is a heartbeat.
+            sent, version = version, fingerprint(html)
+            news = {"csrf": ctx.csrf} | ({} if version == sent else {"html": html, "version": version})
+        pause = min(max(_PAUSE_SECS, (time.monotonic() - started) * _PAUSE_FACTOR), _MAX_PAUSE_SECS)
+        yield event(**news, pause=pause)
+        if is_poll:
+            return
+        await asyncio.sleep(pause)
 
 
 async def _current(ctx: PageContext, view: View) -> str | None:

@@ -4,8 +4,9 @@ import asyncio
 from typing import Any
 from urllib.parse import quote, unquote
 
-from litestar import Response
+from litestar import Request, Response
 from litestar.datastructures import Cookie
+from litestar.types import Scope
 
 from corral.admin.app import as_corral_error
 from corral.admin.inputs import AnyRequest
@@ -17,10 +18,8 @@ from corral.domain.errors import CorralError
 _NOTICE_COOKIE = "corral_notice"
 _MAX_NOTICE_CHARACTERS = 300
 _NOTICE_SECS = 10
-_MESSAGES_BY_STATUS = {
-    401: "You are signed out. Copy what you have typed, and reload the page to sign in.",
-    413: "That is too large. The limit is 5 MB for a fleet file, and 2 MB for other forms.",
-}
+_TOO_LARGE = "That is too large. The limit is 5 MB for a fleet file, and 2 MB for other forms."
+_SESSION_ENDED = "The session has expired, or someone signed out in another window"
 
 
 async def respond(ctx: PageContext, result: Page | Redirect) -> Response[Any]:
@@ -33,10 +32,19 @@ async def respond(ctx: PageContext, result: Page | Redirect) -> Response[Any]:
     return Response(b"", status_code=status, headers={"Location": ctx.site.root_path + result.url}, cookies=cookies)
 
 
+async def identify_caller(_exception: Exception, scope: Scope) -> None:
+    """Runs before `error_response`, so that the page for an unknown address has the menu too."""
+    request: AnyRequest = Request(scope)
+    if "ctx" not in request.state:
+        ctx = request.state.ctx = PageContext(request)
+        await ctx.identify()
+
+
 def error_response(request: AnyRequest, exception: Exception) -> Response[Any]:
-    ctx, error = request.state.get("ctx") or PageContext(request), as_corral_error(request, exception)
+    ctx, error = request.state.ctx, as_corral_error(request, exception)
     if _is_from_script(ctx):
-        error.message = _MESSAGES_BY_STATUS.get(error.status, error.message)
+        signed_out = f"You are signed out. {error.message if ctx.secret else _SESSION_ENDED}."
+        error.message = {401: signed_out, 413: _TOO_LARGE}.get(error.status, error.message)
         # The script shows the message, and leaves the page and its forms as they are.
         return Response(error.body(), status_code=error.status, media_type="application/json")
     if error.status == 401:

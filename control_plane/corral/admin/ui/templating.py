@@ -11,8 +11,10 @@ import jinja2
 from markupsafe import Markup
 
 from corral.admin.ui.context import Page, PageContext, url
+from corral.admin.ui.forms import fingerprint
 from corral.admin.ui.graph import lay_out
 from corral.domain import sources
+from corral.domain.words import describe_cut
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the folder inside the package; a checkout has it at its root.
@@ -84,5 +86,7 @@ def _environment(root_path: str) -> jinja2.Environment:
         relative=_relative,
         pretty=_pretty,
         compact=_compact,
+        fingerprint=fingerprint,
+        describe_cut=describe_cut,
     )
     return environment

@@ -4,6 +4,7 @@ import msgspec
 
 from corral.domain.routers import BlockingRouter
 from corral.domain.specs import DrainOptions
+from corral.domain.words import describe_cut
 from corral.jobs.workflow import Done, Fail, Outcome, Wait
 from corral.store import events, routers, workers
 from corral.store.database import Transaction
@@ -53,7 +54,7 @@ def confirm_drained(tx: Transaction, context: WorkerContext) -> Outcome:
     blocking = _blocking_routers(tx, context)
     if blocking is None:
         has_cut = context.job.steps["cut_requests"].output == {"cut": True}
-        cut = routers.requests_cut(tx, context.subject.id) if has_cut else 0
+        cut = workers.require(tx, context.subject.id).requests_cut if has_cut else 0
         return Done({"revision": context.subject.drain_revision, "requests_cut": cut})
     waited = tx.now - (context.record.started_at or tx.now)
     if (_any_silent(blocking) or waited > routers.LEASE_SECS) and not _is_recovering(tx):
@@ -67,9 +68,11 @@ def delete_worker(tx: Transaction, context: WorkerContext) -> Outcome:
     worker = context.subject
     if (blocking := _blocking_routers(tx, context)) is not None:  # a router has come back since the proof
         return Wait(_POLL_SECS, _describe(tx, blocking))
+    cut = workers.require(tx, worker.id).requests_cut
     workers.delete(tx, worker.id)
-    events.record(tx, "worker.removed", f"{worker.spec.url} was removed", worker_id=worker.id, job_id=context.job.id)
-    return Done()
+    message = f"{worker.spec.url} was removed" + (f". {describe_cut(cut)}" if cut else "")
+    events.record(tx, "worker.removed", message, worker_id=worker.id, job_id=context.job.id)
+    return Done({"requests_cut": cut} if cut else None)
 
 
 def _no_proof(tx: Transaction, context: WorkerContext, blocking: list[BlockingRouter]) -> Outcome:

@@ -13,7 +13,7 @@ async def listing(ctx: PageContext) -> Page:
         events.page,
         limit=paging.size,
         offset=paging.offset,
-        actor=query.get("actor") or None,
+        actor_part=query.get("actor", ""),
         worker_id=checked_id(query["worker"], "worker") if query.get("worker") else None,
         text=query.get("q", ""),
     )

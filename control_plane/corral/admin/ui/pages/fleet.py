@@ -1,29 +1,42 @@
 """Editing the fleet file, seeing what it would change, and applying it."""
 
 import asyncio
-import hashlib
 import os
-
-import msgspec
+import re
 
 from corral.admin.fleets import exported
 from corral.admin.ui.context import KEEPALIVE_URL, Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
+from corral.domain import sources
+from corral.domain.applies import Apply
 from corral.domain.declarations import check_slug
-from corral.domain.sources import file_source
+from corral.domain.errors import InvalidRequest, NotFound
 from corral.fleet import applying
 from corral.fleet.applying import Application
 from corral.fleetfile import export, reading, tree
 from corral.fleetfile.diff import Diff
 from corral.fleetfile.ownership import Options
+from corral.store import applies
+
+_HISTORY_ROWS = 10
 
 
 @page("/fleet")
 async def show(ctx: PageContext) -> Page:
     document, _ = await exported(ctx.fleet)
     text = await asyncio.to_thread(export.to_yaml, document) if any(document.values()) else ""
-    return _page(Form.of(text=text), None)
+    return await _page(ctx, Form.of(text=text), None)
+
+
+@page("/fleet/history/{number:str}")
+async def show_earlier(ctx: PageContext) -> Page:
+    """The editor, with the files of an earlier apply."""
+    if not re.fullmatch("[0-9]{1,9}", number := ctx.request.path_params["number"]):
+        raise NotFound("There is no such apply")
+    earlier, content = await ctx.fleet.database.read(applies.require, int(number))
+    form = Form.of(text="\n---\n".join(file.text for file in content.files), owner=sources.owner_of(earlier.source))
+    return await _page(ctx, form, None, earlier=earlier)
 
 
 # Room for the largest file, both as an upload and as text.
@@ -33,31 +46,34 @@ async def review(ctx: PageContext, form: Form) -> Page | Redirect:
     fleet, diff = ctx.fleet, None
     if "file" in form.files:
         with form.capture("file"):
-            form.values["text"] = [tree.decode_text(form.files["file"])]
+            form.values["text"] = [_read_upload(form.files["file"])]
     if owner := form["owner"].strip():
         with form.capture("owner", name="owner"):
             check_slug(owner)
     if not form.is_valid:
-        return _page(form, None)
-    with form.capture("text", file="text", text="text", prune="text"):
+        return await _page(ctx, form, None)
+    with form.capture("text", file="text", text="text", prune="text", owner="text", adopt="text"):
         desired = await asyncio.to_thread(reading.read_file, form["text"].encode(errors="replace"))
-        options = Options(file_source(owner), os.environ, bool(form["prune"]), bool(form["adopt"]))
-        application = Application(desired, options, bool(form["allow_outage"]), fleet.hooks_dir)
-        diff, _ = await fleet.database.read(applying.preview, await fleet.with_circuits(), application)
-        if form["apply"] == _fingerprint(diff):
-            _, job = await fleet.apply(application, ctx.caller.name)
-            return Redirect(f"/ui/jobs/{job.id}") if job else Redirect("/ui/fleet", "There was nothing to change.")
+        options = Options(sources.file_source(owner), os.environ, bool(form["prune"]), bool(form["adopt"]))
+        application = Application(desired, options, bool(form["allow_outage"]), fleet.hooks_dir, reviewed=form["apply"])
         if form["apply"]:
-            form.problem = "Nothing was applied: the file or the fleet has changed. Review the new difference."
-    return _page(form, diff)
+            with form.capture():
+                _, job = await fleet.apply(application, ctx.caller.name)
+                return Redirect(f"/ui/jobs/{job.id}") if job else Redirect("/ui/fleet", "There was nothing to change.")
+        diff, _ = await fleet.database.read(applying.preview, await fleet.with_circuits(), application)
+    if form.errors:
+        form.problem = None  # the apply has met the same error
+    return await _page(ctx, form, diff)
 
 
-def _fingerprint(diff: Diff) -> str:
-    changes = [diff.added, diff.changed, diff.removed, diff.models, diff.workflows, diff.notifications]
-    return hashlib.sha256(msgspec.json.encode(changes, order="sorted")).hexdigest()
+def _read_upload(data: bytes) -> str:
+    if not (text := tree.decode_text(data)).strip():
+        raise InvalidRequest("That file is empty. Your text was kept")
+    return text
 
 
-def _page(form: Form, diff: Diff | None) -> Page:
-    # No live content, since an update would overwrite the operator's edits.
-    values = {"form": form, "diff": diff, "fingerprint": diff and _fingerprint(diff)}
+async def _page(ctx: PageContext, form: Form, diff: Diff | None, earlier: Apply | None = None) -> Page:
+    history, _ = await ctx.fleet.database.read(applies.page, source=None, limit=_HISTORY_ROWS)
+    # No live content, since exporting a large fleet is slow.
+    values = {"form": form, "diff": diff, "history": history, "earlier": earlier}
     return Page("fleet.html", values, form.status, live=KEEPALIVE_URL)

@@ -1,18 +1,19 @@
 """The list of jobs, and one job as its workflow's graph."""
 
-import hashlib
 from typing import get_args
 
 from corral.admin.inputs import checked_id
+from corral.admin.ui import job_workers
 from corral.admin.ui.context import Page, PageContext, Redirect
-from corral.admin.ui.forms import Form
+from corral.admin.ui.fleet_view import FleetView
+from corral.admin.ui.forms import Form, fingerprint
 from corral.admin.ui.routes import action, page
 from corral.domain.declarations import Decision
 from corral.domain.decoding import convert
 from corral.domain.errors import Conflict, InvalidRequest
 from corral.domain.jobs import Job, JobState
 from corral.fleet import approvals, job_commands, outcomes, runs
-from corral.store import jobs
+from corral.store import applies, jobs
 from corral.store.database import Transaction
 
 _STATES: tuple[JobState, ...] = get_args(JobState)
@@ -37,27 +38,33 @@ async def listing(ctx: PageContext) -> Page:
 
 @page("/jobs/{id:str}")
 async def show(ctx: PageContext) -> Page:
-    read, paging = ctx.fleet.database.read, ctx.paging
-    job = await read(jobs.require, ctx.id_of("job"))
-    counts = await read(jobs.count_children, job.id)
-    children, total = await read(
-        jobs.page, parent_id=job.id, state=_state(ctx), limit=paging.size, offset=paging.offset
-    )
-    awaiting = await read(approvals.awaiting_under, job) if job.is_open else []
-    context = {
+    view = await FleetView.read(ctx.fleet)
+    return Page("job.html", await ctx.fleet.database.read(_job_values, ctx, view) | {"view": view, "form": Form()})
+
+
+def _job_values(tx: Transaction, ctx: PageContext, view: FleetView) -> dict[str, object]:
+    job = jobs.require(tx, ctx.id_of("job"))
+    awaiting = approvals.awaiting_under(tx, job) if job.is_open else []
+    results = outcomes.of_job(tx, job) or []
+    everyone = job_workers.listed(job, results, view)
+    wanted = [one for one in everyone if ctx.query.get("show", "") in ("", one.group)]
+    paging = ctx.paging.within(len(wanted))
+    shown = wanted[paging.offset : paging.offset + paging.size]
+    return {
         "job": job,
         "workflow": job.definition,
+        "outdated": job_commands.outdated(tx, job),
         "awaiting": awaiting,
         "asked": _fingerprint(awaiting),
-        "form": Form(),
-        "workers": (await ctx.fleet.feed.current()).workers,
-        "counts": {state: counts[state] for state in _STATES if state in counts},
-        "children": children,
-        "outcomes": await read(outcomes.of_job, job),
-        "total": total,
+        "cut": outcomes.requests_cut(job) or sum(one.requests_cut or 0 for one in results),
+        "apply_number": applies.number_of_job(tx, job.id),
+        "groups": job_workers.count(everyone),
+        "workers": shown,
+        "worker_jobs": jobs.get_many(tx, [one.result.job_id for one in shown if one.result.job_id]),
+        "total": len(wanted),
         "paging": paging,
+        "children": jobs.page(tx, parent_id=job.id, limit=paging.size)[0] if job.subject else [],
     }
-    return Page("job.html", context)
 
 
 @action("/jobs/{id:str}/retry")
@@ -90,7 +97,7 @@ async def decide(ctx: PageContext, form: Form) -> Redirect:
 
 def _fingerprint(awaiting: list[Job]) -> str:
     asked = [(job.id, name) for job in awaiting for name, step in job.steps.items() if step.code == approvals.AWAITING]
-    return hashlib.sha256(repr(asked).encode()).hexdigest()[:16]
+    return fingerprint(asked)
 
 
 def _state(ctx: PageContext) -> JobState | None:

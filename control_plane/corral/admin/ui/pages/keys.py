@@ -3,7 +3,7 @@
 from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
-from corral.domain.keys import KEY_ROLES, KeyRequest
+from corral.domain.keys import KEY_ROLES, KeyRequest, hash_secret
 from corral.fleet import key_commands
 from corral.fleet.key_commands import NewKey
 
@@ -17,7 +17,9 @@ async def listing(ctx: PageContext) -> Page:
 @action("/keys")
 async def create(ctx: PageContext, form: Form) -> Page:
     form.require("name", "Name the key after its holder, such as billing-app.")
-    fields = form.filled("name", "role", "expires_in_secs") | {"models": form.lines("models")}
+    fields = form.filled("name", "role", "expires_in_secs") | {
+        "models": form.names("models", known=ctx.fleet.feed.snapshot.models)
+    }
     request = form.convert({"name": "key", "role": "inference"}, fields, KeyRequest)
     if form.is_valid:
         with form.capture():
@@ -37,6 +39,7 @@ def _page(ctx: PageContext, form: Form, created: NewKey | None) -> Page:
     values = {
         "keys": sorted(ctx.fleet.feed.snapshot.keys.values(), key=lambda key: -key.created_at),
         "access": access,
+        "own_hash": ctx.caller.role and ctx.secret and hash_secret(ctx.secret),
         "form": form,
         "roles": KEY_ROLES,
         "created": created,

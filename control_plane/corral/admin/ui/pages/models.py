@@ -3,9 +3,9 @@
 import msgspec
 
 from corral.admin.ui.context import Page, PageContext, Redirect, url
+from corral.admin.ui.fleet_view import STATES, FleetView, WorkerRow
 from corral.admin.ui.forms import Form
-from corral.admin.ui.pages import workers
-from corral.admin.ui.pages.workers import Row
+from corral.admin.ui.pages.workers import natural_key
 from corral.admin.ui.routes import action, page
 from corral.domain import harm
 from corral.domain.decoding import decode
@@ -17,10 +17,9 @@ from corral.fleet import commands
 
 @page("/models")
 async def listing(ctx: PageContext) -> Page:
-    rows = {row.worker.id: row for row in await workers.all_rows(ctx.fleet)}
-    snapshot = await ctx.fleet.with_circuits()
-    topologies = [(model, _stages(model, rows)) for model in snapshot.models.values()]
-    return Page("models.html", {"topologies": topologies, "snapshot": snapshot})
+    view = await FleetView.read(ctx.fleet)
+    topologies = [(model, _stages(model, view)) for model in view.snapshot.models.values()]
+    return Page("models.html", {"topologies": topologies, "view": view})
 
 
 @page("/model")
@@ -33,7 +32,8 @@ async def configure(ctx: PageContext, form: Form) -> Page | Redirect:
     chosen = form.filled(*ROLES)
     # The same policy for every role is stored as one name, as a fleet file would give it.
     is_uniform = len(chosen) == len(ROLES) and len(set(chosen.values())) == 1
-    fields = {"policy": chosen["regular"] if is_uniform else chosen or None, "aliases": form.lines("aliases")}
+    aliases = form.names("aliases", known=ctx.fleet.feed.snapshot.aliases)
+    fields = {"policy": chosen["regular"] if is_uniform else chosen or None, "aliases": aliases}
     fields |= form.filled("max_image_tiles")
     settings = form.convert({}, fields, ModelSettings, policy="regular")
     if form.is_valid:
@@ -60,9 +60,8 @@ def _merge_edits(form: Form, wanted: ModelSettings, stored: ModelSettings) -> Mo
 
 
 async def _page(ctx: PageContext, form: Form | None) -> Page:
-    rows = {row.worker.id: row for row in await workers.all_rows(ctx.fleet)}
-    snapshot = await ctx.fleet.with_circuits()
-    model = snapshot.require_model(ctx.query.get("id", ""))
+    view = await FleetView.read(ctx.fleet)
+    model = view.snapshot.require_model(ctx.query.get("id", ""))
     settings = model.settings
     policies = {str(role): settings.policy_for(role) for role in ROLES}
     form = form or Form.of(
@@ -73,16 +72,16 @@ async def _page(ctx: PageContext, form: Form | None) -> Page:
     )
     values = {
         "model": model,
-        "stages": _stages(model, rows),
-        "snapshot": snapshot,
+        "stages": _stages(model, view),
+        "view": view,
         "form": form,
         "policies": POLICY_NAMES,
     }
     return Page("model.html", values, form.status, live=url("/ui/model", id=model.id))
 
 
-def _stages(model: Model, rows: dict[str, Row]) -> dict[Role, list[Row]]:
+def _stages(model: Model, view: FleetView) -> dict[Role, list[WorkerRow]]:
     """The model's workers by role, least healthy first."""
-    members = [rows[worker.id] for worker in model.workers if worker.id in rows]
-    members.sort(key=lambda row: (workers.STATUSES.index(row.worker.status), workers.natural_key(row.worker.spec.url)))
+    members = view.rows_of(model.workers)
+    members.sort(key=lambda row: (STATES.index(row.state), not row.is_troubled, natural_key(row.worker.spec.url)))
     return {role: [row for row in members if row.worker.spec.worker_type == role] for role in ROLES}

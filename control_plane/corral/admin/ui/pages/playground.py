@@ -25,9 +25,10 @@ _MAX_REQUEST_BYTES = 64 << 20
 
 @page("/playground", "change")
 async def show(ctx: PageContext) -> Page:
-    snapshot = await ctx.fleet.feed.current()
+    snapshot = await ctx.fleet.with_circuits()
     models = [model for model in snapshot.models.values() if model.workers]
-    chosen = ctx.query.get("model") or next((model.id for model in models if not model.unready_reason), None)
+    usable = sorted(models, key=lambda model: bool(model.unready_reason))
+    chosen = ctx.query.get("model") or next((model.id for model in usable), None)
     values = {
         "models": models,
         "asks_for_key": ctx.caller.role is None and ctx.site.access.inference_needs_key,

@@ -12,6 +12,7 @@ from corral.store import sessions
 
 @page("/sign-in", "nothing")
 async def show(ctx: PageContext) -> Page | Redirect:
+    await ctx.identify()  # open pages read the current menu from here
     return _page(Form()) if ctx.site.access.admin_needs_key else Redirect("/ui")
 
 
@@ -26,6 +27,8 @@ async def sign_in(ctx: PageContext, form: Form) -> Page | Redirect:
         caller.require("view")
         token = new_token()
         await ctx.fleet.database.write(sessions.start, token, secret, caller.name)
+        # Or this browser's other windows would go on showing live pages as the earlier user.
+        await ctx.fleet.database.write(sessions.end, ctx.token)
         ctx.token = token
         return Redirect(form["next"] if _is_ui_path(form["next"]) else "/ui")
     return _page(form)

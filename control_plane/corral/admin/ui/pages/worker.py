@@ -6,18 +6,22 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from corral.admin.ui.context import Page, PageContext, Redirect
+from corral.admin.ui.fleet_view import WorkerRow
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
 from corral.domain import harm
 from corral.domain.decoding import decode
 from corral.domain.engine_errors import EngineError
 from corral.domain.engine_reports import Vitals
+from corral.domain.errors import InvalidRequest
 from corral.domain.specs import ROLES, HealthSpec, Runtime, WorkerSpec, check_api_key
 from corral.domain.workers import Worker
 from corral.fleet import commands
 from corral.fleet.engine_calls import ask_each
 from corral.fleetfile import export, tree
 from corral.store import events, jobs, workers
+from corral.store.database import Transaction
+from corral.workflows.definitions import REMOVE
 
 _HISTORY_ROWS = 15
 _VITALS_SECS = 1.0
@@ -34,10 +38,11 @@ async def edit(ctx: PageContext, form: Form) -> Page | Redirect:
     worker_id, seen = ctx.id_of("worker"), decode(form["seen"].encode(), WorkerSpec)
     fields = form.filled(*_PLAIN_FIELDS)
     # Unedited labels are kept as they are, since name=value lines cannot express every label.
-    fields["labels"] = seen.labels if form["labels"].strip() == _label_lines(seen).strip() else form.pairs("labels")
+    is_unedited = form["labels"].strip() == _label_lines(seen).strip()
+    fields["labels"] = seen.labels if is_unedited else form.labels(known=_label_lines(seen).split("\n"))
     fields["health"] = msgspec.to_builtins(form.convert({}, form.filled(*HealthSpec.__struct_fields__), HealthSpec))
     with form.capture("models"):
-        fields["models"] = tree.read_value(form["models"]) or []
+        fields["models"] = _read_models(form["models"])
     spec = form.convert({"url": seen.url, "connection_mode": seen.connection_mode}, fields, WorkerSpec)
     api_key: str | UnsetType | None = form["api_key"].strip() or (None if form["remove_key"] else UNSET)
     with form.capture():
@@ -58,10 +63,29 @@ async def edit(ctx: PageContext, form: Form) -> Page | Redirect:
 
 
 async def removed_page(ctx: PageContext, worker_id: str) -> Page:
-    history, _ = await ctx.fleet.database.read(events.page, worker_id=worker_id, limit=_HISTORY_ROWS)
+    return Page("removed.html", await ctx.fleet.database.read(_removal, worker_id), 404)
+
+
+def _removal(tx: Transaction, worker_id: str) -> dict[str, object]:
+    history, _ = events.page(tx, worker_id=worker_id, limit=_HISTORY_ROWS)
     if not history:
         raise workers.not_found(worker_id)
-    return Page("removed.html", {"events": history}, 404)
+    # Its address is known only while the job is kept.
+    removal = next(iter(jobs.page(tx, worker_id=worker_id, workflow=REMOVE.name, limit=1)[0]), None)
+    address = removal and removal.worker_url
+    return {
+        "events": history,
+        "address": address,
+        "successor": workers.find_by_url(tx, address) if address else None,
+        "cut": (removal.steps["delete_worker"].output or {}).get("requests_cut") if removal else None,
+    }
+
+
+def _read_models(text: str) -> list[object]:
+    models = tree.read_value(text) or []
+    if not (isinstance(models, list) and all(isinstance(model, dict) for model in models)):
+        raise InvalidRequest("Write each model on a line of its own, like this: - id: my-model")
+    return models
 
 
 async def _page(ctx: PageContext, form: Form | None) -> Page:
@@ -70,10 +94,10 @@ async def _page(ctx: PageContext, form: Form | None) -> Page:
     worker = (await fleet.feed.current()).workers.get(worker_id)
     if worker is None:
         return await removed_page(ctx, worker_id)
-    form = form or _spec_form(worker.spec)
+    form = form or _spec_form(worker.desired.spec)
     values = {
         "worker": worker,
-        "traffic": traffic(worker_id),
+        "row": WorkerRow(worker, traffic(worker_id)),
         "vitals": await _vitals(ctx, worker),
         "jobs": (await fleet.database.read(jobs.page, worker_id=worker_id, limit=_HISTORY_ROWS))[0],
         "events": (await fleet.database.read(events.page, worker_id=worker_id, limit=_HISTORY_ROWS))[0],

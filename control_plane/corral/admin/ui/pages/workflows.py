@@ -34,12 +34,12 @@ async def show(ctx: PageContext) -> Page:
 @action("/workflows/{name:str}")
 async def start(ctx: PageContext, form: Form) -> Page | Redirect:
     """The first post shows the workers that would be run on. The second starts the job, if they are still the same."""
-    fields = form.filled("pool", "max_unavailable") | {"labels": form.pairs("labels"), "params": form.pairs("params")}
+    fields = form.filled("pool", "max_unavailable") | {"labels": form.labels(), "params": form.pairs("params")}
     fields |= {"worker_ids": [form["worker"]]} if form["worker"] else {}
     run = form.convert({"workflow": ctx.request.path_params["name"]}, fields, RunRequest, worker_ids="worker")
     if form.is_valid:
         with form.capture(worker_ids="worker"):
-            known = await ctx.fleet.feed.current()
+            known = await ctx.fleet.with_circuits()
             planned = await ctx.fleet.database.read(runs.preview, known, run)
             if form["start"] != (fingerprint := planned.fingerprint(run)):
                 return await _page(ctx, form, planned, fingerprint)
