@@ -1,3 +1,4 @@
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -20,6 +21,12 @@ Process.forks = True
 # Tests run side by side, and PyTorch's threads spin while they wait for each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["PYTHONUNBUFFERED"] = "1"
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks PyTorch, transformers and the SDKs, which are imported by now.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture

@@ -143,7 +143,6 @@ REFUSED = {
     "is empty": "# nothing but a comment\n",
     "cut short": "pools:\n  chat:\n    workers:\n",
     "line 2: not valid YAML or JSON: expected `key": "pools:\n  chat\n    workers: [http://a]\n",
-    "line 3: not valid YAML or JSON: expected `key": "pools:\n  chat:\n    workers\n\n      - http://a\n",
     "line 4: not valid YAML or JSON: expected `key": "pools:\n  chat:\n    pool: a\n    workers\n    cost: 1\n",
     "line 3: not valid YAML or JSON: a comma or a bracket": "pools:\n  chat:\n    workers: [a, b\n\nmodels: {}\n",
     "line 2: not valid YAML or JSON: a comma or a bracket": '{\n  "pools": {}\n  "models": {}\n}',

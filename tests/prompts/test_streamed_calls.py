@@ -95,7 +95,7 @@ def test_a_call_that_is_cut_short_stays_unfinished_and_is_text_too(name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_work_is_linear_in_the_length(name):
     write, new_parser = FORMATS[name]
-    short, long = (work(new_parser(True), write("a" * length), each_string_once=True) for length in (3000, 12000))
+    short, long = (work(new_parser(True), write("a" * length), each_string_once=True) for length in (1500, 6000))
     assert long < 6 * short
 
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__, "tests.support.preloaded"])
+_READ_LATE = re.compile(r"CORRAL_.*|.*_(KEY|SECRET|URL|HOOK)")
 _FORKED = (("-m", "corral"), ("-m", "corral_worker"), ("-m", "tests.workflows.crashing"))
 
 
@@ -19,7 +21,7 @@ def start(command, env, **options):
     """A fork where that makes no difference, and else a new process."""
     as_module = ["-m", "corral", *command[1:]] if Path(command[0]).name == "corral" else command[1:]
     # Libraries read some variables as they load, which a fork is too late for.
-    is_usual = all(name.startswith("CORRAL_") or os.environ.get(name) == value for name, value in env.items())
+    is_usual = all(_READ_LATE.fullmatch(name) or os.environ.get(name) == value for name, value in env.items())
     if is_usual and tuple(as_module[:2]) in _FORKED:
         return Fork(as_module[1:], env, **options)
     return subprocess.Popen(command, env=env, **options)
@@ -41,7 +43,7 @@ class Fork:
                 self.stdout, stdout = os.fdopen(read), childs.enter_context(os.fdopen(write, "w"))
             # A Connection is what can carry a descriptor to the child.
             streams = [childs.enter_context(Connection(os.dup(one.fileno()))) for one in (stdin, stdout, stderr)]
-            self._process = _CONTEXT.Process(target=_run, args=(arguments, env, cwd, streams))
+            self._process = _CONTEXT.Process(target=_run, args=(arguments, env, cwd or Path.cwd(), streams))
             self._process.start()
         self.pid = self._process.pid
 
@@ -80,7 +82,7 @@ def _run(arguments, env, cwd, streams):
         stream.reconfigure(write_through=True, line_buffering=True)
     # As on a terminal. A shell starts a background job with Ctrl-C ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.chdir(cwd or ".")
+    os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
     sys.argv = arguments

@@ -24,14 +24,17 @@ def environment(extra=None):
 
 
 def run_corral(*arguments, env=None):
-    return subprocess.run(
-        [*CORRAL, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env=environment(env),
-        stdin=subprocess.DEVNULL,
-        timeout=180,
-    )
+    command = [*CORRAL, *map(str, arguments)]
+    start = forking.start if Process.forks else subprocess.Popen
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        process = start(command, env=environment(env), stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr)
+        try:
+            code = process.wait(180)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(command, code, stdout.read(), stderr.read())
 
 
 class Process:
