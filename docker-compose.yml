@@ -44,6 +44,7 @@ x-control-plane-environment: &control-plane-environment
   CORRAL_REDIS_PASSWORD_FILE: /secrets/redis_password
   CORRAL_ADMIN_KEY_FILE: /secrets/admin_key
   CORRAL_SECRET_KEY_FILE: /secrets/secret_key
+  CORRAL_FALLBACK_SECRET_KEY_FILE: /secrets/fallback_secret_key  # exists only during a rotation
   CORRAL_API_KEY:  # passed on if it is set
 
 x-worker: &worker

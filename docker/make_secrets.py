@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""make-secrets FOLDER: write the secrets that are missing there, and keep the others."""
+"""make-secrets FOLDER: write the secrets that are missing there, and keep the others.
+make-secrets FOLDER rotate 1|2|3: take that step of rotating the secret key.
+"""
 
 import os
 import secrets
@@ -19,7 +21,6 @@ def write(path: Path, text: str) -> None:
 
 
 def main(folder: Path) -> None:
-    os.umask(0o077)
     for name in NAMES:
         if not (folder / name).exists():
             write(folder / name, secrets.token_hex(32))
@@ -29,10 +30,39 @@ def main(folder: Path) -> None:
     print("Show the admin key with: docker compose exec api cat /secrets/admin_key")
 
 
+def rotate(folder: Path, step: str) -> None:
+    """A step can be repeated, also after a crash. One out of order is refused, since it could lose a key."""
+    # Nothing reads `new`. It exists from step 1 to step 2, and tells which of the two keys is the new one.
+    key, fallback, new = (folder / name for name in ("secret_key", "fallback_secret_key", "new_secret_key"))
+    current = key.read_text().strip()
+    due = "2" if new.exists() else "3" if fallback.exists() else "1"
+    last = {"1": "3", "2": "1", "3": "2"}[due]
+    if step not in (due, last):
+        sys.exit(f"Error: the next step of the rotation is {due}. Nothing was changed")
+    if step == "1":
+        if not new.exists():
+            write(new, secrets.token_hex(32))
+        if new.read_text().strip() != current:  # or step 2 was cut short, and the fallback is the old key's only copy
+            write(fallback, new.read_text().strip())
+    elif step == "2" and new.exists():
+        if new.read_text().strip() != current:
+            write(fallback, current)
+            write(key, new.read_text().strip())
+        new.unlink()
+    elif step == "3":
+        fallback.unlink(missing_ok=True)
+    print(f"Step {step} is written. Now run: docker compose restart api jobs router")
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
+    os.umask(0o077)
     try:
-        main(Path(sys.argv[1]))
+        match sys.argv[1:]:
+            case [folder]:
+                main(Path(folder))
+            case [folder, "rotate", "1" | "2" | "3" as step]:
+                rotate(Path(folder), step)
+            case _:
+                sys.exit(__doc__)
     except OSError as error:
         sys.exit(f"Error: cannot write the secrets: {error}")

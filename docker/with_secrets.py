@@ -10,12 +10,14 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 
-def read(variable: str) -> str | None:
+def read(variable: str, *, may_be_missing: bool = False) -> str | None:
     if not (path := os.environ.get(variable)):
         return None
     try:
         secret = Path(path).read_text().strip()
     except OSError as error:
+        if may_be_missing and isinstance(error, FileNotFoundError):
+            return None
         sys.exit(f"Error: cannot read {path} ({variable}): {error.strerror}")
     # Corral takes an empty variable for an unset one, and would make a key of its own.
     return secret or sys.exit(f"Error: {path} ({variable}) is empty")
@@ -31,6 +33,9 @@ def main(command: list[str]) -> None:
     for variable in ("CORRAL_ADMIN_KEY", "CORRAL_SECRET_KEY"):
         if key := read(f"{variable}_FILE"):
             os.environ[variable] = key
+    # There is one only during a rotation.
+    if key := read("CORRAL_FALLBACK_SECRET_KEY_FILE", may_be_missing=True):
+        os.environ["CORRAL_FALLBACK_SECRET_KEY"] = key
     for server in ("CORRAL_DATABASE", "CORRAL_REDIS"):
         if (url := os.environ.get(f"{server}_URL")) and (password := read(f"{server}_PASSWORD_FILE")):
             os.environ[f"{server}_URL"] = with_password(url, password)

@@ -89,6 +89,26 @@ def test_nothing_starts_without_its_secret(tmp_path, text, complaint):
     assert complaint in result.stderr
 
 
+def test_the_steps_of_a_rotation_can_be_repeated_and_lose_no_key(tmp_path):
+    def make_secrets(*arguments):
+        command = [sys.executable, SCRIPTS["make-secrets"], tmp_path, *arguments]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    def keys():
+        paths = tmp_path / "secret_key", tmp_path / "fallback_secret_key"
+        return [path.read_text() for path in paths if path.exists()]
+
+    make_secrets()
+    (old,), seen = keys(), []
+    for too_soon, step in ("21", "32", "13"):
+        assert f"next step of the rotation is {step}" in make_secrets("rotate", too_soon).stderr
+        for _ in range(2):
+            assert make_secrets("rotate", step).returncode == 0
+            seen.append(keys())
+    (new,) = keys()
+    assert new != old and seen == [[old, new]] * 2 + [[new, old]] * 2 + [[new]] * 2
+
+
 def test_the_services_answer_a_chat_and_come_back_after_down(tiny_model, tmp_path, cleanup):
     stack = LocalStack(read_services(env={"CORRAL_MODEL": tiny_model, "CORRAL_THREADS": 1}), tmp_path, cleanup)
     api, router = (f"http://127.0.0.1:{stack.ports[name]}" for name in ("api", "router"))
@@ -132,8 +152,10 @@ def test_the_services_answer_a_chat_and_come_back_after_down(tiny_model, tmp_pat
     output = "".join(process.output for process in stack.processes.values())
     assert not any(secret in output for secret in secrets.values())
 
+    assert stack.exec("secrets", "make-secrets", "/secrets", "rotate", "1").returncode == 0
     stack.up()
-    assert stored_secrets() == secrets
+    assert stored_secrets().items() > secrets.items()
+    assert [bool(process["fallback"]) for process in get("/secret-key")["processes"]] == [True] * len(CONTROL_PLANE)
     assert wait_for(ready_workers) == ids
     assert chat() == answer
     assert get("/events?kind=worker.drained")["total"] == 2
