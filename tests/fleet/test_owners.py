@@ -126,7 +126,13 @@ def test_one_check_warns_of_open_circuits_changed_models_and_misspelt_aliases(st
     assert "is failing its requests" in pruning["error"] and statuses(corral)[good.url] == "ready"
     assert "the alias default" in corral.worker(good_id)["drain_warning"]
     assert "the alias default" in corral.ok("PUT", f"/models/{MODEL}", {})["warning"]
-    assert f"This leaves {MODEL} with" in corral.accept("PUT", f"/workers/{good_id}", renamed)["warning"]
+    renaming = corral.accept("PUT", f"/workers/{good_id}", renamed)
+    assert f"This leaves {MODEL} with" in renaming["warning"]
+
+    corral.finish(renaming)
+    waited = corral.finish(corral.accept("PUT", "/fleet?wait=true", fleet(bad.url)), "failed")
+    assert statuses(corral)[bad.url] == "ready", "only its circuit is against it"
+    assert waited["error_code"] == "not_serving" and f"the model {MODEL} is not served" in waited["error"]
 
 
 def test_a_waiting_prune_and_a_rollback_spare_what_was_adopted(corral, http_engine):
@@ -169,3 +175,8 @@ def test_a_team_cannot_take_anothers_alias_or_variable(corral, http_engine, tmp_
     taking = fleet(b.url, a={}, b={"aliases": ["in-spec"]}) | {"notifications": [receiver | {"name": "of-b"}]}
     refused = apply_as("b", taking, "b").stderr
     assert all(cause in refused for cause in ("the model a belongs", "'in-spec' already", "another value of HOOK_URL"))
+
+    # An engine names its own model, which no plan can know, and a model's name wins over an alias.
+    apply(corral, fleet(http_engine(models=["x"]).url), "owner=b")
+    waited = corral.finish(corral.accept("PUT", "/fleet?owner=a&wait=true", corral.get("/fleet?owner=a")), "failed")
+    assert waited["error_code"] == "not_serving" and "the alias x leads to x, not to a" in waited["error"]

@@ -3,7 +3,7 @@
 import json
 
 from tests.fleet.test_apply import apply, fleet, statuses
-from tests.support.corral import MODEL, bearer, steps
+from tests.support.corral import MODEL, bearer, error, steps
 from tests.support.visitor import Visitor
 from tests.support.waiting import wait_for
 
@@ -75,6 +75,14 @@ def test_a_cancelled_registration_fails_its_apply_and_a_corrected_one_does_not(c
     wait_for(lambda: corrected["job_id"] in (steps(corral.job(job))["await_children"]["waiting_for"] or ""))
     late.start()
     assert corral.finish(job)["workers"][1]["job_id"] == corrected["job_id"]
+
+    locked = http_engine(api_key="key")
+    job = corral.finish(corral.accept("PUT", "/fleet?owner=a", fleet(locked.url)), "failed")
+    assert corral.ok("PUT", "/fleet?owner=b", fleet())["job_id"] is None
+    corral.finish(retry(corral, job), "failed")
+    assert corral.ok("PUT", "/fleet?owner=a", fleet())["job_id"] is None
+    refused = corral.request("POST", f"/jobs/{job['id']}/retry")
+    assert error(refused, 409)["code"] == "job_superseded", "its owner has moved on, though with no job"
 
 
 def test_a_retried_add_keeps_its_failed_worker(corral, http_engine):
