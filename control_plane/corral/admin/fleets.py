@@ -21,6 +21,7 @@ from corral.admin.maintenance import start_maintenance
 from corral.admin.views import Limit, Offset, moment
 from corral.domain import sources
 from corral.domain.applies import Apply, ApplyContent, FleetText
+from corral.domain.declarations import SLUG_PATTERN
 from corral.domain.decoding import decode
 from corral.domain.jobs import JobState
 from corral.domain.snapshot import Snapshot
@@ -38,7 +39,7 @@ from corral.workflows.definitions import REMOVE
 #: It changes nothing, so a viewer may POST to it.
 PLAN_PATH = "/fleet/plan"
 
-Owner = Annotated[str | None, QueryParameter(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$(?!\n)")]
+Owner = Annotated[str | None, QueryParameter(pattern=SLUG_PATTERN)]
 Message = Annotated[str | None, QueryParameter(max_length=4096, pattern=r"^[^\x00]*$")]
 IfMatch = Annotated[str | None, HeaderParameter(name="If-Match", description="The `ETag` of an export or a plan.")]
 Number = Annotated[int, PathParameter(ge=1, le=2**62)]

@@ -19,9 +19,8 @@ MAX_WORKFLOWS, MAX_STEPS, MAX_NOTIFICATIONS = 200, 100, 100
 MAX_PARAMS_BYTES = 64 << 10
 _MAX_PARAMS_DEPTH = 10
 
-Slug = Annotated[
-    str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$(?!\n)", description="Up to 64 letters, digits and _.-")
-]
+SLUG_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$(?!\n)"
+Slug = Annotated[str, Meta(pattern=SLUG_PATTERN, description="Up to 64 letters, digits and _.-")]
 StepName = Annotated[str, Meta(min_length=1, max_length=64, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$(?!\n)")]
 StepNames = StepName | Annotated[tuple[StepName, ...], Meta(max_length=MAX_STEPS)]
 Duration = Annotated[float, Meta(ge=0, le=30 * 86_400)]

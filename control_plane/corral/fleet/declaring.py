@@ -23,7 +23,7 @@ from corral.domain.events import EventKind
 from corral.domain.specs import API_SOURCE
 from corral.fleetfile.diff import HIDDEN, DeclarationChange, FieldChange, changed_fields
 from corral.fleetfile.format import DesiredFleet
-from corral.fleetfile.ownership import Options
+from corral.fleetfile.ownership import Options, setting_name
 from corral.fleetfile.problems import Place, Problem
 from corral.hooks.programs import BadProgram, HooksDir
 from corral.store import declarations, events
@@ -66,13 +66,14 @@ def plan(tx: Transaction, desired: DesiredFleet, options: Options, hooks_dir: Ho
     for name, (notification, locate) in (desired.notifications or {}).items():
         result.problems += _located(planner.set_notification(name, notification), locate)
     for name, stored in planner.workflows.items():
-        if name not in desired.workflows and options.prunes(f"workflow {name}", stored.source, result.unlisted):
+        is_listed = name in desired.workflows
+        if not is_listed and options.prunes(setting_name("workflow", name), stored.source, result.unlisted):
             planner.set_workflow(name, None)
     # A list is replaced as a whole, or an edit of an entry's URL would leave the old receiver in place.
     replacing = replace(options, prune=options.prune or desired.notifications is not None)
     for name, receiver in planner.receivers.items():
         is_listed = name in (desired.notifications or {})
-        if not is_listed and replacing.prunes(f"notification {name}", receiver.source, result.unlisted):
+        if not is_listed and replacing.prunes(setting_name("notification", name), receiver.source, result.unlisted):
             planner.set_notification(name, None)
     result.problems += [Problem(Place(None), problem.problem) for problem in planner.count_problems()]
     return result

@@ -9,6 +9,7 @@ from corral.domain.address import parse_address
 from corral.domain.errors import Conflict
 from corral.domain.snapshot import Snapshot
 from corral.fleetfile.diff import Diff
+from corral.fleetfile.ownership import setting_name
 from corral.store import applies, declarations, jobs, models, snapshots
 from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
@@ -47,9 +48,9 @@ def spared_by_rollback(tx: Transaction, number: int) -> set[str]:
     adopted = [one for diff in later for one in diff.changed if "owner" in one.fields]
     spared = {*(parse_address(one.url).identity for one in (*then.unlisted, *adopted)), *then.unlisted_settings}
     for diff in later:
-        spared |= {f"model {one.id}" for one in diff.models if "owner" in one.fields}
-        spared |= {f"workflow {one.id}" for one in diff.workflows if "owner" in one.fields}
-        spared |= {f"notification {one.id}" for one in diff.notifications if "owner" in one.fields}
+        spared |= {setting_name("model", one.id) for one in diff.models if "owner" in one.fields}
+        spared |= {setting_name("workflow", one.id) for one in diff.workflows if "owner" in one.fields}
+        spared |= {setting_name("notification", one.id) for one in diff.notifications if "owner" in one.fields}
     return spared
 
 

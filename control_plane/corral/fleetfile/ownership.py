@@ -2,10 +2,18 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from corral.domain import sources
 from corral.domain.errors import InvalidRequest
 from corral.fleetfile.diff import FieldChange
+
+SettingKind = Literal["model", "workflow", "notification"]
+
+
+def setting_name(kind: SettingKind, name: str) -> str:
+    """Stored diffs have these names, and a rollback compares them, so the form must not change."""
+    return f"{kind} {name}"
 
 
 @dataclass(frozen=True)
@@ -16,7 +24,7 @@ class Options:
     prune: bool = False
     #: Take over what is listed, whatever its source.
     adopt: bool = False
-    #: Never pruned: workers by the identity of their address, and settings as `KIND NAME`.
+    #: Never pruned: workers by the identity of their address, and settings by `setting_name`.
     spared: Collection[str] = ()
     #: Succeed only once the listed workers serve.
     wait: bool = False

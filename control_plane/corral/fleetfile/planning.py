@@ -14,7 +14,7 @@ from corral.domain.workers import Worker
 from corral.fleetfile.consistency import alias_conflicts, missing_partner_roles
 from corral.fleetfile.diff import HIDDEN, Diff, FieldChange, ModelChange, UnreadyWorker, WorkerChange, changed_fields
 from corral.fleetfile.format import DesiredFleet, DesiredWorker
-from corral.fleetfile.ownership import Options
+from corral.fleetfile.ownership import Options, setting_name
 from corral.fleetfile.problems import InvalidFleet, Place, Problem
 
 
@@ -118,7 +118,7 @@ class _Planner:
         for name, source in self._registry.model_sources.items():
             if name in desired.models or self._kept(name, ModelSettings()) == self._registry.snapshot.settings_of(name):
                 continue
-            if self._options.prunes(f"model {name}", source, self._diff.unlisted_settings):
+            if self._options.prunes(setting_name("model", name), source, self._diff.unlisted_settings):
                 self._model(name, ModelSettings(), Place(None))
         for name, (settings, place) in desired.models.items():
             self._model(name, settings, place)
