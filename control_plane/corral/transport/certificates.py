@@ -1,6 +1,11 @@
 """Reading PEM files, and saying what is wrong with them. OpenSSL's own errors name neither file nor cause."""
 
+import codecs
+import os
 import ssl
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +22,12 @@ from corral.domain.errors import StartupError
 Usage = Literal["serverAuth", "clientAuth"]
 
 _USAGES = {"serverAuth": ExtendedKeyUsageOID.SERVER_AUTH, "clientAuth": ExtendedKeyUsageOID.CLIENT_AUTH}
+# The bytes that begin a DER or PKCS #12 file: a sequence, and a length in one or two bytes.
+_DER_STARTS = (b"\x30\x81", b"\x30\x82")
+_DESCRIPTORS = Path("/proc/self/fd")
+
+# Some public roots have the serial number 0, so any copy of the system's bundle would print this.
+warnings.filterwarnings("ignore", "Parsed a serial number which wasn't positive", module=__name__)
 
 
 @dataclass(frozen=True)
@@ -28,9 +39,12 @@ class PemFile:
     @classmethod
     def read(cls, flag: str, path: Path) -> "PemFile":
         try:
-            return cls(flag, path, path.read_bytes())
+            content = path.read_bytes()
         except OSError as error:
             raise StartupError(f"{flag} {path} cannot be read: {error.strerror}") from None
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as Windows PowerShell's `>` writes
+            content = content.decode("utf-16", errors="replace").encode()
+        return cls(flag, path, content)
 
     def error(self, problem: str) -> StartupError:
         return StartupError(f"{self.flag} {self.path} {problem}")
@@ -39,8 +53,7 @@ class PemFile:
         try:
             return x509.load_pem_x509_certificates(self.content)
         except (ValueError, x509.InvalidVersion):
-            is_damaged = b"BEGIN CERTIFICATE-" in self.content
-            raise self.error("holds a damaged certificate" if is_damaged else "holds no PEM certificate") from None
+            raise self._lacks("certificate", b"BEGIN CERTIFICATE-") from None
 
     def certificates_pem(self) -> bytes:
         """Without the comments and keys that may stand between them."""
@@ -52,7 +65,12 @@ class PemFile:
         except TypeError:
             raise self.error("holds a key with a passphrase. Remove that with `openssl pkey`") from None
         except (ValueError, UnsupportedAlgorithm):
-            raise self.error("holds no PEM private key") from None
+            raise self._lacks("private key", b"PRIVATE KEY-----") from None
+
+    def _lacks(self, what: str, marker: bytes) -> StartupError:
+        if self.content.startswith(_DER_STARTS):
+            return self.error("is DER or PKCS #12. Convert it to PEM with `openssl x509`, `pkey` or `pkcs12`")
+        return self.error(f"holds a damaged {what}" if marker in self.content else f"holds no PEM {what}")
 
 
 class KeyPair:
@@ -60,9 +78,11 @@ class KeyPair:
 
     def __init__(self, chain: PemFile, key: PemFile, usage: Usage) -> None:
         self._chain, self._key = chain, key
-        self._leaf = leaf = chain.certificates()[0]
-        private_key = key.private_key()
+        leaf, *issuers = chain.certificates()
+        self._leaf, private_key = leaf, key.private_key()
         if private_key.public_key() != leaf.public_key():
+            if any(private_key.public_key() == one.public_key() for one in issuers):
+                raise chain.error(f"must begin with the certificate of {key.flag} {key.path}, which comes later in it")
             raise key.error(f"is not the key of the first certificate in {chain.flag} {chain.path}")
         now = datetime.now(UTC)
         if now > leaf.not_valid_after_utc:
@@ -90,7 +110,19 @@ class KeyPair:
 
     def load_into(self, context: ssl.SSLContext) -> None:
         try:
-            # With no password given, OpenSSL might prompt for one.
-            context.load_cert_chain(self._chain.path, self._key.path, password="")
+            with self._paths() as (chain, key):
+                context.load_cert_chain(chain, key, password="")  # with no password, OpenSSL might prompt for one
         except OSError as error:
             raise self._chain.error(f"is refused by OpenSSL: {error}") from None
+
+    @contextmanager
+    def _paths(self) -> Iterator[tuple[Path, Path]]:
+        """`ssl` takes only files. It gets what was checked: ours may have changed since, or be too untidy for it."""
+        if not hasattr(os, "memfd_create") or not _DESCRIPTORS.is_dir():
+            yield self._chain.path, self._key.path
+            return
+        with os.fdopen(os.memfd_create("key-pair"), "wb") as file:  # in memory, so that the key reaches no disk
+            file.write(self.chain_pem + self.key_pem)
+            file.flush()
+            path = _DESCRIPTORS / str(file.fileno())
+            yield path, path

@@ -15,7 +15,8 @@ SCHEMES = ("https", "grpcs")
 #: Under TLS 1.3 a server checks the client's certificate after the handshake, and many then hang up with no alert.
 SILENT_REFUSAL_HINT = "if it requires a client certificate, check --client-cert-path"
 
-_UNKNOWN_ISSUER_CODES = (2, 18, 19, 20, 21)  # OpenSSL's X509_V_ERR_*
+# OpenSSL's X509_V_ERR_*. The first is for a chain that ends at a trusted CA which is not a root.
+_NO_ROOT_CODE, _UNKNOWN_ISSUER_CODES = 2, (18, 19, 20, 21)
 _CERTIFICATE_ALERTS = ("CERTIFICATE", "UNKNOWN_CA", "ACCESS_DENIED", "DECRYPT_ERROR")
 
 
@@ -63,9 +64,16 @@ def _new_context(scheme: str, ca_pem: bytes, key_pair: "KeyPair | None") -> ssl.
     return context
 
 
+def missing_authority(error: ssl.SSLCertVerificationError) -> str | None:
+    """What must be trusted for the certificate to pass. None if it has another fault, such as a wrong name."""
+    if error.verify_code == _NO_ROOT_CODE:
+        return "root CA"
+    return "CA" if error.verify_code in _UNKNOWN_ISSUER_CODES else None
+
+
 def explain(error: ssl.SSLError) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
-        hint = "; give its CA in --ca-cert-paths" if error.verify_code in _UNKNOWN_ISSUER_CODES else ""
+        hint = f"; give its {missing} in --ca-cert-paths" if (missing := missing_authority(error)) else ""
         return f"its TLS certificate was refused: {error.verify_message.rstrip('.')}{hint}"
     reason = _reason(error)
     words = reason.lower().replace("_", " ") or str(error)
