@@ -60,6 +60,11 @@ def test_lists_dry_runs_and_refresh(cli, corral, http_engine):
 
     listed = out("workers", "--selector", "zone=a")
     assert a.url in listed and b.url not in listed
+    assert "No workers match" in out("workers", "--pool", "update")
+    assert a.url in out("workers", "--json", "get", a_id)
+    assert all("takes one NAME=VALUE" in out("workers", "--selector", text) for text in ("zone!=a", "zone=a,gpu=x"))
+    both_zones = cli("workers", "drain", "--selector", "zone=a", "--selector", "zone=b", CORRAL_SERVER=corral.url)
+    assert both_zones.exit_code == 2 and "all must match" in both_zones.stderr
     assert "Warning" not in out("workers", "drain", a.url, "--dry-run")
     assert f"This can leave {MODEL}" in out("workers", "drain", "--pool", "default", "--dry-run")
     assert "2/2 regular" in out("models") and "topology" in out("models", "get", MODEL)
@@ -100,13 +105,39 @@ def test_a_context_gives_its_key_only_to_its_own_server(cli, guarded):
     assert cli("workers", PROD_KEY=ADMIN_KEY).exit_code == 0
     assert "needs a key" in cli("workers", "--server", guarded.url, PROD_KEY=ADMIN_KEY).stderr
     assert cli("workers", "--context", "prod", PROD_KEY=ADMIN_KEY, CORRAL_SERVER="unused").exit_code == 0
+    assert completions(["workers", "--context"], "p") == completions(["contexts", "use"], "") == ["prod"]
     cli("contexts", "remove", "prod")
     assert json.loads(cli("contexts", "--json").stdout) == {"current": None, "contexts": {}}
+
+    assert cli("workers", "--server", guarded.url, CORRAL_ADMIN_KEY=f"\ufeff{ADMIN_KEY}\r\n").exit_code == 0
+    two_lines = cli("workers", "--server", guarded.url, CORRAL_ADMIN_KEY=f"{ADMIN_KEY}\nmore").stderr
+    assert "line break" in two_lines and ADMIN_KEY not in two_lines
+    wrapped = cli("workers", "--server", f"127.0.0.1:{guarded.port + 65_536}", CORRAL_ADMIN_KEY=ADMIN_KEY)
+    assert "Port out of range" in wrapped.stderr
+
+
+def test_a_config_file_may_be_written_by_hand(cli, tmp_path):
+    (folder := tmp_path / "corral").mkdir()
+    (folder / "config.yaml").write_text("current:\ncontexts:\n")
+    assert "No contexts yet" in cli("contexts").stdout
+    for written, meant in (("ca.pem", folder / "ca.pem"), ("~/ca.pem", tmp_path / "ca.pem")):
+        (folder / "config.yaml").write_text(f"contexts: {{a: {{server: unused, ca_cert_path: {written}}}}}")
+        assert f"{meant} cannot be read" in cli("workers", "--context", "a", HOME=str(tmp_path)).stderr
+
+
+def completions(typed, begun):
+    return [one.value for one in ShellComplete(main, {}, "corral", "").get_completions(typed, begun)]
 
 
 @pytest.mark.parametrize(
     ("typed", "begun", "expected"),
-    [(["workers"], "dr", "drain"), (["jobs"], "", "retry"), (["workers", "drain"], "--dr", "--dry-run")],
+    [
+        (["workers"], "dr", "drain"),
+        (["jobs"], "", "retry"),
+        (["workers", "drain"], "--dr", "--dry-run"),
+        (["workers", "--status"], "not", "not_ready"),
+        (["jobs", "list", "--state"], "", "failed"),
+    ],
 )
 def test_completion_goes_below_each_group(typed, begun, expected):
-    assert expected in [one.value for one in ShellComplete(main, {}, "corral", "").get_completions(typed, begun)]
+    assert expected in completions(typed, begun)

@@ -1,5 +1,7 @@
 """What is refused at start."""
 
+import ssl
+import textwrap
 from datetime import UTC, datetime
 
 import click
@@ -8,6 +10,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from corral.app.cli import serve
+from corral.app.commands.client import Client
 from corral.app.settings import Settings
 from corral.app.tls import Certificates
 from corral.domain.address import Address
@@ -60,13 +63,18 @@ def test_a_bad_file_is_refused_with_its_flag_and_the_cause(ca, flags, tmp_path):
         serialization.BestAvailableEncryption(b"x"),
     )
     locked.write_bytes(loaded.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption))
-    damaged.write_bytes(chain.read_bytes()[:300])
+    damaged.write_bytes(chain.read_bytes()[:300] + key.read_bytes()[:100])
+    (der := tmp_path / "der").write_bytes(ssl.PEM_cert_to_DER_cert(ca.path.read_text()))
+    (upside_down := tmp_path / "upside-down").write_bytes(ca.path.read_bytes() + chain.read_bytes())
     for pair, cause in [
         ((tmp_path / "none", key), "-cert-path .*none cannot be read: No such file"),
         ((chain, tmp_path), "-key-path .* cannot be read: Is a directory"),
         ((key, chain), "-cert-path .* holds no PEM certificate"),
         ((damaged, key), "-cert-path .* holds a damaged certificate"),
         ((chain, chain), "-key-path .* holds no PEM private key"),
+        ((chain, damaged), "-key-path .* holds a damaged private key"),
+        ((der, key), "-cert-path .* is DER or PKCS #12"),
+        ((upside_down, key), "-cert-path .* must begin with the certificate of .*-key-path"),
         ((chain, locked), "-key-path .* passphrase"),
         ((chain, other_key), "-key-path .* is not the key of .*-cert-path"),
         (ca.issue("a.test", not_after=datetime(2020, 1, 2, tzinfo=UTC)), "expired on 2020-01-02"),
@@ -79,6 +87,23 @@ def test_a_bad_file_is_refused_with_its_flag_and_the_cause(ca, flags, tmp_path):
 def test_one_file_may_hold_both_the_certificate_and_its_key(tmp_path):
     trustme.CA().issue_cert("a.test").private_key_and_cert_chain_pem.write_to_path(both := tmp_path / "both.pem")
     assert Certificates(settings(*server_flags((both, both)), *client_flags((both, both)))).server
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        pytest.param(lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), id="Notepad"),
+        pytest.param(lambda text: text.encode("utf-16"), id="PowerShell"),
+        pytest.param(lambda text: textwrap.indent(text, "  ").encode(), id="copied from YAML"),
+        pytest.param(lambda text: text.replace("-----\n-----", "-" * 10).encode(), id="joined with no line break"),
+    ],
+)
+def test_files_are_taken_as_people_save_them(ca, save):
+    chain, key = ca.issue("a.test")
+    for path in (chain, key):
+        path.write_bytes(save(path.read_text()))
+    assert Certificates(settings(*server_flags((chain, key)), *client_flags((chain, key)), "--ca-cert-paths", chain))
+    assert Client("https://a.test", None, False, str(chain))
 
 
 def test_the_printed_address_is_one_that_the_certificate_names(ca):

@@ -1,6 +1,7 @@
 """TLS on Corral's own port."""
 
 import json
+import os
 import resource
 import signal
 import socket
@@ -14,7 +15,9 @@ import psutil
 import pytest
 import requests
 from aiohttp import web
+from click.testing import CliRunner
 
+from corral.app.cli import main
 from tests.edge.pki import Authority, server_flags
 from tests.support.corral import HELLO, MODEL, content, error
 from tests.support.http_engine import ANSWER, begin_stream, chunk
@@ -29,7 +32,9 @@ LARGE = b"x" * (24 << 20)
 @pytest.fixture(scope="module")
 def corral(start_shared, shared_engine, ca):
     timeouts = ("--header-read-timeout-secs", 2, "--send-timeout-secs", 2)
-    corral = start_shared(*server_flags(ca.issue("127.0.0.1")), *timeouts)
+    chain, key = ca.issue("127.0.0.1")
+    corral = start_shared(*server_flags((chain, key)), *timeouts)
+    corral.chain = chain
     corral.add(shared_engine.url)
     return corral
 
@@ -50,6 +55,18 @@ def test_the_api_streams_the_cli_and_the_ui_work(corral, engine, ca):
     assert "; Secure" in corral.request("GET", "/ui").headers["set-cookie"]
     assert '" four"' in play(corral)
     subprocess.run([sys.executable, ROOT / "docker/check_health.py", f"{corral.url}/health"], check=True)
+
+
+def test_the_cli_asks_for_a_ca_only_where_one_would_help(corral, ca, tmp_path):
+    def workers(host, ca_path):
+        arguments = ["workers", "--server", f"https://{host}:{corral.port}", "--ca-cert-path", str(ca_path)]
+        return CliRunner().invoke(main, arguments, env={"CORRAL_CONFIG": os.devnull})
+
+    assert workers("127.0.0.1", ca.path).exit_code == 0
+    assert "Give its CA with" in workers("127.0.0.1", Authority(tmp_path).path).stderr
+    assert "Give its root CA with" in workers("127.0.0.1", corral.chain).stderr
+    misnamed = workers("localhost", ca.path).stderr
+    assert "not valid for 'localhost'" in misnamed and "--ca-cert-path" not in misnamed
 
 
 def test_plain_http_is_told_so(corral):

@@ -1,8 +1,10 @@
 """Flags that are also environment variables, and the kinds of value that they take."""
 
 import math
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -89,6 +91,11 @@ def option_of_type(shape: inspect.Type) -> dict[str, Any]:
         case inspect.FloatType():
             return described | {"type": FiniteFloat(kind.ge, kind.le)}
     return described | {"is_flag": True}
+
+
+def expand_home(path: str) -> Path:
+    """For a `~` that no shell has seen. `Path.expanduser` would raise for a name such as `~backup.db`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def flag_of(name: str) -> str:

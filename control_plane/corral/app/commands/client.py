@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import ssl
 import time
 import urllib.error
@@ -10,6 +11,8 @@ import urllib.request
 from collections.abc import Callable, Mapping
 from functools import wraps
 from http.client import HTTPException
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
@@ -22,6 +25,7 @@ from corral.app.commands.output import JobProgress, as_json_text, describe_outco
 from corral.app.options import FiniteFloat, option
 from corral.app.settings import DEFAULT_PORT
 from corral.domain.address import is_loopback
+from corral.domain.errors import StartupError
 from corral.domain.jobs import OPEN_STATES
 
 Command = Callable[..., None]
@@ -40,7 +44,7 @@ class Client:
         #: When, by the monotonic clock, `wait` gives up.
         self.deadline = math.inf
         self._server = (server if "://" in server else f"http://{server}").rstrip("/")
-        self._headers = {"Authorization": f"Bearer {admin_key}"} if admin_key else {}
+        self._headers = _authorization(admin_key)
         self._tls = _trusting(ca_cert_path) if ca_cert_path else None
 
     def call(
@@ -51,7 +55,9 @@ class Client:
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", **self._headers, **(headers or {})}
         try:
-            proxies: dict[str, str] | None = {} if is_loopback(urlsplit(url).hostname or "") else None
+            # Reading the port checks it. The resolver would wrap one that is too large around to another.
+            host, _ = (parts := urlsplit(url)).hostname, parts.port
+            proxies: dict[str, str] | None = {} if is_loopback(host or "") else None
             handlers = urllib.request.ProxyHandler(proxies), urllib.request.HTTPSHandler(context=self._tls)
             request = urllib.request.Request(url, data, headers, method=method)
             with urllib.request.build_opener(*handlers).open(request, timeout=_TIMEOUT_SECS) as response:
@@ -60,9 +66,7 @@ class Client:
             raise self._refusal(error) from None
         except (OSError, HTTPException) as error:
             cause = getattr(error, "reason", error)
-            is_untrusted = isinstance(cause, ssl.SSLCertVerificationError)
-            advice = "Give its CA with --ca-cert-path" if is_untrusted else "Is --server right?"
-            message = f"Cannot reach Corral at {self._server}: {cause}. {advice}"
+            message = f"Cannot reach Corral at {self._server}: {_with_advice(cause)}"
             raise CommandError(message, "server_unreachable") from None
         except ValueError as error:
             raise CommandError(f"{self._server} is not a Corral server's URL: {error}", "not_corral") from None
@@ -124,7 +128,12 @@ def with_client(command: Command) -> Command:
 
     @option("server", default=f"http://127.0.0.1:{DEFAULT_PORT}", metavar="URL", help="The control plane's URL.")
     @option("admin_key", help="An admin key, or a viewer key, if it needs one.")
-    @option("context", metavar="NAME", help="Use this context's server and key. See `corral contexts`.")
+    @option(
+        "context",
+        metavar="NAME",
+        shell_complete=config.complete_name,
+        help="Use this context's server and key. See `corral contexts`.",
+    )
     @option("ca_cert_path", metavar="FILE", help="The CA that signed the server's certificate, if it is a private one.")
     @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
     @wraps(command)
@@ -132,7 +141,7 @@ def with_client(command: Command) -> Command:
         server: str, admin_key: str | None, context: str | None, ca_cert_path: str | None, as_json: bool, **rest: Any
     ) -> None:
         if chosen := _chosen_context(context):
-            server, ca_cert_path = chosen.server, ca_cert_path or chosen.ca_cert_path
+            server, ca_cert_path = chosen.server, ca_cert_path or chosen.ca_file
             if chosen.admin_key_env and _source_of("admin_key") != ParameterSource.COMMANDLINE:
                 admin_key = _key_from(chosen.admin_key_env)
         command(Client(server, admin_key, as_json, ca_cert_path), **rest)
@@ -160,15 +169,23 @@ class ListingGroup(click.Group):
     command_class = ApiCommand
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        names_command = any(argument in self.commands for argument in args)
-        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names and not names_command):
+        at = self._command_index(args)
+        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names and at is None):
             # Shell completion must still offer the other commands.
             args = args if ctx.resilient_parsing and not args else ["list", *args]
-        elif args[0].startswith("-") and names_command:
+        elif args[0].startswith("-") and at is not None:
             # Options typed ahead of the command's name belong to the command.
-            at = next(index for index, argument in enumerate(args) if argument in self.commands)
             args = [args[at], *args[:at], *args[at + 1 :]]
         return super().parse_args(ctx, args)
+
+    def _command_index(self, args: list[str]) -> int | None:
+        """An option's value names no command, as in `workers --pool update`."""
+        options = (one for command in self.commands.values() for one in command.params if isinstance(one, click.Option))
+        with_value = {flag for one in options if not one.is_flag for flag in one.opts}
+        for index, (before, argument) in enumerate(pairwise(["", *args])):
+            if argument in self.commands and before not in with_value:
+                return index
+        return None
 
 
 def only_match(ids: list[str], reference: str, kind: str) -> str:
@@ -204,8 +221,28 @@ def _key_from(variable: str) -> str:
     raise CommandError(f"The context's key is in the variable {variable}, which is not set", "invalid_config")
 
 
+def _authorization(admin_key: str | None) -> dict[str, str]:
+    # A key that was read from a file, or through a terminal, often ends in a line break.
+    key = (admin_key or "").removeprefix("\N{BYTE ORDER MARK}").strip()
+    if not re.fullmatch(r"[\t -~\x80-\xff]*", key):  # http.client's own error would quote it
+        raise CommandError("The admin key has a line break, or another character that cannot be sent", "invalid_config")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
 def _trusting(ca_cert_path: str) -> ssl.SSLContext:
+    from corral.transport.certificates import PemFile  # late, to keep other commands quick
+
     try:
-        return ssl.create_default_context(cafile=ca_cert_path)
-    except OSError as error:
-        raise CommandError(f"Cannot read a CA certificate from {ca_cert_path}: {error}", "invalid_config") from None
+        pem = PemFile.read("The CA file", Path(ca_cert_path)).certificates_pem()
+        return ssl.create_default_context(cadata=pem.decode())
+    except (StartupError, ssl.SSLError) as error:
+        raise CommandError(str(error), "invalid_config") from None
+
+
+def _with_advice(cause: object) -> str:
+    if not isinstance(cause, ssl.SSLCertVerificationError):
+        return f"{cause}. Is --server right?"
+    from corral.transport.tls import missing_authority  # late, since it loads gRPC
+
+    advice = f". Give its {missing} with --ca-cert-path" if (missing := missing_authority(cause)) else ""
+    return f"its TLS certificate was refused: {cause.verify_message.rstrip('.')}{advice}"

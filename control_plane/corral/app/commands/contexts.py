@@ -31,7 +31,7 @@ def list_contexts(as_json: bool) -> None:
 
 
 @contexts.command("set")
-@click.argument("name")
+@click.argument("name", shell_complete=config.complete_name)
 @click.option("--server", metavar="URL", help="The control plane's URL.")
 @click.option("--admin-key-env", metavar="NAME", help="The environment variable that holds its key.")
 @click.option(
@@ -48,7 +48,7 @@ def set_context(name: str, **fields: str | Path | None) -> None:
 
 
 @contexts.command()
-@click.argument("name")
+@click.argument("name", shell_complete=config.complete_name)
 def use(name: str) -> None:
     """Send later commands to this context's server."""
     stored = config.load()
@@ -58,7 +58,7 @@ def use(name: str) -> None:
 
 
 @contexts.command()
-@click.argument("name")
+@click.argument("name", shell_complete=config.complete_name)
 def remove(name: str) -> None:
     """Forget a context."""
     stored = config.load()

@@ -1,14 +1,15 @@
 """`corral jobs`"""
 
 import json
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 from corral.app.commands.client import Client, ListingGroup, only_match, wait_option, with_client
-from corral.app.commands.listing import Item, Listing, watch_option
+from corral.app.commands.listing import Item, Listing, filter_option, watch_option
 from corral.app.commands.output import describe_outcomes, describe_step, is_full_id, local_time, short, table
 from corral.app.commands.workers import find_worker_in_history
+from corral.domain.jobs import JobState
 
 _PAGE_SIZE = 1000
 
@@ -29,7 +30,7 @@ def jobs() -> None:
 
 @jobs.command("list")
 @with_client
-@click.option("--state", help="Only jobs in this state.")
+@filter_option("--state", get_args(JobState), "Only jobs in this state")
 @click.option("--workflow", help="Only jobs of this workflow.")
 @click.option("--worker", help="Only this worker's jobs.")
 @click.option("--parent", help="Only the jobs that this job started.")

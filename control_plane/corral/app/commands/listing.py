@@ -10,13 +10,22 @@ from typing import Any
 
 import click
 
-from corral.app.commands.client import Client
+from corral.app.commands.client import Client, Command
 from corral.app.commands.output import table
 
 Item = dict[str, Any]
 
 WATCH_SECS = 1.0
 watch_option = click.option("--watch", "-w", is_flag=True, help="Go on printing what changes, until Ctrl-C.")
+
+
+def filter_option(flag: str, values: Sequence[str], help: str) -> Callable[[Command], Command]:
+    """Its values are listed and completed. The server checks them, since a newer one may know more."""
+
+    def complete(ctx: click.Context, param: click.Parameter, begun: str) -> list[str]:
+        return [value for value in values if value.startswith(begun)]
+
+    return click.option(flag, shell_complete=complete, help=f"{help}: {', '.join(values)}.")
 
 
 @dataclass(frozen=True)

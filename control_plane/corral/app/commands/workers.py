@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -17,12 +17,13 @@ from corral.app.commands.client import (
     with_client,
     without_nulls,
 )
-from corral.app.commands.listing import watch_option
+from corral.app.commands.listing import filter_option, watch_option
 from corral.app.commands.output import field_table, follow_hint, is_full_id, short, warn
 from corral.app.commands.worker_tables import WORKERS, show_dry_run
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import ROLES
+from corral.domain.workers import Status
 
 _OUTCOMES = {"drain": "is drained and safe to stop", "remove": "was removed", "update": "was updated"}
 
@@ -73,7 +74,7 @@ def _worker_or_selector(command: Command) -> Command:
         max_unavailable: int | None,
         **rest: Any,
     ) -> None:
-        pairs = parse_pairs(labels, "--selector") or None
+        pairs = parse_selector(labels) or None
         selector = without_nulls({"pool": pool, "labels": pairs, "max_unavailable": max_unavailable})
         if (worker is None) == (not selector):
             raise click.UsageError("Name one WORKER, or select workers with --pool or --selector")
@@ -85,14 +86,14 @@ def _worker_or_selector(command: Command) -> Command:
 @workers.command("list")
 @with_client
 @click.option("--model", help="Only this model's workers.")
-@click.option("--status", help="Only workers with this status.")
+@filter_option("--status", get_args(Status), "Only workers with this status")
 @click.option("--pool", help="Only this pool's workers.")
 @click.option("--owner", help="Only the workers of this owner's fleet files.")
 @click.option("--selector", "labels", multiple=True, metavar="NAME=VALUE", help="Only those with all these labels.")
 @watch_option
 def list_workers(client: Client, labels: tuple[str, ...], watch: bool, **filters: Any) -> None:
     """List the workers."""
-    filters["label"] = [f"{name}={value}" for name, value in parse_pairs(labels, "--selector").items()]
+    filters["label"] = [f"{name}={value}" for name, value in parse_selector(labels).items()]
     empty = "No workers match." if any(filters.values()) else "No workers yet. Add one with `corral workers add URL`."
     WORKERS.show(client, filters, empty, watch=watch)
 
@@ -247,6 +248,21 @@ def parse_pairs(labels: tuple[str, ...], flag: str) -> dict[str, str]:
     if malformed := [label for label in labels if "=" not in label]:
         raise click.BadParameter(f"{malformed[0]!r} is not NAME=VALUE", param_hint=flag)
     return dict(label.split("=", 1) for label in labels)
+
+
+def parse_selector(labels: tuple[str, ...]) -> dict[str, str]:
+    pairs = parse_pairs(labels, "--selector")
+    for label in labels:
+        name, _, value = label.partition("=")
+        if value != pairs[name]:
+            problem = f"all must match, and no worker has both {label} and {name}={pairs[name]}"
+            raise click.BadParameter(problem, param_hint="--selector")
+        # kubectl's forms. Each is also a valid label, which is unlikely to be meant, and would silently match nothing.
+        if name.endswith("!") or "=" in value:
+            warn(
+                f"--selector takes one NAME=VALUE and may be repeated. This looks for {name!r} with the value {value!r}"
+            )
+    return pairs
 
 
 def _maintain(client: Client, request: dict[str, Any], yes: bool, wait: bool) -> None:

@@ -9,7 +9,7 @@ from corral.app.commands.client import Client, ListingGroup, wait_option, with_c
 from corral.app.commands.errors import ApiCommand
 from corral.app.commands.output import table
 from corral.app.commands.worker_tables import show_dry_run
-from corral.app.commands.workers import confirm_warning, find_worker, parse_pairs, report_bulk_job
+from corral.app.commands.workers import confirm_warning, find_worker, parse_pairs, parse_selector, report_bulk_job
 
 
 @click.command(cls=ApiCommand)
@@ -39,7 +39,7 @@ def run(
 ) -> None:
     """Run a declared WORKFLOW on the selected workers, or on all. It stops at the first that fails."""
     request = without_nulls(fields | {"worker_ids": [find_worker(client, worker) for worker in workers] or None})
-    request |= {"labels": parse_pairs(labels, "--selector"), "params": parse_pairs(params, "--param")}
+    request |= {"labels": parse_selector(labels), "params": parse_pairs(params, "--param")}
     if dry_run:
         show_dry_run(client, client.call("POST", "/jobs", request, dry_run=True))
         return
