@@ -73,8 +73,9 @@ def test_one_restart_moves_every_kind_of_secret(
     corral = start("--only", "api", CORRAL_FALLBACK_SECRET_KEY=old)
     assert corral.worker(worker_id)["status"] == "ready"
     wait_for(lambda: not corral.get("/secret-key")["fallback_needed"])
-    assert "It can be dropped" in corral.cli("secret-key", env={"CORRAL_ADMIN_KEY": ADMIN_KEY}).stdout
+    said = corral.cli("secret-key", env={"CORRAL_ADMIN_KEY": ADMIN_KEY}).stdout
     new = Sealer((corral.data_dir / "secret.key").read_text().strip())
+    assert "It can be dropped" in said and f"Keep the secret key {new.key.fingerprint}" in said
     assert sorted(map(new.unseal, sealed_texts(corral))) == ["applied", "first", receiver.hook, "second"]
     assert old not in corral.output + json.dumps([corral.get("/secret-key"), corral.get("/events")])
     corral.terminate()

@@ -30,6 +30,8 @@ def _findings(status: dict[str, Any]) -> Iterator[str]:
         yield "The process that answered has no fallback key."
     elif not status["fallback_needed"]:
         yield f"Nothing needs the fallback key {fallback}. It can be dropped."
+        # So it is after a rotation's first step too, and nothing here can tell which key is the new one.
+        yield f"Keep the secret key {status['key']}. If that is still the old one, swap the two keys first."
     else:
         yield f"The fallback key {fallback} is still needed."
         if sealing := [process["address"] for process in status["processes"] if process["key"] == fallback]:
