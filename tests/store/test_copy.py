@@ -115,6 +115,23 @@ def test_ids_go_on_past_pruned_rows(source, postgres):
         assert connection.execute("SELECT nextval(pg_get_serial_sequence('events', 'id'))").fetchone() == (9001,)
 
 
+def test_a_target_in_another_encoding_gets_the_text_or_nothing(source, postgres, monkeypatch):
+    def database_in(encoding):
+        postgres.execute(f"CREATE DATABASE in_{encoding} ENCODING '{encoding}' TEMPLATE template0", "SELECT 1")
+        return postgres.url.removesuffix("postgres") + f"in_{encoding}"
+
+    execute(source, (EVENT, (1, "磁盘")))
+    assert "Nothing was copied" in copy(source, database_in("latin1")).stderr
+
+    monkeypatch.delenv("CORRAL_DATA_DIR")
+    monkeypatch.setenv("HOME", str(source.parent))
+    (key_file := source.with_name("secret.key")).write_text("key")
+    copied = copy("~/corral.db", target := database_in("sql_ascii"))
+    assert copied.exit_code == 0 and str(key_file) in copied.stdout, "the key that goes with the source"
+    with psycopg.connect(target, client_encoding="utf8") as connection:
+        assert connection.execute("SELECT message FROM events").fetchall() == [("磁盘",)]
+
+
 def test_a_failure_leaves_the_target_empty_and_a_used_target_is_refused(source, postgres):
     target, item = postgres.new_database(), "INSERT INTO job_items VALUES ('no such job', 'kind', 0, '1')"
     execute(source, (EVENT, (1, "first")), [item])

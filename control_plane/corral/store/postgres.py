@@ -35,6 +35,8 @@ _BEGIN = f"""
 _BEGIN_WRITE = f"{_BEGIN} FROM {_WRITE_LOCK}"
 _IS_ACTIVE = sa.text("SELECT 1 FROM pg_stat_activity WHERE pid = :pid AND state = 'active'")
 _CONNECTION_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "10"}
+# The encoding would default to the database's. With SQL_ASCII, which initdb picks in the C locale, text comes as bytes.
+_CONNECTION_SETTINGS = {"target_session_attrs": "read-write", "client_encoding": "utf8"}
 # Each dead host in a list costs this much, and a router must find the new one within a lease's time.
 _FAILOVER_DEFAULTS = {"connect_timeout": "3"}
 _SESSION_SETTINGS = (
@@ -54,7 +56,7 @@ class Postgres(Backend):
         """The name is for messages, and holds no password. Nothing connects yet."""
         self.name = name
         defaults = _CONNECTION_DEFAULTS | (_FAILOVER_DEFAULTS if "host" in url.query else {})
-        query = defaults | dict(url.query) | {"target_session_attrs": "read-write"}
+        query = defaults | dict(url.query) | _CONNECTION_SETTINGS
         self.engine = sa.create_engine(url.set(drivername="postgresql+psycopg", query=query), hide_parameters=True)
         sa.event.listen(self.engine, "do_connect", _connect)
         sa.event.listen(self.engine, "connect", _configure)

@@ -8,7 +8,7 @@ import click
 from corral.app.commands.output import table, warn
 from corral.app.commands.secret_key import in_words
 from corral.app.data_dir import DATABASE_FILE, SECRET_KEY_FILE
-from corral.app.options import option
+from corral.app.options import expand_home, option
 from corral.app.settings import default_data_dir
 from corral.domain.errors import CorralError, StartupError
 
@@ -38,7 +38,9 @@ def copy(
     if source and "://" in source and not source.startswith("sqlite:///"):
         raise click.BadParameter("it takes a SQLite file, or sqlite:///FILE", param_hint="--from")
     folder = (data_dir or default_data_dir()).expanduser()
-    path = Path(source.removeprefix("sqlite:///")) if source else folder / DATABASE_FILE
+    path = expand_home(source.removeprefix("sqlite:///")) if source else folder / DATABASE_FILE
+    if not data_dir and (path.parent / SECRET_KEY_FILE).exists():  # --from names the file of another data folder
+        folder = path.parent
     key_file, key_in_file = folder / SECRET_KEY_FILE, ""
     with suppress(OSError):
         key_in_file = key_file.read_text(errors="replace").strip()
