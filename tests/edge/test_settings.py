@@ -1,6 +1,7 @@
 """What is refused at start."""
 
 import ssl
+import subprocess
 import textwrap
 from datetime import UTC, datetime
 
@@ -17,6 +18,7 @@ from corral.domain.address import Address
 from corral.domain.errors import StartupError
 from tests.edge.pki import client_flags, server_flags
 from tests.support.processes import run_corral
+from tests.support.programs import require_program
 
 
 def settings(*arguments):
@@ -104,6 +106,13 @@ def test_files_are_taken_as_people_save_them(ca, save):
         path.write_bytes(save(path.read_text()))
     assert Certificates(settings(*server_flags((chain, key)), *client_flags((chain, key)), "--ca-cert-paths", chain))
     assert Client("https://a.test", None, False, str(chain))
+
+
+def test_an_rsa_pss_key_stays_one(tmp_path):
+    pair, openssl = (tmp_path / "cert", tmp_path / "key"), require_program("openssl", "apt-get install openssl")
+    options = ["-x509", "-newkey", "rsa-pss", "-nodes", "-subj", "/CN=a.test", "-out", pair[0], "-keyout", pair[1]]
+    subprocess.run([openssl, "req", *options], check=True, capture_output=True)
+    assert Certificates(settings(*server_flags(pair))).server
 
 
 def test_the_printed_address_is_one_that_the_certificate_names(ca):

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import ssl
 import warnings
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ Usage = Literal["serverAuth", "clientAuth"]
 _USAGES = {"serverAuth": ExtendedKeyUsageOID.SERVER_AUTH, "clientAuth": ExtendedKeyUsageOID.CLIENT_AUTH}
 # The bytes that begin a DER or PKCS #12 file: a sequence, and a length in one or two bytes.
 _DER_STARTS = (b"\x30\x81", b"\x30\x82")
+_KEY_BLOCK = re.compile(rb"-----BEGIN (?P<kind>(\w+ )?PRIVATE KEY)-----(?P<body>[^-]*)-----END")
 _DESCRIPTORS = Path("/proc/self/fd")
 
 # Some public roots have the serial number 0, so any copy of the system's bundle would print this.
@@ -67,6 +69,13 @@ class PemFile:
         except (ValueError, UnsupportedAlgorithm):
             raise self._lacks("private key", b"PRIVATE KEY-----") from None
 
+    def private_key_pem(self) -> bytes:
+        """The key alone, and tidied. It is not encoded anew, which would make an RSA-PSS key a plain RSA one."""
+        if not (block := _KEY_BLOCK.search(self.content)):
+            raise self._lacks("private key", b"PRIVATE KEY-----")
+        lines = re.findall(rb".{1,64}", b"".join(block["body"].split()))
+        return b"\n".join([b"-----BEGIN %s-----" % block["kind"], *lines, b"-----END %s-----\n" % block["kind"]])
+
     def _lacks(self, what: str, marker: bytes) -> StartupError:
         if self.content.startswith(_DER_STARTS):
             return self.error("is DER or PKCS #12. Convert it to PEM with `openssl x509`, `pkey` or `pkcs12`")
@@ -93,9 +102,7 @@ class KeyPair:
             if isinstance(extension.value, x509.ExtendedKeyUsage) and _USAGES[usage] not in extension.value:
                 raise chain.error(f"does not have {usage} in its extended key usage")
         self.chain_pem = chain.certificates_pem()
-        self.key_pem = private_key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        )
+        self.key_pem = key.private_key_pem()
 
     @property
     def sha256(self) -> bytes:
