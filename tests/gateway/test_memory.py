@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from corral.domain.errors import Overloaded
 from corral.gateway.exchange import Exchange
-from corral.gateway.limits import MemoryLimit, Overloaded, RequestMemory
+from corral.gateway.limits import MemoryLimit, RequestMemory
 
 MIB = 1 << 20
 

@@ -22,8 +22,10 @@ from corral.admin import (
     keys,
     models,
     notifications,
+    requests,
     routers,
     secret_key,
+    usage,
     workers,
     workflows,
 )
@@ -37,6 +39,10 @@ from corral.fleet.service import Fleet
 log = logging.getLogger(__name__)
 
 _MAX_BODY_BYTES = 1 << 20
+_API = (
+    *(workers, fleets, jobs, workflows, models, routers, events, notifications),
+    *(keys, usage, requests, engines, secret_key),
+)
 
 
 def create_admin(
@@ -48,11 +54,7 @@ def create_admin(
     health_only: bool,
     other_routes: OtherRoutes | None = None,
 ) -> Litestar:
-    api = (
-        []
-        if health_only
-        else [workers, fleets, jobs, workflows, models, routers, events, notifications, keys, engines, secret_key]
-    )
+    api = () if health_only else _API
     return Litestar(
         route_handlers=[module.routes for module in (*api, health)],
         dependencies={

@@ -71,6 +71,9 @@ class WorkerInfo(Struct):
     labels: dict[str, str]
     priority: int
     cost: float
+    capacity: int | None
+    #: Set while routers keep to a capacity that they have learned.
+    learned_capacity: int | None
     bootstrap_port: int | None
     kv_connector: str | None
     kv_engine_id: str | None
@@ -164,6 +167,8 @@ def worker_view(worker: Worker, traffic: TotalTraffic) -> WorkerInfo:
         labels=spec.labels,
         priority=spec.priority,
         cost=spec.cost,
+        capacity=spec.capacity,
+        learned_capacity=traffic.learned_capacity,
         bootstrap_port=worker.bootstrap_port,
         kv_connector=spec.kv_connector,
         kv_engine_id=spec.kv_engine_id,

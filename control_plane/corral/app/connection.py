@@ -14,10 +14,9 @@ import msgspec
 from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from corral.domain.errors import ClientLeft, CorralError, InvalidRequest
+from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, Overloaded
 from corral.gateway.apis import error_format
 from corral.gateway.exchange import ON_DISCONNECT, REFUSAL
-from corral.gateway.limits import Overloaded
 
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_HEADERS = 256

@@ -3,11 +3,14 @@
 import socket
 import sys
 from functools import partial
+from typing import TYPE_CHECKING
 
 from corral.app.process import RARELY_SECS, TICK_SECS, Process
 from corral.app.settings import Settings
+from corral.dispatch.capacities import LOOK_SECS, CapacityWatch
 from corral.dispatch.clients import Connect
 from corral.dispatch.monitor import Monitor
+from corral.dispatch.queueing import QueueLimits
 from corral.dispatch.retries import RetrySettings
 from corral.dispatch.router import Router, RouterSettings
 from corral.dispatch.stalls import StallWatch
@@ -16,19 +19,28 @@ from corral.domain.address import Address
 from corral.engines import catalog
 from corral.engines.media.shared import remove_orphans
 from corral.fleet.incidents import IncidentWriter
+from corral.fleet.quota_sync import QuotaSync
 from corral.fleet.reporter import Reporter
+from corral.fleet.usage_writer import UsageWriter
 from corral.gateway.direct import DirectSender
 from corral.gateway.generation.images import ImageLoader
+from corral.gateway.key_limits import KeyLimiter
 from corral.gateway.limits import Admission, QueueSettings
 from corral.gateway.pipeline import Gateway
 from corral.jobs.periodic import repeat
 from corral.routing.breaker import BreakerSettings
 from corral.routing.metrics import target_metrics
-from corral.store import poison_requests
+from corral.store import poison_requests, queues
 from corral.store.responses import StoredResponses
 from corral.telemetry.observer import Observer
+from corral.telemetry.request_log import RequestLog
+
+if TYPE_CHECKING:
+    from corral.telemetry.traces import Tracer
 
 _POISON_POLL_SECS = 0.5
+# A model's queue takes the place of the engines' own, which are long.
+_ROUTER_QUEUE, _MODEL_QUEUE = QueueSettings(100, 60), QueueSettings(10_000, 600)
 
 
 def process_name(address: Address) -> str:
@@ -59,19 +71,36 @@ async def start_router(process: Process, address: Address) -> Router:
     async def sync_poison_requests() -> None:
         router.poison.sync(await database.read(poison_requests.blocked))
 
+    capacities = CapacityWatch(router)
+
+    async def share_capacities() -> None:
+        if any(worker.spec.capacity for worker in router.snapshot.workers.values()):
+            capacities.share_with(await database.read(queues.totals, process.id))
+
     process.run_in_background(incidents.run(), repeat(sync_poison_requests, _POISON_POLL_SECS))
+    process.run_in_background(repeat(capacities.look, LOOK_SECS), repeat(share_capacities, LOOK_SECS))
     return router
 
 
-def start_gateway(process: Process, router: Router, access: Access, observer: Observer) -> Gateway:
+async def start_gateway(
+    process: Process, router: Router, access: Access, name: str, tracer: "Tracer | None"
+) -> Gateway:
     settings = process.settings
-    queue, limit = QueueSettings(settings.queue_size, settings.queue_timeout_secs), settings.max_concurrent_requests
+    size = _ROUTER_QUEUE.size if settings.queue_size is None else settings.queue_size
+    queue = QueueSettings(size, settings.queue_timeout_secs or _ROUTER_QUEUE.timeout_secs)
+    limit = settings.max_concurrent_requests
+    records = RequestLog(name, settings.slow_request_secs)
+    writer = UsageWriter(process.database, process.id, router.meter, records)
+    process.stack.push_async_callback(writer.write_last)
+    process.run_in_background(repeat(writer.write, TICK_SECS))
     images = _start_image_loader(process, queue)
     if settings.multimodal_tensor_transport != "inline":
         remove_orphans()
     admission = Admission(limit, queue, "requests") if limit > 0 else None
     stored = StoredResponses(process.database, settings.responses_ttl_secs, settings.responses_max_mb << 20)
-    gateway = Gateway(router, access, observer, admission, images, settings.max_payload_size, process.http.via, stored)
+    observer, limiter = Observer(router.counts, records, tracer), await _start_limiter(process, router)
+    max_body_bytes, via = settings.max_payload_size, process.http.via
+    gateway = Gateway(router, access, observer, admission, images, max_body_bytes, via, stored, limiter)
     process.metrics.append(gateway.metrics)
     if settings.sse_keepalive_secs != 0:
         process.run_in_background(gateway.keep_streams_alive(settings.sse_keepalive_secs))
@@ -82,6 +111,15 @@ def start_direct_sender(process: Process) -> DirectSender:
     """For checks. It has image slots of its own, so that checks and clients never wait for each other."""
     images = _start_image_loader(process, QueueSettings(sys.maxsize, process.settings.request_timeout_secs))
     return DirectSender(_router_settings(process.settings), _connector(process), process.tokenizers, images)
+
+
+async def _start_limiter(process: Process, router: Router) -> KeyLimiter:
+    limiter = KeyLimiter(lambda: router.snapshot)
+    sync = QuotaSync(process.database, process.id, limiter)
+    await sync.exchange()  # or a restart would forget what the keys have used
+    process.stack.push_async_callback(sync.exchange_last)
+    process.run_in_background(sync.run())
+    return limiter
 
 
 def _connector(process: Process) -> Connect:
@@ -118,4 +156,9 @@ def _router_settings(settings: Settings) -> RouterSettings:
         retries,
         settings.request_timeout_secs,
         settings.check_policy,
+        QueueLimits(
+            _MODEL_QUEUE.size if settings.queue_size is None else settings.queue_size,
+            settings.queue_max_mb << 20,
+            settings.queue_timeout_secs or _MODEL_QUEUE.timeout_secs,
+        ),
     )

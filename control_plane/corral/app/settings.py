@@ -134,8 +134,18 @@ class Settings:
     )
     max_concurrent_requests: int = _setting(-1, click.IntRange(min=-1), "Requests served at once; -1 is no limit.")
     max_payload_size: int = _setting(64 << 20, _COUNT, "Largest inference request, in bytes.")
-    queue_size: int = _setting(100, click.IntRange(min=0), "Requests that may wait at a limit; more get 429.")
-    queue_timeout_secs: float = _setting(60, _POSITIVE, "How long a request may wait in the queue.")
+    queue_size: int | None = _setting(
+        None,
+        click.IntRange(min=0),
+        "Requests that may wait in a queue; more get 429. Unset, 10,000 for workers and 100 at a router's own limits.",
+    )
+    queue_timeout_secs: float | None = _setting(
+        None,
+        _POSITIVE,
+        "How long a request may wait in a queue. Unset, 600 for a worker and 60 at a router's own limits.",
+    )
+    queue_max_mb: int = _setting(512, _COUNT, "MiB that the requests that wait for workers may hold.")
+    slow_request_secs: float = _setting(2, _POSITIVE, "A request whose first token takes this long is kept as slow.")
     grpc_max_message_mb: int = _setting(256, click.IntRange(1, 2047), "Largest gRPC message, in MiB.")
     shutdown_grace_period_secs: float = _setting(180, _POSITIVE, "Time that open requests get after SIGTERM.")
 

@@ -41,7 +41,6 @@ from corral.store.backends import open_url
 from corral.store.database import Database
 from corral.store.sealing import Sealer
 from corral.store.sqlite import Sqlite
-from corral.telemetry.observer import Observer
 from corral.transport.tls import SYSTEM_TLS
 
 if TYPE_CHECKING:
@@ -121,7 +120,7 @@ async def control_plane(
             settings.root_path,
         )
         ui = create_ui(site) if "api" in settings.parts else None
-        gateway = start_gateway(process, router, access, Observer(router.counts, tracer)) if router else None
+        gateway = await start_gateway(process, router, access, process_name(address), tracer) if router else None
         app = RootApp(access, gateway, admin, ui, process.metrics)
         url = (tls.named(address) if tls else address).url + settings.root_path
         yield ControlPlane(app, _edge(settings, app), fleet, url)

@@ -73,6 +73,10 @@ class Attempt:
 
     def mark_answered(self) -> None:
         self.answering.reservation.mark_answered()
+        target = self.answering.target
+        target.learned.record_streams(target.in_flight - target.unanswered)
+        if target.learned.value:
+            target.update_limit()
         # This worker has begun what others could not, and a stream's end may be minutes away.
         if self._blame.faults and not self._blame.failed_mid_stream:
             self._blame.confirm_faults()
@@ -128,6 +132,9 @@ class Attempt:
         self.answering.mark_succeeded()
         if self.shows_tokens or self.context.prompt_tokens:  # or the engine has not said how long its answer is
             self.answering.target.record_length(self.context.output_tokens)
+        # The time of a disaggregated request is not one worker's.
+        if self.route.runs_model and not self.prefill:
+            self.answering.reservation.record_timing(None if self.shows_tokens else self.context.output_tokens)
 
     def record_failure(self, error: EngineError) -> Target:
         """Counts it against the worker that caused it, and keeps the next try away from that worker."""

@@ -4,9 +4,9 @@ import asyncio
 import heapq
 import logging
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from corral.dispatch.attempt import Attempt
@@ -14,13 +14,14 @@ from corral.dispatch.clients import Connect, EngineClients
 from corral.dispatch.inspection import Inspector
 from corral.dispatch.leg import Leg
 from corral.dispatch.poison import PoisonGuard
+from corral.dispatch.queueing import QueueLimits, Queues
 from corral.dispatch.retries import RetryBudget, RetrySettings
 from corral.dispatch.tokenizers import Tokenizers
 from corral.domain.check_policy import CheckPolicy
 from corral.domain.engine_errors import EngineError, TransportError, WorkerHung
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.policies import Parameters, PolicyName
-from corral.domain.routers import MAX_NAMED_REQUESTS, RouterReport
+from corral.domain.routers import MAX_NAMED_REQUESTS, QueueDepth, RouterReport
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
 from corral.domain.workers import LOST_KEY, OpenRequest, Traffic, Worker
@@ -54,6 +55,7 @@ class RouterSettings:
     retries: RetrySettings
     timeout_secs: float
     check_policy: CheckPolicy
+    queue_limits: QueueLimits
 
 
 class Router:
@@ -68,8 +70,10 @@ class Router:
         #: Set when a drain may be waiting for the next report, and when the table has changed.
         self.drain_news, self.table_news = asyncio.Event(), asyncio.Event()
         self._incidents = incidents
-        shared = Shared(settings.breaker, self.drain_news.set, self._circuit_opened, self._circuit_closed)
-        self.table = RoutingTable(settings.policies, settings.parameters, shared)
+        self.shared = Shared(settings.breaker, self.drain_news.set, self._circuit_opened, self._circuit_closed)
+        self.table = RoutingTable(settings.policies, settings.parameters, self.shared)
+        self.queues = Queues(self.table, settings.queue_limits)
+        self.shared.on_room = self.queues.on_room
         self.clients = EngineClients(connect)
         self.inspector = Inspector(self.clients, incidents.engine_described)
         self.poison = PoisonGuard(self.inspector, incidents.request_blocked)
@@ -88,8 +92,9 @@ class Router:
         before, self.snapshot = self.snapshot.workers, snapshot
         for target in self.table.apply(snapshot, self.tokenizers):
             self.clients.retire(target)
-        self.counts.keep(self.table.entries)
+        self.counts.keep(self.table.entries, snapshot.routes)
         self.table_news.set()
+        self.queues.on_new_table()
         for worker in snapshot.workers.values():
             if worker.key_lost and not (worker.id in before and before[worker.id].key_lost):
                 log.error("This router cannot use %s: %s", worker.spec.url, LOST_KEY)
@@ -105,7 +110,10 @@ class Router:
 
     def report(self) -> RouterReport:
         self._name_requests_that_hold_drains()
-        return self.table.report()
+        return replace(self.table.report(), queues=self.queue_depths())
+
+    def queue_depths(self) -> dict[str, QueueDepth]:
+        return self.queues.depths(Counter(attempt.answering.model.id for attempt in self.attempts))
 
     def traffic(self, worker_id: str) -> Traffic:
         target = self.table.targets.get(worker_id)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from corral.domain.address import is_loopback
 from corral.domain.errors import InvalidRequest
-from corral.domain.keys import ANONYMOUS, SYSTEM, KeyRole, hash_secret
+from corral.domain.keys import ANONYMOUS, SYSTEM, KeyRole, PriorityClass, hash_secret
 from corral.domain.snapshot import Snapshot
 
 Need = Literal["nothing", "infer", "view", "change"]
@@ -31,6 +31,15 @@ class Caller:
     role: KeyRole | None = None
     #: The only models that it may use, if it is limited.
     models: tuple[str, ...] = ()
+    #: None without a stored key.
+    key_id: str | None = None
+    priority: PriorityClass = "standard"
+    weight: float = 1.0
+
+    @property
+    def id(self) -> str:
+        """What its usage is counted under. A revoked key's name can be used again."""
+        return self.key_id or self.name
 
     @property
     def may_change(self) -> bool:
@@ -102,7 +111,7 @@ class Access:
             raise unauthorized("This key was made at start-up, and CORRAL_ADMIN_KEY has taken its place")
         if (state := key.state(time.time())) != "active":
             raise unauthorized(f"The key {key.name!r} {'has expired' if state == 'expired' else 'was revoked'}")
-        return Caller(key.name, key.role, key.models)
+        return Caller(key.name, key.role, key.models, key.id, key.priority, key.weight)
 
     def _refuse_foreign(self, headers: Mapping[str, str]) -> None:
         """Without a key, being local is the only credential. A web page must not borrow it from a browser."""

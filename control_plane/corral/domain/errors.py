@@ -62,6 +62,18 @@ class Unavailable(CorralError):
     code = "unavailable"
 
 
+class Overloaded(CorralError):
+    status = 429
+    code = "overloaded"
+
+
+class RateLimited(CorralError):
+    """A key is past one of its limits."""
+
+    status = 429
+    code = "rate_limit_exceeded"
+
+
 class ClientLeft(Exception):
     """The client closed its connection."""
 

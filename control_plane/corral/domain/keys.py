@@ -2,11 +2,12 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Annotated, Literal, get_args
 
-from msgspec import Meta
+import msgspec
+from msgspec import UNSET, Meta, UnsetType
 
 from corral.domain.decoding import Input
 from corral.domain.errors import InvalidRequest
@@ -15,6 +16,14 @@ from corral.domain.specs import Name
 KeyRole = Literal["admin", "viewer", "inference"]
 KeyState = Literal["active", "expired", "revoked"]
 KEY_ROLES: tuple[KeyRole, ...] = get_args(KeyRole)
+PriorityClass = Literal["interactive", "standard", "batch"]
+#: Highest first.
+PRIORITY_CLASSES: tuple[PriorityClass, ...] = get_args(PriorityClass)
+Weight = Annotated[float, Meta(ge=0.001, le=1_000_000, description="Its share of a queue, within its class.")]
+_Requests = Annotated[int, Meta(ge=1, le=10**9)]
+_Tokens = Annotated[int, Meta(ge=1, le=10**12)]
+_Concurrent = Annotated[int, Meta(ge=1, le=10**6)]
+_MonthlyTokens = Annotated[int, Meta(ge=1, le=10**15)]
 
 # Names in the audit log that stand for no stored key.
 ANONYMOUS, SYSTEM = "anonymous", "system"
@@ -33,6 +42,41 @@ def hash_secret(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
+class Limits(Input, frozen=True):
+    """For all routers together. Tokens are those of prompts and answers. Null is no limit."""
+
+    requests_per_minute: _Requests | None = None
+    tokens_per_minute: _Tokens | None = None
+    max_concurrent: _Concurrent | None = None
+    tokens_per_month: _MonthlyTokens | None = None
+
+
+NO_LIMITS = Limits()
+
+
+class LimitsPatch(Input, frozen=True):
+    requests_per_minute: _Requests | UnsetType | None = UNSET
+    tokens_per_minute: _Tokens | UnsetType | None = UNSET
+    max_concurrent: _Concurrent | UnsetType | None = UNSET
+    tokens_per_month: _MonthlyTokens | UnsetType | None = UNSET
+
+
+class KeyPatch(Input, frozen=True):
+    """Fields to change. Limits are merged: null removes one, and `limits: null` removes all."""
+
+    priority: PriorityClass | None = None
+    weight: Weight | None = None
+    limits: LimitsPatch | None = LimitsPatch()
+
+    def applied_to(self, key: "Key") -> "Key":
+        limits = (
+            Limits(**msgspec.to_builtins(key.limits) | msgspec.to_builtins(self.limits)) if self.limits else NO_LIMITS
+        )
+        changed = replace(key, priority=self.priority or key.priority, weight=self.weight or key.weight, limits=limits)
+        _refuse_for_viewer(changed)
+        return changed
+
+
 class KeyRequest(Input, frozen=True):
     """A key to make. An inference key with `models` can use only those."""
 
@@ -41,8 +85,12 @@ class KeyRequest(Input, frozen=True):
     models: tuple[Name, ...] = ()
     expires_at: Annotated[datetime, Meta(tz=True)] | None = None
     expires_in_secs: Annotated[float, Meta(gt=0, le=_LONGEST_LIFE_SECS)] | None = None
+    priority: PriorityClass = "standard"
+    weight: Weight = 1.0
+    limits: Limits | None = None
 
     def __post_init__(self) -> None:
+        _refuse_for_viewer(self)
         if not (0 < len(self.name.strip()) <= _LONGEST_NAME and self.name.isprintable()):
             raise InvalidRequest(f"A key's name has 1 to {_LONGEST_NAME} characters, on one line", param="name")
         if self.name.strip().lower() in _RESERVED:
@@ -73,8 +121,21 @@ class Key:
     created_by: str
     expires_at: float | None
     revoked_at: float | None
+    priority: PriorityClass = "standard"
+    weight: float = 1.0
+    limits: Limits = NO_LIMITS
 
     def state(self, now: float) -> KeyState:
         if self.revoked_at is not None:
             return "revoked"
         return "expired" if self.expires_at is not None and self.expires_at <= now else "active"
+
+
+def _refuse_for_viewer(key: Key | KeyRequest) -> None:
+    given = {
+        "priority": key.priority != "standard",
+        "weight": key.weight != 1,
+        "limits": key.limits not in (None, NO_LIMITS),
+    }
+    if key.role == "viewer" and (name := next((name for name in given if given[name]), None)):
+        raise InvalidRequest(f"A viewer key cannot call models, so it has no {name}", param=name)

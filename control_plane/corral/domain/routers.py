@@ -1,13 +1,28 @@
 """What routers report, and what their reports prove about a drain."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from corral.domain.workers import OpenRequest, Traffic
 
 #: How many of the requests that hold a drain each router names.
 MAX_NAMED_REQUESTS = 20
 _IN_A_NOTE = 3
+
+
+class QueueDepth(Struct, frozen=True, omit_defaults=True):
+    """One model's requests: those at workers, and those that wait, by class."""
+
+    running: int = 0
+    interactive: int = 0
+    standard: int = 0
+    batch: int = 0
+
+    @property
+    def waiting(self) -> int:
+        return self.interactive + self.standard + self.batch
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,8 @@ class RouterReport:
     traffic: Mapping[str, Traffic]
     #: That snapshot's stamp.
     stamp: str | None = None
+    #: By model, for those that have requests.
+    queues: Mapping[str, QueueDepth] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

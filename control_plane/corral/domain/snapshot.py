@@ -8,6 +8,7 @@ from functools import cached_property
 from corral.domain.errors import NotFound
 from corral.domain.groups import DisaggregationGroup, explain_absence, form_groups
 from corral.domain.keys import Key
+from corral.domain.routes import Route
 from corral.domain.specs import ModelSettings, Role, WorkerSelection
 from corral.domain.workers import ToolFormatFound, Worker
 
@@ -62,6 +63,7 @@ class Snapshot:
     stamp: str | None = None
     #: How often this process has found that the database lost what it had read.
     rollbacks: int = field(default=0, compare=False)
+    routes: Mapping[str, Route] = field(default_factory=dict)
 
     @cached_property
     def inference_keys(self) -> list[Key]:
@@ -93,6 +95,11 @@ class Snapshot:
 
     def find_model(self, name: str) -> Model | None:
         return self.models.get(self.aliases.get(name, name))
+
+    def find_route(self, name: str) -> Route | None:
+        """A served model's name or alias wins, should a worker bring it after the route was made."""
+        route = self.routes.get(name)
+        return None if route is None or ((model := self.find_model(name)) and model.workers) else route
 
     def require_model(self, name: str) -> Model:
         model = self.find_model(name)

@@ -35,6 +35,9 @@ Seconds = Annotated[float, Meta(gt=0, le=86_400)]
 Count = Annotated[int, Meta(ge=1, le=1000)]
 Priority = Annotated[int, Meta(ge=0, le=1_000_000, description="Higher tiers get all the traffic they can.")]
 Cost = Annotated[float, Meta(ge=1e-6, le=1_000_000, description="Divides its share of the traffic.")]
+Capacity = Annotated[
+    int, Meta(ge=1, le=1_000_000, description="The requests that it runs at once. Unset, it is learned.")
+]
 
 
 def check_api_key(key: object, name: str = "api_key") -> None:
@@ -80,6 +83,7 @@ class WorkerFields(Input, frozen=True):
     kv_connector: Annotated[Name, Meta(description="For a vLLM prefill worker that does not tell it.")] | None = None
     kv_engine_id: Name | None = None
     health: HealthSpec = HealthSpec()
+    capacity: Capacity | None = None
 
 
 class WorkerSpec(WorkerFields, frozen=True):
@@ -138,13 +142,14 @@ class WorkerRequest(WorkerSpec, frozen=True):
 
 
 class WorkerPatch(Input, frozen=True):
-    """Fields to change. Labels and health are merged; null removes a label or the key."""
+    """Fields to change. Labels and health are merged; null removes a label, the key or the capacity."""
 
     priority: Priority | None = None
     cost: Cost | None = None
     labels: dict[Name, Text | None] | None = None
     health: HealthSpec | None = None
     api_key: ApiKey | UnsetType | None = UNSET
+    capacity: Capacity | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
         check_api_key(self.api_key)
@@ -156,6 +161,7 @@ class WorkerPatch(Input, frozen=True):
             spec,
             priority=spec.priority if self.priority is None else self.priority,
             cost=spec.cost if self.cost is None else self.cost,
+            capacity=spec.capacity if self.capacity is UNSET else self.capacity,
             labels={name: value for name, value in labels.items() if value is not None},
             health=convert(health, HealthSpec),
         ).normalized()

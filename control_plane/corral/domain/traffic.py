@@ -27,6 +27,10 @@ class TotalTraffic:
     routers: Sequence[RouterTraffic] = ()
 
     @property
+    def learned_capacity(self) -> int | None:
+        return sum(router.traffic.activity.learned_capacity or 0 for router in self.routers) or None
+
+    @property
     def is_failing(self) -> bool:
         """If so, the worker does not count as serving."""
         return self.circuit != "closed"

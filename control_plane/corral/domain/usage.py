@@ -19,12 +19,21 @@ class Usage(Struct, omit_defaults=True):
     tokens: int = 0
     #: A histogram of time to first token: counts by the index of their bound.
     waits: dict[int, int] = field(default_factory=dict)
+    #: Requests by the route that they named, and by the model that they were sent to.
+    routed: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def record_routed(self, route: str, model: str, count: int = 1) -> None:
+        counts = self.routed.setdefault(route, {})
+        counts[model] = counts.get(model, 0) + count
 
     def add(self, other: "Usage") -> None:
         self.requests += other.requests
         self.failed += other.failed
         self.refused += other.refused
         self.tokens += other.tokens
+        for route, counts in other.routed.items():
+            for model, count in counts.items():
+                self.record_routed(route, model, count)
         for index, count in other.waits.items():
             self.waits[index] = self.waits.get(index, 0) + count
 

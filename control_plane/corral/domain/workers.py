@@ -197,6 +197,8 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     circuit_opened_at: float = 0
     failures: RecentFailures | None = None
     stall: Stall | None = None
+    #: How many of this router's requests it was found to run at once.
+    learned_capacity: int | None = None
 
 
 class Traffic(Struct, frozen=True):

@@ -91,6 +91,8 @@ class Exchange:
         self.keep_alive = b""
         self.quiet_checks = 0
         self.watcher: Watcher | None = None
+        #: For whatever response is sent. They replace a worker's headers of the same names.
+        self.added_headers: list[tuple[bytes, bytes]] = []
         self._asgi_scope = scope
         self._receive = receive
         self._send = send
@@ -207,6 +209,8 @@ class Exchange:
         if not self.has_status:
             # The second is Anthropic's name for it.
             ids = ((name, self.context.id.encode()) for name in (b"x-request-id", b"request-id"))
+            if added := dict(self.added_headers):
+                headers = [*(header for header in headers if header[0] not in added), *added.items()]
             self.has_status, self.context.status = True, status
             self._head = {"type": "http.response.start", "status": status, "headers": [*headers, *ids]}
 

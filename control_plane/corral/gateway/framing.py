@@ -8,13 +8,15 @@ _MAX_EVENT_BYTES = 16 << 20
 _BOUNDARIES = (b"\n\n", b"\n\r\n")
 # Quotes inside JSON strings are escaped, so generated text cannot match any of these.
 _FINISH = re.compile(rb'"finish_reason"\s*:\s*(?:"[^"]|\{)|"type"\s*:\s*"response\.(?:completed|incomplete|failed)"')
-_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments)": ?"[^"]')
+_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments|delta)": ?"[^"]')
 _ROLE = re.compile(rb'"delta"\s*:\s*\{[^{}]{0,200}"role"')
 _OPENING = re.compile(rb'"type"\s*:\s*"(?:response\.(?:created|queued|in_progress)|message_start|ping)"')
 _DATA = re.compile(rb"^data:.*", re.MULTILINE)
 _CALL = re.compile(rb'"(?:tool_calls|function_call|audio)"\s*:\s*(?:\[\s*)?\{')
-_TOKEN_COUNT = re.compile(rb'"completion_tokens"\s*:\s*(\d{1,9})')
-_PROMPT_COUNT = re.compile(rb'"prompt_tokens"\s*:\s*(\d{1,9})')
+_COUNT = re.compile(rb'"\w+"\s*:\s*(\d{1,9})')
+_WHOLE_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments)": ?"((?:[^"\\]++|\\.)*+)')
+_NO_CHOICES = re.compile(rb'"choices"\s*:\s*(?:\[\s*\]|null)')
+_EVENT = re.compile(rb"^data:.*\n\r?\n", re.MULTILINE)
 _CACHED_COUNT = re.compile(rb'("cached_tokens"\s*:\s*)(\d{1,9})')
 _NO_DETAILS = re.compile(rb'"prompt_tokens_details"\s*:\s*null')
 _ERROR_EVENT = re.compile(rb'^data: ?(\{\s*"error"\s*:\s*["{].*)', re.MULTILINE)
@@ -23,13 +25,30 @@ _DONE = re.compile(rb"^data: ?\[DONE\]\r?$", re.MULTILINE)
 
 
 def completion_tokens(body: bytes) -> int:
-    found = _TOKEN_COUNT.match(body, max(body.rfind(b'"completion_tokens"'), 0))
-    return int(found[1]) if found else 0
+    return _count(body, b'"completion_tokens"', b'"output_tokens"')
 
 
 def prompt_tokens(body: bytes) -> int:
-    found = _PROMPT_COUNT.match(body, max(body.rfind(b'"prompt_tokens"'), 0))
+    return _count(body, b'"prompt_tokens"', b'"input_tokens"')
+
+
+def _count(body: bytes, name: bytes, in_responses_api: bytes) -> int:
+    at = body.rfind(name)
+    found = _COUNT.match(body, at if at >= 0 else max(body.rfind(in_responses_api), 0))
     return int(found[1]) if found else 0
+
+
+def text_bytes(body: bytes) -> int:
+    return sum(found.end(1) - found.start(1) for found in _WHOLE_TEXT.finditer(body))
+
+
+def without_usage_chunk(events: bytes) -> bytes:
+    """Without the chunk that has the usage and no choice."""
+    return _EVENT.sub(lambda event: b"" if _is_only_usage(event[0]) else event[0], events)
+
+
+def _is_only_usage(event: bytes) -> bool:
+    return b'"prompt_tokens"' in event and (b'"choices"' not in event or bool(_NO_CHOICES.search(event)))
 
 
 def cached_tokens(body: bytes) -> int | None:
@@ -111,7 +130,7 @@ class EventFramer:
     def _scan(self, events: bytes) -> bytes:
         self._unfinished -= len(_FINISH.findall(events))
         reported = completion_tokens(events)
-        self.tokens, self.has_usage = reported or self.tokens + len(_TEXT.findall(events)), reported > 0
+        self.tokens, self.has_usage = reported or self.tokens + len(_TEXT.findall(events)), b'_tokens"' in events
         if b'"error"' in events:
             self.error = error_in(events)
         if b"[DONE]" in events and _DONE.search(events):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from corral.domain.errors import CorralError
+from corral.domain.errors import Overloaded
 
 _MIN_LIMIT_BYTES = 1 << 30
 _LARGEST_BODIES = 16
@@ -13,11 +13,6 @@ _LARGEST_BODIES = 16
 _FREE_BYTES = 256 << 10
 # Requests past this size may fill only half, so that they leave room for the others.
 _LARGE_BYTES = 16 << 20
-
-
-class Overloaded(CorralError):
-    status = 429
-    code = "overloaded"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from corral.dispatch.failover import Failover
 from corral.dispatch.router import Router
 from corral.domain.access import Access, bearer
 from corral.domain.engine_errors import EngineError, TransportError
@@ -18,12 +17,14 @@ from corral.gateway.chat_reader import read_refusal
 from corral.gateway.exchange import Exchange
 from corral.gateway.generation.images import ImageLoader, RequestImages
 from corral.gateway.keep_alive import send_keep_alives
+from corral.gateway.key_limits import KeyLimiter
 from corral.gateway.limits import Admission, MemoryLimit, RequestMemory
 from corral.gateway.model_list import MODELS_PATH, serve_models
 from corral.gateway.proxy import WorkerResponse
 from corral.gateway.request import parse_request
+from corral.gateway.serving import serve_model, serve_route
 from corral.gateway.threads import CLIENT
-from corral.routing.request import RouteRequest
+from corral.routing.prefixes import TOKEN_BYTES
 from corral.telemetry.meter import MeteredRequest
 from corral.telemetry.metrics import Metric, single
 from corral.telemetry.observer import Observer
@@ -44,6 +45,7 @@ class Gateway:
     #: What this process adds to the Via header of its own requests.
     own_via: str
     responses: ResponseStore
+    limiter: KeyLimiter
 
     def __post_init__(self) -> None:
         self._memory = MemoryLimit(self.max_body_bytes)
@@ -71,28 +73,7 @@ class Gateway:
                 RequestMemory(self._memory, exchange.interrupt) as memory,
                 RequestImages(self.images, memory.add) as images,
             ):
-                async with exchange.interruptible():
-                    # Parse
-                    body = await exchange.read_body(self.max_body_bytes, memory)
-                    request = await parse_request(exchange, body, takes_forms=api_type is Api)
-                    context.counts, context.has_one_choice = router.counts_of(request.model), request.choices <= 1
-
-                    # Limit
-                    async with self.admission or nullcontext():
-                        # Preprocess
-                        api = api_type(request, exchange, images)
-                        route = RouteRequest(
-                            self._model_of(api), request.headers, caller.models, streams=request.streams
-                        )
-                        route.max_tokens = request.max_tokens
-                        context.counts = context.counts or router.counts_of(route.model)
-                        if path.startswith(RESPONSES_PATH):
-                            await use_history(api, self._history(exchange, memory))
-                        await api.preprocess(route, router.table.find(route).common_config)
-
-                        # Select, dispatch and stream
-                        exchange.keep_alive = api.keep_alive if request.streams else b""
-                        await self._try_workers(api, route)
+                await self._serve_api(api_type, exchange, memory, images)
         except Exception as error:
             await _report(exchange, error)
         finally:
@@ -101,15 +82,38 @@ class Gateway:
             self._open.remove(exchange)
             self.observer.end(context, route_name)
 
-    async def _try_workers(self, api: Api, route: RouteRequest) -> None:
-        with Failover(self.router, route, api.exchange.context, api.request.body) as failover:
-            while True:
-                try:
-                    async with failover.attempt() as attempt:
-                        await api.serve(attempt)
-                    return
-                except (EngineError, NotFound, Unavailable) as error:
-                    await failover.prepare_retry(error, can_resume=api.can_resume)
+    async def _serve_api(
+        self, api_type: type[Api], exchange: Exchange, memory: RequestMemory, images: RequestImages
+    ) -> None:
+        context, key_limits = exchange.context, None
+        try:
+            async with exchange.interruptible():
+                # Parse
+                body = await exchange.read_body(self.max_body_bytes, memory)
+                request = await parse_request(exchange, body, takes_forms=api_type is Api)
+                context.counts, context.has_one_choice = self.router.counts_of(request.model), request.choices <= 1
+
+                # Limit
+                if admission := self.limiter.admission(exchange):
+                    await admission.enter(len(request.prompt) // TOKEN_BYTES, request.max_tokens)
+                    key_limits = admission
+                async with self.admission or nullcontext():
+                    api = api_type(request, exchange, images)
+                    name = self._model_of(api)
+                    if request.path.startswith(RESPONSES_PATH):
+                        await use_history(api, self._history(exchange, memory))
+
+                    # Preprocess, queue, select, dispatch and stream
+                    if self.router.snapshot.find_route(name):
+                        await serve_route(self.router, api, name)
+                    else:
+                        await serve_model(self.router, api, name, context.caller.models)
+        except CorralError as error:
+            context.error = error.code  # so that a failure is not charged as a client's leaving is
+            raise
+        finally:
+            if key_limits:
+                key_limits.leave()
 
     async def keep_streams_alive(self, interval_secs: float | None) -> None:
         await send_keep_alives(self._open, interval_secs)
@@ -124,6 +128,9 @@ class Gateway:
 
     def metrics(self) -> Iterator[Metric]:
         queued = sum(admission.waiting for admission in (self.admission, self.images.slots) if admission)
+        queued += self.router.queues.waiting
+        yield from self.router.queues.metrics()
+        yield from self.limiter.metrics()
         yield single("corral_requests_open", "Inference requests that have not ended.", self.open_requests)
         yield single("corral_requests_queued", "Those that wait at one of the router's limits.", queued)
 

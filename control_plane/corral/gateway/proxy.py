@@ -19,6 +19,7 @@ from corral.engines.inference import KvTransfer
 from corral.gateway import framing
 from corral.gateway.exchange import END_OF_STREAM, JSON_HEADER, NO_BUFFERING_HEADER, Headers, Reply
 from corral.gateway.request import ClientRequest, decode_body
+from corral.routing.prefixes import TOKEN_BYTES
 from corral.transport.http1 import Response
 
 _PER_HOP = {
@@ -65,11 +66,13 @@ class Proxy:
         """On a route that `generates`, an engine marks a stream's end, and takes a rank in the body."""
         self._attempt, self._request, self._generates = attempt, request, generates
         self._prefill: asyncio.Future[PrefillResult] | None = None
+        #: Whether Corral has asked for a stream's usage, which the client has not.
+        self._hides_usage = False
 
     async def relay(self, reply: Reply) -> None:
         async with self._prefilling() as added:
             leg = self._attempt.answering
-            response = await self._post(leg, added)
+            response = await self._post_asking_for_usage(leg, added)
             try:
                 if response.status == 200 and response.header(b"content-type").lower().startswith(b"text/event-stream"):
                     await self._relay_stream(response, reply)
@@ -82,6 +85,8 @@ class Proxy:
                 content = await self._correct_cached_tokens(self._prefill, content)
             self._attempt.context.record_output(framing.completion_tokens(content), is_timed=False)
             self._record_usage(content)
+            if self._generates and not self._attempt.context.has_usage:
+                self._attempt.context.output_tokens = -(-framing.text_bytes(content) // TOKEN_BYTES)
             await reply.respond(status, content, headers)
 
     async def fetch(self) -> bytes:
@@ -112,6 +117,7 @@ class Proxy:
                 context.record_output(framer.tokens, is_timed=framer.tokens > context.output_tokens)
                 if framer.has_usage:
                     self._record_usage(events)
+                    events = framing.without_usage_chunk(events) if self._hides_usage else events
                 if framer.saw_done:  # clients may leave now, without waiting for the body's end
                     leg.mark_succeeded()
                     context.is_complete = True
@@ -178,9 +184,27 @@ class Proxy:
         await asyncio.wait([prefill], timeout=_PREFILL_LAG_SECS)
         return framing.with_cached_tokens(output, prefill.result().cached_tokens if prefill.done() else 0)
 
-    async def _post(self, leg: Leg, added: Mapping[str, Any]) -> Response:
+    async def _post_asking_for_usage(self, leg: Leg, added: Mapping[str, Any]) -> Response:
+        asking = None if leg.target.refuses_stream_options else self._request.asking_for_usage()
+        response = await self._post(leg, added, asking)
+        self._hides_usage = asking is not None
+        if not (asking and response.status in (400, 422)):
+            return response
+        try:
+            await self._read_whole(leg, response)
+        except WorkerResponse as refusal:
+            if b"stream_options" not in refusal.content:
+                raise
+        finally:
+            response.release()
+        # Some engines refuse any field that they do not know.
+        response, self._hides_usage = await self._post(leg, added), False
+        leg.target.refuses_stream_options = response.status == 200
+        return response
+
+    async def _post(self, leg: Leg, added: Mapping[str, Any], request: ClientRequest | None = None) -> Response:
         """The caller must release the response."""
-        request = self._request
+        request = request or self._request
         if leg.rank is not None and self._generates and not request.names_rank:
             added = {**leg.engine.rank_fields(leg.rank), **added}
         body = request.body_for(leg.model.engine_name, added)
@@ -216,7 +240,7 @@ class Proxy:
         if cached is not None:
             self._attempt.answering.reservation.record_cached(cached)
         if count := framing.prompt_tokens(output):
-            context.prompt_tokens, context.cached_tokens = count, cached or 0
+            context.prompt_tokens, context.cached_tokens, context.has_usage = count, cached or 0, True
 
     def _returned_headers(self, response: Response) -> Headers:
         return [*(header for header in response.headers if header[0] not in _NOT_RETURNED), self._attempt.routed_header]

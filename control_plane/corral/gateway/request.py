@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any, ParamSpec, TypeVar
@@ -24,6 +24,9 @@ T = TypeVar("T")
 _MAX_COUNTED_BYTES = 1 << 20
 _BATCH = re.compile(rb'\[\s*+["\[]')
 _MAX_MODEL_BYTES = 64 << 10
+_MAX_OPTIONS_BYTES = 4096
+_STREAMS_WITH_USAGE = ("/v1/chat/completions", "/v1/completions")
+_ASKING_FOR_USAGE = b',"stream_options":{"include_usage":true}}'
 # A search holds the GIL, so a long body is searched this much at a time.
 _SEARCH_BYTES = 1 << 20
 _BOUNDARY = re.compile(r'multipart/form-data\s*;.*\bboundary="?([^";]{1,256})', re.IGNORECASE)
@@ -85,6 +88,7 @@ class _Envelope(msgspec.Struct, gc=False):
     instructions: msgspec.Raw = _NOTHING
     tools: msgspec.Raw = _NOTHING
     stream: msgspec.Raw = _NOTHING
+    stream_options: msgspec.Raw = _NOTHING
     max_tokens: msgspec.Raw = _NOTHING
     max_completion_tokens: msgspec.Raw = _NOTHING
     max_output_tokens: msgspec.Raw = _NOTHING
@@ -146,6 +150,8 @@ class ClientRequest:
     size: JsonSize = UNCOUNTED
     #: 0 if it sets none.
     max_tokens: int = 0
+    #: Its JSON, if the client sent the field.
+    stream_options: bytes = b""
 
     @classmethod
     def parse(cls, path: str, query: str, headers: Mapping[str, str], body: bytes) -> "ClientRequest":
@@ -163,6 +169,7 @@ class ClientRequest:
             envelope.prompt_text(),
             size=size,
             max_tokens=int(max_tokens) if max_tokens.isdigit() else 0,
+            stream_options=bytes(memoryview(envelope.stream_options)[:_MAX_OPTIONS_BYTES]),
         )
         request.check_size(is_decoded=False)
         if may_have_images(body):
@@ -194,6 +201,12 @@ class ClientRequest:
             return work(*args, **kwargs)
         return await run_by_size(size, partial(work, *args, **kwargs))
 
+    async def scan(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """As `compute`, for work that only passes over the body once."""
+        if len(self.body) <= _INLINE_SCAN_BYTES:
+            return work(*args, **kwargs)
+        return await run_by_size(len(self.body) // _SCAN_SPEEDUP, partial(work, *args, **kwargs))
+
     def check_size(self, *, is_decoded: bool) -> None:
         if self.size is not UNCOUNTED and (excess := self.size.excess(is_decoded=is_decoded)):
             if 2 * len(self.prompt) > len(self.body):
@@ -206,6 +219,24 @@ class ClientRequest:
         images = _images(envelope.messages or envelope.input)
         limit = characters + sum(len(image) for image in map(bytes, images) if _is_narrow(image))
         return len(self.body) > limit and count_characters(self.body) > limit
+
+    def asking_for_usage(self) -> "ClientRequest | None":
+        """For a stream whose client has not asked for its usage. Invalid options are left for the engine to refuse."""
+        if not (self.streams and self.path in _STREAMS_WITH_USAGE):
+            return None
+        if not self.stream_options:  # the usual case, which leaves the client's bytes as they are
+            return replace(self, body=b"".join((memoryview(self.body)[: self.body.rindex(b"}")], _ASKING_FOR_USAGE)))
+        try:
+            options = msgspec.json.decode(self.stream_options, type=dict[str, Any] | None) or {}
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        if options.get("include_usage") not in (None, False):
+            return None
+        # Without `include_usage` the second has no effect, and with it every chunk would have the usage.
+        options = {name: value for name, value in options.items() if name != "continuous_usage_stats"}
+        return replace(
+            self, body=self.body_for(self.model or "", {"stream_options": options | {"include_usage": True}})
+        )
 
     def body_for(self, model: str, added: Mapping[str, Any]) -> bytes:
         """The body under another model name, with every other value as the client wrote it. UNSET removes a field."""

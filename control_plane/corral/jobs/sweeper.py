@@ -3,7 +3,19 @@
 import time
 
 from corral.jobs.dispatch import Dispatcher
-from corral.store import events, jobs, processes, responses, sessions, snapshots, tokenizers, usage
+from corral.store import (
+    events,
+    jobs,
+    key_usage,
+    processes,
+    quotas,
+    request_records,
+    responses,
+    sessions,
+    snapshots,
+    tokenizers,
+    usage,
+)
 from corral.store.database import Database
 
 # Small enough that pruning never holds up other writers for long.
@@ -28,6 +40,9 @@ async def prune(database: Database, retention_secs: float) -> None:
         pass
     await database.write(tokenizers.prune, before - _TOKENIZER_GRACE_SECS)
     await database.write(usage.prune)
+    await database.write(key_usage.prune)
+    await database.write(quotas.prune)
+    await database.write(request_records.prune, before)
     await database.write(sessions.prune)
     await database.write(snapshots.prune)
     await database.write(processes.prune, before)

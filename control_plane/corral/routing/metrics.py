@@ -1,5 +1,6 @@
 """The metrics of a router's dealings with each worker. They go when its target does."""
 
+import math
 from collections.abc import Collection, Iterator
 from typing import get_args
 
@@ -37,6 +38,12 @@ def target_metrics(targets: Collection[Target]) -> Iterator[Metric]:
         "0 is closed, 1 half open and 2 open.",
         _LABELS,
         {name: _CIRCUITS.index(target.traffic.circuit) for name, target in named.items()},
+    )
+    yield gauge(
+        "corral_legs_limit",
+        "The most legs that this router may have at the worker, if its capacity is declared or learned.",
+        _LABELS,
+        {name: target.limit for name, target in named.items() if target.limit < math.inf},
     )
     # With a model, so that a rule can compare a worker with its peers.
     seen = {(*name, min(t.worker.model_ids, default="")): t.traffic.activity for name, t in named.items()}

@@ -1,25 +1,25 @@
 """The workers of one model and role, and the policy that chooses among them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from corral.domain.specs import Role
 from corral.routing.candidates import Candidates
 from corral.routing.policies.base import Policy
 from corral.routing.request import RouteRequest
-from corral.routing.target import Rank, Target
+from corral.routing.target import Rank, Shared, Target
 
 _NOBODY: frozenset[Target] = frozenset()
 _MAX_CACHED = 8
 
 
 class Pool:
-    def __init__(self, role: Role, targets: Sequence[Target], policy: Policy, troubled: Collection[Target]) -> None:
+    def __init__(self, role: Role, targets: Sequence[Target], policy: Policy, shared: Shared) -> None:
         self.role = role
         self.targets = targets
         self.policy = policy
         self.ready = [target for target in targets if target.worker.status == "ready"]
-        self._troubled = troubled
+        self._troubled, self._full = shared.troubled, shared.full
         #: By the targets that are left out.
         self._cached: dict[frozenset[Target], Candidates] = {}
 
@@ -40,7 +40,30 @@ class Pool:
         return self._all_but(out | avoided) or self._all_but(out)
 
     def choose(self, request: RouteRequest) -> Rank:
-        return self.policy.place(self.candidates(request), request)
+        """If the policy's choice is full, it chooses again among those with room, unless a key pins the request."""
+        rank = self.policy.place(self.candidates(request), request)
+        if rank.target not in self._full or self.policy.is_pinned(request):
+            return rank
+        with_room = list(self._with_room(request))
+        return self.policy.place(self._best_of(with_room), request) if with_room else rank
+
+    def has_room(self, request: RouteRequest, kept_free: int = 0) -> bool:
+        """True too if no worker can take the request, since then there is nothing to wait for."""
+        if not (self._full or kept_free):
+            return True
+        free = 0.0
+        for target in self._with_room(request):
+            free += target.limit - target.in_flight
+            if free > kept_free or not target.in_flight:  # no engine idles while work waits
+                return True
+        return not any(map(request.may_use, self.ready))
+
+    def _with_room(self, request: RouteRequest) -> Iterator[Target]:
+        # One in cooldown has room only because it refuses work.
+        avoids_cooldown = bool(self._troubled) and not all(target.is_in_cooldown for target in self.ready)
+        for target in self.ready:
+            if target not in self._full and request.may_use(target) and not (avoids_cooldown and target.is_in_cooldown):
+                yield target
 
     def _all_but(self, out: frozenset[Target]) -> Candidates:
         if (found := self._cached.get(out)) is None:

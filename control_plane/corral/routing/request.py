@@ -34,6 +34,8 @@ class RouteRequest:
     #: Whether it was moved off a worker that seemed to have hung.
     has_left_hung_worker: bool = False
     retries_left: int = 0
+    #: False for one that only needs the tokenizer, and so takes no turn in the queue.
+    runs_model: bool = True
 
     @property
     def routing_key(self) -> str | None:

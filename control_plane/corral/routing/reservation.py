@@ -15,7 +15,9 @@ class Reservation:
     __slots__ = (
         "_is_suspect",
         "_prefill",
+        "answered_at",
         "expected_hit",
+        "in_flight",
         "is_answered",
         "is_released",
         "model",
@@ -41,6 +43,9 @@ class Reservation:
         target.unanswered += 1
         target.suspects += is_suspect
         target.shared.busy.add(target)
+        #: The worker's requests when this one came, itself included.
+        self.in_flight, self.answered_at = target.in_flight, self.reserved_at
+        target.update_fullness()
 
     def queue_prompt(self, tokens: int, match: Match, *, is_visible: bool) -> None:
         load = self.rank.load
@@ -58,10 +63,19 @@ class Reservation:
         """The worker has begun to respond."""
         self.target.record_progress(now := time.monotonic())
         if not self.is_answered:
+            self.answered_at = now
             self.target.record_response(now - self.reserved_at)
         self.target.unanswered -= not (self.is_answered or self.is_released)
         self.is_answered = True
         self._end_prefill()
+
+    def record_timing(self, tokens: int | None) -> None:
+        """For learning the worker's capacity. `tokens` is None for a stream."""
+        target, now = self.target, time.monotonic()
+        before, began_at = target.learned.limit, self.reserved_at
+        target.learned.record_end(self.in_flight, self.answered_at - began_at, now - began_at, tokens, now)
+        if target.learned.limit != before:
+            target.update_limit()
 
     def release(self) -> None:
         if self.is_released:
@@ -72,6 +86,7 @@ class Reservation:
         target.in_flight -= 1
         target.unanswered -= not self.is_answered
         target.suspects -= self._is_suspect
+        target.update_fullness()
         if not target.in_flight:
             target.shared.busy.discard(target)
             if target.worker.lifecycle == "draining":

@@ -1,7 +1,7 @@
 """Selecting the workers for one try at a request: a regular worker, or those of one disaggregation group."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import count, starmap
@@ -18,7 +18,7 @@ from corral.routing.policies.base import Policy
 from corral.routing.pool import Pool
 from corral.routing.request import RouteRequest
 from corral.routing.reservation import Reservation
-from corral.routing.target import Rank, Target
+from corral.routing.target import Rank, Shared, Target
 
 
 class PreprocessingConfig(NamedTuple):
@@ -49,12 +49,16 @@ class GroupPools:
         """The workers that compute the prompt."""
         return self.prefill or self.answering
 
-    def score(self, request: RouteRequest) -> tuple[bool, bool, int] | None:
+    def has_room(self, request: RouteRequest, kept_free: int = 0) -> bool:
+        return self.answering.has_room(request, kept_free) and (not self.prefill or self.prefill.has_room(request))
+
+    def score(self, request: RouteRequest) -> tuple[bool, bool, bool, int] | None:
         """Higher is better. None if the group cannot take the request."""
         ranks = self.answering.candidates(request)
         if not ranks or (self.prefill and not self.prefill.candidates(request)):
             return None
-        return self.prompt_pool_for(request) is not None, self.has_ready, ranks.ranks[0].target.worker.spec.priority
+        priority = ranks.ranks[0].target.worker.spec.priority
+        return self.prompt_pool_for(request) is not None, self.has_ready, self.has_room(request), priority
 
     def prompt_pool_for(self, request: RouteRequest) -> Pool | None:
         """The workers that can compute this request's prompt, images included."""
@@ -72,10 +76,10 @@ class ModelEntry:
         targets: Mapping[str, Target],
         tokenizers: Mapping[str, Tokenizer | None],
         policy_of: Callable[[Model, Role, CompatibilityKey | None], Policy],
-        troubled: Collection[Target],
+        shared: Shared,
     ) -> None:
         def pool(workers: Sequence[Worker], role: Role, key: CompatibilityKey | None) -> Pool:
-            return Pool(role, [targets[worker.id] for worker in workers], policy_of(model, role, key), troubled)
+            return Pool(role, [targets[worker.id] for worker in workers], policy_of(model, role, key), shared)
 
         self.model = model
         self._tokenizers = tokenizers
@@ -149,6 +153,20 @@ class ModelEntry:
                 if (turn := turn - size) < 0:
                     return group
         return groups[0]
+
+    def is_up(self, request: RouteRequest) -> bool:
+        """Whether it has ready workers whose circuits admit the request."""
+        return any(group.has_ready and group.score(request) for group in self._groups)
+
+    def has_room(self, request: RouteRequest, kept_free: int = 0) -> bool:
+        """Whether a request could start now, and leave that many slots free."""
+        groups = self._groups if len(self._groups) == 1 else self._best_groups(request)
+        return not groups or any(group.has_room(request, kept_free) for group in groups)
+
+    @cached_property
+    def answering(self) -> list[Target]:
+        """Its ready regular and decode workers."""
+        return [target for group in self._groups for target in group.answering.ready]
 
     def can_retry(self, request: RouteRequest) -> bool:
         return request.retries_left > 0 and any(group.has_ready for group in self._best_groups(request))

@@ -12,7 +12,7 @@ from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import Role
 from corral.prompts.tokenizer import Tokenizer
-from corral.routing import outliers
+from corral.routing import outliers, routes
 from corral.routing.policies import POLICIES
 from corral.routing.policies.base import Policy
 from corral.routing.request import RouteRequest
@@ -42,6 +42,7 @@ class RoutingTable:
         """Returns the targets whose connections must take no more requests."""
         stale = [self.targets.pop(worker_id) for worker_id in self.targets.keys() - snapshot.workers.keys()]
         self._shared.troubled.difference_update(stale)
+        self._shared.full.difference_update(stale)
         for worker in snapshot.workers.values():
             if (target := self.targets.get(worker.id)) is None:
                 self.targets[worker.id] = Target(worker, self._shared)
@@ -61,7 +62,7 @@ class RoutingTable:
             return self._policies[key]
 
         self.entries = {
-            model.id: ModelEntry(model, self.targets, tokenizers, policy_of, self._shared.troubled)
+            model.id: ModelEntry(model, self.targets, tokenizers, policy_of, self._shared)
             for model in snapshot.models.values()
             if model.workers
         }
@@ -85,7 +86,14 @@ class RoutingTable:
     def served_names(self, allowed: Sequence[str]) -> list[str]:
         """The names and aliases of the models that can be served now."""
         ready = [name for name, entry in self.entries.items() if entry.has_ready and self._is_allowed(name, allowed)]
-        return ready + sorted(alias for alias, model_id in self.snapshot.aliases.items() if model_id in ready)
+        aliases = sorted(alias for alias, model_id in self.snapshot.aliases.items() if model_id in ready)
+        routes = [name for name in self.snapshot.routes if any(e.has_ready for e in self.entries_behind(name, allowed))]
+        return [*ready, *aliases, *routes]
+
+    def entries_behind(self, name: str, allowed: Sequence[str]) -> list[ModelEntry]:
+        """The models that a route leads this caller to. Empty if the name is no route's."""
+        found = routes.targets(self.snapshot, name, allowed, b"") if self.snapshot.find_route(name) else []
+        return [self.entries[one.model] for one in found if one.model in self.entries]
 
     def only_model(self, allowed: Sequence[str]) -> str:
         """For a request that names none."""
@@ -100,6 +108,10 @@ class RoutingTable:
         return names[0]
 
     def refuse_model(self, name: str, allowed: Sequence[str]) -> CorralError:
+        if self.snapshot.find_route(name) and (behind := routes.targets(self.snapshot, name, allowed, b"")):
+            reasons = (f"{one.model}: {self._unready_reason(one.model) or 'it has no workers'}" for one in behind)
+            message = f"The route {name[:200]} cannot be served now. {'. '.join(reasons)}"
+            return Unavailable(message, code="no_available_workers", param="model")
         if not self._is_allowed(name, allowed):
             message = f"This key may not use the model {name[:200]!r}, only {', '.join(allowed)}"
             return InvalidRequest(message, code="model_not_allowed", param="model", status=403)

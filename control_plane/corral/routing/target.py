@@ -9,6 +9,7 @@ from itertools import count
 from corral.domain.engine_errors import EngineError, KeyRefused, TransportError
 from corral.domain.workers import Activity, LongRequest, OpenRequest, ServedModel, Stall, Suspicion, Traffic, Worker
 from corral.routing.breaker import Breaker, BreakerSettings
+from corral.routing.capacity import LearnedCapacity
 from corral.routing.load import Load
 from corral.routing.outliers import Window
 from corral.routing.recent import RecentOutcomes
@@ -51,7 +52,7 @@ class Rank:
         return url if self.index is None else f"{url}@{self.index}"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Shared:
     """What all of a router's targets have in common."""
 
@@ -64,6 +65,9 @@ class Shared:
     troubled: set["Target"] = field(default_factory=set)
     #: Those with requests in flight.
     busy: set["Target"] = field(default_factory=set)
+    #: Those that are at their limit, and what is called when one no longer is.
+    full: set["Target"] = field(default_factory=set)
+    on_room: Callable[[], None] = lambda: None
     #: Those with enough new requests to compare with their peers'.
     to_compare: set["Target"] = field(default_factory=set)
     turns: Iterator[int] = field(default_factory=lambda: count(1))
@@ -75,6 +79,7 @@ class Target:
         self.shared = shared
         #: Until when, on the monotonic clock, it is taken to have no /v1/responses.
         self.lacks_responses_until = 0.0
+        self.refuses_stream_options = False
         self.ranks = self._make_ranks()
         self.requests_total = self.faults_total = self.requests_cut = 0
         self.open_requests: tuple[OpenRequest, ...] = ()
@@ -100,6 +105,10 @@ class Target:
         self._progress = self._responses = 0
         self._breaker, self._circuit_opened_at = Breaker(shared.breaker_settings), 0.0
         self._recent = RecentOutcomes()
+        self.learned = LearnedCapacity()
+        #: The most requests that this router may have there, and its share of a declared capacity.
+        self.limit: float = worker.spec.capacity or math.inf
+        self._share = 1.0
 
     @property
     def traffic(self) -> Traffic:
@@ -107,7 +116,8 @@ class Target:
             self._outlier = None
         counts = (self._progress, self.faults_total, self._responses, self._wait_secs)
         signs = (self._recent.succeeded_at, self._circuit_opened_at, self._recent.failures, self.stall)
-        activity = Activity(*counts, self.long_request, self.open_requests, self.requests_cut, *signs)
+        learned = None if self.worker.spec.capacity else self.learned.value
+        activity = Activity(*counts, self.long_request, self.open_requests, self.requests_cut, *signs, learned)
         suspicion = "stalled" if self.is_stalled else self._outlier
         return Traffic(
             self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause, suspicion, activity
@@ -156,11 +166,26 @@ class Target:
         if came_back or not is_same:
             was_closed, self._breaker = self._is_closed, Breaker(self.shared.breaker_settings)
             self._report_closing(was_closed)
-            self.was_found_dead, self._recent = False, RecentOutcomes()
+            self.was_found_dead, self._recent, self.learned = False, RecentOutcomes(), LearnedCapacity()
+            self.refuses_stream_options = False
             self.shared.troubled.discard(self)
         if came_back or (worker.facts, worker.flushed_at) != (before.facts, before.flushed_at):
             self.forget_cache()
+        self.update_limit()
         return came_back or not is_same or worker.lifecycle != "active"
+
+    def update_limit(self, share: float | None = None) -> None:
+        self._share = self._share if share is None else share
+        declared = self.worker.spec.capacity
+        self.limit = max(round(declared * self._share), 1) if declared else self.learned.limit or math.inf
+        self.update_fullness()
+
+    def update_fullness(self) -> None:
+        if self.in_flight >= self.limit:
+            self.shared.full.add(self)
+        elif self in self.shared.full:
+            self.shared.full.remove(self)
+            self.shared.on_room()
 
     def record_progress(self, now: float) -> None:
         self.answered_at = now

@@ -26,3 +26,8 @@ def insert(tx: Transaction, key: Key) -> None:
 
 def revoke(tx: Transaction, key_id: str) -> None:
     tx.execute(api_keys.update().where(api_keys.c.id == key_id).values(revoked_at=tx.now, revision=tx.bump_revision()))
+
+
+def update_limits(tx: Transaction, key: Key) -> None:
+    values = {"priority": key.priority, "weight": key.weight, "limits": key.limits, "revision": tx.bump_revision()}
+    tx.execute(api_keys.update().where(api_keys.c.id == key.id).values(values))

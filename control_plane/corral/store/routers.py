@@ -45,7 +45,7 @@ def report(
         own = own.where(routers.c.report_number == number - 1)
     # A revision that a restore has lost cannot prove a drain, since its number may have been reused.
     revision = news.revision if news.stamp is None or snapshots.is_in_history(tx, news.stamp) else 0
-    lease = {"revision": revision, "lease_until": tx.now + LEASE_SECS, "report_number": number}
+    lease = {"revision": revision, "lease_until": tx.now + LEASE_SECS, "report_number": number, "queues": news.queues}
     if tx.execute(own.values(lease)).rowcount == 0:
         return False
     if news.traffic:

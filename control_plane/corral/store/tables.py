@@ -12,7 +12,13 @@ from corral.domain.applies import FleetText
 from corral.domain.checks import FailingCheck
 from corral.domain.declarations import DeclaredWorkflow, Notification
 from corral.domain.jobs import Definition, StepRecord
+from corral.domain.key_usage import UsageCounts
+from corral.domain.keys import Limits
 from corral.domain.processes import ProcessRecord
+from corral.domain.quotas import Claim
+from corral.domain.request_records import RequestRecord
+from corral.domain.routers import QueueDepth
+from corral.domain.routes import Route
 from corral.domain.specs import ModelSettings, WorkerSpec
 from corral.domain.usage import Usage
 from corral.domain.workers import Activity, DrainOwner, Facts, StagedChange
@@ -181,6 +187,7 @@ routers = sa.Table(
     sa.Column("revision", sa.BigInteger, nullable=False),
     sa.Column("lease_until", sa.Double, nullable=False),
     sa.Column("report_number", sa.BigInteger),
+    sa.Column("queues", Document(dict[str, QueueDepth]), nullable=False, server_default="{}"),
 )
 
 traffic = sa.Table(
@@ -226,6 +233,9 @@ api_keys = sa.Table(
     sa.Column("expires_at", sa.Double),
     sa.Column("revoked_at", sa.Double),
     sa.Column("revision", sa.BigInteger, nullable=False, index=True),
+    sa.Column("priority", sa.Text, nullable=False, server_default="standard"),
+    sa.Column("weight", sa.Double, nullable=False, server_default="1"),
+    sa.Column("limits", Document(Limits), nullable=False, server_default="{}"),
 )
 
 sessions = sa.Table(
@@ -313,4 +323,54 @@ applies = sa.Table(
     sa.Column("files", Document(list[FleetText]), nullable=False),
     sa.Column("diff", Document(dict[str, Any]), nullable=False),
     sqlite_autoincrement=True,
+)
+
+# No foreign key: what a router has used still counts after it has left.
+key_quotas = sa.Table(
+    "key_quotas",
+    metadata,
+    sa.Column("key_id", sa.Text, primary_key=True),
+    sa.Column("router_id", sa.Text, primary_key=True),
+    sa.Column("claim", Document(Claim), nullable=False),
+    sa.Column("updated_at", sa.Double, nullable=False, index=True),
+)
+
+key_usage = sa.Table(
+    "key_usage",
+    metadata,
+    sa.Column("day", sa.Text, primary_key=True),
+    sa.Column("key_id", sa.Text, primary_key=True),
+    sa.Column("model", sa.Text, primary_key=True),
+    sa.Column("key", sa.Text, nullable=False),
+    *(sa.Column(name, sa.BigInteger, nullable=False) for name in UsageCounts.__struct_fields__),
+)
+
+# The last batch that each router has added to `key_usage`.
+usage_batches = sa.Table(
+    "usage_batches",
+    metadata,
+    sa.Column("router_id", sa.Text, primary_key=True),
+    sa.Column("number", sa.BigInteger, nullable=False),
+    sa.Column("at", sa.Double, nullable=False),
+)
+
+requests = sa.Table(
+    "requests",
+    metadata,
+    sa.Column("number", Serial, primary_key=True),
+    sa.Column("id", sa.Text, nullable=False, index=True),
+    sa.Column("at", sa.Double, nullable=False),
+    sa.Column("key", sa.Text, nullable=False),
+    sa.Column("model", sa.Text),
+    sa.Column("status", sa.Integer, nullable=False),
+    sa.Column("record", Document(RequestRecord), nullable=False),
+    sqlite_autoincrement=True,
+)
+
+routes = sa.Table(
+    "routes",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("declared", Document(Route), nullable=False),
+    sa.Column("source", sa.Text, nullable=False),
 )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from corral.domain.access import NOBODY, Caller
 from corral.domain.engine_errors import TransportError
 from corral.domain.errors import CorralError
+from corral.domain.request_records import TryRecord
 from corral.domain.workers import Worker
 from corral.telemetry.requests import ModelCounts
 from corral_common.logs import fields
@@ -42,12 +43,43 @@ class RequestContext:
         #: Those that the last try was sent to.
         self.workers: list[Worker] = []
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        #: The prompt's size by its bytes, for when no engine reports it. None if the request uses no model.
+        self.estimated_prompt_tokens: int | None = None
+        #: Whether the engine has reported the tokens of the whole request, or Corral has counted them itself.
+        self.has_usage = False
+        #: The route that the client named.
+        self.route: str | None = None
+        self.queue_secs = 0.0
+        self.failed_tries: list[TryRecord] = []
+        self.try_started_at = self.started_at
         self.first_token_secs: float | None = None
         #: The tokens of several choices come mixed, so their gaps say nothing.
         self.has_one_choice = True
         self._token_at = 0.0
 
+    @property
+    def used_prompt_tokens(self) -> int:
+        return self.prompt_tokens or self.estimated_prompt_tokens or 0
+
+    @property
+    def has_used_model(self) -> bool:
+        """A request that failed before any output has used nothing. One whose client left has."""
+        has_run = self.output_tokens or self.prompt_tokens or not self.error
+        return bool(has_run and self.workers and self.estimated_prompt_tokens is not None)
+
+    @property
+    def used_tokens(self) -> int:
+        return self.used_prompt_tokens + self.output_tokens if self.has_used_model else 0
+
+    def describe_try(self, worker: Worker | None, status: int, error: str | None, reason: str | None) -> TryRecord:
+        """The one that is ending now."""
+        started, secs = self.try_started_at - self.started_at, monotonic() - self.try_started_at
+        urls, model = [one.spec.url for one in self.workers], self.counts.model if self.counts else None
+        url = worker.spec.url if worker else None
+        return TryRecord(url, urls, model, round(started, 4), round(secs, 4), status, error, reason)
+
     def begin_try(self) -> None:
+        self.try_started_at = monotonic()
         if self.tries:
             self.workers = []
             if self.counts:
@@ -75,6 +107,9 @@ class RequestContext:
     def record_failed_try(self, worker: Worker, error: CorralError) -> None:
         if self.check:
             return
+        # Any other message comes from the engine, and may quote the prompt.
+        reason = error.message if isinstance(error, TransportError) else None
+        self.failed_tries.append(self.describe_try(worker, error.status, error.code, reason))
         if self.span:
             self.span.fail_legs(worker, error.code)
         said = fields(
@@ -87,8 +122,7 @@ class RequestContext:
             role=worker.spec.worker_type,
             status=error.status,
             error=error.code,
-            # Any other message comes from the engine, and may quote the prompt.
-            reason=error.message if isinstance(error, TransportError) else None,
+            reason=reason,
         )
         log.info("try failed", extra=said)
 

@@ -6,6 +6,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from corral.telemetry.context import RequestContext, log
+from corral.telemetry.request_log import RequestLog
 from corral.telemetry.requests import RequestCounts
 from corral_common.logs import fields
 
@@ -19,8 +20,9 @@ _CLIENT_LEFT = 499
 class Observer:
     """`route` is one of a fixed few, and never a client's own path."""
 
-    def __init__(self, counts: RequestCounts, tracer: "Tracer | None") -> None:
+    def __init__(self, counts: RequestCounts, records: RequestLog, tracer: "Tracer | None") -> None:
         self._counts = counts
+        self._records = records
         self._tracer = tracer
 
     def begin(self, context: RequestContext, route: str, headers: Mapping[str, str]) -> None:
@@ -38,6 +40,9 @@ class Observer:
         counts.prompt_tokens += context.prompt_tokens
         counts.cached_tokens += context.cached_tokens
         counts.output_tokens += context.output_tokens
+        if context.queue_secs:
+            counts.queue_waits[context.caller.priority].observe(context.queue_secs)
+        self._records.consider(context, route, secs)
         if context.span:
             context.span.end(_span_attributes(context), has_failed=context.status >= 500)
         if log.isEnabledFor(logging.INFO):
@@ -66,6 +71,7 @@ def _log(context: RequestContext, route: str, secs: float) -> None:
         status=context.status,
         error=context.error,
         duration_ms=round(secs * 1000, 1),
+        queue_ms=round(context.queue_secs * 1000, 1),
         first_token_ms=context.first_token_secs and round(context.first_token_secs * 1000, 1),
         prompt_tokens=context.prompt_tokens,
         cached_tokens=context.cached_tokens,

@@ -1,7 +1,7 @@
 """What one router has served, by model."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -35,6 +35,10 @@ class ModelCounts:
     request_duration: Histogram = field(default_factory=Histogram)
     time_to_first_token: Histogram = field(default_factory=Histogram)
     token_gap: Histogram = field(default_factory=partial(Histogram, SHORT_BOUNDS))
+    #: By priority class.
+    queue_waits: dict[str, Histogram] = field(default_factory=partial(defaultdict, Histogram))
+    #: By the route that sent them here.
+    routed: dict[str, int] = field(default_factory=partial(defaultdict, int))
 
 
 class RequestCounts:
@@ -43,9 +47,12 @@ class RequestCounts:
         #: For requests that name no model that is served, so that no client can make a series.
         self.unrouted = ModelCounts("")
 
-    def keep(self, models: Iterable[str]) -> None:
-        """Count for these models from now on, and forget all others."""
+    def keep(self, models: Iterable[str], routes: Container[str]) -> None:
+        """Count for these models and routes from now on, and forget all others."""
         self.by_model = {model: self.by_model.get(model) or ModelCounts(model) for model in models}
+        for counts in self.by_model.values():
+            for route in [route for route in counts.routed if route not in routes]:
+                del counts.routed[route]
 
     def metrics(self) -> Iterator[Metric]:
         served = self.by_model.values()
@@ -61,6 +68,18 @@ class RequestCounts:
             "Those that ended in an error, by its code.",
             ("model", "code"),
             {(one.model, code): n for one in every for code, n in one.errors.items()},
+        )
+        yield histogram(
+            "corral_queue_wait_seconds",
+            "How long requests waited for a worker, of those that had to.",
+            ("model", "priority"),
+            {(one.model, priority): waits for one in served for priority, waits in one.queue_waits.items()},
+        )
+        yield counter(
+            "corral_route_requests_total",
+            "Requests that a route has sent to a model.",
+            ("route", "model"),
+            {(route, one.model): n for one in served for route, n in one.routed.items()},
         )
         for name, help in _TOTALS.items():
             yield counter(f"corral_{name}_total", help, ("model",), {(m.model,): getattr(m, name) for m in served})

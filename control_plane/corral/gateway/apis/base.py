@@ -42,6 +42,8 @@ class Api:
     #: The field that errors about the prompt name.
     prompt_field: ClassVar[str] = "prompt"
     generates: ClassVar[bool] = False
+    #: False where only the tokenizer is needed. Such a request does not queue, and is in no key's usage.
+    runs_model: ClassVar[bool] = True
     #: What keeps a quiet stream open. Empty where Corral cannot know that the response will be a stream of events.
     keep_alive: ClassVar[bytes] = b""
 

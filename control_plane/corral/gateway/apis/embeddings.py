@@ -54,7 +54,7 @@ class EmbeddingsApi(Api):
         data = await run_all([embed_one(index, ids) for index, ids in enumerate(inputs)])
         attempt.mark_answered()
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
-        attempt.context.prompt_tokens = usage["prompt_tokens"]
+        attempt.context.prompt_tokens, attempt.context.has_usage = usage["prompt_tokens"], True
         await self.respond_json(
             attempt, {"object": "list", "model": preprocessor.model.id, "data": data, "usage": usage}
         )

@@ -32,6 +32,7 @@ class DetokenizeRequest(Struct):
 
 class _TokenizerApi(Api):
     is_model_optional = True
+    runs_model = False
 
     async def _own_preprocessor(self, attempt: Attempt) -> Preprocessor | None:
         """None if the engine must be asked."""

@@ -69,6 +69,7 @@ class Generation:
             finally:
                 if self.tokens:
                     context.prompt_tokens, context.cached_tokens = count_prompts(self.choices, self.request.n)
+                    context.has_usage = True
                 if self.tokens and not all(choice.finish_reason for choice in unfinished):
                     attempt.route.prompt = self.prompt_bytes()
         self._is_closing = True

@@ -37,6 +37,10 @@ class Policy(ABC):
             return self._pins.choose(key, candidates, pinning, lambda: self.choose(candidates, request))
         return self.choose(candidates, request)
 
+    def is_pinned(self, request: RouteRequest) -> bool:
+        """Whether it must go to its own worker, even if that is full."""
+        return (self.pins_keys or self.parameters.routing_key_override) and bool(request.routing_key)
+
     @abstractmethod
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
         """Pick one of the candidates. There is at least one, and all can take the request."""

@@ -63,6 +63,9 @@ class _OnRing(Policy):
 class ConsistentHashing(_OnRing):
     name = "consistent_hashing"
 
+    def is_pinned(self, request: RouteRequest) -> bool:
+        return _TARGET_HEADER in request.headers or any(map(request.headers.get, _KEY_HEADERS))
+
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
         key = request.content_hash
         if key is None and _TARGET_HEADER in request.headers:

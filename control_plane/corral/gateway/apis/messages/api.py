@@ -49,6 +49,7 @@ class MessagesApi(GeneratingApi):
 
 
 class CountTokensApi(Api):
+    runs_model = False
     error_format = ANTHROPIC_ERRORS
     prompt_field = "messages"
 

@@ -1,0 +1,79 @@
+"""Keeping each worker's limit current: from its load reports, and from the other routers' demand."""
+
+import asyncio
+import random
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+from corral.dispatch.router import Router
+from corral.domain.engine_errors import EngineError
+from corral.domain.routers import QueueDepth
+from corral.routing.target import Target
+
+LOOK_SECS = 0.5
+
+_MAX_READS_AT_ONCE = 25
+_READ_TIMEOUT_SECS = 2
+# Before an engine that gave no report is asked again.
+_NO_REPORT_SECS = 30
+# With fewer in flight, no queue is worth asking about.
+_MIN_IN_FLIGHT = 3
+
+
+class CapacityWatch:
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._ask_again_at: WeakKeyDictionary[Target, float] = WeakKeyDictionary()
+        self._has_shared = False
+
+    async def look(self) -> None:
+        shared, now = self._router.shared, time.monotonic()
+        for target in self._router.table.targets.values():
+            if target.learned.value:
+                target.learned.check(is_full=target in shared.full, now=now)
+                target.update_limit()
+        crowded = [t for t in shared.busy if _may_be_queueing(t) and self._ask_again_at.get(t, 0) < now]
+        await asyncio.gather(*map(self._read, random.sample(crowded, min(len(crowded), _MAX_READS_AT_ONCE))))
+
+    def share_with(self, others: Mapping[str, QueueDepth]) -> None:
+        """A router may use what the others leave of a declared capacity, and at least its share by demand."""
+        if not (others or self._has_shared):
+            return
+        own, shares = self._router.queue_depths(), dict[Target, float]()
+        for model, entry in self._router.table.entries.items():
+            mine, theirs = (_demand(depths.get(model)) for depths in (own, others))
+            slots = sum(target.worker.spec.capacity or 0 for target in entry.answering)
+            share = max(mine / (mine + theirs), 1 - theirs / max(slots, 1)) if theirs else 1.0
+            for target in (target for pool in entry.pools() for target in pool.targets):
+                shares[target] = min(shares.get(target, 1.0), share)
+        for target, share in shares.items():
+            if target.worker.spec.capacity:
+                target.update_limit(share)
+        self._has_shared = bool(others)
+
+    async def _read(self, target: Target) -> None:
+        before, loads = target.in_flight, []
+        engine = self._router.clients.acquire(target)
+        try:
+            with suppress(EngineError, TimeoutError):
+                async with asyncio.timeout(_READ_TIMEOUT_SECS):
+                    loads = await engine.read_loads()
+        finally:
+            self._router.clients.release(engine)
+        if loads:
+            target.learned.take_report(list(loads), min(before, target.in_flight), time.monotonic())
+            target.update_limit()
+        else:
+            self._ask_again_at[target] = time.monotonic() + _NO_REPORT_SECS
+
+
+def _may_be_queueing(target: Target) -> bool:
+    spec = target.worker.spec
+    is_learning = spec.capacity is None and spec.worker_type == "regular" and target.worker.status == "ready"
+    return is_learning and target.unanswered > 0 and (target.in_flight >= _MIN_IN_FLIGHT or bool(target.learned.value))
+
+
+def _demand(depth: QueueDepth | None) -> int:
+    return depth.running + depth.waiting if depth else 0

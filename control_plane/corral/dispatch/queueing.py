@@ -1,0 +1,201 @@
+"""Holding requests while their model's workers are full, so that they can still be ordered and placed."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+from corral.domain.errors import Overloaded
+from corral.domain.keys import PRIORITY_CLASSES
+from corral.domain.routers import QueueDepth
+from corral.routing.fair_queue import Entry, FairQueue
+from corral.routing.request import RouteRequest
+from corral.routing.table import RoutingTable
+from corral.telemetry.context import RequestContext
+from corral.telemetry.metrics import Metric, gauge
+
+# Room can also come with time, as when a circuit turns half open.
+_RECHECK_SECS = 0.1
+# For this long after an interactive request, others leave free as many slots as such requests have used at once.
+_HEADROOM_SECS, _MAX_HEADROOM_SHARE = 30.0, 0.2
+
+
+@dataclass(frozen=True)
+class QueueLimits:
+    """For all of a router's models together."""
+
+    size: int
+    max_bytes: int
+    timeout_secs: float
+
+
+@dataclass(eq=False, slots=True)
+class _Waiter:
+    queue: "ModelQueue"
+    route: RouteRequest
+    size: int
+    turn: asyncio.Future[None]
+
+
+Place = Entry[_Waiter]
+
+
+class ModelQueue(FairQueue[_Waiter]):
+    def __init__(self) -> None:
+        super().__init__()
+        #: When it last started a request, so that models that share workers take turns.
+        self.turn = 0
+        self.interactive_running = self.interactive_peak = 0
+        self.peak_at = -math.inf
+
+    def count_interactive(self, change: int) -> None:
+        self.interactive_running += change
+        if self.interactive_running >= self.interactive_peak or time.monotonic() - self.peak_at > _HEADROOM_SECS:
+            self.interactive_peak, self.peak_at = max(self.interactive_running, 1), time.monotonic()
+
+
+class Queues:
+    """A request whose turn has come selects its worker with no await between. So only one is woken at a time."""
+
+    def __init__(self, table: RoutingTable, limits: QueueLimits) -> None:
+        self._table, self._limits = table, limits
+        self._queues: dict[str, ModelQueue] = {}
+        self._woken: Place | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._turns = count(1)
+        self._bytes = 0
+        self.waiting = 0
+
+    def can_start(self, route: RouteRequest, context: RequestContext) -> bool:
+        queue = self._queues.get(self._table.resolve(route.model))
+        is_behind_others = queue is not None and queue.count > 0
+        if self.waiting and not is_behind_others and self._woken:
+            return False  # the slot that it sees may be another model's request's
+        return not is_behind_others and self._has_room(queue, route, is_urgent=context.caller.priority == "interactive")
+
+    async def wait(self, route: RouteRequest, context: RequestContext, size: int) -> Place:
+        """Returns when it is the request's turn, and a worker has room."""
+        queue, loop, began = self._queue_of(route), asyncio.get_running_loop(), time.monotonic()
+        waiter = _Waiter(queue, route, size, loop.create_future())
+        place = queue.add(waiter, context.caller, route.prompt.tokens, began)
+        self.waiting, self._bytes = self.waiting + 1, self._bytes + size
+        try:
+            self.wake_next()
+            self._keep_within_limits()
+            async with asyncio.timeout(self._limits.timeout_secs):
+                await waiter.turn
+                # A retry, or a new snapshot, may have come between.
+                while not self._has_room(queue, route, is_urgent=True):
+                    waiter.turn, self._woken = loop.create_future(), None
+                    self.wake_next()
+                    await waiter.turn
+        except BaseException as error:
+            if place in place.flow.waiting:
+                queue.remove(place)
+                self._forget(place)
+            if isinstance(error, TimeoutError):
+                raise self._refusal(route, f"this request has waited {self._limits.timeout_secs:g} s") from None
+            raise
+        else:
+            queue.start(place)
+            queue.turn = next(self._turns)
+            self._forget(place)
+            return place
+        finally:
+            context.queue_secs += time.monotonic() - began
+            if self._woken is place:
+                self._woken = None
+            loop.call_soon(self.wake_next)
+
+    def begin_interactive(self, route: RouteRequest) -> ModelQueue:
+        """The caller counts the request out of that queue when it ends."""
+        (queue := self._queue_of(route)).count_interactive(1)
+        return queue
+
+    def wake_next(self) -> None:
+        if self._woken or not self.waiting:
+            return
+        now = time.monotonic()
+        heads = [queue.next(now) for queue in self._queues.values() if queue.count]
+        heads.sort(key=lambda head: (0 if head[1] else _rank(head[0]), head[0].item.queue.turn))
+        for place, is_starving in heads:
+            waiter, is_urgent = place.item, is_starving or place.caller.priority == "interactive"
+            if not waiter.turn.done() and self._has_room(waiter.queue, waiter.route, is_urgent=is_urgent):
+                self._woken = place
+                waiter.turn.set_result(None)
+                return
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_RECHECK_SECS, self._recheck)
+
+    def on_room(self) -> None:
+        if self.waiting:
+            # Later, since the worker that has room may be about to fail, or to leave the table.
+            asyncio.get_running_loop().call_soon(self.wake_next)
+
+    def on_new_table(self) -> None:
+        entries = self._table.entries
+        self._queues = {
+            model: queue
+            for model, queue in self._queues.items()
+            if model in entries or queue.count or queue.interactive_running
+        }
+        self.on_room()
+
+    def depths(self, running: Counter[str]) -> dict[str, QueueDepth]:
+        waiting = {model: queue.counts() for model, queue in self._queues.items() if queue.count}
+        return {model: QueueDepth(running[model], *waiting.get(model, {}).values()) for model in {*running, *waiting}}
+
+    def metrics(self) -> Iterator[Metric]:
+        empty = ModelQueue()
+        counts = {model: self._queues.get(model, empty).counts() for model in self._table.entries}
+        depths: dict[tuple[str, ...], float] = {(m, name): n for m in counts for name, n in counts[m].items()}
+        yield gauge("corral_queue_requests", "Requests that wait for a worker.", ("model", "priority"), depths)
+
+    def _queue_of(self, route: RouteRequest) -> ModelQueue:
+        model = self._table.resolve(route.model)
+        return self._queues.get(model) or self._queues.setdefault(model, ModelQueue())
+
+    def _has_room(self, queue: ModelQueue | None, route: RouteRequest, *, is_urgent: bool) -> bool:
+        if (entry := self._table.entries.get(self._table.resolve(route.model))) is None:
+            return True  # so that it is refused
+        if is_urgent or not queue or time.monotonic() - queue.peak_at > _HEADROOM_SECS:
+            return entry.has_room(route)
+        wanted = max(queue.interactive_peak - queue.interactive_running, 0)
+        if entry.has_room(route, wanted):
+            return True
+        slots = sum(target.limit for target in entry.answering)
+        return entry.has_room(route, int(min(wanted, slots * _MAX_HEADROOM_SHARE)))
+
+    def _keep_within_limits(self) -> None:
+        """Refuses from the lowest class, and there from the key with most waiting, so that a flood locks nobody out."""
+        while (is_many := self.waiting - bool(self._woken) > self._limits.size) or self._bytes > self._limits.max_bytes:
+            newest = (one for queue in self._queues.values() for one in queue.newest_of_each_key())
+            undecided = [one for one in newest if not one.item.turn.done()]
+            if not undecided:
+                return
+            place = max(undecided, key=lambda one: (_rank(one), _claim(one, by_count=is_many), one.arrived_at))
+            place.item.queue.remove(place)
+            self._forget(place)
+            full = f"{self._limits.size:,} requests" if is_many else f"{self._limits.max_bytes >> 20:,} MiB"
+            place.item.turn.set_exception(self._refusal(place.item.route, f"the queue is at its limit of {full}"))
+
+    def _forget(self, place: Place) -> None:
+        self.waiting, self._bytes = self.waiting - 1, self._bytes - place.item.size
+
+    def _recheck(self) -> None:
+        self._timer = None
+        self.wake_next()
+
+    def _refusal(self, route: RouteRequest, cause: str) -> Overloaded:
+        return Overloaded(f"The workers of {self._table.resolve(route.model)} are full, and {cause}")
+
+
+def _rank(place: Place) -> int:
+    return PRIORITY_CLASSES.index(place.caller.priority)
+
+
+def _claim(place: Place, *, by_count: bool) -> float:
+    """About how much of the queue its key takes, for its weight."""
+    return len(place.flow.waiting) * (1 if by_count else place.item.size) / place.caller.weight

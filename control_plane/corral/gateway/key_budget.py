@@ -1,0 +1,137 @@
+"""What one key has used of its limits on this router, and the quota that this router has for it."""
+
+import calendar
+import time
+from collections import deque
+from dataclasses import replace
+
+from msgspec.structs import astuple
+
+from corral.domain.keys import Limits
+from corral.domain.quotas import (
+    CONCURRENT,
+    MONTH,
+    NOTHING,
+    REQUESTS,
+    TOKENS,
+    WINDOW_SECS,
+    Amounts,
+    Claim,
+    Grant,
+    month_of,
+)
+
+_DEMAND_SECS = 3
+# Reserved for an answer until the key's own answers tell better.
+_FIRST_OUTPUT_TOKENS = 256
+_USUAL_WEIGHT = 0.2
+
+
+class SlidingWindow:
+    """A sum over the last `secs`, counted in whole seconds."""
+
+    def __init__(self, secs: int) -> None:
+        self._secs = secs
+        self._slots: deque[list[int]] = deque()
+        self.total = 0
+
+    @property
+    def frees_at(self) -> int:
+        return self._slots[0][0] + self._secs if self._slots else 0
+
+    def add(self, amount: int, now: float) -> None:
+        if self._slots and self._slots[-1][0] >= int(now):
+            self._slots[-1][1] += amount
+        else:
+            self._slots.append([int(now), amount])
+        self.total += amount
+
+    def expire(self, now: float) -> None:
+        while self._slots and self._slots[0][0] + self._secs <= now:
+            self.total -= self._slots.popleft()[1]
+
+    def time_below(self, total: int) -> int:
+        """When its sum falls below that, or 0 if it never does."""
+        left = self.total
+        for second, amount in self._slots:
+            if (left := left - amount) < total:
+                return second + self._secs
+        return 0
+
+
+class KeyBudget:
+    """Times are seconds since the epoch, since other routers read them."""
+
+    def __init__(self, limits: Limits, routers: int) -> None:
+        self._windows = SlidingWindow(WINDOW_SECS), SlidingWindow(WINDOW_SECS)
+        self._demand = SlidingWindow(_DEMAND_SECS)
+        self._running = self._reserved_tokens = self._month_tokens = 0
+        self._month, self._expired_at = month_of(time.time()), 0
+        self._usual_output: float | None = None
+        #: What the requests that wait for more quota need.
+        self.waiting_requests = self.waiting_tokens = 0
+        self.grant = Grant(NOTHING, NOTHING, (0, 0), NOTHING)
+        self.set_limits(limits, routers)
+
+    def set_limits(self, limits: Limits, routers: int) -> None:
+        """Until the next exchange, the router takes an equal share."""
+        self.limits, self._routers = limits, routers
+        self.amounts: Amounts = tuple(limit or 0 for limit in astuple(limits))
+        self.limited = [index for index, limit in enumerate(self.amounts) if limit]
+        others = self.grant.used_by_others
+        share = tuple(max(limit - used, 0) // routers for limit, used in zip(self.amounts, others, strict=True))
+        self.grant = Grant(share, others, self.grant.others_free_at, share)
+
+    def used(self, now: float) -> Amounts:
+        if int(now) != self._expired_at:
+            self._expire(now)
+        requests, tokens = self._windows
+        reserved = self._reserved_tokens
+        return requests.total, tokens.total + reserved, self._running, self._month_tokens + reserved
+
+    def estimate(self, prompt_tokens: int, max_tokens: int) -> int:
+        usual = _FIRST_OUTPUT_TOKENS if self._usual_output is None else round(self._usual_output)
+        return max(prompt_tokens + min(usual, max_tokens or usual), 1)
+
+    def record_demand(self, now: float) -> None:
+        self._demand.add(1, now)
+
+    def begin(self, estimate: int, now: float) -> None:
+        self._windows[REQUESTS].add(1, now)
+        self._running += 1
+        self._reserved_tokens += estimate
+
+    def end(self, estimate: int, tokens: int, output_tokens: int) -> None:
+        self._running -= 1
+        self._reserved_tokens -= estimate
+        if tokens:
+            self._windows[TOKENS].add(tokens, time.time())
+            self._month_tokens += tokens
+            usual = output_tokens if self._usual_output is None else self._usual_output
+            self._usual_output = usual + (output_tokens - usual) * _USUAL_WEIGHT
+
+    def claim(self, now: float) -> Claim:
+        used, requests, tokens = self.used(now), self.waiting_requests, self.waiting_tokens
+        frees_at = (self._windows[REQUESTS].frees_at, self._windows[TOKENS].frees_at)
+        return Claim(self._month, used, (requests, tokens, requests, tokens), self._demand.total, frees_at)
+
+    def secs_until_free(self, index: int, now: float, used_by_others: int) -> float:
+        if index == CONCURRENT:
+            return 1
+        if index == MONTH:
+            year, month = time.gmtime(now)[:2]
+            return calendar.timegm((year + month // 12, month % 12 + 1, 1, 0, 0, 0)) - now
+        reserved = self._reserved_tokens if index == TOKENS else 0
+        own = self._windows[index].time_below(self.amounts[index] - used_by_others - reserved)
+        # Tokens that are reserved leave the window a minute after their request ends.
+        soonest = min(filter(None, (own, self.grant.others_free_at[index])), default=now + WINDOW_SECS)
+        return min(max(soonest - now, 1), WINDOW_SECS)
+
+    def _expire(self, now: float) -> None:
+        self._expired_at = int(now)
+        for window in (*self._windows, self._demand):
+            window.expire(now)
+        if (month := month_of(now)) != self._month:
+            self._month, self._month_tokens = month, 0
+            self.grant = replace(self.grant, used_by_others=(*self.grant.used_by_others[:MONTH], 0))
+            self.set_limits(self.limits, self._routers)

@@ -1,0 +1,90 @@
+"""Serving a parsed request by one model, or by the models behind a route."""
+
+from collections.abc import Sequence
+from urllib.parse import quote
+
+from corral.dispatch.failover import Failover
+from corral.dispatch.router import Router
+from corral.domain.engine_errors import EngineError
+from corral.domain.errors import NotFound, Overloaded, Unavailable
+from corral.gateway import conversations
+from corral.gateway.apis.base import Api
+from corral.routing import routes
+from corral.routing.request import RouteRequest
+from corral.routing.routes import RouteTarget
+
+_MODEL_HEADER = b"x-corral-model"
+
+
+async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[str]) -> None:
+    request, context, queues = api.request, api.exchange.context, router.queues
+    route = RouteRequest(model, request.headers, allowed, streams=request.streams, max_tokens=request.max_tokens)
+    route.runs_model, context.counts = api.runs_model, router.counts_of(model)
+
+    # Preprocess
+    await api.preprocess(route, router.table.find(route).common_config)
+    context.estimated_prompt_tokens = route.prompt.tokens if api.runs_model else None
+    api.exchange.keep_alive = api.keep_alive if request.streams else b""
+
+    # Queue. From the request's turn to the selection of its worker there is no await.
+    place, is_interactive = None, api.runs_model and context.caller.priority == "interactive"
+    if api.runs_model and not queues.can_start(route, context):
+        place = await queues.wait(route, context, len(request.body) + len(route.prompt.data))
+    own_queue = queues.begin_interactive(route) if is_interactive else None
+
+    # Select, dispatch and stream
+    try:
+        with Failover(router, route, context, request.body) as failover:
+            while True:
+                try:
+                    async with failover.attempt() as attempt:
+                        await api.serve(attempt)
+                    return
+                except (EngineError, NotFound, Unavailable) as error:
+                    await failover.prepare_retry(error, can_resume=api.can_resume)
+    finally:
+        if own_queue:
+            own_queue.count_interactive(-1)
+        if place:
+            place.settle(context.used_prompt_tokens + context.output_tokens)
+
+
+async def serve_route(router: Router, api: Api, name: str) -> None:
+    """Moves on to the route's next model for as long as the client has had no output."""
+    exchange, context = api.exchange, api.exchange.context
+    conversation = await api.request.scan(conversations.identify, api.request)
+    left = routes.targets(router.snapshot, name, context.caller.models, conversation)
+    context.route, failure = name, None
+    while target := _next_target(router, api, left):
+        left.remove(target)
+        if target.is_other_side and isinstance(failure, Overloaded):
+            break
+        exchange.added_headers.append((_MODEL_HEADER, quote(target.model, safe="/:@+=, ").encode()))
+        try:
+            await serve_model(router, type(api)(api.request, exchange, api.images), target.model, ())
+        except (EngineError, NotFound, Unavailable, Overloaded) as error:
+            if exchange.begun or not (
+                error.status >= 500 or error.status in (408, 429) or error.code == "model_not_found"
+            ):
+                raise
+            failure = error
+        else:
+            return
+        finally:
+            if context.counts and exchange.begun:
+                context.counts.routed[name] += 1
+                router.meter.now.record_routed(name, target.model)
+    raise failure or router.table.refuse_model(name, context.caller.models)
+
+
+def _next_target(router: Router, api: Api, left: list[RouteTarget]) -> RouteTarget | None:
+    """The first that has room, else the first that is up, to wait for it, else any that has a worker left to try."""
+    first_up, entries = None, router.table.entries
+    known = [target for target in left if target.model in entries]
+    for target in known:
+        probe = RouteRequest(target.model, api.request.headers)
+        if entries[target.model].is_up(probe) and not (first_up and target.is_other_side):
+            if router.queues.can_start(probe, api.exchange.context):
+                return target
+            first_up = first_up or target
+    return first_up or next((target for target in known if entries[target.model].has_ready), None)

@@ -1,0 +1,71 @@
+"""The records of recent failed and slow requests."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import sqlalchemy as sa
+
+from corral.domain.errors import NotFound
+from corral.domain.request_records import RequestRecord
+from corral.store.database import Transaction
+from corral.store.tables import requests
+
+StatusFilter = int | Literal["failed", "slow", "4xx", "5xx"]
+
+#: Of each kind, so that a flood of refusals pushes out neither the server's errors nor the slow requests.
+KEPT = 10_000
+
+_status = requests.c.status
+_KINDS = {"slow": _status < 400, "4xx": _status.between(400, 499), "5xx": _status >= 500}
+
+
+def add(tx: Transaction, records: Sequence[RequestRecord]) -> None:
+    rows = [
+        {
+            "id": one.id,
+            "at": one.at.timestamp(),
+            "key": one.key,
+            "model": one.model,
+            "status": one.status,
+            "record": one,
+        }
+        for one in records
+    ]
+    if rows:
+        tx.execute(requests.insert(), rows)
+
+
+def require(tx: Transaction, request_id: str) -> RequestRecord:
+    """The newest, since clients may choose their own ids."""
+    query = sa.select(requests.c.record).where(requests.c.id == request_id).order_by(requests.c.number.desc())
+    record: RequestRecord | None = tx.execute(query.limit(1)).scalar()
+    if record is None:
+        message = f"No request has the id {request_id}. Only recent failed, retried or slow ones are kept"
+        raise NotFound(message, code="request_not_found")
+    return record
+
+
+def page(
+    tx: Transaction,
+    *,
+    limit: int,
+    offset: int = 0,
+    key: str | None = None,
+    model: str | None = None,
+    status: StatusFilter | None = None,
+) -> tuple[list[RequestRecord], int]:
+    """Matching records, newest first, and how many there are in all."""
+    conditions = [requests.c[name] == value for name, value in {"key": key, "model": model}.items() if value]
+    if status:
+        conditions.append(_status == status if isinstance(status, int) else _KINDS.get(status, _status >= 400))
+    query = sa.select(requests.c.record).where(*conditions).order_by(requests.c.number.desc())
+    found = list(tx.execute(query.limit(limit).offset(offset)).scalars())
+    return found, tx.execute(sa.select(sa.func.count()).select_from(requests).where(*conditions)).scalar_one()
+
+
+def prune(tx: Transaction, before: float) -> None:
+    tx.execute(requests.delete().where(requests.c.at < before))
+    for kind in _KINDS.values():
+        newest = sa.select(requests.c.number).where(kind).order_by(requests.c.number.desc())
+        if (last := tx.execute(newest.offset(KEPT).limit(1)).scalar()) is not None:
+            tx.execute(requests.delete().where(kind, requests.c.number <= last))

@@ -1,0 +1,130 @@
+"""Requests wait in the router while the workers are full."""
+
+import threading
+from collections import Counter
+
+import pytest
+
+from tests.support.corral import MODEL, error, routed_to
+from tests.support.slot_engine import Slots
+from tests.support.waiting import wait_for
+
+
+def waiting(corral):
+    return sum(q["interactive"] + q["standard"] + q["batch"] for q in corral.get("/queues")["queues"])
+
+
+def full_worker(corral, http_engine, capacity=1):
+    slots = Slots(engine := http_engine(), 100)
+    worker_id = corral.add(engine.url, capacity=capacity)
+    engine.gate.clear()
+    return worker_id, slots
+
+
+def test_classes_go_in_order_and_a_client_that_leaves_frees_its_place(corral, http_engine, team, in_background):
+    _, slots = full_worker(corral, http_engine)
+    with corral.unanswered_chat(), corral.unanswered_chat():
+        wait_for(lambda: (slots.running, waiting(corral)) == (1, 1))
+    wait_for(lambda: not corral.get("/queues")["queues"])
+    teams = [team(corral, name, priority=name) for name in ("batch", "standard", "interactive")]
+    answers = [in_background(teams[0].chat, "first")]
+    wait_for(lambda: slots.running)
+    answers += [in_background(one.chat, one.name) for one in teams for _ in range(2)]
+    expected = {"model": MODEL, "running": 1, "interactive": 2, "standard": 2, "batch": 2}
+    wait_for(lambda: corral.get("/queues")["queues"] == [expected])
+    assert corral.request("POST", "/v1/tokenize", {"prompt": "x"}, teams[0].headers).status_code != 429
+    slots.engine.gate.set()
+    ids = [answer.result().headers["x-request-id"] for answer in answers if answer.result().ok]
+    assert slots.begun[-7:] == ["first", *["interactive"] * 2, *["standard"] * 2, *["batch"] * 2]
+    assert (len(ids), slots.peak) == (7, 1)
+    record = wait_for(lambda: (found := corral.request("GET", f"/requests/{ids[1]}")).ok and found.json())
+    assert (record["key"], record["priority"], record["status"]) == ("batch", "batch", 200)
+    assert 0 < record["queue_secs"] <= record["tries"][0]["started_secs"]
+
+
+def test_the_worker_is_chosen_late_and_a_drain_loses_nothing(corral, http_engine, in_background):
+    worker_id, slots = full_worker(corral, http_engine)
+    answers = [in_background(corral.chat) for _ in range(4)]
+    wait_for(lambda: waiting(corral) == 3)
+    corral.add((later := http_engine()).url, capacity=1)
+    wait_for(lambda: len(later.requests) == 3)
+    drain = corral.drain(worker_id)
+    slots.engine.gate.set()
+    assert Counter(routed_to(answer.result()) for answer in answers) == {slots.engine.url: 1, later.url: 3}
+    corral.finish(drain)
+
+
+def test_raising_the_capacity_starts_more_and_losing_the_last_worker_ends_the_wait(corral, http_engine, in_background):
+    worker_id, slots = full_worker(corral, http_engine)
+    answers = [in_background(corral.chat) for _ in range(4)]
+    wait_for(lambda: waiting(corral) == 3)
+    corral.accept("PATCH", f"/workers/{worker_id}", {"capacity": 2})
+    wait_for(lambda: (slots.running, waiting(corral)) == (2, 2))
+    corral.drain(worker_id)
+    wait_for(lambda: sum(answer.done() for answer in answers) == 2)
+    slots.engine.gate.set()
+    assert sorted(answer.result().status_code for answer in answers) == [200, 200, 503, 503]
+
+
+def test_a_full_queue_refuses_the_lowest_class_and_no_wait_is_endless(start_corral, http_engine, team, in_background):
+    corral = start_corral("--queue-size", 2, "--queue-max-mb", 1)
+    _, slots = full_worker(corral, http_engine)
+    batch, chat = team(corral, "batch", priority="batch"), team(corral, "chat", priority="interactive")
+    flood = [in_background(batch.chat) for _ in range(3)]
+    wait_for(lambda: waiting(corral) == 2)
+    refused = batch.chat()
+    assert "limit of 2 requests" in error(refused, 429)["message"] and refused.headers["retry-after"]
+    urgent = in_background(chat.chat)
+    wait_for(lambda: any(answer.done() for answer in flood))
+    slots.engine.gate.set()
+    assert urgent.result().ok and sorted(answer.result().status_code for answer in flood) == [200, 200, 429]
+
+    slots.engine.gate.clear()
+    in_background(batch.chat)
+    wait_for(lambda: slots.running)
+    assert "limit of 1 MiB" in error(batch.chat("x" * 2**20), 429)["message"]
+
+    impatient = start_corral("--queue-timeout-secs", 0.2, folder="other")
+    _, slots = full_worker(impatient, http_engine)
+    with impatient.unanswered_chat():
+        wait_for(lambda: slots.running)
+        assert "has waited 0.2 s" in error(impatient.chat(), 429)["message"]
+
+
+@pytest.mark.parametrize(("kind", "stream"), [("vllm", False), ("generic", False), ("generic", True)])
+def test_capacity_is_learned(corral, http_engine, in_background, kind, stream):
+    slots, stop = Slots(engine := http_engine(kind), 3, 0.3, reports=kind == "vllm"), threading.Event()
+    worker_id = corral.add(engine.url)
+
+    def keep_asking():
+        while not stop.is_set():
+            assert b"Yes" in corral.chat(stream=stream).content
+
+    assert b"Yes" in corral.chat(stream=stream).content
+    clients = [in_background(keep_asking) for _ in range(20)]
+    # Timing gives an estimate, which a busy machine disturbs.
+    wait_for(lambda: 3 <= (corral.worker(worker_id)["learned_capacity"] or 0) <= 6 and waiting(corral) >= 10)
+    wait_for(lambda: slots.running == 3 and slots.waiting <= 5)
+    stop.set()
+    assert not any(client.exception() for client in clients)
+
+
+def test_two_routers_share_a_declared_capacity(start_corral, http_engine, in_background):
+    first, second = start_corral(), start_corral()
+    slots, stop = Slots(engine := http_engine(), 100, 0.1), threading.Event()
+    first.add(engine.url, capacity=6)
+    wait_for(second.model_names)
+
+    def keep_asking(router):
+        while not stop.is_set():
+            assert router.chat().ok
+
+    def limits():
+        lines = (line for one in (first, second) for line in one.request("GET", "/metrics").text.splitlines())
+        return [float(line.split()[-1]) for line in lines if line.startswith("corral_legs_limit")]
+
+    clients = [in_background(keep_asking, router) for router in [first] * 12 + [second] * 6]
+    wait_for(lambda: limits() == [4, 2] and slots.running == 6)
+    stop.set()
+    assert not any(client.exception() for client in clients)
+    wait_for(lambda: limits() == [6, 6])
