@@ -77,7 +77,8 @@ def test_limits_hold_across_routers_however_the_requests_are_spread(
 
     def holder(name, **limits):
         made = team(routers[0], name, limits=limits)
-        wait_for(lambda: all(one.request("GET", "/v1/models", headers=made.headers).ok for one in routers))
+        wait_for(lambda: routers[1].request("GET", "/v1/models").status_code == 401)
+        wait_for(lambda: routers[1].request("GET", "/v1/models", headers=made.headers).ok)
         return made
 
     def admitted(made, vias, **fields):
@@ -109,7 +110,8 @@ def test_without_the_database_each_router_admits_its_equal_share(start_corral, h
     first, second = start_corral(), start_corral()
     serve(first, http_engine)
     holder = team(first, "app", limits={"requests_per_minute": 10})
-    wait_for(lambda: holder.chat(via=second).ok)
+    wait_for(lambda: second.chat().status_code == 401)
+    assert holder.chat(via=second).ok
     wait_for(lambda: remaining(first, holder) == {"requests_per_minute": 9})
     with first.database_locked():
         statuses = Counter(holder.chat(via=router).status_code for router in (first, second) * 8)

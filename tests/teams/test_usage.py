@@ -56,7 +56,7 @@ def test_a_streams_usage_is_asked_for_and_kept_from_a_client_that_did_not(corral
 
 
 def test_every_api_counts_what_its_response_says(corral, any_engine, team):
-    engine, holder = any_engine(), team(corral, "app")
+    engine, holder = any_engine("vllm"), team(corral, "app")
     if hasattr(engine, "on_chat"):
         Slots(engine, 10)
         usage = {"input_tokens": 7, "output_tokens": 2}

@@ -42,8 +42,8 @@ class Grant:
     quota: Amounts
     used_by_others: Amounts
     others_free_at: tuple[int, int]
-    #: What the router falls back to while the database is out of reach.
-    equal_share: Amounts
+    #: For when the database is out of reach: what it has used, and an equal share of what is free.
+    fallback: Amounts
 
 
 def month_of(secs: float) -> str:
@@ -68,17 +68,17 @@ def divide(limits: Limits, own_id: str, live: Mapping[str, Claim | None], gone: 
     claims = {router_id: claim for router_id, claim in sorted(live.items()) if claim}
     others = [*gone, *(claim for router_id, claim in claims.items() if router_id != own_id)]
     used_by_others = total_used(others)
-    quota, equal_share = [], []
+    quota, fallback = [], []
     for index, limit in enumerate(limit or 0 for limit in astuple(limits)):
         free = max(limit - used_by_others[index] - own.used[index], 0)
         unclaimed = free * (len(live) - len(claims)) // len(live)
         held = sum(max(claim.quota[index] - claim.used[index], 0) for claim in others) + unclaimed
         quota.append(own.used[index] + max(min(_share(free - unclaimed, index, own_id, claims), free - held), 0))
-        equal_share.append(own.used[index] + free // len(live) if index == MONTH else -(-limit // len(live)))
+        fallback.append(own.used[index] + free // len(live))
     soonest = [
         min(filter(None, (claim.frees_at[index] for claim in others)), default=0) for index in (REQUESTS, TOKENS)
     ]
-    return Grant(tuple(quota), used_by_others, (soonest[0], soonest[1]), tuple(equal_share))
+    return Grant(tuple(quota), used_by_others, (soonest[0], soonest[1]), tuple(fallback))
 
 
 def _share(free: int, index: int, own_id: str, claims: Mapping[str, Claim]) -> int:

@@ -32,6 +32,8 @@ class Limiter(Protocol):
     @property
     def has_waiting(self) -> bool: ...
 
+    def cut_off(self) -> None: ...
+
     def claims(self, changed_elsewhere: Collection[str] | None) -> dict[str, tuple[Limits, Claim]]: ...
 
     def take_grants(self, claims: Mapping[str, tuple[Limits, Claim]], grants: Mapping[str, Grant]) -> None: ...
@@ -49,12 +51,12 @@ class QuotaSync:
     async def exchange(self) -> None:
         limiter = self._limiter
         # A call that hangs cuts the router off as surely as one that fails.
-        late = asyncio.get_running_loop().call_later(_CUT_OFF_SECS, setattr, limiter, "is_cut_off", True)
+        late = asyncio.get_running_loop().call_later(_CUT_OFF_SECS, limiter.cut_off)
         try:
             await self._exchange()
             limiter.is_cut_off = False
         except StoreUnavailable:
-            limiter.is_cut_off = True
+            limiter.cut_off()
             raise
         finally:
             late.cancel()

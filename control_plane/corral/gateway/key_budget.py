@@ -75,12 +75,24 @@ class KeyBudget:
 
     def set_limits(self, limits: Limits, routers: int) -> None:
         """Until the next exchange, the router takes an equal share."""
-        self.limits, self._routers = limits, routers
+        self.limits, self.routers = limits, routers
         self.amounts: Amounts = tuple(limit or 0 for limit in astuple(limits))
         self.limited = [index for index, limit in enumerate(self.amounts) if limit]
         others = self.grant.used_by_others
         share = tuple(max(limit - used, 0) // routers for limit, used in zip(self.amounts, others, strict=True))
-        self.grant = Grant(share, others, self.grant.others_free_at, share)
+        # Only the database knows what was used earlier in the month.
+        self.take(Grant((*share[:MONTH], 0), others, self.grant.others_free_at, share))
+
+    def take(self, grant: Grant) -> None:
+        self.grant, self._granted_at = grant, time.time()
+
+    def cut_off_grant(self, now: float) -> Grant:
+        """After a minute, what the others had used has left their windows, and the routers share equally."""
+        fallback, others = self.grant.fallback, self.grant.used_by_others
+        if now - self._granted_at > WINDOW_SECS:
+            fallback = (*(-(-limit // self.routers) for limit in self.amounts[:MONTH]), fallback[MONTH])
+            others = (*NOTHING[:MONTH], others[MONTH])
+        return replace(self.grant, quota=fallback, used_by_others=others)
 
     def used(self, now: float) -> Amounts:
         if int(now) != self._expired_at:
@@ -134,4 +146,4 @@ class KeyBudget:
         if (month := month_of(now)) != self._month:
             self._month, self._month_tokens = month, 0
             self.grant = replace(self.grant, used_by_others=(*self.grant.used_by_others[:MONTH], 0))
-            self.set_limits(self.limits, self._routers)
+            self.set_limits(self.limits, self.routers)

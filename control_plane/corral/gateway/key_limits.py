@@ -9,14 +9,14 @@ from contextlib import suppress
 
 from corral.domain.errors import RateLimited
 from corral.domain.keys import NO_LIMITS, Limits
-from corral.domain.quotas import CONCURRENT, LIMIT_NAMES, MONTH, NOTHING, REQUESTS, TOKENS, Amounts, Claim, Grant
+from corral.domain.quotas import CONCURRENT, LIMIT_NAMES, MONTH, REQUESTS, TOKENS, Claim, Grant
 from corral.domain.snapshot import Snapshot
 from corral.gateway.exchange import Exchange
 from corral.gateway.key_budget import KeyBudget
 from corral.telemetry.metrics import Metric, counter
 
 # How long a request may wait for quota that other routers hold, when it would otherwise be refused.
-_QUOTA_WAIT_SECS = 1.0
+_QUOTA_WAIT_SECS = 1.5
 _UNITS = ("requests a minute", "tokens a minute", "requests at once", "tokens a month")
 _HEADERS = {
     index: tuple(f"x-ratelimit-{field}-{name}".encode() for field in ("limit", "remaining", "reset"))
@@ -79,7 +79,15 @@ class KeyLimiter:
     def take_grants(self, claims: Mapping[str, tuple[Limits, Claim]], grants: Mapping[str, Grant]) -> None:
         for key_id, grant in grants.items():
             if (budget := self._budgets.get(key_id)) and budget.limits == claims[key_id][0]:
-                budget.grant, self._claimed[key_id] = grant, claims[key_id]
+                budget.take(grant)
+                budget.routers, self._claimed[key_id] = self.routers, claims[key_id]
+        self._wake_waiting()
+
+    def cut_off(self) -> None:
+        self.is_cut_off = True
+        self._wake_waiting()
+
+    def _wake_waiting(self) -> None:
         granted, self._granted = self._granted, asyncio.Event()
         granted.set()
 
@@ -115,15 +123,13 @@ class KeyLimiter:
             self._active.add(key_id)
             self.wants_exchange.set()
 
-    def _used_by_others(self, budget: KeyBudget) -> Amounts:
-        """Once the database is out of reach, only the month's count is still true."""
-        others = budget.grant.used_by_others
-        return (*NOTHING[:MONTH], others[MONTH]) if self.is_cut_off else others
+    def _grant(self, budget: KeyBudget, now: float) -> Grant:
+        return budget.cut_off_grant(now) if self.is_cut_off else budget.grant
 
     def _lacking(self, budget: KeyBudget, estimate: int, now: float, waiting: int = 0) -> tuple[int | None, bool]:
         """The limit that this router has no quota left of, and whether the key has none left anywhere."""
-        used, others, lacking = budget.used(now), self._used_by_others(budget), None
-        quota = budget.grant.equal_share if self.is_cut_off else budget.grant.quota
+        used, grant, lacking = budget.used(now), self._grant(budget, now), None
+        quota, others = grant.quota, grant.used_by_others
         for index in budget.limited:
             left = budget.amounts[index] - others[index] - used[index]
             # The last request that a token limit admits may go past it.
@@ -155,7 +161,7 @@ class KeyLimiter:
             budget.waiting_tokens -= estimate
 
     def _headers(self, budget: KeyBudget, now: float) -> list[tuple[bytes, bytes]]:
-        headers, used, others = [], budget.used(now), self._used_by_others(budget)
+        headers, used, others = [], budget.used(now), self._grant(budget, now).used_by_others
         for index, (of_limit, of_remaining, of_reset) in _HEADERS.items():
             if limit := budget.amounts[index]:
                 left = max(limit - used[index] - others[index], 0)
@@ -165,7 +171,7 @@ class KeyLimiter:
 
     def _refuse(self, budget: KeyBudget, exchange: Exchange, index: int, now: float) -> RateLimited:
         self._refusals[LIMIT_NAMES[index]] += 1
-        secs = math.ceil(budget.secs_until_free(index, now, self._used_by_others(budget)[index]))
+        secs = math.ceil(budget.secs_until_free(index, now, self._grant(budget, now).used_by_others[index]))
         exchange.added_headers.append((b"retry-after", b"%d" % secs))
         if index not in _HEADERS:  # so that a client always finds the limit that it has met
             own = _HEADERS[REQUESTS if index == CONCURRENT else TOKENS]

@@ -36,7 +36,7 @@ def exchange(tx: Transaction, own_id: str, claims: Mapping[str, tuple[Limits, Cl
         if _EARLIER not in rows:
             # Afterwards the claims count the month, since stored usage lags behind them.
             earlier = 0 if any(claim.used[MONTH] for claim, _ in rows.values()) else _this_month(tx, key_id)
-            rows[_EARLIER] = Claim(quotas.month_of(tx.now), (0, 0, 0, max(earlier - own.used[MONTH], 0))), tx.now
+            rows[_EARLIER] = Claim(quotas.month_of(tx.now), (0, 0, 0, earlier)), tx.now
             _put(tx, key_id, _EARLIER, rows[_EARLIER][0])
         current = {router_id: rows[router_id][0] if router_id in rows else None for router_id in live}
         gone = [quotas.after_leaving(claim, tx.now - at) for one, (claim, at) in rows.items() if one not in live]
