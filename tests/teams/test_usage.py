@@ -5,6 +5,7 @@ import io
 import json
 from datetime import UTC, datetime
 
+import pytest
 from aiohttp import web
 
 from corral.domain.key_usage import UsageQuery
@@ -55,9 +56,10 @@ def test_a_streams_usage_is_asked_for_and_kept_from_a_client_that_did_not(corral
     wait_for(lambda: holder.usage()[::3] == (8, 4), holder.usage)
 
 
-def test_every_api_counts_what_its_response_says(corral, any_engine, team):
-    engine, holder = any_engine("vllm"), team(corral, "app")
-    if hasattr(engine, "on_chat"):
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_every_api_counts_what_its_response_says(corral, http_engine, grpc_engine, team, protocol):
+    engine, holder = http_engine() if protocol == "http" else grpc_engine(kind="vllm"), team(corral, "app")
+    if protocol == "http":
         Slots(engine, 10)
         usage = {"input_tokens": 7, "output_tokens": 2}
         body = {"id": "resp_1", "object": "response", "status": "completed", "output": [], "usage": usage}

@@ -114,7 +114,7 @@ def start_direct_sender(process: Process) -> DirectSender:
 
 
 async def _start_limiter(process: Process, router: Router) -> KeyLimiter:
-    limiter = KeyLimiter(lambda: router.snapshot)
+    limiter = KeyLimiter(lambda: router.snapshot, router.key_news)
     sync = QuotaSync(process.database, process.id, limiter)
     await sync.exchange()  # or a restart would forget what the keys have used
     process.stack.push_async_callback(sync.exchange_last)

@@ -67,8 +67,8 @@ class Router:
         incidents: Incidents,
     ) -> None:
         self.snapshot = Snapshot()
-        #: Set when a drain may be waiting for the next report, and when the table has changed.
-        self.drain_news, self.table_news = asyncio.Event(), asyncio.Event()
+        #: Set when a drain may be waiting for the next report, when the table has changed, and when the keys have.
+        self.drain_news, self.table_news, self.key_news = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._incidents = incidents
         self.shared = Shared(settings.breaker, self.drain_news.set, self._circuit_opened, self._circuit_closed)
         self.table = RoutingTable(settings.policies, settings.parameters, self.shared)
@@ -89,6 +89,8 @@ class Router:
     async def apply(self, snapshot: Snapshot) -> None:
         self.tokenizers = await self._load_tokenizers(snapshot)
         # No await from here on: requests and reports see the old table or the new one.
+        if snapshot.keys != self.snapshot.keys:
+            self.key_news.set()
         before, self.snapshot = self.snapshot.workers, snapshot
         for target in self.table.apply(snapshot, self.tokenizers):
             self.clients.retire(target)

@@ -44,6 +44,8 @@ class Grant:
     others_free_at: tuple[int, int]
     #: For when the database is out of reach: what it has used, and an equal share of what is free.
     fallback: Amounts
+    #: Whether requests on other routers wait for quota.
+    is_wanted_elsewhere: bool = False
 
 
 def month_of(secs: float) -> str:
@@ -78,7 +80,8 @@ def divide(limits: Limits, own_id: str, live: Mapping[str, Claim | None], gone: 
     soonest = [
         min(filter(None, (claim.frees_at[index] for claim in others)), default=0) for index in (REQUESTS, TOKENS)
     ]
-    return Grant(tuple(quota), used_by_others, (soonest[0], soonest[1]), tuple(fallback))
+    is_wanted = any(claim.needed != NOTHING for claim in others)
+    return Grant(tuple(quota), used_by_others, (soonest[0], soonest[1]), tuple(fallback), is_wanted)
 
 
 def _share(free: int, index: int, own_id: str, claims: Mapping[str, Claim]) -> int:

@@ -13,7 +13,7 @@ from corral.store import quotas
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Database
 
-_EXCHANGE_SECS, _WHILE_WAITING_SECS = 0.25, 0.03
+_EXCHANGE_SECS, _WHILE_WAITING_SECS, _IDLE_SECS = 0.25, 0.03, 1.0
 _CUT_OFF_SECS = 1.0
 # A claim is stamped as its transaction begins, and shows only once that commits.
 _OVERLAP_SECS = 1.0
@@ -43,7 +43,7 @@ class QuotaSync:
     def __init__(self, database: Database, router_id: str, limiter: Limiter) -> None:
         self._database, self._router_id, self._limiter = database, router_id, limiter
         self._routers: set[str] = set()
-        self._read_at = self._all_at = 0.0
+        self._read_at = self._all_at = self._exchanged_at = 0.0
 
     async def run(self) -> NoReturn:
         await repeat(self._exchange_while_needed, _EXCHANGE_SECS, self._limiter.wants_exchange)
@@ -68,8 +68,10 @@ class QuotaSync:
                 await self.exchange()
 
     async def _exchange_while_needed(self) -> None:
-        if not self._limiter.has_limits and time.monotonic() - self._all_at < _EXCHANGE_ALL_SECS:
+        # A new key's first share depends on the number of routers, so that is kept current even with no limits.
+        if not self._limiter.has_limits and time.monotonic() - self._exchanged_at < _IDLE_SECS:
             return
+        self._exchanged_at = time.monotonic()
         await self.exchange()
         while self._limiter.has_waiting:
             await asyncio.sleep(_WHILE_WAITING_SECS)

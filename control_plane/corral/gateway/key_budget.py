@@ -125,7 +125,8 @@ class KeyBudget:
     def claim(self, now: float) -> Claim:
         used, requests, tokens = self.used(now), self.waiting_requests, self.waiting_tokens
         frees_at = (self._windows[REQUESTS].frees_at, self._windows[TOKENS].frees_at)
-        return Claim(self._month, used, (requests, tokens, requests, tokens), self._demand.total, frees_at)
+        needed = (requests, tokens, requests, tokens)
+        return Claim(self._month, used, needed, self._demand.total, frees_at, self.grant.quota)
 
     def secs_until_free(self, index: int, now: float, used_by_others: int) -> float:
         if index == CONCURRENT:

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from operator import lt
 
 from corral.domain.errors import RateLimited
 from corral.domain.keys import NO_LIMITS, Limits
@@ -25,7 +26,7 @@ _HEADERS = {
 
 
 class KeyLimiter:
-    def __init__(self, snapshot: Callable[[], Snapshot]) -> None:
+    def __init__(self, snapshot: Callable[[], Snapshot], key_news: asyncio.Event) -> None:
         self._snapshot = snapshot
         self._known: Snapshot | None = None
         self._budgets: dict[str, KeyBudget] = {}
@@ -35,7 +36,7 @@ class KeyLimiter:
         self._granted = asyncio.Event()
         self._refusals: Counter[str] = Counter()
         #: Set when an exchange should not wait for its time.
-        self.wants_exchange = asyncio.Event()
+        self.wants_exchange = key_news
         self.routers = 1
         self.is_cut_off = False
 
@@ -79,6 +80,10 @@ class KeyLimiter:
     def take_grants(self, claims: Mapping[str, tuple[Limits, Claim]], grants: Mapping[str, Grant]) -> None:
         for key_id, grant in grants.items():
             if (budget := self._budgets.get(key_id)) and budget.limits == claims[key_id][0]:
+                if grant.quota != budget.grant.quota:
+                    self._active.add(key_id)
+                if grant.is_wanted_elsewhere and any(map(lt, grant.quota, budget.grant.quota)):
+                    self.wants_exchange.set()
                 budget.take(grant)
                 budget.routers, self._claimed[key_id] = self.routers, claims[key_id]
         self._wake_waiting()

@@ -41,7 +41,9 @@ def exchange(tx: Transaction, own_id: str, claims: Mapping[str, tuple[Limits, Cl
         current = {router_id: rows[router_id][0] if router_id in rows else None for router_id in live}
         gone = [quotas.after_leaving(claim, tx.now - at) for one, (claim, at) in rows.items() if one not in live]
         grants[key_id] = quotas.divide(limits, own_id, current | {own_id: own}, gone)
-        if (claim := replace(own, quota=grants[key_id].quota)) != current[own_id]:
+        # Until it has this answer the router admits by its old quota, so only its next claim can give that up.
+        held = tuple(map(max, own.quota, grants[key_id].quota))
+        if (claim := replace(own, quota=held)) != current[own_id]:
             _put(tx, key_id, own_id, claim)
     return grants
 
