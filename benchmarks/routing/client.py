@@ -11,7 +11,7 @@ import msgspec
 from benchmarks.routing.chats import answer, fresh_chat
 
 _HEAD = (
-    b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1:%d\r\n"
+    b"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1:%d\r\n%b"
     b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
 )
 _TEXT = re.compile(rb'"content": ?"[^"]')
@@ -74,7 +74,8 @@ class _Connection(asyncio.Protocol):
 
 
 class Client:
-    def __init__(self, port: int, reply_secs: float = _REPLY_SECS) -> None:
+    def __init__(self, port: int, reply_secs: float = _REPLY_SECS, key: str = "") -> None:
+        self._authorization = f"authorization: Bearer {key}\r\n".encode() if key else b""
         self._port, self._reply_secs = port, reply_secs
         self._connections: list[_Connection] = []
         self._idle: list[_Connection] = []
@@ -84,7 +85,7 @@ class Client:
         reply = Reply()
         connection = await self._connection()
         connection.reply = reply
-        connection.transport.write(_HEAD % (self._port, len(body)) + body)
+        connection.transport.write(_HEAD % (self._port, self._authorization, len(body)) + body)
         return reply
 
     async def ask(self, body: bytes) -> Reply:
@@ -111,9 +112,11 @@ class Client:
         return connection
 
 
-async def keep_busy(port: int, clients: int, requests: int, *, tokens: int = 1, stream: bool = False) -> None:
+async def keep_busy(
+    port: int, clients: int, requests: int, *, tokens: int = 1, stream: bool = False, key: str = ""
+) -> None:
     """Each client sends a new request as soon as its last is answered. Every answer must be whole."""
-    client, turns = Client(port), iter(range(requests))
+    client, turns = Client(port, key=key), iter(range(requests))
 
     async def work() -> None:
         for _ in turns:

@@ -20,7 +20,7 @@ _TARGETS = {"http-request": 1.25, "http-token": 1.5, "grpc-token": 2.0}
 
 def request_micros(router: Router, requests: int, *, tokens: int = 1, stream: bool = False) -> float:
     before = router.cpu_secs()
-    uvloop.run(keep_busy(router.port, CLIENTS, requests, tokens=tokens, stream=stream))
+    uvloop.run(keep_busy(router.port, CLIENTS, requests, tokens=tokens, stream=stream, key=router.key))
     return (router.cpu_secs() - before) / requests * 1e6
 
 

@@ -32,7 +32,10 @@ corral_flags_option = click.option(
 
 class Router:
     def __init__(self, server: Any) -> None:
+        self.server = server
         self.pid: int = server.pid
+        #: What its clients send.
+        self.key = ""
         self.port = int(server.url.rpartition(":")[2])
 
     def cpu_secs(self) -> float:

@@ -39,7 +39,8 @@ class Engine(ABC):
     def generate(self, chat: Chat, connection: "Connection") -> None: ...
 
     @abstractmethod
-    def load(self) -> Load: ...
+    def load(self) -> Load | None:
+        """None for an engine that has no metrics."""
 
     async def listen(self) -> str:
         server = await asyncio.get_running_loop().create_server(lambda: Connection(self), "127.0.0.1", 0, backlog=4096)
@@ -69,9 +70,10 @@ class Connection(asyncio.Protocol):
         """vLLM sends the head at once, so it tells nothing about the prefill."""
         self._transport.write(_STREAM_HEAD)
 
-    def send_tokens(self, start: int, end: int, total: int) -> None:
+    def send_tokens(self, start: int, end: int, total: int, prompt_tokens: int = 0) -> None:
+        """With `prompt_tokens`, the stream ends with its usage."""
         if self.is_open:
-            self._transport.write(_events(start, end, end == total))
+            self._transport.write(_events(start, end, end == total, prompt_tokens))
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -97,8 +99,8 @@ class Connection(asyncio.Protocol):
         self._url, self._body = b"", []
         if path == "/v1/chat/completions":
             self._engine.generate(msgspec.json.decode(body, type=Chat), self)
-        elif path == "/metrics":
-            self._send(_metrics(self._engine.load()), kind=b"text/plain; version=0.0.4")
+        elif path == "/metrics" and (load := self._engine.load()):
+            self._send(_metrics(load), kind=b"text/plain; version=0.0.4")
         elif path in _PAGES:
             self._send(_PAGES[path])
         else:
@@ -120,9 +122,12 @@ def _metrics(load: Load) -> bytes:
 
 
 @cache
-def _events(start: int, end: int, is_last: bool) -> bytes:
+def _events(start: int, end: int, is_last: bool, prompt_tokens: int) -> bytes:
     role = _event({"role": "assistant", "content": ""}, None) if start == 0 else b""
     text = _event({"content": answer(start, end)}, "length" if is_last else None)
+    if prompt_tokens:
+        usage = {"prompt_tokens": prompt_tokens, "completion_tokens": end}
+        text += _chunk(b"data: %b\n\n" % msgspec.json.encode(_ENVELOPE | {"choices": [], "usage": usage}))
     return role + text + (_chunk(b"data: [DONE]\n\n") + _chunk(b"") if is_last else b"")
 
 

@@ -73,10 +73,6 @@ class Attempt:
 
     def mark_answered(self) -> None:
         self.answering.reservation.mark_answered()
-        target = self.answering.target
-        target.learned.record_streams(target.in_flight - target.unanswered)
-        if target.learned.value:
-            target.update_limit()
         # This worker has begun what others could not, and a stream's end may be minutes away.
         if self._blame.faults and not self._blame.failed_mid_stream:
             self._blame.confirm_faults()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from bisect import bisect_left, bisect_right
 
 from corral.routing.load import Prefill
 from corral.routing.prefixes import Match
@@ -15,6 +16,7 @@ class Reservation:
     __slots__ = (
         "_is_suspect",
         "_prefill",
+        "_turn",
         "answered_at",
         "expected_hit",
         "in_flight",
@@ -36,7 +38,8 @@ class Reservation:
         self.expected_hit: Match | None = None
         self._prefill: Prefill | None = None
         self._is_suspect = is_suspect
-        rank.turn = next(target.shared.turns)
+        rank.turn = self._turn = next(target.shared.turns)
+        target.open_turns.append(self._turn)
         rank.load.in_flight += 1
         rank.load.sent_since += 1
         target.in_flight += 1
@@ -64,6 +67,7 @@ class Reservation:
         self.target.record_progress(now := time.monotonic())
         if not self.is_answered:
             self.answered_at = now
+            self._record_overlap()
             self.target.record_response(now - self.reserved_at)
         self.target.unanswered -= not (self.is_answered or self.is_released)
         self.is_answered = True
@@ -84,6 +88,7 @@ class Reservation:
         self._end_prefill()
         self.rank.load.in_flight -= 1
         target.in_flight -= 1
+        del target.open_turns[bisect_left(target.open_turns, self._turn)]
         target.unanswered -= not self.is_answered
         target.suspects -= self._is_suspect
         target.update_fullness()
@@ -91,6 +96,13 @@ class Reservation:
             target.shared.busy.discard(target)
             if target.worker.lifecycle == "draining":
                 target.shared.on_drain_progress()
+
+    def _record_overlap(self) -> None:
+        target = self.target
+        if not self.is_released:
+            target.learned.record_output(bisect_right(target.open_turns, self._turn))
+            if target.learned.value:
+                target.update_limit()
 
     def _end_prefill(self) -> None:
         if self._prefill:

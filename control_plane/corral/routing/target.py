@@ -85,6 +85,8 @@ class Target:
         self.open_requests: tuple[OpenRequest, ...] = ()
         #: Its reservations, those of them that it has not begun to answer, and those of suspected poison requests.
         self.in_flight = self.unanswered = self.suspects = 0
+        #: The turns of its reservations, oldest first.
+        self.open_turns: list[int] = []
         self.answered_at = self._refused_at = -math.inf
         #: Rises each time that the worker comes back into service.
         self.incarnation = 0
