@@ -14,7 +14,7 @@ _MIN_WINDOW = 16
 # Requests count as queued in the engine once it serves them for less than this share of their time there.
 _QUEUED_SHARE, _MIN_QUEUED_SECS = 0.55, 0.1
 # Timing can overstate the capacity by far, so it starts lower and climbs until the throughput is back.
-_FIRST_GUESS, _LOST_THROUGHPUT, _GAINED_THROUGHPUT = 0.6, 0.85, 1.2
+_FIRST_GUESS, _LOST_THROUGHPUT, _GAINED_THROUGHPUT, _GAINS_TO_RAISE = 0.6, 0.85, 1.12, 3
 _STEADY_REPORTS, _FULL_KV_USAGE = 3, 0.9
 _REPORT_TRUSTED_SECS = 30
 _FORGET_SECS = 600
@@ -65,6 +65,8 @@ class LearnedCapacity:
         #: The wait with nothing else in flight, by whether the request streams: for its first token, or for each token.
         self._base_secs: dict[bool, float] = {}
         self._is_queueing = self._has_lost = False
+        #: The throughput at the value, and how many probes in a row have beaten it.
+        self._at_limit, self._gains = 0.0, 0
         self._usual_secs = self._full_at = self._moved_at = 0.0
         self._reported_at = -math.inf
         #: While requests wait in the engine: how many run, in how many reports in a row, and `_ended` at the first.
@@ -143,8 +145,19 @@ class LearnedCapacity:
             if self._has_lost and (had_lost or throughput < _LOST_THROUGHPUT**2 * best):
                 self._raise_to(round(in_flight * min(best / throughput, 2)))
                 self._has_lost = False
-            elif throughput > _GAINED_THROUGHPUT * best and window.service_secs > 0.95 * window.total_secs:
-                self._raise_to(round(in_flight))
+            elif in_flight <= 1.05 * self.value:
+                self._at_limit = throughput
+            else:
+                self._judge_probe(window)
+
+    def _judge_probe(self, window: _Window) -> None:
+        """The engine may have gained room. An overlap that stops just at the value shows that it has not."""
+        assert self.value
+        has_gained = window.throughput > _GAINED_THROUGHPUT * self._at_limit > 0 and self._peak_overlap < self.value
+        self._gains = self._gains + 1 if has_gained else 0
+        if self._gains >= _GAINS_TO_RAISE:
+            self._raise_to(round(window.in_flight / window.requests))
+            self._at_limit, self._gains = window.throughput, 0
 
     def _set(self, value: int, now: float) -> None:
         self._windows_until_probe = self._windows_until_probe if self.value else 0
