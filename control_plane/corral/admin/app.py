@@ -24,6 +24,7 @@ from corral.admin import (
     notifications,
     requests,
     routers,
+    routes,
     secret_key,
     usage,
     workers,
@@ -40,7 +41,7 @@ log = logging.getLogger(__name__)
 
 _MAX_BODY_BYTES = 1 << 20
 _API = (
-    *(workers, fleets, jobs, workflows, models, routers, events, notifications),
+    *(workers, fleets, jobs, workflows, models, routes, routers, events, notifications),
     *(keys, usage, requests, engines, secret_key),
 )
 

@@ -33,6 +33,7 @@ from corral.fleetfile.diff import Diff
 from corral.fleetfile.format import ENVELOPE_TYPE, DesiredFleet, Envelope, File, FleetFile, Variables, json_schema
 from corral.fleetfile.ownership import Options
 from corral.store import applies, declarations, jobs, models, snapshots
+from corral.store import routes as stored_routes
 from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
 
@@ -230,6 +231,11 @@ def _exported_parts(tx: Transaction, known: Snapshot, owner: str | None) -> tupl
         {name: snapshot.settings_of(name) for name, source in models.sources(tx).items() if is_wanted(source)},
         {name: one.declared for name, one in declarations.all_workflows(tx).items() if is_wanted(one.source)},
         [one.declared for one in declarations.receivers(tx).values() if is_wanted(one.source)],
+        {
+            name: snapshot.routes[name]
+            for name, source in sorted(stored_routes.sources(tx).items())
+            if is_wanted(source)
+        },
     )
     return parts, history.version(tx, snapshot)
 

@@ -30,7 +30,7 @@ async def health() -> str:
 
 @get("/readiness", operation_id="readiness", responses={503: ResponseSpec(Readiness, description="Not ready")})
 async def readiness(fleet: NamedDependency[Fleet], model: FromQuery[str | None] = None) -> Response[Readiness]:
-    """Whether some model, or the one named, can be served."""
+    """Whether some model, or the model or route that is named, can be served."""
     snapshot = fleet.feed.snapshot
     reason = "the process is stopping" if fleet.is_stopping else _unready_reason(snapshot, model)
     healthy = sum(worker.status == "ready" for worker in snapshot.workers.values())
@@ -40,8 +40,7 @@ async def readiness(fleet: NamedDependency[Fleet], model: FromQuery[str | None] 
 
 def _unready_reason(snapshot: Snapshot, name: str | None) -> str | None:
     if name is not None:
-        model = snapshot.find_model(name)
-        return model.unready_reason if model else f"no worker serves the model {name!r}"
+        return snapshot.unready_reason(name)
     if not snapshot.workers:
         return "no workers are registered"
     models = list(snapshot.models.values())

@@ -15,6 +15,7 @@ from corral.app.commands.jobs import jobs
 from corral.app.commands.keys import keys
 from corral.app.commands.models import models
 from corral.app.commands.routers import routers
+from corral.app.commands.routes import routes
 from corral.app.commands.secret_key import secret_key
 from corral.app.commands.workers import workers
 from corral.app.commands.workflows import notifications, run, workflows
@@ -47,7 +48,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(workers, models, jobs, events, routers, keys, contexts),
+        *(workers, models, routes, jobs, events, routers, keys, contexts),
         *(plan, apply, export, history, rollback),
         *(run, workflows, notifications, db, secret_key),
     ],

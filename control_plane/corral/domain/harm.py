@@ -1,10 +1,11 @@
-"""Which models and aliases a change would leave unserved. Plans, edits, drains and the UI all ask here."""
+"""Which models, aliases and routes a change would leave unserved. Plans, edits, drains and the UI all ask here."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from corral.domain.routes import Route
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import ROLES, Maintenance, ModelSettings, Role, WorkerSpec
 from corral.domain.workers import ServedModel, Worker
@@ -18,6 +19,8 @@ class Change:
     removed: Collection[str] = ()
     specs: Mapping[str, WorkerSpec] = field(default_factory=dict)
     model_settings: Mapping[str, ModelSettings] = field(default_factory=dict)
+    #: None removes one.
+    routes: Mapping[str, Route | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -26,17 +29,19 @@ class Harm:
     aliases: list[str]
     #: Of models that are still served, each role that has no ready worker left, as `MODEL (ROLE)`.
     roles: list[str]
+    routes: list[str]
 
     def __bool__(self) -> bool:
-        return bool(self.models or self.aliases or self.roles)
+        return bool(self.models or self.aliases or self.roles or self.routes)
 
     def __str__(self) -> str:
-        return ", ".join([*self.models, *self.roles, *(f"the alias {alias}" for alias in self.aliases)])
+        names = [*(f"the alias {alias}" for alias in self.aliases), *(f"the route {name}" for name in self.routes)]
+        return ", ".join([*self.models, *self.roles, *names])
 
 
 def check(snapshot: Snapshot, change: Change) -> Harm:
     """A worker whose circuit is open cannot be counted on, but a model that has only such workers can still be lost."""
-    after = _changed(snapshot, change)
+    after = changed(snapshot, change)
     lost = _served_names(snapshot) - _served_names(after)
     if snapshot.failing:
         lost |= _served_names(replace(snapshot, failing=())) - _served_names(replace(after, failing=()))
@@ -47,7 +52,9 @@ def check(snapshot: Snapshot, change: Change) -> Harm:
         if role != "regular" and model.id not in lost and model.serving_ids(role)
         if not (model.id in after.models and after.models[model.id].serving_ids(role))
     ]
-    return Harm(sorted(lost - snapshot.aliases.keys()), sorted(lost & snapshot.aliases.keys()), roles)
+    routes = set(filter(snapshot.find_route, lost))
+    lost -= routes
+    return Harm(sorted(lost - snapshot.aliases.keys()), sorted(lost & snapshot.aliases.keys()), roles, sorted(routes))
 
 
 def warning(snapshot: Snapshot, change: Change) -> str | None:
@@ -81,10 +88,12 @@ def _counted_on(model: Model, role: Role) -> set[str]:
 
 def _served_names(snapshot: Snapshot) -> set[str]:
     models = {model.id for model in snapshot.models.values() if not model.unready_reason}
-    return models | {alias for alias, model_id in snapshot.aliases.items() if model_id in models}
+    aliases = {alias for alias, model_id in snapshot.aliases.items() if model_id in models}
+    return models | aliases | {name for name in snapshot.routes if not snapshot.unready_reason(name)}
 
 
-def _changed(snapshot: Snapshot, change: Change) -> Snapshot:
+def changed(snapshot: Snapshot, change: Change) -> Snapshot:
+    """The fleet as it would be."""
     workers = dict(snapshot.workers)
     for worker_id in workers.keys() & change.specs.keys():
         workers[worker_id] = _with_spec(workers[worker_id], change.specs[worker_id])
@@ -92,7 +101,11 @@ def _changed(snapshot: Snapshot, change: Change) -> Snapshot:
         workers[worker_id] = replace(workers[worker_id], lifecycle="draining")
     for worker_id in change.removed:
         workers.pop(worker_id, None)
-    return replace(snapshot, workers=workers, model_settings={**snapshot.model_settings, **change.model_settings})
+    settings = {**snapshot.model_settings, **change.model_settings}
+    # Empty settings are not stored.
+    settings = {name: one for name, one in settings.items() if one != ModelSettings()}
+    routes = {name: route for name, route in {**snapshot.routes, **change.routes}.items() if route}
+    return replace(snapshot, workers=workers, model_settings=settings, routes=routes)
 
 
 def _with_spec(worker: Worker, spec: WorkerSpec) -> Worker:

@@ -8,9 +8,11 @@ from functools import cached_property
 from corral.domain.errors import NotFound
 from corral.domain.groups import DisaggregationGroup, explain_absence, form_groups
 from corral.domain.keys import Key
-from corral.domain.routes import Route
+from corral.domain.routes import MAX_ROUTE_DEPTH, Route
 from corral.domain.specs import ModelSettings, Role, WorkerSelection
 from corral.domain.workers import ToolFormatFound, Worker
+
+_MODELS_EXPLAINED = 5
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,38 @@ class Snapshot:
         return self.models.get(self.aliases.get(name, name))
 
     def find_route(self, name: str) -> Route | None:
-        """A served model's name or alias wins, should a worker bring it after the route was made."""
-        route = self.routes.get(name)
-        return None if route is None or ((model := self.find_model(name)) and model.workers) else route
+        """A model's name or alias wins, should a worker bring it after the route was made, until that is drained."""
+        if (route := self.routes.get(name)) is None:
+            return None
+        model = self.find_model(name)
+        return None if model and not all(worker.is_out_of_service for worker in model.workers) else route
+
+    def require_route(self, name: str) -> Route:
+        if name not in self.routes:
+            raise NotFound(f"No route is named {name[:200]!r}", code="route_not_found")
+        return self.routes[name]
+
+    def models_behind(self, name: str) -> list[str]:
+        """The ids of the models that a request for this name can reach, whether or not they have workers."""
+        found: dict[str, None] = {}
+        names = {name: None}
+        for _ in range(MAX_ROUTE_DEPTH + 1):
+            routes = {one: self.find_route(one) for one in names}
+            found |= {self.aliases.get(one, one): None for one, route in routes.items() if route is None}
+            names = {one: None for route in routes.values() if route for one in (*route.sides, *route.fallback)}
+        return list(found)
+
+    def unready_reason(self, name: str) -> str | None:
+        """Of a model, an alias or a route. None if it can be served."""
+        if self.find_route(name) is None:
+            model = self.find_model(name)
+            return model.unready_reason if model else f"no worker serves the model {name!r}"
+        behind = self.models_behind(name)
+        reasons = [self.models[one].unready_reason if one in self.models else "it has no workers" for one in behind]
+        if not all(reasons):
+            return None
+        explained = [f"{one}: {reason}" for one, reason in zip(behind[:_MODELS_EXPLAINED], reasons, strict=False)]
+        return "; ".join(explained) or "it leads to no model"
 
     def require_model(self, name: str) -> Model:
         model = self.find_model(name)

@@ -23,11 +23,11 @@ from corral.fleetfile.ownership import Options
 from corral.fleetfile.planning import Plan, Registry
 from corral.hooks.programs import HooksDir
 from corral.jobs import transitions
-from corral.store import applies, events, job_items, jobs, models, snapshots
+from corral.store import applies, events, job_items, jobs, models, routes, snapshots
 from corral.store.database import Transaction
 from corral.workflows.definitions import APPLY, REMOVE
 
-_COUNTED = ("added", "changed", "removed", "models", "workflows", "notifications")
+_COUNTED = ("added", "changed", "removed", "models", "routes", "workflows", "notifications")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def apply(tx: Transaction, known: Snapshot, application: Application, actor: str
     # This plan replaces whatever an earlier apply has yet to do.
     for earlier in jobs.open_for_workflow(tx, APPLY.name):
         if earlier.params["source"] == options.source and job_items.clear(
-            tx, earlier.id, "upserts", "removals", "models"
+            tx, earlier.id, "upserts", "removals", "models", "routes"
         ):
             transitions.cancel(tx, APPLY, earlier, "superseded by a later apply", actor, "superseded")
     job = None
@@ -93,7 +93,7 @@ def _start_job(tx: Transaction, plan: Plan, application: Application, new: list[
     params = {"source": options.source, "actor": actor, "allow_outage": application.allow_outage, "wait": options.wait}
     counts = {name: len(getattr(diff, name)) for name in (*_COUNTED, "unlisted")}
     job = transitions.enqueue(tx, APPLY, None, params | counts | {"upserts": len(plan.upserts)})
-    if diff.removed or diff.unlisted or diff.models:
+    if diff.removed or diff.unlisted or diff.models or diff.routes:
         job_items.put(tx, job.id, "new", sorted({*new, *(change.url for change in diff.added)}))
     upserts = [
         SealedUpsert(one.spec, one.api_key and tx.sealer.seal(one.api_key), one.api_key_env, one.adopts, one.probes)
@@ -102,6 +102,7 @@ def _start_job(tx: Transaction, plan: Plan, application: Application, new: list[
     job_items.put(tx, job.id, "upserts", upserts)
     job_items.put(tx, job.id, "removals", [change.worker_id for change in diff.removed])
     job_items.put(tx, job.id, "models", list(plan.models.items()))
+    job_items.put(tx, job.id, "routes", list(plan.routes.items()))
     job_items.put(tx, job.id, "listed", [Listed.of(application.desired)] if options.wait else [])
     planned = [(one.worker_id, one.url) for one in (*diff.added, *diff.changed, *diff.removed)]
     outcomes.plan(
@@ -150,7 +151,7 @@ def _plan(tx: Transaction, snapshot: Snapshot, application: Application) -> tupl
         message = "The fleet has changed since this plan was made, so nothing was applied. Plan again"
         raise Conflict(message, code="fleet_changed", status=412)
     declared = declaring.plan(tx, desired, options, application.hooks_dir)
-    registry = Registry(snapshot, jobs.busy_workers(tx, REMOVE.name), models.sources(tx))
+    registry = Registry(snapshot, jobs.busy_workers(tx, REMOVE.name), models.sources(tx), routes.sources(tx))
     plan = planning.plan(replace(desired, problems=[*desired.problems, *declared.problems]), registry, options)
     plan.diff.workflows, plan.diff.notifications = declared.workflow_changes, declared.notification_changes
     plan.diff.unlisted_settings += declared.unlisted

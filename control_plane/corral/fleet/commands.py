@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 from msgspec.structs import asdict, replace
 
-from corral.domain import sources
+from corral.domain import route_checks, sources
 from corral.domain.address import parse_address
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.errors import Conflict, InvalidRequest
@@ -22,7 +22,7 @@ from corral.domain.workers import DrainCause, DrainOwner, Selector, Worker, serv
 from corral.fleet import gates
 from corral.jobs import transitions
 from corral.jobs.workflow import Workflow
-from corral.store import declarations, events, job_items, jobs, models, routers, snapshots, workers
+from corral.store import declarations, events, job_items, jobs, models, routers, routes, snapshots, workers
 from corral.store.database import Transaction
 from corral.workflows.building import build
 from corral.workflows.definitions import (
@@ -65,6 +65,7 @@ def add(tx: Transaction, request: WorkerRequest, source: str, actor: str) -> Acc
         # Workers of the first release read their id from `(id ...` in this message, so it must stay.
         message = f"{spec.url} is already registered as {existing.spec.url} (id {existing.id}, {existing.status})"
         raise Conflict(message, code="worker_already_exists", param="url", extra={"worker_id": existing.id})
+    _refuse_route_names(tx, spec)
     return upsert(tx, spec, request.api_key, None, source, actor)
 
 
@@ -123,6 +124,7 @@ def edit(
         }
         changes["labels"] = kept | {name: text for name, text in spec.labels.items() if text != seen.labels.get(name)}
     fields = workers.Fields(spec=replace(worker.desired.spec, **changes).normalized())
+    _refuse_route_names(tx, fields["spec"], worker)
     if api_key is not UNSET:
         fields.update({"api_key": api_key, "api_key_env": None})
     return _update(tx, worker, actor, probe=_calls_for_probe(worker, fields), **fields)
@@ -133,6 +135,7 @@ def put(tx: Transaction, worker_id: str, request: WorkerRequest, actor: str) -> 
     if parse_address(spec.url).identity != parse_address(worker.spec.url).identity:
         message = f"A worker's URL cannot change (it is {worker.spec.url}); add the new one and remove this one"
         raise InvalidRequest(message, param="url")
+    _refuse_route_names(tx, spec, worker)
     return _update(tx, worker, actor, probe=True, spec=spec, api_key=request.api_key, api_key_env=None)
 
 
@@ -257,6 +260,8 @@ def configure_model(tx: Transaction, known: Snapshot, name: str, settings: Model
         other = snapshot.find_model(alias)
         if other and (other.id != model.id or alias == model.id):
             raise Conflict(f"{alias!r} already names the model {other.id}", code="alias_taken", param="aliases")
+    added = [alias for alias in settings.aliases if alias not in model.settings.aliases]
+    route_checks.refuse_taken_aliases(added, snapshot.routes, "aliases")
     models.put(tx, model.id, settings, sources.after_edit(models.sources(tx).get(model.id, API_SOURCE)))
     events.record(tx, "model.configured", f"{model.id} now has {settings.in_words()}", actor=actor)
     return Model(model.id, settings, model.workers)
@@ -267,6 +272,12 @@ def enqueue(tx: Transaction, workflow: str, definition: Definition, worker: Work
     if definition.outlives_subject:
         job_items.put(tx, job.id, LAST_SEEN, [WorkerSummary.of(worker)])
     return job
+
+
+def _refuse_route_names(tx: Transaction, spec: WorkerSpec, worker: Worker | None = None) -> None:
+    known = {alias for model in worker.desired.spec.models for alias in model.aliases} if worker else set()
+    if added := [alias for model in spec.models for alias in model.aliases if alias not in known]:
+        route_checks.refuse_taken_aliases(added, routes.sources(tx), "models")
 
 
 def _calls_for_probe(worker: Worker, fields: workers.Fields) -> bool:

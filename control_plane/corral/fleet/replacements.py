@@ -1,8 +1,9 @@
-"""Whether the workers that an apply removes, and the aliases that it moves, have replacements that serve."""
+"""Whether the workers that an apply removes, and the aliases and routes that it moves, have replacements that serve."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from corral.domain import harm
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import FLAGS_SOURCE, ModelSettings
 from corral.domain.workers import Worker
@@ -27,7 +28,7 @@ class Intent:
     #: The ids of the workers that it added, and the URLs of those among them that someone has since removed.
     new: Collection[str]
     missing: Sequence[str]
-    #: The models that its file has settings for.
+    #: The models that its file has settings for, or that its routes lead to.
     declared: Collection[str]
 
 
@@ -81,6 +82,28 @@ def held_alias(snapshot: Snapshot, alias: str, model_id: str, new: Collection[st
     if starting:
         return _waiting(f"the requests for {alias}", starting)
     return Hold(f"the alias {alias} would move to {model_id}, which no worker serves", may_clear=False)
+
+
+def held_routes(snapshot: Snapshot, change: harm.Change, moved: Collection[str], new: Collection[str]) -> list[Hold]:
+    """A route that is served waits for each new side of its split, or its conversations would go to a fallback."""
+    if not moved:
+        return []
+    after, holds = harm.changed(snapshot, change), []
+    starting = [worker for worker in snapshot.workers.values() if worker.id in new and worker.status != "ready"]
+    for name, route in change.routes.items():
+        if name not in moved or snapshot.unready_reason(name):
+            continue
+        stored = snapshot.routes.get(name)
+        # A route that is removed may leave its name to a model.
+        sides = route.sides if route else [name] if after.find_model(name) else []
+        unserved = [side for side in sides if after.unready_reason(side) and not (stored and side in stored.sides)]
+        models = [model for side in unserved for model in after.models_behind(side)]
+        if awaited := [worker for worker in starting if any(_may_serve(worker, model) for model in models)]:
+            holds.append(_waiting(f"the requests for {name}", awaited))
+        elif unserved and unserved == sides:
+            reason = f"the route {name} would move to {', '.join(models)}, which no worker serves"
+            holds.append(Hold(reason, may_clear=False))
+    return holds
 
 
 def _awaited(

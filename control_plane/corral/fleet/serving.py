@@ -1,4 +1,4 @@
-"""Whether the workers and models that an apply lists are serving."""
+"""Whether the workers, models and routes that an apply lists are serving."""
 
 from dataclasses import dataclass, field
 
@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from corral.domain.address import parse_address
 from corral.domain.outcomes import WorkerOutcome
+from corral.domain.routes import Route
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import WorkerSpec
 from corral.domain.workers import Worker
@@ -22,11 +23,13 @@ class Listed(Struct):
     specs: dict[str, WorkerSpec]
     #: Each alias's model. A model with none may be one that is yet to come.
     aliases: dict[str, str]
+    routes: dict[str, Route] = {}
 
     @classmethod
     def of(cls, desired: DesiredFleet) -> "Listed":
         aliases = {alias: name for name, (settings, _) in desired.models.items() for alias in settings.aliases}
-        return cls({identity: worker.spec for identity, worker in desired.workers.items()}, aliases)
+        routes = {name: route for name, (route, _) in desired.routes.items()}
+        return cls({identity: worker.spec for identity, worker in desired.workers.items()}, aliases, routes)
 
 
 @dataclass
@@ -72,4 +75,11 @@ def check(tx: Transaction, snapshot: Snapshot, listed: Listed, source: str) -> V
         if snapshot.aliases.get(alias) != name:
             found = snapshot.find_model(alias)
             verdict.problems.append(f"the alias {alias} leads to {found.id if found else 'no model'}, not to {name}")
+    for name, route in listed.routes.items():
+        if snapshot.routes.get(name) != route:
+            verdict.problems.append(f"the route {name} has been changed meanwhile")
+        elif not snapshot.find_route(name):
+            verdict.problems.append(f"the route {name} is hidden by a model of that name")
+        elif reason := snapshot.unready_reason(name):
+            verdict.problems.append(f"the route {name} is not served: {reason}")
     return verdict

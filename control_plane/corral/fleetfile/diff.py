@@ -28,7 +28,7 @@ class ModelChange(Struct):
 
 
 class DeclarationChange(Struct):
-    """Of a workflow or a notification."""
+    """Of a route, a workflow or a notification."""
 
     id: str
     action: Literal["add", "change", "remove"]
@@ -57,7 +57,7 @@ class Diff(Struct):
     warning: str | None = None
     workflows: list[DeclarationChange] = []
     notifications: list[DeclarationChange] = []
-    #: Model settings, workflows and notifications that only pruning would remove, each as `KIND NAME`.
+    #: Model settings, routes, workflows and notifications that only pruning would remove, each as `KIND NAME`.
     unlisted_settings: list[str] = []
     #: Those of `others` that were added by hand or by a flag.
     strays: list[WorkerChange] = []
@@ -65,12 +65,15 @@ class Diff(Struct):
     adoptable: list[WorkerChange] = []
     #: Listed workers that do not serve as declared.
     unready: list[UnreadyWorker] = []
-    #: The models and aliases that `warning` is about.
+    #: The models, aliases and routes that `warning` is about.
     unserved: list[str] = []
+    routes: list[DeclarationChange] = []
+    #: One for each target of a route that nothing serves yet.
+    route_warnings: list[str] = []
 
     @property
     def is_empty(self) -> bool:
-        return not (self.added or self.changed or self.removed or self.models or self.workflows or self.notifications)
+        return not any(self._changes)
 
     @property
     def has_drift(self) -> bool:
@@ -79,8 +82,11 @@ class Diff(Struct):
     @property
     def fingerprint(self) -> str:
         """Of what an operator agrees to: the changes, and the harm that they do."""
-        changes = [self.added, self.changed, self.removed, self.models, self.workflows, self.notifications]
-        return hashlib.sha256(msgspec.json.encode([changes, self.warning], order="sorted")).hexdigest()
+        return hashlib.sha256(msgspec.json.encode([self._changes, self.warning], order="sorted")).hexdigest()
+
+    @property
+    def _changes(self) -> list[Any]:
+        return [self.added, self.changed, self.removed, self.models, self.routes, self.workflows, self.notifications]
 
 
 def changed_fields(old: Any, new: Any, path: str = "") -> dict[str, FieldChange]:

@@ -7,6 +7,7 @@ import msgspec
 import yaml
 
 from corral.domain.declarations import DeclaredWorkflow, Notification, with_params_as_text
+from corral.domain.routes import Route
 from corral.domain.specs import ModelSettings
 from corral.domain.workers import Worker
 from corral.fleetfile.format import ROLE_SETS, WorkerEntry
@@ -20,6 +21,7 @@ def to_document(
     models: Mapping[str, ModelSettings],
     workflows: Mapping[str, DeclaredWorkflow] = {},
     notifications: Iterable[Notification] = (),
+    routes: Mapping[str, Route] = {},
 ) -> dict[str, Any]:
     pools: dict[str, dict[str, list[Any]]] = {}
     for worker in workers:
@@ -30,6 +32,7 @@ def to_document(
         "models": {name: _settings(models[name]) for name in sorted(models)},
     }
     declared = {
+        "routes": msgspec.to_builtins(routes),
         "workflows": {name: with_params_as_text(msgspec.to_builtins(one)) for name, one in workflows.items()},
         "notifications": msgspec.to_builtins(list(notifications)),
     }

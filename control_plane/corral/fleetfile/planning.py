@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from corral.domain import harm
 from corral.domain.address import parse_address
 from corral.domain.errors import InvalidRequest
+from corral.domain.routes import Route
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import API_SOURCE, FLAGS_SOURCE, POLICY_LABEL, ModelSettings, WorkerSpec, check_api_key
 from corral.domain.workers import Worker
@@ -16,6 +17,7 @@ from corral.fleetfile.diff import HIDDEN, Diff, FieldChange, ModelChange, Unread
 from corral.fleetfile.format import DesiredFleet, DesiredWorker
 from corral.fleetfile.ownership import Options, setting_name
 from corral.fleetfile.problems import InvalidFleet, Place, Problem
+from corral.fleetfile.route_planning import RoutePlanner
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Registry:
     snapshot: Snapshot
     being_removed: Collection[str]
     model_sources: Mapping[str, str]
+    route_sources: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -40,6 +43,8 @@ class Plan:
     #: By URL.
     upserts: dict[str, Upsert] = field(default_factory=dict)
     models: dict[str, ModelSettings] = field(default_factory=dict)
+    #: None removes one.
+    routes: dict[str, Route | None] = field(default_factory=dict)
     #: By id, the listed workers that have failed, each as it would be stored again.
     failed: dict[str, Upsert] = field(default_factory=dict)
 
@@ -62,6 +67,7 @@ def plan(desired: DesiredFleet, registry: Registry, options: Options) -> Plan:
         if identity not in desired.workers:
             planner.unlisted_worker(worker, identity)
     planner.models(desired)
+    planner.routes(desired)
     planner.check_harm()
 
     problems += missing_partner_roles(desired, staying, options.source)
@@ -123,16 +129,28 @@ class _Planner:
         for name, (settings, place) in desired.models.items():
             self._model(name, settings, place)
 
+    def routes(self, desired: DesiredFleet) -> None:
+        snapshot = self._registry.snapshot
+        if not (desired.routes or snapshot.routes):
+            return
+        planner = RoutePlanner(desired, snapshot, self._diff, self.problems)
+        self.result.routes = planner.changes(self._registry.route_sources, self._options)
+        added = [self.result.upserts[one.url].spec for one in self._diff.added]
+        planner.check(harm.changed(snapshot, self._change()), added)
+
     def check_harm(self) -> None:
         diff = self._diff
         if diff.is_empty:
             return
-        specs = {one.worker_id: self.result.upserts[one.url].spec for one in diff.changed if one.worker_id}
-        removed = [one.worker_id for one in diff.removed if one.worker_id]
-        if found := harm.check(self._registry.snapshot, harm.Change((), removed, specs, self.result.models)):
+        if found := harm.check(self._registry.snapshot, self._change()):
             unless = ", unless a new worker serves it" if diff.added else ""
             diff.warning = f"This leaves {found} with no ready worker{unless}"
-            diff.unserved = [*found.models, *found.aliases]
+            diff.unserved = [*found.models, *found.aliases, *found.routes]
+
+    def _change(self) -> harm.Change:
+        specs = {one.worker_id: self.result.upserts[one.url].spec for one in self._diff.changed if one.worker_id}
+        removed = [one.worker_id for one in self._diff.removed if one.worker_id]
+        return harm.Change((), removed, specs, self.result.models, self.result.routes)
 
     def _model(self, name: str, settings: ModelSettings, place: Place) -> None:
         settings = self._kept(name, settings)

@@ -1,6 +1,7 @@
 """Parsing a fleet file, or flags, into a desired fleet. Parsing continues after a problem, to report them all."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,7 @@ from corral.domain.address import parse_address
 from corral.domain.applies import FleetText
 from corral.domain.declarations import MAX_WORKFLOWS
 from corral.domain.errors import InvalidRequest
+from corral.domain.routes import MAX_ROUTES, Route
 from corral.domain.specs import DEFAULT_POOL, ModelSettings, Role, WorkerSpec
 from corral.fleetfile import tree, url_sets
 from corral.fleetfile.declarations import read_checks, read_notifications, read_workflow
@@ -90,6 +92,9 @@ class _Reader(FieldReader):
             elif section == "models":
                 for name, settings, model_place in self.fields(value, place):
                     self.model(name, settings, model_place)
+            elif section == "routes":
+                for name, fields, route_place in islice(self.fields(value, place), MAX_ROUTES + 1):
+                    self.route(name, fields, route_place)
             elif section == "workflows":
                 for name, fields, workflow_place in islice(self.fields(value, place), MAX_WORKFLOWS + 1):
                     self.workflow(name, fields, workflow_place)
@@ -97,6 +102,13 @@ class _Reader(FieldReader):
                 self.fleet.notifications = read_notifications(self, value, place, self.fleet.notifications or {})
             elif section != "$schema" and not section.startswith(EXTENSION_PREFIX):
                 self.unknown_key(section, place, FleetFile.__struct_fields__)
+
+    def route(self, name: str, fields: Any, place: Place) -> None:
+        self.check_name(name, place)
+        if name in self.fleet.routes:
+            self.record(place, f"already given ({self.fleet.routes[name][1](None)})")
+        elif route := self.convert_whole(fields, Route, place):
+            self.fleet.routes[name] = route, partial(locate, place, fields)
 
     def workflow(self, name: str, fields: Any, place: Place) -> None:
         if name in self.fleet.workflows:

@@ -1,12 +1,12 @@
 """Serving a parsed request by one model, or by the models behind a route."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from urllib.parse import quote
 
 from corral.dispatch.failover import Failover
 from corral.dispatch.router import Router
 from corral.domain.engine_errors import EngineError
-from corral.domain.errors import NotFound, Overloaded, Unavailable
+from corral.domain.errors import CorralError, NotFound, Overloaded, Unavailable
 from corral.gateway import conversations
 from corral.gateway.apis.base import Api
 from corral.routing import routes
@@ -53,38 +53,44 @@ async def serve_route(router: Router, api: Api, name: str) -> None:
     """Moves on to the route's next model for as long as the client has had no output."""
     exchange, context = api.exchange, api.exchange.context
     conversation = await api.request.scan(conversations.identify, api.request)
-    left = routes.targets(router.snapshot, name, context.caller.models, conversation)
-    context.route, failure = name, None
-    while target := _next_target(router, api, left):
-        left.remove(target)
-        if target.is_other_side and isinstance(failure, Overloaded):
-            break
-        exchange.added_headers.append((_MODEL_HEADER, quote(target.model, safe="/:@+=, ").encode()))
+    context.route, allowed = name, context.caller.models
+    failures: dict[str, CorralError] = {}
+    # The route is read again for each model, since it may have moved while the request waited.
+    while model := _next_target(router, api, routes.targets(router.snapshot, name, allowed, conversation), failures):
+        exchange.added_headers.append((_MODEL_HEADER, quote(model, safe="/:@+=, ").encode()))
         try:
-            await serve_model(router, type(api)(api.request, exchange, api.images), target.model, ())
+            await serve_model(router, type(api)(api.request, exchange, api.images), model, ())
         except (EngineError, NotFound, Unavailable, Overloaded) as error:
             if exchange.begun or not (
                 error.status >= 500 or error.status in (408, 429) or error.code == "model_not_found"
             ):
                 raise
-            failure = error
+            failures[model] = error
         else:
             return
         finally:
             if context.counts and exchange.begun:
                 context.counts.routed[name] += 1
-                router.meter.now.record_routed(name, target.model)
-    raise failure or router.table.refuse_model(name, context.caller.models)
+                router.meter.now.record_routed(name, model)
+    raise next(reversed(failures.values()), None) or router.table.refuse_model(name, allowed)
 
 
-def _next_target(router: Router, api: Api, left: list[RouteTarget]) -> RouteTarget | None:
+def _next_target(
+    router: Router, api: Api, targets: list[RouteTarget], failures: Mapping[str, CorralError]
+) -> str | None:
     """The first that has room, else the first that is up, to wait for it, else any that has a worker left to try."""
-    first_up, entries = None, router.table.entries
-    known = [target for target in left if target.model in entries]
-    for target in known:
-        probe = RouteRequest(target.model, api.request.headers)
-        if entries[target.model].is_up(probe) and not (first_up and target.is_other_side):
-            if router.queues.can_start(probe, api.exchange.context):
-                return target
-            first_up = first_up or target
-    return first_up or next((target for target in known if entries[target.model].has_ready), None)
+    entries = router.table.entries
+    full = [model for model, error in failures.items() if error.status == 429]
+    left = [target for target in targets if target.model in entries and target.model not in failures]
+    for model, replaces in left:
+        if model not in full and not any(one in full for one in replaces):
+            probe = RouteRequest(model, api.request.headers)
+            if entries[model].is_up(probe):
+                if router.queues.can_start(probe, api.exchange.context):
+                    return model
+                full.append(model)
+    if any(isinstance(error, Overloaded) for error in failures.values()):
+        return None  # it has had its time in a queue
+    waitable = (model for model in full if model not in failures)
+    ready = (model for model, replaces in left if entries[model].has_ready and not any(one in full for one in replaces))
+    return next(waitable, None) or next(ready, None)

@@ -1,7 +1,7 @@
 """The models that a route leads a request to, in the order to try them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -14,43 +14,43 @@ _MAX_VISITED = 256
 
 class RouteTarget(NamedTuple):
     model: str
-    #: It is another side of a split, which takes the request only if all before it are down, not just full.
-    is_other_side: bool
+    #: For another side of a split, the models of the conversation's own side. It is used only if they are all down.
+    replaces: tuple[str, ...] = ()
 
 
 def targets(snapshot: Snapshot, name: str, allowed: Sequence[str], conversation: bytes) -> list[RouteTarget]:
     """The conversation's side of the split, the fallbacks, then the other sides. Only those that the caller may use."""
     rights = {snapshot.aliases.get(one, one) for one in allowed} if allowed else None
-    found: dict[str, RouteTarget] = {}
     visited = 0
 
-    def walk(name: str, depth: int, *, is_granted: bool, is_other_side: bool) -> Iterator[RouteTarget]:
+    def walk(name: str, depth: int, replaces: tuple[str, ...], *, is_granted: bool) -> list[RouteTarget]:
         nonlocal visited
         route, visited = snapshot.find_route(name), visited + 1
         if route is None:
-            if (model := snapshot.aliases.get(name, name)) and (is_granted or rights is None or model in rights):
-                yield RouteTarget(model, is_other_side)
-            return
+            model = snapshot.aliases.get(name, name)
+            return [RouteTarget(model, replaces)] if is_granted or rights is None or model in rights else []
         if depth >= MAX_ROUTE_DEPTH or visited > _MAX_VISITED:
-            return
+            return []
         # A key that names a route may use its split. A fallback needs a right of its own.
         is_granted = is_granted or name in allowed
-        has_side = False
+        found: list[RouteTarget] = []
         sides = iter(_ranked(name, route.split, conversation))
         for side in sides:
-            for target in walk(side, depth + 1, is_granted=is_granted, is_other_side=is_other_side):
-                has_side = True
-                yield target
-            if has_side:
+            if found := walk(side, depth + 1, replaces, is_granted=is_granted):
                 break
+        own_side = (*replaces, *(target.model for target in found))
         for fallback in route.fallback:
-            yield from walk(fallback, depth + 1, is_granted=False, is_other_side=is_other_side)
+            found += walk(fallback, depth + 1, replaces, is_granted=False)
         for side in sides:
-            yield from walk(side, depth + 1, is_granted=is_granted, is_other_side=True)
+            found += walk(side, depth + 1, own_side, is_granted=is_granted)
+        return found
 
-    for target in walk(name, 0, is_granted=False, is_other_side=False):
-        found.setdefault(target.model, target)
-    return list(found.values())
+    return walk(name, 0, (), is_granted=False)
+
+
+def models(snapshot: Snapshot, name: str, allowed: Sequence[str]) -> list[str]:
+    """Those that a route can lead this caller to, each once."""
+    return list(dict.fromkeys(target.model for target in targets(snapshot, name, allowed, b"")))
 
 
 def _ranked(route: str, split: Mapping[str, float], conversation: bytes) -> list[str]:

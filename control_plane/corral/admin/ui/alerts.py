@@ -72,7 +72,7 @@ def find(tx: Transaction, view: FleetView, *, with_keys: bool) -> list[Alert]:
     gated = {job.worker_id for job in awaiting}
     rows = [row for row in view.rows.values() if not (row.worker.id in gated and row.state == "pending")]
     found = [*_processes(tx), *_discovery(tx), *_models(snapshot), *_workers(rows), *_requests(tx), *_jobs(tx)]
-    found += [*_approvals(awaiting), *_notifications(tx)]
+    found += [*_routes(snapshot), *_approvals(awaiting), *_notifications(tx)]
     found += _keys(snapshot, tx.now) if with_keys else ()
     return sorted(found, key=lambda alert: _SEVERITIES.index(alert.severity))
 
@@ -110,6 +110,16 @@ def _models(snapshot: Snapshot) -> Iterator[Alert]:
             severity: Severity = "bad" if model.workers else "info"
             link = url("/ui/model", id=model.id)
             yield Alert(severity, f"The model {model.id} cannot be served", model.unready_reason, link)
+
+
+def _routes(snapshot: Snapshot) -> Iterator[Alert]:
+    for name in snapshot.routes:
+        if not snapshot.find_route(name):
+            model = snapshot.aliases.get(name, name)
+            detail = f"Requests for {name} go to the model {model}. Rename one of them, or drain that model's workers."
+            yield Alert("warn", f"The route {name} is hidden by a model", detail, "/ui/routes")
+        elif reason := snapshot.unready_reason(name):
+            yield Alert("bad", f"The route {name} cannot be served", reason, "/ui/routes")
 
 
 def _workers(rows: list[WorkerRow]) -> Iterator[Alert]:

@@ -13,29 +13,30 @@ _SIGNS = {"add": "+", "change": "~", "remove": "-"}
 # GitHub refuses a comment of more than 65,536 characters.
 _MAX_MARKDOWN = 60_000
 _MAX_ADOPTABLE = 10
+_DECLARED = ("route", "workflow", "notification")
 _UNLISTED = "? {} is no longer listed; --prune would remove it"
 
 
 def describe_diff(diff: Diff) -> str:
-    warning = [f"Warning: {diff['warning']}"] if diff["warning"] else []
+    warning = [f"Warning: {one}" for one in _warnings(diff)]
     return "\n".join(map(one_line, [*_changes(diff), summarize_diff(diff), *_notes(diff), *warning]))
 
 
 def as_markdown(diff: Diff, owner: str | None) -> str:
     """All text from the file and the engines is in a code block."""
-    warning = [f"! Warning: {diff['warning']}"] if diff["warning"] else []
+    warning = [f"! Warning: {one}" for one in _warnings(diff)]
     body = "\n".join(map(one_line, [*warning, *_changes(diff), *_notes(diff)]))
     if len(body) > _MAX_MARKDOWN:
         body = body[:_MAX_MARKDOWN].rpartition("\n")[0] + "\n… and more. `corral plan` shows it all"
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", body))])
     parts = [f"### Corral plan for `{owner}`" if owner else "### Corral plan", summarize_diff(diff)]
-    parts += ["**This can leave a model or an alias unserved.**"] if warning else []
+    parts += ["**This can leave a model, an alias or a route unserved.**"] if diff["warning"] else []
     return "\n\n".join([*parts, f"{fence}diff\n{body}\n{fence}"] if body else parts)
 
 
 def summarize_diff(diff: Diff) -> str:
     added, changed, removed, models = (len(diff[name]) for name in ("added", "changed", "removed", "models"))
-    others = {"Models": models, **{name.title(): len(diff.get(name, ())) for name in ("workflows", "notifications")}}
+    others = {"Models": models, **{f"{noun.title()}s": len(diff.get(f"{noun}s", ())) for noun in _DECLARED}}
     if added or changed or removed or any(others.values()):
         summary = f"Workers: {added} to add, {changed} to change, {removed} to remove, {diff['unchanged']} unchanged."
         summary += "".join(f" {name}: {count} to change." for name, count in others.items() if count)
@@ -46,6 +47,10 @@ def summarize_diff(diff: Diff) -> str:
     return summary + "".join(f" {count} {what}." for what, count in rest.items() if count)
 
 
+def _warnings(diff: Diff) -> list[str]:
+    return [*filter(None, [diff["warning"]]), *diff.get("route_warnings", ())]
+
+
 def _changes(diff: Diff) -> Iterator[str]:
     for worker in diff["added"]:
         given = ", ".join(f"{name}: {_shown(change['new'])}" for name, change in worker["fields"].items())
@@ -54,7 +59,7 @@ def _changes(diff: Diff) -> Iterator[str]:
     for name, item in changed + [(f"model {model['id']}", model) for model in diff["models"]]:
         yield f"~ {name}"
         yield from (f"    {f}: {_shown(c['old'])} -> {_shown(c['new'])}" for f, c in item["fields"].items())
-    for noun in ("workflow", "notification"):
+    for noun in _DECLARED:
         for item in diff.get(f"{noun}s", ()):  # older servers do not send these
             yield f"{_SIGNS[item['action']]} {noun} {item['id']}"
             for name, change in item["fields"].items():

@@ -3,17 +3,18 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from corral.domain import sources
+from corral.domain import harm, sources
 from corral.domain.address import parse_address
 from corral.domain.errors import CorralError
 from corral.domain.jobs import Job
+from corral.domain.routes import Route
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import DrainOptions, ModelSettings
-from corral.fleet import commands, outcomes, replacements, serving
+from corral.fleet import commands, outcomes, replacements, route_commands, serving
 from corral.fleet.applying import SealedUpsert
 from corral.fleet.replacements import Hold, Intent
 from corral.jobs.workflow import Done, Fail, Outcome, Wait
-from corral.store import job_items, jobs, models, routers, snapshots
+from corral.store import job_items, jobs, models, routers, routes, snapshots
 from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
 from corral.workflows.steps import children
@@ -26,7 +27,7 @@ _EXAMPLES = 3
 
 @sql_step
 def apply_model_settings(tx: Transaction, context: FleetContext) -> Outcome:
-    """Set policies and aliases. An alias that moves to a model of new workers is left until they serve."""
+    """Set policies, aliases and routes. One that moves to a model of new workers is left until they serve."""
     _set_models(tx, context, is_expanded=False)
     return Done({"models": context.job.params["models"]})
 
@@ -52,7 +53,7 @@ def expand_workers(tx: Transaction, context: FleetContext) -> Outcome:
 
 @sql_step
 def await_first_tries(tx: Transaction, context: FleetContext) -> Outcome:
-    """Let each new worker be probed once, and move the aliases that waited for them."""
+    """Let each new worker be probed once, and move the aliases and routes that waited for them."""
     job = context.job
     if job.params["removed"] and not _allows_outage(job) and (starting := jobs.count_untried_children(tx, job.id)):
         return Wait(children.POLL_SECS, f"{starting} workers are being probed")
@@ -111,24 +112,36 @@ def _with_circuits(tx: Transaction, context: FleetContext) -> Snapshot:
 def _set_models(tx: Transaction, context: FleetContext, *, is_expanded: bool) -> Outcome | None:
     """Store the settings that can take effect now. Gives the wait, or the failure, of any that cannot."""
     job = context.job
-    if not (changes := dict(job_items.take(tx, job.id, "models", tuple[str, ModelSettings]))):
+    changes = dict(job_items.take(tx, job.id, "models", tuple[str, ModelSettings]))
+    route_changes = dict(job_items.take(tx, job.id, "routes", tuple[str, Route | None]))
+    if not (changes or route_changes):
         return None
     may_wait = job_items.read(tx, job.id, "new", str) and not _allows_outage(job)
     snapshot = snapshots.load(tx, context.services.feed.snapshot) if may_wait else Snapshot()
     moves = replacements.early_alias_moves(snapshot, changes)
     held = {name for pair in moves.values() for name in pair}
-    if not is_expanded:
+    new = _intent(tx, job, snapshot, ()).new if may_wait else ()
+    holds = [replacements.held_alias(snapshot, alias, target, new) for alias, (_, target) in moves.items()]
+    # A new route is stored at once, so that it is there when a worker that had its name is renamed.
+    in_use = {*snapshot.routes, *(alias for one in snapshot.model_settings.values() for alias in one.aliases)}
+    moved = {name: route for name, route in route_changes.items() if name in in_use}
+    change = harm.Change(model_settings=changes, routes=route_changes)
+    holds += replacements.held_routes(snapshot, change, moved, new)
+    # They move together, since they may lead to each other.
+    waiting = moved if holds or not is_expanded else {}
+    due = {name: route for name, route in route_changes.items() if name not in waiting}
+    route_commands.store(tx, due, job.params["source"], job.params["actor"])
+    job_items.put(tx, job.id, "routes", list(waiting.items()))
+    # A name goes from a route to an alias, or back, in one transaction.
+    held |= {name for name, settings in changes.items() if waiting.keys() & settings.aliases}
+    if waiting or not is_expanded:
         # An alias that is dropped may be in the spec of a worker that has yet to be added.
         stored = snapshot.model_settings
         held |= {name for name in changes.keys() & stored.keys() if {*stored[name].aliases} - {*changes[name].aliases}}
     for name in changes.keys() - held:
         models.put(tx, name, changes[name], job.params["source"])
     job_items.put(tx, job.id, "models", [change for change in changes.items() if change[0] in held])
-    if not moves:
-        return None
-    new = _intent(tx, job, snapshot, ()).new
-    holds = [replacements.held_alias(snapshot, alias, target, new) for alias, (_, target) in moves.items()]
-    return _wait_or_fail(holds, snapshot)
+    return _wait_or_fail(holds, snapshot) if holds else None
 
 
 def _intent(tx: Transaction, job: Job, snapshot: Snapshot, leaving: Collection[str]) -> Intent:
@@ -137,7 +150,9 @@ def _intent(tx: Transaction, job: Job, snapshot: Snapshot, leaving: Collection[s
     found = {url: ids.get(parse_address(url).identity) for url in urls}
     new = {worker_id for worker_id in found.values() if worker_id and worker_id not in leaving}
     missing = [url for url, worker_id in found.items() if worker_id not in new]
-    return Intent(source, new, missing, {name for name, owner in models.sources(tx).items() if owner == source})
+    declared = {name for name, owner in models.sources(tx).items() if owner == source}
+    own_routes = (name for name, owner in routes.sources(tx).items() if owner == source and snapshot.find_route(name))
+    return Intent(source, new, missing, declared.union(*map(snapshot.models_behind, own_routes)))
 
 
 def _allows_outage(job: Job) -> bool:
