@@ -48,7 +48,8 @@ def chatting(corral, in_background):
 
     def chat():
         while not stop.is_set():
-            assert (response := corral.chat("chat")).ok, response.text
+            response = corral.chat("chat")
+            assert response.ok, response.text
             models.append(response.json()["model"])
 
     def next_models():
@@ -86,10 +87,8 @@ def test_a_conversation_stays_on_its_side_on_every_router_and_api(start_corral, 
     info = wait_for(lambda: (found := corral.get("/routes/chat"))["requests"] == 80 and found)
     shares = [(one["id"], one["declared_share"], one["share"]) for one in info["models"]]
     assert shares == [("v1", 0.75, counts["v1"] / 80), ("v2", 0.25, counts["v2"] / 80)]
-    assert (
-        f'corral_route_requests_total{{route="chat",model="v2"}} {counts["v2"]}'
-        in corral.request("GET", "/metrics").text
-    )
+    metrics = corral.request("GET", "/metrics").text
+    assert f'corral_route_requests_total{{model="v2",route="chat"}} {counts["v2"]}' in metrics
 
     for side, text in {side: text for text, side in first.items()}.items():
         later = [{"role": "assistant", "content": "Yes"}, user("And then?")]
@@ -152,7 +151,8 @@ def test_fallbacks_when_a_side_is_full_or_down_and_what_a_key_may_reach(start_co
     corral.finish(corral.drain(ids["other"]))
     assert "small" not in error(by_route.chat(model="chat"), 503)["message"]
     assert corral.request("GET", "/readiness?model=chat").ok
-    assert (draining := corral.drain(ids["small"]))["warning"].endswith("of small, the route chat")
+    draining = corral.drain(ids["small"])
+    assert draining["warning"].endswith("of small, the route chat")
     corral.finish(draining)
     assert "The route chat cannot be served now" in error(anyone.chat(model="chat"), 503)["message"]
     assert "missing: it has no workers" in corral.ok("GET", "/readiness?model=chat", status=503)["reason"]
@@ -288,7 +288,7 @@ def test_moving_to_new_workers_and_pruning_the_old_loses_no_request(corral, http
 def test_a_model_becomes_a_route_and_queued_requests_follow_the_route(corral, http_engine, in_background):
     old, new = http_engine(models=["chat"]), http_engine(models=["v2"], started=False)
     corral.finish(corral.apply(fleet_file(old), wait=True))
-    renamed = {"url": old.url, "models": [{"id": "v1"}], "capacity": 1}
+    renamed = {"url": old.url, "models": [{"id": "v1"}]}
     with chatting(corral, in_background) as next_models:
         next_models()
         applied = corral.apply(fleet_file(renamed, new, **to("v1")), wait=True)
@@ -298,9 +298,10 @@ def test_a_model_becomes_a_route_and_queued_requests_follow_the_route(corral, ht
     corral.finish(applied)
 
     wrong = http_engine(models=["v3"])
-    refused = corral.finish(corral.apply(fleet_file(renamed, new, wrong, **to("v4"))), "failed")
+    refused = corral.finish(corral.apply(fleet_file(renamed | {"capacity": 1}, new, wrong, **to("v4"))), "failed")
     assert "would move to v4, which no worker serves" in refused["error"]
 
+    wait_for(lambda: corral.get("/workers")["workers"][0]["capacity"] == 1 and not corral.get("/queues")["queues"])
     old.gate.clear()
     answers = [in_background(corral.chat, "chat") for _ in range(3)]
     wait_for(lambda: waiting(corral) == {"v1": 2})

@@ -45,12 +45,14 @@ def targets(snapshot: Snapshot, name: str, allowed: Sequence[str], conversation:
             found += walk(side, depth + 1, own_side, is_granted=is_granted)
         return found
 
-    return walk(name, 0, (), is_granted=False)
-
-
-def models(snapshot: Snapshot, name: str, allowed: Sequence[str]) -> list[str]:
-    """Those that a route can lead this caller to, each once."""
-    return list(dict.fromkeys(target.model for target in targets(snapshot, name, allowed, b"")))
+    # A model is listed again only if it can then be used sooner, as a fallback that is also an inner route's side.
+    found: list[RouteTarget] = []
+    conditions: dict[str, set[str]] = {}
+    for target in walk(name, 0, (), is_granted=False):
+        if target.model not in conditions or not conditions[target.model].issubset(target.replaces):
+            conditions[target.model] = set(target.replaces)
+            found.append(target)
+    return found
 
 
 def _ranked(route: str, split: Mapping[str, float], conversation: bytes) -> list[str]:

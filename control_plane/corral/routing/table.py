@@ -92,8 +92,8 @@ class RoutingTable:
 
     def entries_behind(self, name: str, allowed: Sequence[str]) -> list[ModelEntry]:
         """The models that a route leads this caller to. Empty if the name is no route's."""
-        found = routes.models(self.snapshot, name, allowed) if self.snapshot.find_route(name) else []
-        return [self.entries[one] for one in found if one in self.entries]
+        found = routes.targets(self.snapshot, name, allowed, b"") if self.snapshot.find_route(name) else []
+        return [self.entries[one.model] for one in found if one.model in self.entries]
 
     def only_model(self, allowed: Sequence[str]) -> str:
         """For a request that names none."""
@@ -108,8 +108,8 @@ class RoutingTable:
         return names[0]
 
     def refuse_model(self, name: str, allowed: Sequence[str]) -> CorralError:
-        if self.snapshot.find_route(name) and (behind := routes.models(self.snapshot, name, allowed)):
-            reasons = (f"{one}: {self._unready_reason(one) or 'it has no workers'}" for one in behind)
+        if self.snapshot.find_route(name) and (behind := routes.targets(self.snapshot, name, allowed, b"")):
+            reasons = (f"{one.model}: {self._unready_reason(one.model) or 'it has no workers'}" for one in behind)
             message = f"The route {name[:200]} cannot be served now. {'. '.join(reasons)}"
             return Unavailable(message, code="no_available_workers", param="model")
         if not self._is_allowed(name, allowed):

@@ -27,4 +27,3 @@ def test_a_route_is_declared_and_its_live_shares_follow_the_traffic(guarded, tab
     )
     expect(heading).to_have_text("<b>chat degraded")
     tab.check_accessibility()
-    tab.page.screenshot(path="/tmp/wt/routes-page.png")
