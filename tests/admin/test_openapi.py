@@ -116,6 +116,8 @@ class Fuzzer:
                 self.corral.declare("fuzzed", PAUSE)
             elif case.operation.label == "DELETE /notifications/{name}":
                 self.corral.ok("PUT", "/notifications/fuzzed", {"url": self.unregistered.url})
+            elif case.operation.label in ("GET /routes/{name}", "DELETE /routes/{name}"):
+                self.corral.ok("PUT", "/routes/fuzzed", {"split": {MODEL: 1}})
         request = case.as_transport_kwargs(base_url=self.corral.url)
         if is_odd and isinstance(case.body, dict):
             request.pop("json", None)
@@ -143,6 +145,8 @@ class Fuzzer:
                 return body | {"steps": [PAUSE], "on_failure": []}
             case "PUT /notifications/{name}", _:
                 return {"url": url} | {name: body[name] for name in body.keys() & {"format"}}
+            case "PUT /routes/{name}", _:
+                return body | {"split": {MODEL: 1}}
             case "POST /keys", _:
                 return {"role": "inference"} | body | {"name": f"key {next(self._numbers)}"}
             case "PUT /fleet", {"pools": dict(pools)}:
