@@ -288,7 +288,7 @@ def test_moving_to_new_workers_and_pruning_the_old_loses_no_request(corral, http
 def test_a_model_becomes_a_route_and_queued_requests_follow_the_route(corral, http_engine, in_background):
     old, new = http_engine(models=["chat"]), http_engine(models=["v2"], started=False)
     corral.finish(corral.apply(fleet_file(old), wait=True))
-    renamed = {"url": old.url, "models": [{"id": "v1"}]}
+    renamed = {"url": old.url, "models": [{"id": "v1"}], "capacity": 1}
     with chatting(corral, in_background) as next_models:
         next_models()
         applied = corral.apply(fleet_file(renamed, new, **to("v1")), wait=True)
@@ -298,7 +298,7 @@ def test_a_model_becomes_a_route_and_queued_requests_follow_the_route(corral, ht
     corral.finish(applied)
 
     wrong = http_engine(models=["v3"])
-    refused = corral.finish(corral.apply(fleet_file(renamed | {"capacity": 1}, new, wrong, **to("v4"))), "failed")
+    refused = corral.finish(corral.apply(fleet_file(renamed, new, wrong, **to("v4"))), "failed")
     assert "would move to v4, which no worker serves" in refused["error"]
 
     wait_for(lambda: corral.get("/workers")["workers"][0]["capacity"] == 1 and not corral.get("/queues")["queues"])

@@ -22,7 +22,7 @@ from corral.gateway.limits import Admission, MemoryLimit, RequestMemory
 from corral.gateway.model_list import MODELS_PATH, serve_models
 from corral.gateway.proxy import WorkerResponse
 from corral.gateway.request import parse_request
-from corral.gateway.serving import serve_model, serve_route
+from corral.gateway.serving import serve_name
 from corral.gateway.threads import CLIENT
 from corral.routing.prefixes import TOKEN_BYTES
 from corral.telemetry.meter import MeteredRequest
@@ -104,10 +104,7 @@ class Gateway:
                         await use_history(api, self._history(exchange, memory))
 
                     # Preprocess, queue, select, dispatch and stream
-                    if self.router.snapshot.find_route(name):
-                        await serve_route(self.router, api, name)
-                    else:
-                        await serve_model(self.router, api, name, context.caller.models)
+                    await serve_name(self.router, api, name)
         except CorralError as error:
             context.error = error.code  # so that a failure is not charged as a client's leaving is
             raise
