@@ -14,8 +14,10 @@ from corral.app.commands.history import history, rollback
 from corral.app.commands.jobs import jobs
 from corral.app.commands.keys import keys
 from corral.app.commands.models import models
+from corral.app.commands.requests import queues, requests
 from corral.app.commands.routers import routers
 from corral.app.commands.secret_key import secret_key
+from corral.app.commands.usage import usage
 from corral.app.commands.workers import workers
 from corral.app.commands.workflows import notifications, run, workflows
 from corral.app.options import ServerCommand, option
@@ -48,6 +50,7 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *(workers, models, jobs, events, routers, keys, contexts),
+        *(usage, requests, queues),
         *(plan, apply, export, history, rollback),
         *(run, workflows, notifications, db, secret_key),
     ],

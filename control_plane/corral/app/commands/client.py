@@ -50,6 +50,20 @@ class Client:
     def call(
         self, method: str, path: str, body: Any = None, headers: Mapping[str, str] | None = None, **query: Any
     ) -> Any:
+        return self._send(method, path, body, headers, query, json.load)
+
+    def download(self, path: str, **query: Any) -> bytes:
+        return bytes(self._send("GET", path, None, None, query, lambda response: response.read()))
+
+    def _send(
+        self,
+        method: str,
+        path: str,
+        body: Any,
+        headers: Mapping[str, str] | None,
+        query: Mapping[str, Any],
+        read: Callable[[Any], Any],
+    ) -> Any:
         given = urlencode(without_nulls(query), doseq=True, errors="replace")
         url = self._server + path + (f"?{given}" if given else "")
         data = None if body is None else json.dumps(body).encode()
@@ -61,7 +75,7 @@ class Client:
             handlers = urllib.request.ProxyHandler(proxies), urllib.request.HTTPSHandler(context=self._tls)
             request = urllib.request.Request(url, data, headers, method=method)
             with urllib.request.build_opener(*handlers).open(request, timeout=_TIMEOUT_SECS) as response:
-                return None if response.status == 204 else json.load(response)
+                return None if response.status == 204 else read(response)
         except urllib.error.HTTPError as error:
             raise self._refusal(error) from None
         except (OSError, HTTPException) as error:

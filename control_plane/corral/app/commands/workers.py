@@ -18,6 +18,7 @@ from corral.app.commands.client import (
     without_nulls,
 )
 from corral.app.commands.listing import filter_option, watch_option
+from corral.app.commands.numbers import Limit, LimitType, given_limits
 from corral.app.commands.output import field_table, follow_hint, is_full_id, short, warn
 from corral.app.commands.worker_tables import WORKERS, show_dry_run
 from corral.domain.address import parse_address
@@ -36,6 +37,9 @@ def workers() -> None:
 def _spec_options(command: Command) -> Command:
     for add_option in (
         click.option("--api-key-env", metavar="NAME", help="Environment variable that holds the engine's key."),
+        click.option(
+            "--capacity", type=LimitType(), help="The requests that it runs at once. With none, it is learned."
+        ),
         click.option("--cost", type=float, help="A weight: a worker with a higher cost gets less traffic."),
         click.option(
             "--priority", type=int, help="Lower priorities get only the traffic that higher ones cannot take."
@@ -234,12 +238,12 @@ def confirm_warning(get_warning: Callable[[], str | None]) -> None:
 
 
 def _spec_fields(
-    labels: tuple[str, ...], priority: int | None, cost: float | None, api_key_env: str | None
+    labels: tuple[str, ...], priority: int | None, cost: float | None, capacity: Limit | None, api_key_env: str | None
 ) -> dict[str, Any]:
     api_key = os.environ.get(api_key_env) if api_key_env else None
     if api_key_env and not api_key:
         raise click.BadParameter(f"the variable {api_key_env} is not set", param_hint="--api-key-env")
-    return without_nulls(
+    return given_limits(capacity=capacity) | without_nulls(
         {"labels": parse_pairs(labels, "--label"), "priority": priority, "cost": cost, "api_key": api_key}
     )
 
