@@ -1,6 +1,7 @@
 """The records of recent failed and slow requests."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Literal
 
 import sqlalchemy as sa
@@ -35,9 +36,10 @@ def add(tx: Transaction, records: Sequence[RequestRecord]) -> None:
         tx.execute(requests.insert(), rows)
 
 
-def require(tx: Transaction, request_id: str) -> RequestRecord:
-    """The newest, since clients may choose their own ids."""
+def require(tx: Transaction, request_id: str, at: datetime | None = None) -> RequestRecord:
+    """The newest, or the one that arrived `at` that time, since clients may choose their own ids."""
     query = sa.select(requests.c.record).where(requests.c.id == request_id).order_by(requests.c.number.desc())
+    query = query.where(requests.c.at == at.timestamp()) if at else query
     record: RequestRecord | None = tx.execute(query.limit(1)).scalar()
     if record is None:
         message = f"No request has the id {request_id}. Only recent failed, retried or slow ones are kept"
@@ -61,6 +63,12 @@ def page(
     query = sa.select(requests.c.record).where(*conditions).order_by(requests.c.number.desc())
     found = list(tx.execute(query.limit(limit).offset(offset)).scalars())
     return found, tx.execute(sa.select(sa.func.count()).select_from(requests).where(*conditions)).scalar_one()
+
+
+def names(tx: Transaction) -> dict[str, list[str]]:
+    """The keys and the models that have records."""
+    pairs = tx.execute(sa.select(requests.c["key"], requests.c.model).distinct()).mappings().all()
+    return {name: sorted({pair[name] for pair in pairs if pair[name]}, key=str.casefold) for name in ("key", "model")}
 
 
 def prune(tx: Transaction, before: float) -> None:

@@ -15,7 +15,7 @@ from corral.domain.usage import SLOT_SECS
 from corral.domain.words import describe_cut
 from corral.domain.workers import Worker
 from corral.fleet import approvals
-from corral.store import declarations, discovery, events, jobs, leases, routers, usage
+from corral.store import declarations, discovery, events, jobs, leases, queues, routers, usage
 from corral.store.database import Transaction
 from corral.workflows.definitions import APPLY, MAINTAIN, WORKFLOWS
 
@@ -72,7 +72,7 @@ def find(tx: Transaction, view: FleetView, *, with_keys: bool) -> list[Alert]:
     gated = {job.worker_id for job in awaiting}
     rows = [row for row in view.rows.values() if not (row.worker.id in gated and row.state == "pending")]
     found = [*_processes(tx), *_discovery(tx), *_models(snapshot), *_workers(rows), *_requests(tx), *_jobs(tx)]
-    found += [*_approvals(awaiting), *_notifications(tx)]
+    found += [*_queues(tx), *_approvals(awaiting), *_notifications(tx)]
     found += _keys(snapshot, tx.now) if with_keys else ()
     return sorted(found, key=lambda alert: _SEVERITIES.index(alert.severity))
 
@@ -159,7 +159,17 @@ def _requests(tx: Transaction) -> Iterator[Alert]:
     failed, requests = sum(slot.failed for slot in slots), sum(slot.requests for slot in slots)
     if failed >= max(_MIN_FAILED_REQUESTS, requests * _MIN_FAILED_SHARE):
         title = f"{plural(failed, 'request')} failed in the last minute"
-        yield Alert("warn", title, f"{plural(requests, 'request')} arrived in that time.", "/ui#traffic")
+        yield Alert("warn", title, f"{plural(requests, 'request')} arrived in that time.", "/ui/requests?status=failed")
+
+
+def _queues(tx: Transaction) -> Iterator[Alert]:
+    """Batch requests are meant to wait."""
+    for model, depth in sorted(queues.totals(tx).items()):
+        urgent = {"interactive": depth.interactive, "standard": depth.standard}
+        if counts := [plural(count, f"{name} request") for name, count in urgent.items() if count]:
+            title = f"{' and '.join(counts)} {'is' if sum(urgent.values()) == 1 else 'are'} waiting for {model}"
+            detail = f"Its workers are full, with {plural(depth.running, 'request')} running."
+            yield Alert("warn", title, detail, url("/ui/model", id=model) + "#queue")
 
 
 def _jobs(tx: Transaction) -> Iterator[Alert]:

@@ -62,13 +62,13 @@ def _chart(
     def label(value: float | None) -> str:
         return "none" if value is None else show(value)
 
-    top = _round_up(max((value for values in series.values() for value in values if value), default=1))
+    top = round_up(max((value for values in series.values() for value in values if value), default=1))
     lines = [Line(name, _path(values, top), label(values[-1])) for name, values in series.items()]
     tooltips = [", ".join(f"{name} {label(values[at])}" for name, values in series.items()) for at in range(_POINTS)]
     return Chart(title, show(top), lines, list(zip(times, tooltips, strict=True)))
 
 
-def _round_up(value: float) -> float:
+def round_up(value: float) -> float:
     decade: float = 10 ** math.floor(math.log10(value))
     return next(step * decade for step in (1, 2, 5, 10) if step * decade >= value)
 

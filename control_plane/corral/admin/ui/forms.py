@@ -13,6 +13,7 @@ from corral.admin.inputs import AnyRequest
 from corral.admin.ui import wording
 from corral.domain.decoding import convert
 from corral.domain.errors import CorralError
+from corral.domain.numbers import whole_number
 
 T = TypeVar("T")
 
@@ -57,6 +58,14 @@ class Form:
 
     def filled(self, *names: str) -> dict[str, Any]:
         return {name: self[name].strip() for name in names if self[name].strip()}
+
+    def whole_numbers(self, *names: str) -> dict[str, int]:
+        """Those that are filled in, with or without separators between thousands."""
+        numbers = {name: whole_number(text) for name, text in self.filled(*names).items()}
+        for name in numbers:
+            if numbers[name] is None:
+                self.errors[name] = wording.with_example(name, "Expected a whole number")
+        return {name: number for name, number in numbers.items() if number is not None}
 
     def lines(self, name: str) -> list[str]:
         return [line.strip() for line in self[name].split("\n") if line.strip()]

@@ -13,6 +13,7 @@ from corral.admin.ui.forms import Form
 from corral.domain.access import Need
 
 Action = Callable[[PageContext, Form], Awaitable[Page | Redirect | Response[Any]]]
+Download = Callable[[PageContext], Awaitable[Response[Any]]]
 
 
 def page(path: str, need: Need = "view") -> Callable[[live.View], HTTPRouteHandler]:
@@ -25,6 +26,22 @@ def page(path: str, need: Need = "view") -> Callable[[live.View], HTTPRouteHandl
             if live.is_requested(request):
                 return live.event_stream(live.updates(ctx, need, view))
             return await responses.respond(ctx, await view(ctx))
+
+        return get(path)(handle)
+
+    return route
+
+
+def download(path: str, need: Need = "view") -> Callable[[Download], HTTPRouteHandler]:
+    """A GET route for a file."""
+
+    def route(view: Download) -> HTTPRouteHandler:
+        async def handle(request: AnyRequest) -> Response[Any]:
+            ctx = request.state.ctx = PageContext(request)
+            await ctx.authorize(need)
+            response = await view(ctx)
+            response.set_header("Cache-Control", "no-store")
+            return response
 
         return get(path)(handle)
 

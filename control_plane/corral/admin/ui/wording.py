@@ -28,14 +28,20 @@ _REWORDINGS = {
 #: By the field's name.
 _EXAMPLES = {
     "bootstrap_port": "8998",
+    "capacity": "32",
     "check_interval_secs": "10",
     "cost": "1.5",
     "failure_threshold": "3",
+    "max_concurrent": "32",
     "max_image_tiles": "4",
     "max_unavailable": "2",
     "priority": "50",
+    "requests_per_minute": "600",
     "success_threshold": "2",
     "timeout_secs": "30",
+    "tokens_per_minute": "200,000",
+    "tokens_per_month": "2,000,000,000",
+    "weight": "2.5",
 }
 
 
@@ -44,7 +50,11 @@ def field_message(name: str, error: CorralError) -> str:
     is_of_whole = isinstance(error, InvalidValue) and not re.search(r"\.\w", error.param or "")
     message = error.problem if isinstance(error, InvalidValue) and is_of_whole else error.message
     message = "\n".join(map(_plain, message.split("\n")))
-    return f"{message}. For example: {_EXAMPLES[name]}" if is_of_whole and name in _EXAMPLES else message
+    return with_example(name, message) if is_of_whole else message
+
+
+def with_example(name: str, message: str) -> str:
+    return f"{message}. For example: {_EXAMPLES[name]}" if name in _EXAMPLES else message
 
 
 def _plain(line: str) -> str:

@@ -27,6 +27,7 @@ async def add_form(ctx: PageContext) -> Page:
 @action("/workers/add")
 async def add(ctx: PageContext, form: Form) -> Page | Redirect:
     fields = form.filled("worker_type", "pool", "bootstrap_port", "api_key") | {"labels": form.labels()}
+    fields |= form.whole_numbers("capacity")
     shared = form.convert({"url": "http://example"}, fields, WorkerRequest)
     with form.capture():
         shared.spec()

@@ -10,9 +10,11 @@ from corral.admin.ui.routes import action, page
 from corral.domain import harm
 from corral.domain.decoding import decode
 from corral.domain.policies import POLICY_NAMES
+from corral.domain.routers import QueueDepth
 from corral.domain.snapshot import Model
 from corral.domain.specs import ROLES, ModelSettings, Role
 from corral.fleet import commands
+from corral.store import queues
 
 
 @page("/models")
@@ -74,6 +76,7 @@ async def _page(ctx: PageContext, form: Form | None) -> Page:
         "model": model,
         "stages": _stages(model, view),
         "view": view,
+        "queue": (await ctx.fleet.database.read(queues.totals)).get(model.id, QueueDepth()),
         "form": form,
         "policies": POLICY_NAMES,
     }

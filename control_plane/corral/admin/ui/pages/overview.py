@@ -6,6 +6,7 @@ from corral.admin.ui import alerts, charts
 from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.fleet_view import FleetView
 from corral.admin.ui.routes import page
+from corral.store import queues
 
 
 @page("/")
@@ -13,11 +14,13 @@ async def overview(ctx: PageContext) -> Page:
     fleet = ctx.fleet
     span = ctx.query["range"] if ctx.query.get("range") in charts.RANGES else next(iter(charts.RANGES))
     view = await FleetView.read(fleet)
+    depths = await fleet.database.read(queues.totals)
     values = {
         "view": view,
         "states": Counter(row.state for row in view.rows.values()),
         "alerts": await fleet.database.read(alerts.find, view, with_keys=ctx.caller.may_change),
         "charts": await fleet.database.read(charts.read, charts.RANGES[span]),
+        "queues": {model: depth for model, depth in sorted(depths.items()) if depth.waiting},
         "span": span,
         "spans": charts.RANGES,
     }

@@ -36,7 +36,7 @@ async def show(ctx: PageContext) -> Page:
 @action("/workers/{id:str}")
 async def edit(ctx: PageContext, form: Form) -> Page | Redirect:
     worker_id, seen = ctx.id_of("worker"), decode(form["seen"].encode(), WorkerSpec)
-    fields = form.filled(*_PLAIN_FIELDS)
+    fields = form.filled(*_PLAIN_FIELDS) | form.whole_numbers("capacity")
     # Unedited labels are kept as they are, since name=value lines cannot express every label.
     is_unedited = form["labels"].strip() == _label_lines(seen).strip()
     fields["labels"] = seen.labels if is_unedited else form.labels(known=_label_lines(seen).split("\n"))
@@ -120,6 +120,7 @@ def _spec_form(spec: WorkerSpec) -> Form:
     return Form.of(
         **{name: getattr(spec, name) for name in _PLAIN_FIELDS},
         **health,
+        capacity=spec.capacity,
         labels=_label_lines(spec),
         models=export.to_yaml(msgspec.to_builtins(spec.models)) if spec.models else "",
         seen=msgspec.json.encode(spec).decode(),
