@@ -3,10 +3,12 @@
 import csv
 import io
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from corral.domain.numbers import whole_number
+from corral.domain.request_phases import phases
 from tests.support.corral import MODEL
 from tests.support.http_engine import answering
 from tests.support.waiting import wait_for
@@ -85,3 +87,11 @@ def test_a_capacity_makes_requests_queue_until_it_is_removed(corral, http_engine
         assert rows(corral.cli("queues")) == [[MODEL, "1", "0", "1", "0"]]
     ok(corral.cli("workers", "update", engine.url, "--capacity", "none", "--wait"))
     assert corral.get("/workers")["workers"][0]["capacity"] is None
+
+
+def test_a_streams_time_is_split_at_its_first_token():
+    tries = [SimpleNamespace(started_secs=1, duration_secs=2), SimpleNamespace(started_secs=3.5, duration_secs=6.5)]
+    stream = SimpleNamespace(queue_secs=1, first_token_secs=5, duration_secs=10, tries=tries)
+    assert [phase.secs for phase in phases(stream)] == [1, 2, 1.5, 5, 0.5]
+    stream.first_token_secs = 2  # it was moved to another worker after that
+    assert dict(phases(stream))["at the worker"] == 6.5

@@ -38,7 +38,11 @@ def _limit_options(command: Command) -> Command:
     classes = click.Choice(PRIORITY_CLASSES, case_sensitive=False)
     options = [
         click.option("--priority", type=classes, help="Its class in the queue. A new key's is standard."),
-        click.option("--weight", type=FiniteFloat(), help="Its share of the queue within its class. A new key's is 1."),
+        click.option(
+            "--weight",
+            type=FiniteFloat(min=0, min_open=True),
+            help="Its share of the queue within its class. A new key's is 1.",
+        ),
         *(
             click.option(f"--{name.replace('_', '-')}", type=LimitType(), help=f"Limit on {words}.")
             for name, words in _LIMITS.items()

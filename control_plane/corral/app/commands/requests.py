@@ -61,6 +61,7 @@ def queues(client: Client) -> None:
 
 
 def _describe(record: RequestRecord) -> str:
+    prompt = f"{record.prompt_tokens:,}, of which {record.cached_tokens:,} cached"
     facts = [
         ("Request", record.id),
         ("Arrived", f"{local_time(record.at.isoformat())}, at {record.router}, for {record.path}"),
@@ -68,10 +69,8 @@ def _describe(record: RequestRecord) -> str:
         *([("Route", record.route)] if record.route else []),
         ("Model", record.model),
         ("Status", f"{record.status} {record.error or ''}"),
-        (
-            "Tokens",
-            f"{record.prompt_tokens:,} prompt ({record.cached_tokens:,} cached), {record.output_tokens:,} output",
-        ),
+        ("Prompt tokens", prompt if record.prompt_tokens else "not reported"),
+        ("Output tokens", f"{record.output_tokens:,}"),
         ("First token", _secs(record.first_token_secs)),
         ("In all", _secs(record.duration_secs)),
         *((" ", f"{_secs(phase.secs)} {phase.name}") for phase in phases(record)),
