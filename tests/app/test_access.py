@@ -19,7 +19,7 @@ INFERENCE = [
 ]
 SIGNING = ("/ui/sign-in", "/ui/sign-out")
 # Read with GET, and still not for viewers.
-ADMINS_ONLY = ("/keys", "/ui/keys", "/ui/playground", "/ui/workers/add")
+ADMINS_ONLY = ("/keys", "/keys/x", "/ui/keys", "/ui/keys/x", "/ui/playground", "/ui/workers/add")
 
 
 def ui_routes():
