@@ -49,6 +49,8 @@ class Fuzzer:
         whole = start_corral("--database-url", database_url, folder="whole")
         worker_id = whole.add(self._ready.url)
         (router,) = whole.get("/routers")["routers"]
+        failed = whole.chat("unknown")
+        wait_for(lambda: whole.get("/requests")["total"])
         whole.kill()
         self.corral = start_corral("--database-url", database_url, "--only", "api")
         self._ids = {
@@ -58,6 +60,7 @@ class Fuzzer:
             "job_id": self.corral.post_worker(self.unregistered.url)["job_id"],
             "name": "fuzzed",
             "number": 1,
+            "request_id": failed.headers["x-request-id"],
             "key_id": self.corral.make_key("first", "viewer")["id"],
         }
         self._numbers = count()
