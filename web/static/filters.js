@@ -12,7 +12,7 @@ export async function show(url) {
   loading.abort();
   loading = new AbortController();
   const { isShown, error } = await load(url, { signal: loading.signal });
-  if (isShown) history.replaceState(null, "", url);
+  if (isShown) history.replaceState(history.state, "", url);
   if (error) notifyUntilClosed(error);
 }
 

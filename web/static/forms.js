@@ -1,11 +1,11 @@
 // Posting forms without leaving the page, so that a failure loses nothing that was typed.
 
-import { dropDraft, saveDraft } from "./drafts.js";
+import { dropDraft, hasDraft, saveDraft } from "./drafts.js";
 import { show } from "./filters.js";
 import { notify, notifyUntilClosed } from "./messages.js";
 import { load } from "./page.js";
 import { followSession } from "./session.js";
-import { forgetAll } from "./storage.js";
+import { forgetInEveryTab } from "./storage.js";
 
 const dialog = document.getElementById("confirm");
 const main = document.getElementById("main");
@@ -22,7 +22,7 @@ document.addEventListener("submit", async (event) => {
   try {
     // Read before the question, so that what is sent is what was asked about.
     const data = new FormData(form, submitter);
-    const question = form.dataset.confirm ?? form.querySelector("[data-confirm]:checked")?.dataset.confirm;
+    const question = submitter?.dataset.confirm ?? form.dataset.confirm ?? form.querySelector("[data-confirm]:checked")?.dataset.confirm;
     if (!question || (await confirm(question, submitter.textContent))) await send(form, data);
   } finally {
     sending.delete(form);
@@ -96,10 +96,7 @@ async function post(form, data) {
 
 async function leave(form, url, { isSaved }) {
   if (isSaved) dropDraft(form);
-  if (form.action.endsWith("/sign-out")) {
-    document.dispatchEvent(new Event("signedout"));
-    await forgetAll();
-  }
+  if (form.action.endsWith("/sign-out")) await forgetInEveryTab();
   if (isOnNextPage) location.replace(url);
   else location.assign(url);
 }
@@ -107,14 +104,14 @@ async function leave(form, url, { isSaved }) {
 function showResult(form, unedited, { isTyping }) {
   const invalid = main.querySelector("[aria-invalid], [role=alert]:has(*)");
   if (form.hasAttribute("data-next-page")) {
-    history.pushState(null, "", location.href);
+    history.pushState(history.state, "", location.href);
     isOnNextPage = true;
     scrollTo(0, 0);
   } else {
     // The server echoes every field but passwords, which stay after a validation error.
     for (const field of unedited) if (field.type !== "password" || !invalid) takeEchoedValue(field);
-    if (invalid || isTyping || form.querySelector("[data-result]")) saveDraft(form);
-    else dropDraft(form);
+    if (!(invalid || isTyping || form.querySelector("[data-result]"))) dropDraft(form);
+    else if (hasDraft(form)) saveDraft(form);
     form.dispatchEvent(new CustomEvent("answered", { bubbles: true, detail: { isTyping } }));
   }
   if (!isTyping) (invalid ?? main.querySelector("[data-result]") ?? main).focus();

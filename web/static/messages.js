@@ -1,5 +1,6 @@
 // Notices about an action's result, and the connection banner.
 
+export const NO_ANSWER = "Corral did not answer. What you typed is still here.";
 const NOTICE_MS = 6000;
 const notices = document.getElementById("notices");
 const connection = document.getElementById("connection");
@@ -32,6 +33,7 @@ export function notifyUntilClosed(text, kind = "bad") {
 
 /** Marks the page as stale, with a banner. With no arguments, clears that. */
 export function showStale(...parts) {
+  if (!parts.length && document.body.classList.contains("stale") && notices.textContent.startsWith(NO_ANSWER)) clearNotice();
   document.body.classList.toggle("stale", parts.length > 0);
   const banner = element("p", "callout bad", element("span", "", ...parts));
   if (!parts.length) connection.replaceChildren();

@@ -42,6 +42,8 @@ function morphNode(target, source, isLive) {
     return;
   }
   if (target.hasAttribute("data-own")) return;
+  // What is shown only once stays until there is a new result.
+  if (target.dataset.keep === "result" && !source.hasAttribute("data-result")) return target.removeAttribute("data-result");
   if (isLive && isKept(target)) {
     for (const part of source.querySelectorAll("[data-always-live]")) {
       const shown = document.getElementById(part.id);

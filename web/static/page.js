@@ -1,7 +1,7 @@
 // Loading a page into the current document, without a navigation.
 
 import { subscribe } from "./live.js";
-import { clearNotice, notifyUntilClosed } from "./messages.js";
+import { clearNotice, NO_ANSWER, notifyUntilClosed } from "./messages.js";
 import { morph } from "./morph.js";
 
 const SLOW_MS = 5000;
@@ -15,7 +15,7 @@ export async function load(url, options = {}) {
     response = await fetch(url, { ...options, headers: { "X-Requested-With": "fetch" } });
     text = await response.text();
   } catch (error) {
-    return error.name === "AbortError" ? {} : { error: "Corral did not answer. What you typed is still here." };
+    return error.name === "AbortError" ? {} : { error: NO_ANSWER };
   } finally {
     clearTimeout(slow);
   }
@@ -33,8 +33,8 @@ export async function load(url, options = {}) {
 
 /** From a response's body. Engines and proxies each have their own shape. */
 export function errorMessage(status, text) {
-  const isPlainText = text.trim() && !text.trimStart().startsWith("<");
-  return messageIn(parsed(text)) || (isPlainText ? text.slice(0, 1000) : `The request failed with status ${status}.`);
+  const words = text.trimStart().startsWith("<") ? new DOMParser().parseFromString(text, "text/html").body.textContent : text;
+  return messageIn(parsed(text)) || words.replace(/\s+/g, " ").trim().slice(0, 1000) || `The request failed with status ${status}.`;
 }
 
 export function messageIn(error) {

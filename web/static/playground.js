@@ -6,7 +6,9 @@ import { errorMessage } from "./page.js";
 import { forgetImage, forgetOldImages, recall, recallImages, remember } from "./storage.js";
 import { Turn } from "./turn.js";
 
-const STORAGE_KEY = `playground ${location.search}`;
+const STORAGE_KEY = "playground";
+const LEAVING_MS = 5000;
+const LEFT = "Stopped, since the page was left.";
 const SAVED_FIELDS = ["message", "system", "temperature", "max_tokens"];
 const form = document.getElementById("chat");
 const transcript = document.getElementById("transcript");
@@ -14,12 +16,18 @@ const { message, model, send, stop, clear } = form.elements;
 const attachments = new Attachments(form, save);
 let turns = [];
 let activeRequest = null;
-// False until the stored chat has been read, and after signing out.
+// False until the stored chat has been read.
 let isSaving = false;
+// The browser ends a page's requests as it leaves, just as if the network had failed.
+let leftAt = -Infinity;
 
 attachments.reading = restore(recall(STORAGE_KEY));
 document.addEventListener("morphed", () => listModels(model.value));
-document.addEventListener("signedout", () => (isSaving = false));
+document.addEventListener("signedout", () => {
+  message.value = form.elements.system.value = "";
+  clear.click();
+});
+addEventListener("beforeunload", () => (leftAt = performance.now()));
 form.addEventListener("input", save);
 addEventListener("pagehide", save);
 
@@ -55,11 +63,13 @@ function save() {
 }
 
 async function restore(saved) {
-  listModels(saved?.model || form.dataset.model);
+  // A link that names a model is a choice, but not when it is reloaded or gone back to.
+  const isAskedFor = new URLSearchParams(location.search).has("model") && performance.getEntriesByType("navigation")[0]?.type === "navigate";
+  listModels((!isAskedFor && saved?.model) || form.dataset.model);
   for (const [name, value] of Object.entries(saved?.fields ?? {})) form.elements[name].value = value;
   for (const { state, images } of saved?.turns ?? []) add(new Turn(state, await recallImages(images)));
   attachments.show(await recallImages(saved?.images ?? []));
-  if (turns.length && !turns.at(-1).state.isEnded) end(turns.at(-1), { note: "Stopped, since the page was left." });
+  if (turns.length && !turns.at(-1).state.isEnded) end(turns.at(-1), { note: LEFT });
   isSaving = true;
   forgetOldImages();
 }
@@ -95,6 +105,7 @@ async function chat() {
     // A TypeError is how fetch reports a network failure.
     const cause = error instanceof TypeError ? "Corral did not answer, or the connection broke." : error.message;
     ending = error.name === "AbortError" ? { note: "Stopped." } : { error: cause };
+    if (performance.now() - leftAt < LEAVING_MS) ending = { note: LEFT };
   }
   if (turns.includes(turn)) end(turn, ending);
   setActiveRequest(null);

@@ -1,16 +1,20 @@
-// What the browser keeps for this tab. Signing out erases it.
+// What the browser keeps for this tab and user. Signing out erases it, in every tab.
 
 const IMAGE_DATABASE = "corral-images";
 // A closed tab cannot erase its images, so the next playground does once they are this old.
 const IMAGE_LIFE_MS = 24 * 3600 * 1000;
 const unsaved = new Set();
+const signOuts = new BroadcastChannel("corral-sign-out");
+const ofUser = (key) => `${document.documentElement.dataset.user} ${key}`;
+
+signOuts.addEventListener("message", forgetAll);
 
 // When the browser's storage is full or turned off, leaving the page would lose something.
 addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
 
 export function remember(key, value) {
   try {
-    sessionStorage.setItem(key, JSON.stringify(value));
+    sessionStorage.setItem(ofUser(key), JSON.stringify(value));
     unsaved.delete(key);
   } catch {
     unsaved.add(key);
@@ -19,7 +23,7 @@ export function remember(key, value) {
 
 export function recall(key) {
   try {
-    return JSON.parse(sessionStorage.getItem(key));
+    return JSON.parse(sessionStorage.getItem(ofUser(key)));
   } catch {
     return null;
   }
@@ -27,10 +31,16 @@ export function recall(key) {
 
 export function forget(key) {
   unsaved.delete(key);
-  if (recall(key)) sessionStorage.removeItem(key);
+  if (recall(key)) sessionStorage.removeItem(ofUser(key));
 }
 
-export async function forgetAll() {
+export function forgetInEveryTab() {
+  signOuts.postMessage(null);
+  return forgetAll();
+}
+
+async function forgetAll() {
+  document.dispatchEvent(new Event("signedout"));
   unsaved.clear();
   await withImages((store) => store.clear());
   try {

@@ -106,6 +106,8 @@ def workflow_view(name: str, stored: dict[str, StoredWorkflow]) -> WorkflowDefin
 
 def _step_view(step: Step) -> StepDefinition:
     text, own = CATALOG.step_kinds[step.kind].__doc__ or "", declared_step(step)
+    if own and any(options and options.force for options in (own.drain, own.remove)):
+        text += " Its remaining requests are cut."
     timeout = (timeout_of(own) if own else 0) or step.timeout_secs
     return StepDefinition(step.name, step.kind, text, list(step.after), step.retries, timeout, step.on_failure)
 

@@ -170,6 +170,14 @@ def force(tx: Transaction, worker_id: str, drain_revision: int, actor: str, *, r
     return _take_out(tx, REMOVE if removes else DRAIN, worker, DrainOptions(force=True), 0, DrainOwner(actor))
 
 
+def cut_due_at(tx: Transaction, worker: Worker) -> float | None:
+    """When a forced drain that is still waiting will cut its requests."""
+    for job in jobs.open_for_worker(tx, worker.id):
+        if job.workflow in (DRAIN.name, REMOVE.name) and job.params.get("force") and not worker.cut:
+            return float((job.steps["await_requests"].started_at or tx.now) + (job.params.get("timeout_secs") or 0))
+    return None
+
+
 def removal_of(tx: Transaction, worker: Worker) -> Job | None:
     """The job that is removing it, or that failed to and has not been called off since."""
     latest, _ = jobs.page(tx, worker_id=worker.id, workflow=REMOVE.name, limit=1)

@@ -16,7 +16,7 @@ from corral.fleet.maintenance import SELECTED, Skipped, explain_drain, select, s
 from corral.jobs.workflow import Workflow
 from corral.store import declarations, events, job_items, jobs, snapshots, workers
 from corral.store.database import Transaction
-from corral.workflows.building import build
+from corral.workflows.building import build, declared_step
 from corral.workflows.definitions import WORKFLOWS
 
 #: The job's item that holds its children's definition, so that an edit changes no run that has begun.
@@ -80,6 +80,11 @@ def workflow_names(tx: Transaction) -> list[str]:
 
 def changes_service(definition: Definition) -> bool:
     return any(step.kind in LIFECYCLE_ACTIONS for step in definition.all_steps)
+
+
+def cuts_requests(definition: Definition) -> bool:
+    steps = filter(None, map(declared_step, definition.all_steps))
+    return any(options and options.force for step in steps for options in (step.drain, step.remove))
 
 
 def default_reason(workflow: str) -> str:

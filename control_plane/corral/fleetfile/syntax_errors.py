@@ -42,4 +42,6 @@ def _locate(error: yaml.MarkedYAMLError, last: Any, lines: list[str]) -> tuple[i
         return noticed, f"{error.problem}, for the bracket that opens on line {begun.line + 1}"
     if is_spanning and not last.style and not lines[last.start_mark.line][: last.start_mark.column].strip():
         return last.start_mark.line, _NEITHER_KEY_NOR_ITEM
+    if " block " in context or error.problem == "mapping values are not allowed in this context":
+        return noticed, f"{error.problem}; check this line's indentation, and quote a value that has `: ` in it"
     return noticed, None

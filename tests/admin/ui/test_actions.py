@@ -17,6 +17,9 @@ def test_an_apply_that_has_become_harmful_is_shown_again(guarded, tab, http_engi
     tab.press("Show the difference")
     tab.sees("1 to remove")
     tab.lacks("no ready worker")
+    tab.field("Allow an outage").check()
+    tab.press("Apply")
+    tab.sees("Workers are removed at once")
     kept.stop()
     (worker,) = (one for one in guarded.get("/workers")["workers"] if one["url"] == kept.url)
     guarded.wait_worker(worker["id"], status="not_ready")
@@ -81,8 +84,12 @@ def test_two_people_edit_one_workers_health_and_errors_are_in_plain_words(corral
     tab.is_told("saved")
     assert corral.wait_worker(worker_id, model_id="other")["labels"] == {"zone": "b", "rack": "7"}
 
-    tab.page.goto("/ui/model?id=other")
+    for tab, role in [(first, "regular"), (second, "decode")]:
+        tab.page.goto("/ui/model?id=other")
+        tab.field(f"Policy for {role} workers").select_option("random")
     tab.fill("Aliases", "default, prod\n- 'third'")
-    tab.press("Save")
-    tab.is_told("saved")
-    assert corral.get("/models/other")["aliases"] == ["default", "prod", "third"]
+    for tab in (first, second):
+        tab.press("Save")
+        tab.is_told("saved")
+    model = corral.get("/models/other")
+    assert (model["aliases"], model["policy"]["regular"]) == (["default", "prod", "third"], "random")

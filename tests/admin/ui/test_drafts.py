@@ -42,6 +42,11 @@ def test_the_fleet_editor_keeps_its_draft_until_it_is_applied(corral, open_tab, 
     expect(editor).to_have_value(text)
     tab.follow("Fleet")
     assert "# mine" not in editor.input_value()
+    tab.press("Show the difference")
+    tab.sees("already matches")
+    corral.add(added := http_engine().url)
+    tab.page.reload()
+    assert added in editor.input_value()
 
 
 def test_any_form_keeps_its_draft_but_no_secret_until_it_is_discarded(corral, open_tab):

@@ -135,3 +135,25 @@ def test_a_cancelled_rolling_drain_says_where_each_worker_stands(corral, open_ta
     tab.follow("Not reached 3")
     expect(tab.page.locator("#outcomes tbody tr")).to_have_count(3)
     tab.check_accessibility()
+
+
+def test_a_coming_cut_is_shown_and_a_harmful_retry_asks_first(unprobed, open_tab, http_engine):
+    engine, tab = http_engine(), open_tab(unprobed)
+    worker_id = unprobed.add(engine.url, pool="a")
+    engine.gate.clear()
+    stream, other = unprobed.open_stream(), unprobed.add(http_engine().url)
+    job = unprobed.accept("POST", "/maintenance", {"action": "drain", "pool": "a", "force": True, "timeout_secs": 600})
+    tab.page.goto(f"/ui/workers/{worker_id}/drain")
+    tab.sees("This drain is forced")
+    unprobed.accept("POST", f"/jobs/{job['job_id']}/cancel")
+    unprobed.finish(unprobed.accept("POST", f"/workers/{worker_id}/resume"))
+    tab.allow_error("409")
+    tab.page.goto(f"/ui/jobs/{job['job_id']}")
+    tab.press("Retry")
+    expect(tab.page.get_by_role("dialog")).to_contain_text("It aborts the requests")
+    unprobed.finish(unprobed.drain(other))
+    tab.confirm("Retry")
+    tab.is_told("Nothing was retried")
+    expect(tab.page.locator("form[data-confirm*='with no ready worker']")).to_have_count(1)
+    engine.gate.set()
+    assert stream.finish().error is None

@@ -117,6 +117,8 @@ def test_workers_are_searched_sorted_and_drained_and_resumed_together(guarded, t
     tab.fill("Reason", "firmware")
     tab.page.go_back()
     tab.sees("54 selected")
+    tab.page.reload()
+    tab.sees("54 selected")
     tab.press("Drain…")
     expect(tab.field("Reason")).to_have_value("firmware")
     tab.press("Drain 54 workers")

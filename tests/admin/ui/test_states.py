@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.corral import MODEL, NO_CHECKS, NO_PROBES
 from tests.support.http_engine import answering
+from tests.support.visitor import Visitor, text
 from tests.support.waiting import wait_for
 
 ALL_CLEAR = "Nothing needs attention"
@@ -30,7 +31,7 @@ def test_a_worker_that_often_fails_or_that_hangs_is_named_with_its_model(unprobe
     while len(flaky.requests) < 4:
         unprobed.chat()
     expect(alert(tab, f"{flaky.url} is failing some requests ({MODEL})")).to_contain_text("3 of its last 4")
-    expect(alert(tab, f"{hung.url} seems to hang (other)")).to_contain_text("5 request(s)")
+    expect(alert(tab, f"{hung.url} seems to hang (other)")).to_contain_text("5 requests")
     tab.follow("Models")
     expect(tab.main.locator(".badge.ok")).to_have_count(0)
     tab.sees("ready, but seems to hang")
@@ -66,12 +67,12 @@ def test_an_idle_routers_circuit_is_no_outage_and_its_death_is_an_event(start_co
     engine.on_chat(answering(500))
     assert second.chat().status_code == 500
     tab.page.goto("/ui")
-    tab.sees("cannot be served")
+    tab.sees(re.compile("cannot be served|has failed its latest requests"))
     expect(alert(tab, f"{engine.url} is failing its")).to_contain_text(f"the router at 127.0.0.1:{second.port}")
 
     engine.routes.clear()
     assert first.chat().ok
-    tab.lacks("cannot be served")
+    tab.lacks("The model")
     assert first.worker(worker_id)["circuit"] == "closed"
     applied = first.apply(f"pools: {{default: {{workers: ['{engine.url}']}}}}", adopt=True, wait=True)
     first.finish(applied)
@@ -93,3 +94,17 @@ def test_events_are_found_by_any_form_of_their_words_and_by_who(guarded, tab, ht
         tab.page.goto(f"/ui/events?{query}")
         expect(bobs).to_have_count(1)
         tab.lacks("was added")
+
+
+def test_an_idle_model_that_failed_earlier_and_one_with_no_router(start_corral, http_engine):
+    control = start_corral("--only", "api,jobs", *NO_PROBES, *NO_CHECKS)
+    router = start_corral("--only", "router", "--cb-failure-threshold", 1, "--cb-timeout-duration-secs", 0.1)
+    control.add((engine := http_engine()).url)
+    wait_for(router.model_names)
+    engine.on_chat(answering(500))
+    assert router.chat().status_code == 500
+    visitor = Visitor(control)
+    wait_for(lambda: "has failed its latest requests" in text(visitor.get("/ui")))
+    assert "cannot be served" not in text(visitor.get("/ui/models"))
+    router.terminate()
+    assert "It cannot be served: no router is running" in text(visitor.get("/ui/models"))

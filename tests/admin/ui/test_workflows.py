@@ -35,6 +35,7 @@ def test_a_workflow_is_started_approved_and_rejected(guarded, tab, http_engine, 
     tab.press("Approve")
     expect(tab.main.locator("#approval")).to_contain_text(guarded.worker(second)["url"])
     tab.fill("Reason", "not today")
+    tab.page.keyboard.press("Enter")  # which must not approve
     tab.press("Reject")
     tab.sees("rejected by CORRAL_ADMIN_KEY: not today")
     assert [guarded.worker(one)["status"] for one in (first, second)] == ["ready", "drained"]

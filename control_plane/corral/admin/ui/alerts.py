@@ -27,6 +27,7 @@ _FAILURE_NOTICE_SECS = 86_400
 # More workers or pods than this with the same condition share one alert.
 _MAX_UNGROUPED = 3
 _MIN_FAILED_REQUESTS, _MIN_FAILED_SHARE, _FAILED_REQUESTS_SECS = 3, 0.02, 60
+_MIN_REFUSED_REQUESTS, _MIN_REFUSED_SHARE = 10, 0.9
 _LOST_ROUTER_NOTICE_SECS = 900
 
 
@@ -71,7 +72,7 @@ def find(tx: Transaction, view: FleetView, *, with_keys: bool) -> list[Alert]:
     # A pending worker that waits for a person is not waiting for its engine.
     gated = {job.worker_id for job in awaiting}
     rows = [row for row in view.rows.values() if not (row.worker.id in gated and row.state == "pending")]
-    found = [*_processes(tx), *_discovery(tx), *_models(snapshot), *_workers(rows), *_requests(tx), *_jobs(tx)]
+    found = [*_processes(tx), *_discovery(tx), *_models(view), *_workers(rows), *_requests(tx), *_jobs(tx)]
     found += [*_approvals(awaiting), *_notifications(tx)]
     found += _keys(snapshot, tx.now) if with_keys else ()
     return sorted(found, key=lambda alert: _SEVERITIES.index(alert.severity))
@@ -104,12 +105,14 @@ def _discovery(tx: Transaction) -> Iterator[Alert]:
         yield Alert("bad" if problem.scope == "cluster" else "warn", problem.title, problem.detail, link)
 
 
-def _models(snapshot: Snapshot) -> Iterator[Alert]:
-    for model in snapshot.models.values():
-        if model.unready_reason:
-            severity: Severity = "bad" if model.workers else "info"
-            link = url("/ui/model", id=model.id)
-            yield Alert(severity, f"The model {model.id} cannot be served", model.unready_reason, link)
+def _models(view: FleetView) -> Iterator[Alert]:
+    for model in view.snapshot.models.values() if view.has_router else ():
+        link = url("/ui/model", id=model.id)
+        if reason := view.why_not_served(model):
+            yield Alert("bad" if model.workers else "info", f"The model {model.id} cannot be served", reason, link)
+        elif model.unready_reason:
+            detail = "Its workers have not had enough requests since to show that they have recovered."
+            yield Alert("warn", f"The model {model.id} has failed its latest requests", detail, link)
 
 
 def _workers(rows: list[WorkerRow]) -> Iterator[Alert]:
@@ -160,6 +163,9 @@ def _requests(tx: Transaction) -> Iterator[Alert]:
     if failed >= max(_MIN_FAILED_REQUESTS, requests * _MIN_FAILED_SHARE):
         title = f"{plural(failed, 'request')} failed in the last minute"
         yield Alert("warn", title, f"{plural(requests, 'request')} arrived in that time.", "/ui#traffic")
+    if (refused := sum(slot.refused for slot in slots)) >= max(_MIN_REFUSED_REQUESTS, requests * _MIN_REFUSED_SHARE):
+        title = f"{plural(refused, 'request')} of {requests:,} got a 4xx error in the last minute"
+        yield Alert("warn", title, "So many may not be the clients' fault.", "/ui#traffic")
 
 
 def _jobs(tx: Transaction) -> Iterator[Alert]:

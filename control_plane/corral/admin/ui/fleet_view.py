@@ -1,13 +1,15 @@
 """The fleet as every page shows it, so that "serving" means the same on all of them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from corral.admin.ui.templating import plural
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.traffic import RouterTraffic, TotalTraffic
 from corral.domain.workers import Status, Worker
 from corral.fleet.service import Fleet
+from corral.store import routers
 
 #: A worker's status, except that a ready worker whose circuit is not closed is `failing`.
 State = Status | Literal["failing"]
@@ -77,18 +79,29 @@ class FleetView:
     snapshot: Snapshot
     #: By worker id.
     rows: dict[str, WorkerRow]
+    has_router: bool
 
     @classmethod
     async def read(cls, fleet: Fleet) -> "FleetView":
         traffic = await fleet.traffic()
         snapshot = await fleet.with_circuits(traffic)
-        return cls(snapshot, {one.id: WorkerRow(one, traffic(one.id)) for one in snapshot.workers.values()})
+        rows = {one.id: WorkerRow(one, traffic(one.id)) for one in snapshot.workers.values()}
+        return cls(snapshot, rows, bool(await fleet.database.read(routers.silent_secs)))
 
     def rows_of(self, workers: Iterable[Worker]) -> list[WorkerRow]:
         return [self.rows[worker.id] for worker in workers]
 
+    def why_not_served(self, model: Model) -> str | None:
+        """A half-open circuit lets the next request through, and with no traffic it stays so even if all is well."""
+        if not self.has_router:
+            return "no router is running"
+        if model.unready_reason is None:
+            return None
+        shut = {row.worker.id for row in self.rows_of(model.workers) if row.traffic.circuit == "open"}
+        return replace(model, failing=shut).unready_reason
+
     def state_of(self, model: Model) -> Literal["ready", "degraded", "not_ready"]:
-        if model.unready_reason:
+        if self.why_not_served(model):
             return "not_ready"
         return "degraded" if any(row.is_troubled for row in self.rows_of(model.workers)) else "ready"
 
@@ -97,9 +110,12 @@ def _concern(router: RouterTraffic, is_failing: bool) -> Concern | None:
     traffic, activity, at_router = router.traffic, router.traffic.activity, f"the router at {router.address}"
     if is_failing and traffic.circuit != "closed":
         detail = f"Its circuit is {traffic.circuit.replace('_', ' ')} on {at_router}: {traffic.error}"
+        detail += ". The next request is a trial" if traffic.circuit == "half_open" else ""
         return Concern("circuit", detail, activity.circuit_opened_at)
     if stall := activity.stall:
-        return Concern("stalled", f"It sends no output to {stall.requests:,} request(s) from {at_router}", stall.since)
+        return Concern(
+            "stalled", f"It sends no output to {plural(stall.requests, 'request')} from {at_router}", stall.since
+        )
     if failures := activity.failures:
         detail = f"It failed {failures.count} of its last {failures.requests} requests from {at_router}"
         return Concern("errors", f"{detail} ({failures.last_cause})", failures.last_at)

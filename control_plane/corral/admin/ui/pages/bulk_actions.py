@@ -7,7 +7,7 @@ from corral.admin.ui.pages import workers
 from corral.admin.ui.pages.drain import DRAIN_FIELDS
 from corral.admin.ui.routes import action
 from corral.domain import harm
-from corral.domain.errors import Conflict, InvalidRequest
+from corral.domain.errors import InvalidRequest
 from corral.domain.specs import Maintenance
 from corral.fleet import maintenance
 from corral.fleet.maintenance import is_held_by_name
@@ -19,9 +19,6 @@ async def bulk(ctx: PageContext, form: Form) -> Page | Redirect:
     fleet, is_drain = ctx.fleet, form["verb"] == "drain"
     view = await FleetView.read(fleet)
     rows = _selected(view, form)
-    # A resume has no page on which to review it.
-    if not is_drain and form["count"] not in ("", str(len(rows))):
-        raise Conflict("Nothing was resumed: the selected workers have changed. Look again")
     # `worker_ids` resumes even a worker that was drained individually with a reason. A table selection must not.
     held = {} if is_drain else {row.worker.id: row.worker.spec.url for row in rows if is_held_by_name(row.worker)}
     urls = ", ".join([*held.values()][:10])
@@ -44,9 +41,9 @@ async def bulk(ctx: PageContext, form: Form) -> Page | Redirect:
 
 
 def _selected(view: FleetView, form: Form) -> list[WorkerRow]:
-    ids, left_out = (set(" ".join(form.values.get(name, ())).split()) for name in ("ids", "except"))
-    if form["all"]:
-        ids = {row.worker.id for row in workers.matching(view.rows.values(), form.filled(*workers.FILTERS))} - left_out
+    ids = set(" ".join(form.values.get("ids", ())).split())
+    if form["all"]:  # sent only by a browser with no scripts
+        ids = {row.worker.id for row in workers.matching(view.rows.values(), form.filled(*workers.FILTERS))}
     if not (rows := [row for row in view.rows.values() if row.worker.id in ids]):
         raise InvalidRequest("Select some workers first")
     return rows

@@ -75,5 +75,6 @@ def _progress(tx: Transaction, worker: Worker) -> dict[str, object]:
         "in_flight": sum(lease.in_flight for lease in leases),
         "requests": open_requests(tx, worker),
         "removal": commands.removal_of(tx, worker),
+        "cut_due_at": commands.cut_due_at(tx, worker),
         "cut": routers.requests_cut(tx, worker),
     }

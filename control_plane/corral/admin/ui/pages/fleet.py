@@ -24,9 +24,9 @@ _HISTORY_ROWS = 10
 
 @page("/fleet")
 async def show(ctx: PageContext) -> Page:
-    document, _ = await exported(ctx.fleet)
+    document, version = await exported(ctx.fleet)
     text = await asyncio.to_thread(export.to_yaml, document) if any(document.values()) else ""
-    return await _page(ctx, Form.of(text=text), None)
+    return await _page(ctx, Form.of(text=text, seen=version), None)
 
 
 @page("/fleet/history/{number:str}")
@@ -55,8 +55,9 @@ async def review(ctx: PageContext, form: Form) -> Page | Redirect:
     with form.capture("text", file="text", text="text", prune="text", owner="text", adopt="text"):
         desired = await asyncio.to_thread(reading.read_file, form["text"].encode(errors="replace"))
         options = Options(sources.file_source(owner), os.environ, bool(form["prune"]), bool(form["adopt"]))
-        application = Application(desired, options, bool(form["allow_outage"]), fleet.hooks_dir, reviewed=form["apply"])
-        if form["apply"]:
+        reviewed = form["apply"] if form["outage_reviewed"] == form["allow_outage"] else form["apply"] and "outdated"
+        application = Application(desired, options, bool(form["allow_outage"]), fleet.hooks_dir, reviewed=reviewed)
+        if reviewed:
             with form.capture():
                 _, job = await fleet.apply(application, ctx.caller.name)
                 return Redirect(f"/ui/jobs/{job.id}") if job else Redirect("/ui/fleet", "There was nothing to change.")

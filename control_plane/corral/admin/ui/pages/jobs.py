@@ -3,7 +3,7 @@
 from typing import get_args
 
 from corral.admin.inputs import checked_id
-from corral.admin.ui import job_workers
+from corral.admin.ui import job_workers, retrying
 from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.fleet_view import FleetView
 from corral.admin.ui.forms import Form, fingerprint
@@ -54,6 +54,7 @@ def _job_values(tx: Transaction, ctx: PageContext, view: FleetView) -> dict[str,
         "job": job,
         "workflow": job.definition,
         "outdated": job_commands.outdated(tx, job),
+        "retry_question": retrying.question(tx, job, view.snapshot),
         "awaiting": awaiting,
         "asked": _fingerprint(awaiting),
         "cut": outcomes.requests_cut(job) or sum(one.requests_cut or 0 for one in results),
@@ -68,9 +69,17 @@ def _job_values(tx: Transaction, ctx: PageContext, view: FleetView) -> dict[str,
 
 
 @action("/jobs/{id:str}/retry")
-async def retry(ctx: PageContext, _form: Form) -> Redirect:
-    job = await ctx.fleet.run(job_commands.retry, ctx.id_of("job"), ctx.caller.name)
-    return Redirect(f"/ui/jobs/{job.id}")
+async def retry(ctx: PageContext, form: Form) -> Redirect:
+    job_id, snapshot = ctx.id_of("job"), await ctx.fleet.with_circuits()
+
+    def retry_as_asked(tx: Transaction) -> None:
+        question = retrying.question(tx, jobs.require(tx, job_id), snapshot)
+        if question and fingerprint(question) != form["asked"]:
+            raise Conflict("Nothing was retried: what a retry would do has changed. Try again")
+        job_commands.retry(tx, job_id, ctx.caller.name)
+
+    await ctx.fleet.run(retry_as_asked)
+    return Redirect(f"/ui/jobs/{job_id}")
 
 
 @action("/jobs/{id:str}/cancel")

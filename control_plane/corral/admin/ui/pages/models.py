@@ -9,9 +9,9 @@ from corral.admin.ui.pages.workers import natural_key
 from corral.admin.ui.routes import action, page
 from corral.domain import harm
 from corral.domain.decoding import decode
-from corral.domain.policies import POLICY_NAMES
+from corral.domain.policies import POLICY_NAMES, PolicyName
 from corral.domain.snapshot import Model
-from corral.domain.specs import ROLES, ModelSettings, Role
+from corral.domain.specs import ROLES, ModelSettings, Role, RolePolicies
 from corral.fleet import commands
 
 
@@ -29,11 +29,8 @@ async def show(ctx: PageContext) -> Page:
 
 @action("/model")
 async def configure(ctx: PageContext, form: Form) -> Page | Redirect:
-    chosen = form.filled(*ROLES)
-    # The same policy for every role is stored as one name, as a fleet file would give it.
-    is_uniform = len(chosen) == len(ROLES) and len(set(chosen.values())) == 1
     aliases = form.names("aliases", known=ctx.fleet.feed.snapshot.aliases)
-    fields = {"policy": chosen["regular"] if is_uniform else chosen or None, "aliases": aliases}
+    fields = {"policy": form.filled(*ROLES) or None, "aliases": aliases}
     fields |= form.filled("max_image_tiles")
     settings = form.convert({}, fields, ModelSettings, policy="regular")
     if form.is_valid:
@@ -51,12 +48,17 @@ async def configure(ctx: PageContext, form: Form) -> Page | Redirect:
 def _merge_edits(form: Form, wanted: ModelSettings, stored: ModelSettings) -> ModelSettings:
     """A three-way merge, which keeps what others have changed since the form was loaded."""
     seen = decode(form["seen"].encode(), ModelSettings) if form["seen"] else stored
-    has_new_policy = any(wanted.policy_for(role) != seen.policy_for(role) for role in ROLES)
+    edited = {role: wanted.policy_for(role) for role in ROLES if wanted.policy_for(role) != seen.policy_for(role)}
     unseen = [alias for alias in stored.aliases if alias not in seen.aliases + wanted.aliases]
     kept = [alias for alias in wanted.aliases if alias in stored.aliases or alias not in seen.aliases]
     tiles = (wanted if wanted.max_image_tiles != seen.max_image_tiles else stored).max_image_tiles
-    policy = wanted.policy if has_new_policy else stored.policy
+    policy = _as_stored({role: stored.policy_for(role) for role in ROLES} | edited) if edited else stored.policy
     return msgspec.structs.replace(stored, policy=policy, aliases=(*kept, *unseen), max_image_tiles=tiles)
+
+
+def _as_stored(policies: dict[Role, PolicyName | None]) -> PolicyName | RolePolicies | None:
+    """The same policy for every role is one name, as a fleet file would give it."""
+    return policies["regular"] if len(set(policies.values())) == 1 else RolePolicies(*map(policies.get, ROLES))
 
 
 async def _page(ctx: PageContext, form: Form | None) -> Page:

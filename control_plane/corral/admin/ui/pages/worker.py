@@ -98,6 +98,7 @@ async def _page(ctx: PageContext, form: Form | None) -> Page:
     values = {
         "worker": worker,
         "row": WorkerRow(worker, traffic(worker_id)),
+        "cut_due_at": await fleet.database.read(commands.cut_due_at, worker) if worker.is_out_of_service else None,
         "vitals": await _vitals(ctx, worker),
         "jobs": (await fleet.database.read(jobs.page, worker_id=worker_id, limit=_HISTORY_ROWS))[0],
         "events": (await fleet.database.read(events.page, worker_id=worker_id, limit=_HISTORY_ROWS))[0],

@@ -59,6 +59,7 @@ async def workers(ctx: PageContext) -> Page:
     values = {
         "rows": found[paging.offset : paging.offset + paging.size],
         "total": len(found),
+        "matching_ids": sorted(row.worker.id for row in found),
         "fleet_size": len(rows),
         "paging": paging,
         "sort": sort,

@@ -61,6 +61,7 @@ async def _page(ctx: PageContext, form: Form, planned: runs.Preview | None = Non
         "pools": sorted({worker.spec.pool for worker in workers.values()}),
         "urls": {worker.id: worker.spec.url for worker in workers.values()},
         "planned": planned,
+        "cuts": planned and runs.cuts_requests(planned.definition),
         "fingerprint": fingerprint,
     }
     return Page("workflow.html", values, form.status, live=ctx.path)
