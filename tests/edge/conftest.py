@@ -2,7 +2,6 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.admin.ui.conftest import playwright  # noqa: F401
 from tests.edge.pki import Authority
 from tests.support.corral import Corral
 from tests.support.http_engine import HttpEngine

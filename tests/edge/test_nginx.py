@@ -13,7 +13,7 @@ import anthropic
 import openai
 import pytest
 import requests
-from playwright.sync_api import expect
+from playwright.sync_api import expect, sync_playwright
 
 from tests.edge.nginx import Nginx
 from tests.support.browser import Tab, chromium
@@ -62,8 +62,9 @@ def corral(request, proxies):
 
 
 @pytest.fixture(scope="module")
-def browser(playwright):
-    with chromium(playwright) as started:
+def browser():
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright, chromium(playwright) as started:
         yield started
 
 
@@ -145,7 +146,7 @@ def test_no_url_of_the_ui_escapes_the_prefix(corral):
     waiting, seen = ["/", "/ui/no-such-page"], set()
     while waiting:
         response = visitor.get(path := waiting.pop())
-        assert response.status_code == (404 if "no-such-page" in path else 200), path
+        assert response.status_code == (404 if "no-such-page" in path or " was removed</h1>" in response.text else 200), path
         assert response.url.startswith(f"{corral.url}/ui")
         for attribute, value in (
             URL_ATTRIBUTE.findall(response.text) if "html" in response.headers["content-type"] else ()

@@ -58,6 +58,8 @@ function morphNode(target, source, isLive) {
     if (target.getAttribute(name) !== value) target.setAttribute(name, value);
   }
   morphChildren(target, source, isLive);
+  // A field that was edited and put back no longer follows its default by itself.
+  if (isLive && target.matches("form[data-keep]")) target.reset();
 }
 
 // Live updates skip a data-keep element. A form is skipped only while it has the focus, an edit, an error or a result.

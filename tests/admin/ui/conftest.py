@@ -9,7 +9,7 @@ from tests.support.processes import WorkerProcess
 
 
 # Not for the whole session: while Playwright runs, its event loop keeps async tests from starting theirs.
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright, chromium(playwright) as started:

@@ -131,6 +131,10 @@ def test_ticks_outlive_their_rows_and_an_untouched_form_follows_the_fleet(guarde
     tab.sees_heading("Drain 2 workers")
 
     tab.page.goto(f"/ui/workers/{ids[2]}")
+    tab.page.get_by_text("Edit the spec").click()
+    for value in ("1", "50"):
+        tab.fill("Priority", value)
+    tab.field("Priority").blur()
     guarded.accept("PATCH", f"/workers/{ids[2]}", {"priority": 7, "labels": {"zone": "c"}})
     expect(tab.field("Priority")).to_have_value("7")
     expect(tab.field("Labels")).to_have_value("zone=c")
