@@ -146,7 +146,9 @@ def test_no_url_of_the_ui_escapes_the_prefix(corral):
     waiting, seen = ["/", "/ui/no-such-page"], set()
     while waiting:
         response = visitor.get(path := waiting.pop())
-        assert response.status_code == (404 if "no-such-page" in path or " was removed</h1>" in response.text else 200), path
+        assert response.status_code == (
+            404 if "no-such-page" in path or " was removed</h1>" in response.text else 200
+        ), path
         assert response.url.startswith(f"{corral.url}/ui")
         for attribute, value in (
             URL_ATTRIBUTE.findall(response.text) if "html" in response.headers["content-type"] else ()

@@ -30,6 +30,9 @@ class Limiter(Protocol):
     def has_limits(self) -> bool: ...
 
     @property
+    def has_news(self) -> bool: ...
+
+    @property
     def has_waiting(self) -> bool: ...
 
     def cut_off(self) -> None: ...
@@ -69,7 +72,9 @@ class QuotaSync:
 
     async def _exchange_while_needed(self) -> None:
         # A new key's first share depends on the number of routers, so that is kept current even with no limits.
-        if not self._limiter.has_limits and time.monotonic() - self._exchanged_at < _IDLE_SECS:
+        is_shared = self._limiter.has_limits and len(self._routers) > 1
+        is_early = time.monotonic() - self._exchanged_at < _IDLE_SECS
+        if is_early and not (is_shared or self._limiter.has_news or self._limiter.has_waiting):
             return
         self._exchanged_at = time.monotonic()
         await self.exchange()

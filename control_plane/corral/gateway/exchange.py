@@ -209,8 +209,9 @@ class Exchange:
         if not self.has_status:
             # The second is Anthropic's name for it.
             ids = ((name, self.context.id.encode()) for name in (b"x-request-id", b"request-id"))
-            if added := dict(self.added_headers):
-                headers = [*(header for header in headers if header[0] not in added), *added.items()]
+            if self.added_headers:
+                added = dict(self.added_headers)
+                headers = [header for header in headers if header[0] not in added] + list(added.items())
             self.has_status, self.context.status = True, status
             self._head = {"type": "http.response.start", "status": status, "headers": [*headers, *ids]}
 

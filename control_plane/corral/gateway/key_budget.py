@@ -1,6 +1,7 @@
 """What one key has used of its limits on this router, and the quota that this router has for it."""
 
 import calendar
+import math
 import time
 from collections import deque
 from dataclasses import replace
@@ -85,6 +86,8 @@ class KeyBudget:
 
     def take(self, grant: Grant) -> None:
         self.grant, self._granted_at = grant, time.time()
+        bounds = zip(self.amounts, grant.quota, grant.used_by_others, strict=True)
+        self._most = [min(quota, limit - others) if limit else math.inf for limit, quota, others in bounds]
 
     def cut_off_grant(self, now: float) -> Grant:
         """After a minute, what the others had used has left their windows, and the routers share equally."""
@@ -108,7 +111,27 @@ class KeyBudget:
     def record_demand(self, now: float) -> None:
         self._demand.add(1, now)
 
+    def begin_if_plenty(self, estimate: int) -> bool:
+        """Begins the request if all of it fits in this router's quota."""
+        requests, tokens, running, month = self.used(now := time.time())
+        most = self._most
+        if requests < most[0] and tokens + estimate <= most[1] and running < most[2] and month + estimate <= most[3]:
+            self.begin(estimate, now)
+            return True
+        return False
+
+    def headers(self, used_by_others: Amounts) -> list[tuple[bytes, bytes]]:
+        headers: list[tuple[bytes, bytes]] = []
+        if limit := self.amounts[REQUESTS]:
+            left = max(limit - self._windows[REQUESTS].total - used_by_others[REQUESTS], 0)
+            headers += (b"x-ratelimit-limit-requests", b"%d" % limit), (b"x-ratelimit-remaining-requests", b"%d" % left)
+        if limit := self.amounts[TOKENS]:
+            left = max(limit - self._windows[TOKENS].total - self._reserved_tokens - used_by_others[TOKENS], 0)
+            headers += (b"x-ratelimit-limit-tokens", b"%d" % limit), (b"x-ratelimit-remaining-tokens", b"%d" % left)
+        return headers
+
     def begin(self, estimate: int, now: float) -> None:
+        self._demand.add(1, now)
         self._windows[REQUESTS].add(1, now)
         self._running += 1
         self._reserved_tokens += estimate

@@ -19,10 +19,6 @@ from corral.telemetry.metrics import Metric, counter
 # How long a request may wait for quota that other routers hold, when it would otherwise be refused.
 _QUOTA_WAIT_SECS = 1.5
 _UNITS = ("requests a minute", "tokens a minute", "requests at once", "tokens a month")
-_HEADERS = {
-    index: tuple(f"x-ratelimit-{field}-{name}".encode() for field in ("limit", "remaining", "reset"))
-    for index, name in ((REQUESTS, "requests"), (TOKENS, "tokens"))
-}
 
 
 class KeyLimiter:
@@ -40,26 +36,32 @@ class KeyLimiter:
         self.routers = 1
         self.is_cut_off = False
 
-    def admission(self, exchange: Exchange) -> "KeyAdmission | None":
+    def budget_of(self, key_id: str | None) -> KeyBudget | None:
         """None for a caller with no limits."""
-        if (key_id := exchange.context.caller.key_id) is None:
-            return None
-        self._follow_keys()
-        if (budget := self._budgets.get(key_id)) is None:
-            return None
-        self._active.add(key_id)
-        return KeyAdmission(self, budget, exchange)
+        if self._snapshot() is not self._known:
+            self._follow_keys()
+        if budget := self._budgets.get(key_id or ""):
+            self._active.add(key_id or "")
+        return budget
+
+    def admit_at_once(self, budget: KeyBudget, exchange: Exchange, estimate: int) -> bool:
+        """The usual case, kept cheap. If it is False, `admit` decides."""
+        if self.is_cut_off or not budget.begin_if_plenty(estimate):
+            return False
+        exchange.added_headers = budget.headers(budget.grant.used_by_others)
+        return True
 
     async def admit(self, budget: KeyBudget, exchange: Exchange, estimate: int) -> None:
         now = time.time()
-        budget.record_demand(now)
         lacking, is_spent = self._lacking(budget, estimate, now, waiting=budget.waiting_requests)
+        if lacking is not None:
+            budget.record_demand(now)
         if lacking is not None and not is_spent:
             lacking = await self._wait_for_quota(budget, estimate)
             now = time.time()
         if lacking is None:
             budget.begin(estimate, now)
-        exchange.added_headers = self._headers(budget, now)
+        exchange.added_headers = budget.headers(self._grant(budget, now).used_by_others)
         if lacking is not None:
             raise self._refuse(budget, exchange, lacking, now)
 
@@ -100,6 +102,11 @@ class KeyLimiter:
     def has_limits(self) -> bool:
         self._follow_keys()
         return bool(self._budgets)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether a key has limits that no exchange has had yet."""
+        return any(self._claimed.get(key_id, (None,))[0] != self._budgets[key_id].limits for key_id in self._active)
 
     @property
     def has_waiting(self) -> bool:
@@ -165,44 +172,17 @@ class KeyLimiter:
             budget.waiting_requests -= 1
             budget.waiting_tokens -= estimate
 
-    def _headers(self, budget: KeyBudget, now: float) -> list[tuple[bytes, bytes]]:
-        headers, used, others = [], budget.used(now), self._grant(budget, now).used_by_others
-        for index, (of_limit, of_remaining, of_reset) in _HEADERS.items():
-            if limit := budget.amounts[index]:
-                left = max(limit - used[index] - others[index], 0)
-                secs = math.ceil(budget.secs_until_free(index, now, others[index])) if not left else 0
-                headers += [(of_limit, b"%d" % limit), (of_remaining, b"%d" % left), (of_reset, b"%ds" % secs)]
-        return headers
-
     def _refuse(self, budget: KeyBudget, exchange: Exchange, index: int, now: float) -> RateLimited:
         self._refusals[LIMIT_NAMES[index]] += 1
         secs = math.ceil(budget.secs_until_free(index, now, self._grant(budget, now).used_by_others[index]))
-        exchange.added_headers.append((b"retry-after", b"%d" % secs))
-        if index not in _HEADERS:  # so that a client always finds the limit that it has met
-            own = _HEADERS[REQUESTS if index == CONCURRENT else TOKENS]
-            others = [header for header in exchange.added_headers if header[0] not in own]
-            exchange.added_headers = [
-                *others,
-                *zip(own, (b"%d" % budget.amounts[index], b"0", b"%ds" % secs), strict=True),
-            ]
-        name, limit = exchange.context.caller.name, f"{budget.amounts[index]:,} {_UNITS[index]}"
-        message = f"The key {name!r} is at its limit of {limit} ({LIMIT_NAMES[index]})"
+        # They tell of the limit that was met, even if that is not one of OpenAI's two.
+        unit, limit = b"requests" if index in (REQUESTS, CONCURRENT) else b"tokens", budget.amounts[index]
+        exchange.added_headers += [
+            (b"retry-after", b"%d" % secs),
+            (b"x-ratelimit-limit-" + unit, b"%d" % limit),
+            (b"x-ratelimit-remaining-" + unit, b"0"),
+            (b"x-ratelimit-reset-" + unit, b"%ds" % secs),
+        ]
+        name = exchange.context.caller.name
+        message = f"The key {name!r} is at its limit of {limit:,} {_UNITS[index]} ({LIMIT_NAMES[index]})"
         return RateLimited(message, code="insufficient_quota" if index == MONTH else None, param=LIMIT_NAMES[index])
-
-
-class KeyAdmission:
-    """One request's use of its key's limits."""
-
-    __slots__ = ("_budget", "_estimate", "_exchange", "_limiter")
-
-    def __init__(self, limiter: KeyLimiter, budget: KeyBudget, exchange: Exchange) -> None:
-        self._limiter, self._budget, self._exchange = limiter, budget, exchange
-        self._estimate = 0
-
-    async def enter(self, prompt_tokens: int, max_tokens: int) -> None:
-        self._estimate = self._budget.estimate(prompt_tokens, max_tokens)
-        await self._limiter.admit(self._budget, self._exchange, self._estimate)
-
-    def leave(self) -> None:
-        context = self._exchange.context
-        self._budget.end(self._estimate, context.used_tokens, context.output_tokens)

@@ -85,7 +85,7 @@ class Gateway:
     async def _serve_api(
         self, api_type: type[Api], exchange: Exchange, memory: RequestMemory, images: RequestImages
     ) -> None:
-        context, key_limits = exchange.context, None
+        context, admitted = exchange.context, None
         try:
             async with exchange.interruptible():
                 # Parse
@@ -94,9 +94,11 @@ class Gateway:
                 context.counts, context.has_one_choice = self.router.counts_of(request.model), request.choices <= 1
 
                 # Limit
-                if admission := self.limiter.admission(exchange):
-                    await admission.enter(len(request.prompt) // TOKEN_BYTES, request.max_tokens)
-                    key_limits = admission
+                if budget := self.limiter.budget_of(context.caller.key_id):
+                    estimate = budget.estimate(len(request.prompt) // TOKEN_BYTES, request.max_tokens)
+                    if not self.limiter.admit_at_once(budget, exchange, estimate):
+                        await self.limiter.admit(budget, exchange, estimate)
+                    admitted = budget, estimate
                 async with self.admission or nullcontext():
                     api = api_type(request, exchange, images)
                     name = self._model_of(api)
@@ -109,8 +111,8 @@ class Gateway:
             context.error = error.code  # so that a failure is not charged as a client's leaving is
             raise
         finally:
-            if key_limits:
-                key_limits.leave()
+            if admitted:
+                admitted[0].end(admitted[1], context.used_tokens, context.output_tokens)
 
     async def keep_streams_alive(self, interval_secs: float | None) -> None:
         await send_keep_alives(self._open, interval_secs)

@@ -76,9 +76,9 @@ class Reservation:
     def record_timing(self, tokens: int | None) -> None:
         """For learning the worker's capacity. `tokens` is None for a stream."""
         target, now = self.target, time.monotonic()
-        before, began_at = target.learned.limit, self.reserved_at
+        began_at = self.reserved_at
         target.learned.record_end(self.in_flight, self.answered_at - began_at, now - began_at, tokens, now)
-        if target.learned.limit != before:
+        if target.learned.value:
             target.update_limit()
 
     def release(self) -> None:
