@@ -16,7 +16,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, Overloaded
 from corral.gateway.apis import error_format
-from corral.gateway.exchange import ON_DISCONNECT, REFUSAL
+from corral.gateway.exchange import HOLD_HEAD, ON_DISCONNECT, REFUSAL
 
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_HEADERS = 256
@@ -36,6 +36,25 @@ _RESERVED_FILES = 128
 class Timeouts:
     read_secs: float
     send_secs: float
+
+
+class _HeldHead:
+    """Stands in for a response's transport for two writes, which uvicorn makes for its head and its first bytes."""
+
+    __slots__ = ("_cycle", "_head", "_transport")
+
+    def __init__(self, cycle: RequestResponseCycle, transport: asyncio.Transport) -> None:
+        self._cycle, self._transport, self._head = cycle, transport, b""
+
+    def write(self, data: bytes) -> None:
+        if not self._head:
+            self._head = data
+            return
+        self._cycle.transport = self._transport
+        self._transport.write(self._head + data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class Clients:
@@ -142,6 +161,7 @@ class Connection(HttpToolsProtocol):
         if self._is_refused:
             return
         super().on_headers_complete()
+        cast(dict[str, Any], self.scope)[HOLD_HEAD] = self._hold_head
         self._expecting, self._secs_left, self._head_bytes = "body", self._timeouts.read_secs, 0
         if not self.pipeline:
             self._running = self.cycle
@@ -178,6 +198,10 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         self._stalled_secs = 0
+
+    def _hold_head(self) -> None:
+        if self._running:
+            self._running.transport = cast(asyncio.Transport, _HeldHead(self._running, self.transport))
 
     def _expect_head(self) -> None:
         if self._expecting is None:

@@ -22,6 +22,8 @@ Headers = Iterable[tuple[bytes, bytes]]
 REFUSAL = "corral.refusal"
 #: In a scope, what the server calls with the reason if the connection ends. ASGI's way costs a task per request.
 ON_DISCONNECT = "corral.on_disconnect"
+#: In a scope, what makes the server send the head with the first bytes of the body, and so saves a system call.
+HOLD_HEAD = "corral.hold_head"
 END_OF_STREAM = b"data: [DONE]\n\n"
 JSON_HEADER = (b"content-type", b"application/json")
 #: Without it, nginx holds a stream's events back.
@@ -33,6 +35,8 @@ STREAM_HEADERS = (
 )
 # How long a client that is not reading gets to take an error.
 _LAST_EVENT_SECS = 30
+# Copying more would cost more than a second write.
+_MAX_JOINED_BYTES = 64 << 10
 
 
 def sse(document: Any) -> bytes:
@@ -164,6 +168,8 @@ class Exchange:
             if self._unsent:
                 data, self._unsent = self._unsent + data, b""
             if self._head:
+                if self.method == "POST" and len(data) < _MAX_JOINED_BYTES and HOLD_HEAD in self._asgi_scope:
+                    self._asgi_scope[HOLD_HEAD]()
                 await self._send_head()
             await self._send({"type": "http.response.body", "body": data, "more_body": more})
         except asyncio.CancelledError:

@@ -22,7 +22,7 @@ from corral.gateway.limits import Admission, MemoryLimit, RequestMemory
 from corral.gateway.model_list import MODELS_PATH, serve_models
 from corral.gateway.proxy import WorkerResponse
 from corral.gateway.request import parse_request
-from corral.gateway.serving import serve_name
+from corral.gateway.serving import serve_model, serve_route
 from corral.gateway.threads import CLIENT
 from corral.routing.prefixes import TOKEN_BYTES
 from corral.telemetry.meter import MeteredRequest
@@ -57,6 +57,7 @@ class Gateway:
         route_name = path if path in APIS or path == MODELS_PATH else "other"
         self.observer.begin(context, route_name, exchange.headers)
         self._open.add(exchange)
+        admitted = None
         try:
             # Authenticate
             context.caller = caller = self.access.admit("infer", bearer(exchange.headers), exchange.headers)
@@ -73,46 +74,43 @@ class Gateway:
                 RequestMemory(self._memory, exchange.interrupt) as memory,
                 RequestImages(self.images, memory.add) as images,
             ):
-                await self._serve_api(api_type, exchange, memory, images)
+                async with exchange.interruptible():
+                    # Parse
+                    body = await exchange.read_body(self.max_body_bytes, memory)
+                    request = await parse_request(exchange, body, takes_forms=api_type is Api)
+                    context.counts, context.has_one_choice = router.counts_of(request.model), request.choices <= 1
+
+                    # Limit
+                    if budget := self.limiter.budget_of(caller.key_id):
+                        estimate = budget.estimate(len(request.prompt) // TOKEN_BYTES, request.max_tokens)
+                        if not self.limiter.admit_at_once(budget, exchange, estimate):
+                            await self.limiter.admit(budget, exchange, estimate)
+                        admitted = budget, estimate
+                    async with self.admission or nullcontext():
+                        api = api_type(request, exchange, images)
+                        name = self._model_of(api)
+                        if path.startswith(RESPONSES_PATH):
+                            await use_history(api, self._history(exchange, memory))
+
+                        # Preprocess, queue, select, dispatch and stream
+                        try:
+                            if not router.snapshot.find_route(name):
+                                await serve_model(router, api, name, caller.models)
+                                return
+                        except (NotFound, Unavailable):
+                            # A model's name or alias may have become a route while the request waited.
+                            if exchange.begun or not router.snapshot.find_route(name):
+                                raise
+                        await serve_route(router, api, name)
         except Exception as error:
             await _report(exchange, error)
         finally:
             # Account
+            if admitted:
+                admitted[0].end(admitted[1], context.used_tokens, context.output_tokens)
             exchange.end_keep_alives()
             self._open.remove(exchange)
             self.observer.end(context, route_name)
-
-    async def _serve_api(
-        self, api_type: type[Api], exchange: Exchange, memory: RequestMemory, images: RequestImages
-    ) -> None:
-        context, admitted = exchange.context, None
-        try:
-            async with exchange.interruptible():
-                # Parse
-                body = await exchange.read_body(self.max_body_bytes, memory)
-                request = await parse_request(exchange, body, takes_forms=api_type is Api)
-                context.counts, context.has_one_choice = self.router.counts_of(request.model), request.choices <= 1
-
-                # Limit
-                if budget := self.limiter.budget_of(context.caller.key_id):
-                    estimate = budget.estimate(len(request.prompt) // TOKEN_BYTES, request.max_tokens)
-                    if not self.limiter.admit_at_once(budget, exchange, estimate):
-                        await self.limiter.admit(budget, exchange, estimate)
-                    admitted = budget, estimate
-                async with self.admission or nullcontext():
-                    api = api_type(request, exchange, images)
-                    name = self._model_of(api)
-                    if request.path.startswith(RESPONSES_PATH):
-                        await use_history(api, self._history(exchange, memory))
-
-                    # Preprocess, queue, select, dispatch and stream
-                    await serve_name(self.router, api, name)
-        except CorralError as error:
-            context.error = error.code  # so that a failure is not charged as a client's leaving is
-            raise
-        finally:
-            if admitted:
-                admitted[0].end(admitted[1], context.used_tokens, context.output_tokens)
 
     async def keep_streams_alive(self, interval_secs: float | None) -> None:
         await send_keep_alives(self._open, interval_secs)

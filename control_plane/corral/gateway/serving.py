@@ -16,18 +16,6 @@ from corral.routing.routes import RouteTarget
 _MODEL_HEADER = b"x-corral-model"
 
 
-async def serve_name(router: Router, api: Api, name: str) -> None:
-    if not router.snapshot.find_route(name):
-        try:
-            await serve_model(router, api, name, api.exchange.context.caller.models)
-            return
-        except (NotFound, Unavailable):
-            # A model's name or alias may have become a route while the request waited.
-            if api.exchange.begun or not router.snapshot.find_route(name):
-                raise
-    await serve_route(router, api, name)
-
-
 async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[str]) -> None:
     request, context, queues = api.request, api.exchange.context, router.queues
     route = RouteRequest(model, request.headers, allowed, streams=request.streams, max_tokens=request.max_tokens)

@@ -58,6 +58,8 @@ class MeteredRequest:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._meter.open.remove(self)
+        if isinstance(error, CorralError):  # a failure counts differently from a client's leaving
+            self._context.record_error(error)
         self.count()
         self.count_for_key(has_ended=True)
         if isinstance(error, RateLimited) or (
