@@ -65,6 +65,8 @@ class CapacityWatch:
         if loads:
             target.learned.take_report(list(loads), min(before, target.in_flight), time.monotonic())
             target.update_limit()
+            shared = target.shared
+            shared.prefills_in_turn_until = max(shared.prefills_in_turn_until, target.learned.prefills_in_turn_until)
         else:
             self._ask_again_at[target] = time.monotonic() + _NO_REPORT_SECS
 

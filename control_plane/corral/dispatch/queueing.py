@@ -7,18 +7,23 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
+from typing import cast
 
 from corral.domain.errors import Overloaded
 from corral.domain.keys import PRIORITY_CLASSES
 from corral.domain.routers import QueueDepth
+from corral.routing import prefill_order
 from corral.routing.fair_queue import Entry, FairQueue
+from corral.routing.pool import Pool
+from corral.routing.prefill_order import Waiting
 from corral.routing.request import RouteRequest
 from corral.routing.table import RoutingTable
 from corral.telemetry.context import RequestContext
 from corral.telemetry.metrics import Metric, gauge
 
 # Room can also come with time, as when a circuit turns half open.
-_RECHECK_SECS = 0.1
+_RECHECK_SECS, _MIN_RECHECK_SECS = 0.1, 0.002
+_MAX_COMPARED = 24
 # For this long after an interactive request, others leave free as many slots as such requests have used at once.
 _HEADROOM_SECS, _MAX_HEADROOM_SHARE = 30.0, 0.2
 
@@ -74,7 +79,10 @@ class Queues:
         is_behind_others = queue is not None and queue.count > 0
         if self.waiting and not is_behind_others and self._woken:
             return False  # the slot that it sees may be another model's request's
-        return not is_behind_others and self._has_room(queue, route, is_urgent=context.caller.priority == "interactive")
+        if is_behind_others or not self._has_room(queue, route, is_urgent=context.caller.priority == "interactive"):
+            return False
+        pool = self._ordered_pool(route, now := time.monotonic())
+        return pool is None or prefill_order.choose(pool, [[Waiting(route, 0)]], now) is not None
 
     async def wait(self, route: RouteRequest, context: RequestContext, size: int) -> Place:
         """Returns when it is the request's turn, and a worker has room."""
@@ -121,13 +129,22 @@ class Queues:
         now = time.monotonic()
         heads = [queue.next(now) for queue in self._queues.values() if queue.count]
         heads.sort(key=lambda head: (0 if head[1] else _rank(head[0]), head[0].item.queue.turn))
-        for place, is_starving in heads:
-            waiter, is_urgent = place.item, is_starving or place.caller.priority == "interactive"
-            if not waiter.turn.done() and self._has_room(waiter.queue, waiter.route, is_urgent=is_urgent):
+        delay = _RECHECK_SECS
+        for head, is_starving in heads:
+            queue, route, place = head.item.queue, head.item.route, cast(Place | None, head)
+            if not self._has_room(queue, route, is_urgent=is_starving or head.caller.priority == "interactive"):
+                continue
+            if not is_starving and (pool := self._ordered_pool(route, now)):
+                secs = prefill_order.secs_until_room(pool, now)
+                delay = min([delay, *(one for one in secs if one > 0)])
+                place = self._next_prefill(queue, pool, now) if min(secs, default=0) <= 0 else None
+            if place and not place.item.turn.done():
                 self._woken = place
-                waiter.turn.set_result(None)
+                place.item.turn.set_result(None)
                 return
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_RECHECK_SECS, self._recheck)
+        if self._timer:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(max(delay, _MIN_RECHECK_SECS), self.wake_next)
 
     def on_room(self) -> None:
         if self.waiting:
@@ -184,9 +201,16 @@ class Queues:
     def _forget(self, place: Place) -> None:
         self.waiting, self._bytes = self.waiting - 1, self._bytes - place.item.size
 
-    def _recheck(self) -> None:
-        self._timer = None
-        self.wake_next()
+    def _ordered_pool(self, route: RouteRequest, now: float) -> Pool | None:
+        """The model's workers, if requests wait for their prompts' turn there."""
+        entry = self._table.entries.get(self._table.resolve(route.model))
+        return entry.only_pool if entry and entry.only_pool and prefill_order.applies(entry.only_pool, now) else None
+
+    def _next_prefill(self, queue: ModelQueue, pool: Pool, now: float) -> Place | None:
+        by_key = list(queue.in_turn(_MAX_COMPARED))
+        waiting = ([Waiting(place.item.route, now - place.arrived_at) for place in places] for places in by_key)
+        chosen = prefill_order.choose(pool, waiting, now)
+        return next((place for places in by_key for place in places if place.item.route is chosen), None)
 
     def _refusal(self, route: RouteRequest, cause: str) -> Overloaded:
         return Overloaded(f"The workers of {self._table.resolve(route.model)} are full, and {cause}")

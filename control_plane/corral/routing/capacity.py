@@ -17,7 +17,7 @@ _QUEUED_SHARE, _MIN_QUEUED_SECS = 0.55, 0.1
 _FIRST_GUESS, _LOST_THROUGHPUT, _GAINED_THROUGHPUT, _GAINS_TO_RAISE = 0.6, 0.85, 1.12, 3
 _STEADY_REPORTS, _FULL_KV_USAGE = 3, 0.9
 _REPORT_TRUSTED_SECS = 30
-_FORGET_SECS = 600
+_FORGET_SECS, _IN_TURN_SECS = 600, 300
 _MIN_PATIENCE_SECS = 5
 
 
@@ -71,6 +71,8 @@ class LearnedCapacity:
         self._reported_at = -math.inf
         #: While requests wait in the engine: how many run, in how many reports in a row, and `_ended` at the first.
         self._steady = (0, 0, 0)
+        #: Until when it is taken to compute prompts one after another, and the fewest that ran while others waited.
+        self.prefills_in_turn_until, self._fewest_running = 0.0, math.inf
 
     @property
     def limit(self) -> int | None:
@@ -109,6 +111,10 @@ class LearnedCapacity:
         self._reported_at, self._unlimited = now, _Window()
         own = max(round(running * min(in_flight / (running + waiting), 1)), 1)
         self._raise_to(own)
+        # It had room for more, so what waited then was waiting for its prompt to be computed.
+        if running > self._fewest_running * 1.05 and not self.value:
+            self.prefills_in_turn_until, self._fewest_running = now + _IN_TURN_SECS, math.inf
+        self._fewest_running = min(self._fewest_running, running if waiting else math.inf)
         before, reports, ended = self._steady
         is_steady = waiting and abs(running - before) <= before // 20
         self._steady = (before, reports + 1, ended) if is_steady else (running if waiting else 0, 1, self._ended)

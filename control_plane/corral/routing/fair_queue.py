@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic, TypeVar
 
 from corral.domain.access import Caller
@@ -95,6 +96,14 @@ class FairQueue(Generic[T]):
             if one.passed_over >= _MAX_PASSED_OVER and now - (entry := one.next).arrived_at >= _STARVING_SECS:
                 return entry, True
         return waiting[0].next, False
+
+    def in_turn(self, most: int) -> Iterator[list[Entry[T]]]:
+        """Each key's oldest requests, in the order of the keys' turns, and no more than `most` in all."""
+        for one in self._classes.values():
+            for flow in sorted(one.backlogged, key=lambda flow: flow.served):
+                yield (entries := list(islice(flow.waiting, most)))
+                if (most := most - len(entries)) <= 0:
+                    return
 
     def start(self, entry: Entry[T]) -> None:
         self.remove(entry)

@@ -67,6 +67,10 @@ class Load:
             queued += self._foreign_share * _UNSEEN_PROMPTS * usual_tokens
         return queued
 
+    def tokens_left(self, now: float) -> float:
+        """Of this router's prompts, if the engine has kept its pace. So a late first token holds nothing up."""
+        return self._tokens - (now - self._since) * self._rate if self._prefills else 0.0
+
     def begin_prefill(self, tokens: int, *, is_visible: bool, now: float) -> Prefill:
         if self._prefills:
             self._own_tokens(now)

@@ -19,6 +19,7 @@ class Pool:
         self.targets = targets
         self.policy = policy
         self.ready = [target for target in targets if target.worker.status == "ready"]
+        self.shared = shared
         self._troubled, self._full = shared.troubled, shared.full
         #: By the targets that are left out.
         self._cached: dict[frozenset[Target], Candidates] = {}
@@ -41,7 +42,8 @@ class Pool:
 
     def choose(self, request: RouteRequest) -> Rank:
         """If the policy's choice is full, it chooses again among those with room, unless a key pins the request."""
-        rank = self.policy.place(self.candidates(request), request)
+        candidates, rank, request.rank = self.candidates(request), request.rank, None
+        rank = rank if rank and rank in candidates else self.policy.place(candidates, request)
         if rank.target not in self._full or self.policy.is_pinned(request):
             return rank
         with_room = list(self._with_room(request))

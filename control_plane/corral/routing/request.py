@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from corral.routing.prefixes import PromptBytes
-from corral.routing.target import Target
+from corral.routing.target import Rank, Target
 
 _NO_PROMPT = PromptBytes(b"")
 
@@ -34,6 +34,8 @@ class RouteRequest:
     #: Whether it was moved off a worker that seemed to have hung.
     has_left_hung_worker: bool = False
     retries_left: int = 0
+    #: The one that the queue has chosen for its first try.
+    rank: Rank | None = None
     #: False for one that only needs the tokenizer, and so takes no turn in the queue.
     runs_model: bool = True
 

@@ -108,3 +108,5 @@ class Reservation:
         if self._prefill:
             self.rank.load.end_prefill(self._prefill, is_answered=self.is_answered, now=time.monotonic())
             self._prefill = None
+            if self.target.learned.prefills_in_turn_until:
+                self.target.shared.on_room()

@@ -164,6 +164,11 @@ class ModelEntry:
         return not groups or any(group.has_room(request, kept_free) for group in groups)
 
     @cached_property
+    def only_pool(self) -> Pool | None:
+        """Set if all its workers are regular ones."""
+        return self._groups[0].answering if len(self._groups) == 1 and not self._groups[0].prefill else None
+
+    @cached_property
     def answering(self) -> list[Target]:
         """Its ready regular and decode workers."""
         return [target for group in self._groups for target in group.answering.ready]

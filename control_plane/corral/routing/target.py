@@ -68,6 +68,8 @@ class Shared:
     #: Those that are at their limit, and what is called when one no longer is.
     full: set["Target"] = field(default_factory=set)
     on_room: Callable[[], None] = lambda: None
+    #: The latest of its targets' times of that name.
+    prefills_in_turn_until: float = 0.0
     #: Those with enough new requests to compare with their peers'.
     to_compare: set["Target"] = field(default_factory=set)
     turns: Iterator[int] = field(default_factory=lambda: count(1))

@@ -1,9 +1,11 @@
 """Where the request will start soonest, with the work that it would waste there weighed in."""
 
 import time
+from collections.abc import Mapping
 
 from corral.routing.candidates import Candidates
 from corral.routing.policies.base import IndexingPolicy
+from corral.routing.prefixes import Match
 from corral.routing.request import RouteRequest
 from corral.routing.target import Rank
 
@@ -18,8 +20,18 @@ class CacheAndLoad(IndexingPolicy):
     def choose(self, candidates: Candidates, request: RouteRequest) -> Rank:
         if self.index is None:
             return candidates.lightest()
-        now, tokens = time.monotonic(), request.prompt.tokens
-        usual = self._usual_tokens = 0.98 * (self._usual_tokens or tokens) + 0.02 * tokens
+        return self.best(candidates, request, time.monotonic(), {})[0]
+
+    def commit(self, rank: Rank, request: RouteRequest) -> Match:
+        self._usual_tokens = 0.98 * (self._usual_tokens or request.prompt.tokens) + 0.02 * request.prompt.tokens
+        return super().commit(rank, request)
+
+    def best(
+        self, candidates: Candidates, request: RouteRequest, now: float, ahead: Mapping[Rank, float]
+    ) -> tuple[Rank, int]:
+        """With the tokens that it has not cached. `ahead` has the tokens that wait in the router for each rank."""
+        assert self.index is not None
+        tokens, usual = request.prompt.tokens, self._usual_tokens or request.prompt.tokens
         per_uncached, per_request = self.parameters.uncached_weight, self.parameters.decode_weight
 
         def score(contender: tuple[Rank, int]) -> float:
@@ -27,9 +39,10 @@ class CacheAndLoad(IndexingPolicy):
             cached = cached if cached >= _MIN_WORTH_TOKENS else 0
             # An uncached token delays this request, all that queue behind it, and those whose prefix it evicts.
             work = rank.load.queued_tokens(now, usual) + per_uncached * (tokens - cached)
-            return (work + per_request * (rank.load.requests + 1)) * rank.cost
+            return (work + (ahead.get(rank, 0) if ahead else 0) + per_request * (rank.load.requests + 1)) * rank.cost
 
-        return min(self.contenders(self.index, candidates, request), key=score)[0]
+        rank, cached = min(self.contenders(self.index, candidates, request), key=score)
+        return rank, tokens - cached
 
 
 class Manual(CacheAndLoad):
