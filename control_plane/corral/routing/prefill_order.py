@@ -15,7 +15,7 @@ from corral.routing.target import Rank
 #: A worker with fewer prompt tokens left than this gets more. It is about one step's worth, so the engine stays busy.
 _LOW_WATER_TOKENS = 2048
 #: Each second of waiting counts as this many seconds less of prefill, so that long prompts get their turn.
-_AGEING = 0.2
+_AGEING = 0.1
 
 
 class Waiting(NamedTuple):
@@ -33,7 +33,7 @@ def secs_until_room(pool: Pool, now: float) -> list[float]:
 
 
 def choose(pool: Pool, queues: Iterable[Sequence[Waiting]], now: float) -> RouteRequest | None:
-    """The first that can start, with its `rank` set. `queues` has each key's requests, in the order of the keys' turns."""
+    """The first that can start, with its `rank` set. `queues` has each key's requests, in the keys' order."""
     policy = pool.policy
     assert isinstance(policy, CacheAndLoad)
     #: The tokens of the requests that go first, and that wait for the rank.
