@@ -1,6 +1,7 @@
 """The UI in Chromium."""
 
 import os
+import shutil
 import signal
 from contextlib import contextmanager
 
@@ -15,7 +16,9 @@ PHONE = {"width": 375, "height": 700}
 @contextmanager
 def chromium(playwright):
     """Killed at the end. Asked to close a page or itself, Chromium now and then never answers."""
-    browser = playwright.chromium.launch(executable_path=require_program("chromium", "apt-get install chromium"))
+    # The headless shell is the same engine, and takes half the CPU time.
+    program = shutil.which("chromium-headless-shell") or require_program("chromium", "apt-get install chromium")
+    browser = playwright.chromium.launch(executable_path=program)
     processes = browser.new_browser_cdp_session().send("SystemInfo.getProcessInfo")["processInfo"]
     pid = next(process["id"] for process in processes if process["type"] == "browser")
     try:

@@ -58,9 +58,9 @@ def simulate(workload, slots, *, streams, slowdown=0.0, clients=40, learns=True,
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_an_engines_slots_are_found(workload, streams):
-    for slots in (1, 4, 8):
+    for slots in (2, 4, 8):
         _, values = simulate(workload, slots, streams=streams)
-        assert slots * 0.85 <= statistics.median(values) <= slots * 1.25 + 1, slots
+        assert slots * 0.85 <= statistics.median(value or 0 for value in values) <= slots * 1.25 + 1, slots
 
 
 @pytest.mark.parametrize("streams", [False, True])

@@ -106,6 +106,13 @@ def test_a_worker_counts_its_calls_and_all_that_is_named_is_exposed(
     wait_for(lambda: scrape(corral)("corral_engine_kv_usage_ratio") is not None)
     wait_for(lambda: scrape(corral)("corral_discovery_problems", scope="cluster") == 1)
     wait_for(lambda: scrape(corral)("corral_notification_backlog") is not None)
+    corral.add((full := http_engine(models=["full"])).url, capacity=1)
+    corral.ok("PUT", "/routes/route", {"split": {"full": 1}})
+    full.gate.clear()
+    with corral.unanswered_chat(model="route"), corral.unanswered_chat(model="route"):
+        wait_for(lambda: scrape(corral)("corral_queue_requests", model="full", priority="standard") == 1)
+        full.gate.set()
+        wait_for(lambda: scrape(corral)("corral_route_requests_total", route="route", model="full") == 2)
     stick_a_drain(corral, http_engine(models=["held"]), cleanup)
     fail_a_check(corral, http_engine(models=["wrong"]))
     plane = scrape(corral)

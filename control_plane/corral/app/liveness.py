@@ -34,6 +34,7 @@ class LivenessLock:
         self._id = process_id
         self._owns_database = owns_database
         self._detached = detached
+        self._has_checked = False
         self._locks = ProcessLocks(data_dir.processes, process_id)
         with data_dir.reporting_errors():
             lock = self._locks.hold()
@@ -60,12 +61,16 @@ class LivenessLock:
         if recorded.get(self._id) != self._own or not self._database.is_available:
             await self._database.write(processes.register, self._id, self._own)
         listed = (recorded.keys() | silent_secs.keys()) - {self._id}
+        verdicts = {}
         for other in listed:
             evidence = Evidence(recorded.get(other), locks.get(other), silent_secs.get(other), other in self._detached)
-            verdict = judge(evidence, self._own, owns_database=self._owns_database)
-            if verdict in ("stopped", "detached"):
-                await self._database.write(processes.retire_dead, other, is_detached=verdict == "detached")
-                self._locks.delete(other)
+            verdicts[other] = judge(evidence, self._own, owns_database=self._owns_database)
+        dead = [other for other in listed if verdicts[other] in ("stopped", "detached")]
+        # A restart of everything is no loss of one router, and leaves the history as it was.
+        is_restart, self._has_checked = not self._has_checked and len(dead) == len(listed), True
+        for other in dead:
+            await self._database.write(_retire, other, verdicts[other], is_lost=not is_restart)
+            self._locks.delete(other)
         # Valid only for the first check: a router that is listed later has the database open.
         self._detached = frozenset()
         for other in locks.keys() - listed:
@@ -78,6 +83,12 @@ class LivenessLock:
             self._locks.delete(self._id)
         except StoreUnavailable as error:
             log.warning("The next process on this data folder will release this one's leases. %s", error)
+
+
+def _retire(tx: Transaction, process_id: str, verdict: Verdict, *, is_lost: bool) -> None:
+    if is_lost:
+        processes.record_lost(tx, process_id)
+    (processes.retire_detached if verdict == "detached" else processes.retire)(tx, process_id)
 
 
 def _listed(tx: Transaction) -> tuple[dict[str, ProcessRecord], dict[str, float]]:

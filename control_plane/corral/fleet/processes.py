@@ -25,13 +25,12 @@ def retire_detached(tx: Transaction, process_id: str) -> None:
     retire(tx, process_id)
 
 
-def retire_dead(tx: Transaction, process_id: str, *, is_detached: bool) -> None:
+def record_lost(tx: Transaction, process_id: str) -> None:
     """For a process that was found to have stopped without retiring itself."""
     for lease in routers.leases(tx):
         if lease.id == process_id:
             message = f"The router at {lease.address} stopped without shutting down"
             events.record(tx, "router.lost", f"{message}. It last reported {lease.in_flight} request(s) in flight")
-    (retire_detached if is_detached else retire)(tx, process_id)
 
 
 def dismiss(tx: Transaction, router_id: str, actor: str) -> RouterLease:

@@ -70,9 +70,14 @@ class Proxy:
         self._hides_usage = False
 
     async def relay(self, reply: Reply) -> None:
+        leg, as_sent = self._attempt.answering, self._request
+        if not leg.target.refuses_stream_options and (asking := as_sent.asking_for_usage()):
+            self._request, self._hides_usage = asking, True
         async with self._prefilling() as added:
-            leg = self._attempt.answering
-            response = await self._post_asking_for_usage(leg, added)
+            response = await self._post(leg, added)
+            # The engines that can be disaggregated all take the field.
+            if response.status in (400, 422) and self._hides_usage and not self._prefill:
+                response = await self._retry_without_usage(leg, response, as_sent)
             try:
                 if response.status == 200 and response.header(b"content-type").lower().startswith(b"text/event-stream"):
                     await self._relay_stream(response, reply)
@@ -184,27 +189,23 @@ class Proxy:
         await asyncio.wait([prefill], timeout=_PREFILL_LAG_SECS)
         return framing.with_cached_tokens(output, prefill.result().cached_tokens if prefill.done() else 0)
 
-    async def _post_asking_for_usage(self, leg: Leg, added: Mapping[str, Any]) -> Response:
-        asking = None if leg.target.refuses_stream_options else self._request.asking_for_usage()
-        response = await self._post(leg, added, asking)
-        self._hides_usage = asking is not None
-        if not (asking and response.status in (400, 422)):
-            return response
+    async def _retry_without_usage(self, leg: Leg, refusal: Response, as_sent: ClientRequest) -> Response:
+        """Some engines refuse any field that they do not know. Any other refusal is raised."""
         try:
-            await self._read_whole(leg, response)
-        except WorkerResponse as refusal:
-            if b"stream_options" not in refusal.content:
+            await self._read_whole(leg, refusal)
+        except WorkerResponse as error:
+            if b"stream_options" not in error.content:
                 raise
         finally:
-            response.release()
-        # Some engines refuse any field that they do not know.
-        response, self._hides_usage = await self._post(leg, added), False
+            refusal.release()
+        self._request, self._hides_usage = as_sent, False
+        response = await self._post(leg, {})
         leg.target.refuses_stream_options = response.status == 200
         return response
 
-    async def _post(self, leg: Leg, added: Mapping[str, Any], request: ClientRequest | None = None) -> Response:
+    async def _post(self, leg: Leg, added: Mapping[str, Any]) -> Response:
         """The caller must release the response."""
-        request = request or self._request
+        request = self._request
         if leg.rank is not None and self._generates and not request.names_rank:
             added = {**leg.engine.rank_fields(leg.rank), **added}
         body = request.body_for(leg.model.engine_name, added)

@@ -155,7 +155,7 @@ def requests_cut(tx: Transaction, worker: Worker) -> int:
     if worker.lifecycle != "draining":
         return worker.requests_cut
     # A router that has not seen this drain still reports the count of the last one.
-    current = (traffic.c.worker_id == worker.id) & (routers.c.revision >= worker.drain_revision)
+    current = (traffic.c.worker_id == worker.id) & (routers.c.revision >= (worker.drain_revision or 0))
     reports = tx.execute(sa.select(traffic.c.activity).join_from(traffic, routers).where(current)).scalars()
     return worker.requests_cut + sum(activity.requests_cut for activity in reports)
 

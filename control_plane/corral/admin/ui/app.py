@@ -1,7 +1,7 @@
 """The UI's Litestar application. It is separate from the REST API's, so that the API never accepts a session cookie."""
 
 from litestar import Litestar, Router, get
-from litestar.datastructures import MutableScopeHeaders, State
+from litestar.datastructures import CacheControlHeader, MutableScopeHeaders, State
 from litestar.response import Redirect
 from litestar.static_files import create_static_files_router
 from litestar.types import Message, Scope
@@ -12,6 +12,7 @@ from corral.admin.ui.responses import error_response, identify_caller
 from corral.admin.ui.templating import WEB
 
 _MAX_BODY_BYTES = 2 << 20
+_STATIC_CACHE_SECS = 60
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -27,7 +28,9 @@ def serves(path: str) -> bool:
 
 
 def create_ui(site: Site) -> Litestar:
-    static = create_static_files_router("/static", directories=[WEB / "static"])
+    # Long enough to spare each page some twenty requests, and short enough for an upgrade.
+    caching = CacheControlHeader(private=True, max_age=_STATIC_CACHE_SECS)
+    static = create_static_files_router("/static", directories=[WEB / "static"], cache_control=caching)
     return Litestar(
         route_handlers=[_home, Router("/ui", route_handlers=[*ROUTES, static])],
         state=State({"site": site}),
