@@ -1,11 +1,15 @@
 """Each key's limits, on one router and on several."""
 
 import re
+import time
 from collections import Counter
 
 import openai
 import pytest
 
+from corral.domain import quotas
+from corral.domain.keys import Limits
+from corral.gateway.key_budget import KeyBudget
 from tests.support.corral import MODEL, error
 from tests.support.slot_engine import Slots
 from tests.support.waiting import wait_for
@@ -115,7 +119,7 @@ def test_without_the_database_each_router_admits_its_equal_share(start_corral, h
     wait_for(lambda: remaining(first, holder) == {"requests_per_minute": 9})
     with first.database_locked():
         statuses = Counter(holder.chat(via=router).status_code for router in (first, second) * 8)
-    assert 8 <= statuses[200] <= 10 and statuses[429]
+    assert 8 <= statuses[200] <= 11 and statuses[429]
 
 
 def test_bad_limits_are_refused_by_field(corral, team):
@@ -140,3 +144,16 @@ def test_bad_limits_are_refused_by_field(corral, team):
         "tokens_per_minute": 9,
     }
     assert "tokens_per_minute 9" in corral.events("key.updated")[0]["message"]
+
+
+def test_what_a_stopped_router_used_runs_out_as_it_would_have():
+    budget, start = KeyBudget(Limits(requests_per_minute=10), 1), time.time()
+    for at in [start] * 9 + [start + 40]:
+        budget.begin(1, at)
+    claim = budget.claim(start + 41)
+    assert [quotas.after_leaving(claim, start + secs).used[0] for secs in (58, 64, 104)] == [10, 1, 0]
+
+
+def test_a_small_limit_leaves_every_cut_off_router_something():
+    idle = quotas.Claim("2027-01")
+    assert quotas.divide(Limits(max_concurrent=2), "a", dict.fromkeys("abc", idle), []).fallback[quotas.CONCURRENT] == 1

@@ -111,13 +111,13 @@ def test_capacity_is_learned(corral, http_engine, in_background, kind, stream):
 
 def test_two_routers_share_a_declared_capacity(start_corral, http_engine, in_background):
     first, second = start_corral(), start_corral()
-    slots, stop = Slots(engine := http_engine(), 100, 0.1), threading.Event()
+    slots, stop = Slots(engine := http_engine(models=[MODEL, "adapter"]), 100, 0.1), threading.Event()
     first.add(engine.url, capacity=6)
     wait_for(second.model_names)
 
     def keep_asking(router):
         while not stop.is_set():
-            assert router.chat().ok
+            assert router.chat(MODEL if router is first else "adapter").ok
 
     def limits():
         lines = (line for one in (first, second) for line in one.request("GET", "/metrics").text.splitlines())
@@ -128,3 +128,34 @@ def test_two_routers_share_a_declared_capacity(start_corral, http_engine, in_bac
     stop.set()
     assert not any(client.exception() for client in clients)
     wait_for(lambda: limits() == [6, 6])
+
+
+def test_models_on_one_worker_share_its_turns_and_a_dead_worker_is_no_way_round(
+    start_corral, http_engine, team, in_background
+):
+    corral = start_corral("--disable-health-check")
+    slots, dead = Slots(engine := http_engine(models=[MODEL, "adapter"]), 100), http_engine()
+    corral.add(engine.url, capacity=1)
+    corral.add(dead.url, capacity=1)
+    dead.stop()
+    engine.gate.clear()
+    light, heavy, gone = team(corral, "light"), team(corral, "heavy", weight=3), team(corral, "gone")
+    answers = [in_background(light.chat, "light") for _ in range(13)]
+    answers += [in_background(heavy.chat, "heavy", "adapter") for _ in range(12)]
+    revoked = in_background(gone.chat, "gone", "adapter")
+    wait_for(lambda: waiting(corral) == 25)
+    corral.ok("DELETE", f"/keys/{gone.id}")
+    engine.gate.set()
+    assert all(answer.result().ok for answer in answers) and revoked.result().status_code == 401
+    assert slots.peak == 1 and slots.begun[:16].count("heavy") >= 10
+
+
+def test_a_prefill_worker_has_room_again_while_decode_writes_a_whole_answer(corral, http_engine, in_background):
+    prefill, decode = http_engine("vllm"), http_engine("vllm")
+    corral.add(prefill.url, worker_type="prefill", capacity=1)
+    corral.add(decode.url, worker_type="decode", capacity=3)
+    decode.gate.clear()
+    answers = [in_background(corral.chat) for _ in range(4)]
+    wait_for(lambda: (decode.running, waiting(corral)) == (3, 1))
+    decode.gate.set()
+    assert all(answer.result().ok for answer in answers)

@@ -10,10 +10,13 @@ from aiohttp import web
 
 from corral.domain.key_usage import UsageQuery
 from corral.fleet.usage_writer import UsageWriter
+from corral.gateway.reported_usage import UsageReader
 from corral.store import key_usage
 from corral.store.calls import StoreUnavailable
-from corral.telemetry.meter import Meter
+from corral.telemetry.context import RequestContext
+from corral.telemetry.meter import Meter, MeteredRequest
 from corral.telemetry.request_log import RequestLog
+from corral.telemetry.requests import ModelCounts
 from tests.support.corral import HELLO, MODEL, Stream, error
 from tests.support.http_engine import BODY, answering
 from tests.support.slot_engine import Slots
@@ -63,6 +66,7 @@ def test_every_api_counts_what_its_response_says(corral, http_engine, grpc_engin
         Slots(engine, 10)
         usage = {"input_tokens": 7, "output_tokens": 2}
         body = {"id": "resp_1", "object": "response", "status": "completed", "output": [], "usage": usage}
+        body["metadata"] = {"prompt_tokens": 1, "completion_tokens": 1, "input_tokens": 1}  # the client's own
         engine.routes["/v1/responses"] = answering(200, json.dumps(body), content_type="application/json")
         engine.routes["/v1/embeddings"] = answering(200, '{"data": [], "usage": {"prompt_tokens": 3}}')
     corral.add(engine.url)
@@ -140,3 +144,26 @@ def test_any_process_tells_each_try_of_a_request_and_none_of_its_content(start_c
     for query, status in [("status=404", 404), ("status=failed", 404), (f"model={MODEL}", 200)]:
         assert [one["status"] for one in api.get(f"/requests?{query}")["requests"]] == [status]
     assert error(api.request("GET", "/requests/none"), 404)["code"] == "request_not_found"
+
+
+def test_a_batch_counts_each_prompt():
+    def event(**fields):
+        return b"data: %b\n\n" % json.dumps(fields).encode()
+
+    each = {"prompt_tokens": 10, "completion_tokens": 5}
+    assert UsageReader().read_whole(json.dumps([{"meta_info": each}] * 3).encode()) == (30, None, 15)
+    assert UsageReader().read_events(b"".join(event(index=n, meta_info=each) for n in (0, 1, 0))) == (20, None, 10)
+    reader = UsageReader()
+    assert reader.read_events(b"".join(event(choices=[{"index": n}], usage=each) for n in (0, 1))) == (20, None, 10)
+    assert reader.read_events(event(choices=[], usage=each | {"completion_tokens": 10})) == (10, None, 10)
+
+
+def test_a_request_that_falls_back_counts_under_the_model_that_served_it():
+    meter, context = Meter(), RequestContext()
+    context.workers, context.estimated_prompt_tokens, context.counts = ["a worker"], 7, ModelCounts("big")
+    with MeteredRequest(meter, context):
+        context.record_output(1, is_timed=True)
+        (first,) = meter.take_by_key().values()
+        context.counts = ModelCounts("small")
+    later = {of.model: counts.requests for of, counts in meter.take_by_key().items()}
+    assert (first.requests, later) == (1, {"big": -1, "small": 1})

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from weakref import WeakKeyDictionary
@@ -41,16 +42,18 @@ class CapacityWatch:
         """A router may use what the others leave of a declared capacity, and at least its share by demand."""
         if not (others or self._has_shared):
             return
-        own, shares = self._router.queue_depths(), dict[Target, float]()
+        own = self._router.queue_depths()
+        mine, theirs = defaultdict[Target, float](float), defaultdict[Target, float](float)
         for model, entry in self._router.table.entries.items():
-            mine, theirs = (_demand(depths.get(model)) for depths in (own, others))
-            slots = sum(target.worker.spec.capacity or 0 for target in entry.answering)
-            share = max(mine / (mine + theirs), 1 - theirs / max(slots, 1)) if theirs else 1.0
-            for target in (target for pool in entry.pools() for target in pool.targets):
-                shares[target] = min(shares.get(target, 1.0), share)
-        for target, share in shares.items():
-            if target.worker.spec.capacity:
-                target.update_limit(share)
+            for pool in entry.pools():
+                slots = sum(target.worker.spec.capacity or 0 for target in pool.ready)
+                for target in pool.ready:
+                    if capacity := target.worker.spec.capacity:
+                        mine[target] += _demand(own.get(model)) * capacity / slots
+                        theirs[target] += _demand(others.get(model)) * capacity / slots
+        for target, demand in mine.items():
+            left = 1 - theirs[target] / (target.worker.spec.capacity or 1)
+            target.update_limit(max(demand / (demand + theirs[target]), left) if theirs[target] else 1.0)
         self._has_shared = bool(others)
 
     async def _read(self, target: Target) -> None:

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
 from typing import cast
 
 from corral.domain.errors import Overloaded
@@ -51,8 +50,6 @@ Place = Entry[_Waiter]
 class ModelQueue(FairQueue[_Waiter]):
     def __init__(self) -> None:
         super().__init__()
-        #: When it last started a request, so that models that share workers take turns.
-        self.turn = 0
         self.interactive_running = self.interactive_peak = 0
         self.peak_at = -math.inf
 
@@ -70,7 +67,6 @@ class Queues:
         self._queues: dict[str, ModelQueue] = {}
         self._woken: Place | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._turns = count(1)
         self._bytes = 0
         self.waiting = 0
 
@@ -84,11 +80,14 @@ class Queues:
         pool = self._ordered_pool(route, now := time.monotonic())
         return pool is None or prefill_order.choose(pool, [[Waiting(route, 0)]], now) is not None
 
-    async def wait(self, route: RouteRequest, context: RequestContext, size: int) -> Place:
+    def can_retry_at_once(self, route: RouteRequest) -> bool:
+        return self._has_room(None, route, is_urgent=True)
+
+    async def wait(self, route: RouteRequest, context: RequestContext, size: int, *, is_retry: bool = False) -> Place:
         """Returns when it is the request's turn, and a worker has room."""
         queue, loop, began = self._queue_of(route), asyncio.get_running_loop(), time.monotonic()
         waiter = _Waiter(queue, route, size, loop.create_future())
-        place = queue.add(waiter, context.caller, route.prompt.tokens, began)
+        place = queue.add(waiter, context.caller, route.prompt.tokens, began, goes_first=is_retry)
         self.waiting, self._bytes = self.waiting + 1, self._bytes + size
         try:
             self.wake_next()
@@ -109,7 +108,9 @@ class Queues:
             raise
         else:
             queue.start(place)
-            queue.turn = next(self._turns)
+            for other in self._queues.values():
+                if other is not queue and other.accounts is queue.accounts:
+                    other.pass_over(place.caller.priority)
             self._forget(place)
             return place
         finally:
@@ -128,7 +129,7 @@ class Queues:
             return
         now = time.monotonic()
         heads = [queue.next(now) for queue in self._queues.values() if queue.count]
-        heads.sort(key=lambda head: (0 if head[1] else _rank(head[0]), head[0].item.queue.turn))
+        heads.sort(key=lambda head: (-1 if head[1] else _rank(head[0]), head[0].item.queue.served(head[0])))
         delay = _RECHECK_SECS
         for head, is_starving in heads:
             queue, route, place = head.item.queue, head.item.route, cast(Place | None, head)
@@ -158,6 +159,7 @@ class Queues:
             for model, queue in self._queues.items()
             if model in entries or queue.count or queue.interactive_running
         }
+        self._share_accounts()
         self.on_room()
 
     def depths(self, running: Counter[str]) -> dict[str, QueueDepth]:
@@ -169,6 +171,16 @@ class Queues:
         counts = {model: self._queues.get(model, empty).counts() for model in self._table.entries}
         depths: dict[tuple[str, ...], float] = {(m, name): n for m in counts for name, n in counts[m].items()}
         yield gauge("corral_queue_requests", "Requests that wait for a worker.", ("model", "priority"), depths)
+
+    def _share_accounts(self) -> None:
+        """Gives the same accounts to the models that are joined by workers that they share."""
+        group_of: dict[str, set[str]] = {}
+        for models in {tuple(t.worker.model_ids) for t in self._table.targets.values() if len(t.worker.models) > 1}:
+            group = set(models).union(*(group_of.get(model, ()) for model in models))
+            group_of |= dict.fromkeys(group, group)
+        for model, group in group_of.items():
+            first = self._queues.setdefault(min(group), ModelQueue())
+            self._queues.setdefault(model, ModelQueue()).accounts = first.accounts
 
     def _queue_of(self, route: RouteRequest) -> ModelQueue:
         model = self._table.resolve(route.model)

@@ -16,6 +16,7 @@ from corral.domain.keys import Limits
 WINDOW_SECS = 60
 #: One number for each limit, in the order of the fields of `Limits`.
 Amounts = tuple[int, ...]
+Expiries = tuple[tuple[int, int], ...]
 LIMIT_NAMES = Limits.__struct_fields__
 REQUESTS, TOKENS, CONCURRENT, MONTH = range(len(LIMIT_NAMES))
 NOTHING: Amounts = (0,) * len(LIMIT_NAMES)
@@ -35,6 +36,8 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     #: When the oldest of its requests, and of its tokens, leave the window. 0 if it has none.
     frees_at: tuple[int, int] = (0, 0)
     quota: Amounts = NOTHING
+    #: For its requests and its tokens, when how many leave the window. Others need that once the router has left.
+    expiries: tuple[Expiries, Expiries] = ((), ())
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,11 @@ def month_of(secs: float) -> str:
     return time.strftime("%Y-%m", time.gmtime(secs))
 
 
-def after_leaving(claim: Claim, age_secs: float) -> Claim:
+def after_leaving(claim: Claim, now: float) -> Claim:
     """What still counts of a router that has stopped reporting."""
-    is_recent = age_secs < WINDOW_SECS
-    used = (claim.used[REQUESTS] * is_recent, claim.used[TOKENS] * is_recent, 0, claim.used[MONTH])
-    return Claim(claim.month, used, frees_at=claim.frees_at if is_recent else (0, 0), quota=used)
+    requests, tokens = ([(at, amount) for at, amount in expiries if at > now] for expiries in claim.expiries)
+    used = (sum(amount for _, amount in requests), sum(amount for _, amount in tokens), 0, claim.used[MONTH])
+    return Claim(claim.month, used, frees_at=(min(requests, default=(0,))[0], min(tokens, default=(0,))[0]), quota=used)
 
 
 def total_used(claims: Sequence[Claim]) -> Amounts:
@@ -76,7 +79,7 @@ def divide(limits: Limits, own_id: str, live: Mapping[str, Claim | None], gone: 
         unclaimed = free * (len(live) - len(claims)) // len(live)
         held = sum(max(claim.quota[index] - claim.used[index], 0) for claim in others) + unclaimed
         quota.append(own.used[index] + max(min(_share(free - unclaimed, index, own_id, claims), free - held), 0))
-        fallback.append(own.used[index] + free // len(live))
+        fallback.append(own.used[index] + -(-free // len(live)))
     soonest = [
         min(filter(None, (claim.frees_at[index] for claim in others)), default=0) for index in (REQUESTS, TOKENS)
     ]

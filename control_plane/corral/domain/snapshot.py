@@ -72,6 +72,10 @@ class Snapshot:
         return [key for key in self.keys.values() if key.role == "inference"]
 
     @cached_property
+    def revoked_key_ids(self) -> set[str]:
+        return {key.id for key in self.keys.values() if key.revoked_at is not None}
+
+    @cached_property
     def models(self) -> dict[str, Model]:
         members: dict[str, list[Worker]] = defaultdict(list, {name: [] for name in self.model_settings})
         for worker in self.workers.values():

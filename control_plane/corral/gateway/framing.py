@@ -15,7 +15,7 @@ _DATA = re.compile(rb"^data:.*", re.MULTILINE)
 _CALL = re.compile(rb'"(?:tool_calls|function_call|audio)"\s*:\s*(?:\[\s*)?\{')
 _COUNT = re.compile(rb'"\w+"\s*:\s*(\d{1,9})')
 _WHOLE_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|arguments)": ?"((?:[^"\\]++|\\.)*+)')
-_NO_CHOICES = re.compile(rb'"choices"\s*:\s*(?:\[\s*\]|null)')
+_LOGPROBS = re.compile(rb'"logprobs"\s*:\s*\{')
 _EVENT = re.compile(rb"^data:.*\n\r?\n", re.MULTILINE)
 _CACHED_COUNT = re.compile(rb'("cached_tokens"\s*:\s*)(\d{1,9})')
 _NO_DETAILS = re.compile(rb'"prompt_tokens_details"\s*:\s*null')
@@ -43,12 +43,13 @@ def text_bytes(body: bytes) -> int:
 
 
 def without_usage_chunk(events: bytes) -> bytes:
-    """Without the chunk that has the usage and no choice."""
+    """Without the chunk that has nothing but the usage."""
     return _EVENT.sub(lambda event: b"" if _is_only_usage(event[0]) else event[0], events)
 
 
 def _is_only_usage(event: bytes) -> bool:
-    return b'"prompt_tokens"' in event and (b'"choices"' not in event or bool(_NO_CHOICES.search(event)))
+    has_output = _TEXT.search(event) or _FINISH.search(event) or _CALL.search(event) or _ROLE.search(event)
+    return b'"prompt_tokens"' in event and not (has_output or _LOGPROBS.search(event) or b'"error"' in event)
 
 
 def cached_tokens(body: bytes) -> int | None:
@@ -89,7 +90,7 @@ class EventFramer:
     def __init__(self, choices: int) -> None:
         """With no choices to wait for, the stream may end after any event."""
         self.saw_done = False
-        #: One for each piece of text, until the engine gives its own count.
+        #: One for each piece of text. The caller replaces it with the engine's own count.
         self.tokens = 0
         self.has_usage = False
         self.error: tuple[int, bytes] | None = None
@@ -129,8 +130,7 @@ class EventFramer:
 
     def _scan(self, events: bytes) -> bytes:
         self._unfinished -= len(_FINISH.findall(events))
-        reported = completion_tokens(events)
-        self.tokens, self.has_usage = reported or self.tokens + len(_TEXT.findall(events)), b'_tokens"' in events
+        self.tokens, self.has_usage = self.tokens + len(_TEXT.findall(events)), b'_tokens"' in events
         if b'"error"' in events:
             self.error = error_in(events)
         if b"[DONE]" in events and _DONE.search(events):

@@ -3,7 +3,7 @@
 import calendar
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from dataclasses import replace
 
 from msgspec.structs import astuple
@@ -18,14 +18,17 @@ from corral.domain.quotas import (
     WINDOW_SECS,
     Amounts,
     Claim,
+    Expiries,
     Grant,
     month_of,
 )
 
-_DEMAND_SECS = 3
+_DEMAND_SECS = _EXPIRY_STEP_SECS = 3
 # Reserved for an answer until the key's own answers tell better.
 _FIRST_OUTPUT_TOKENS = 256
 _USUAL_WEIGHT = 0.2
+# Until a router hears that others have freed something.
+_NEWS_SECS = 2
 
 
 class SlidingWindow:
@@ -39,6 +42,13 @@ class SlidingWindow:
     @property
     def frees_at(self) -> int:
         return self._slots[0][0] + self._secs if self._slots else 0
+
+    def expiries(self) -> Expiries:
+        """In steps of a few seconds, rounded up, to keep a claim small."""
+        found: Counter[int] = Counter()
+        for second, amount in self._slots:
+            found[-(-(second + self._secs) // _EXPIRY_STEP_SECS) * _EXPIRY_STEP_SECS] += amount
+        return tuple(found.items())
 
     def add(self, amount: int, now: float) -> None:
         if self._slots and self._slots[-1][0] >= int(now):
@@ -149,7 +159,8 @@ class KeyBudget:
         used, requests, tokens = self.used(now), self.waiting_requests, self.waiting_tokens
         frees_at = (self._windows[REQUESTS].frees_at, self._windows[TOKENS].frees_at)
         needed = (requests, tokens, requests, tokens)
-        return Claim(self._month, used, needed, self._demand.total, frees_at, self.grant.quota)
+        expiries = (self._windows[REQUESTS].expiries(), self._windows[TOKENS].expiries())
+        return Claim(self._month, used, needed, self._demand.total, frees_at, self.grant.quota, expiries)
 
     def secs_until_free(self, index: int, now: float, used_by_others: int) -> float:
         if index == CONCURRENT:
@@ -160,7 +171,8 @@ class KeyBudget:
         reserved = self._reserved_tokens if index == TOKENS else 0
         own = self._windows[index].time_below(self.amounts[index] - used_by_others - reserved)
         # Tokens that are reserved leave the window a minute after their request ends.
-        soonest = min(filter(None, (own, self.grant.others_free_at[index])), default=now + WINDOW_SECS)
+        others = self.grant.others_free_at[index] and self.grant.others_free_at[index] + _NEWS_SECS
+        soonest = min(filter(None, (own, others)), default=now + WINDOW_SECS)
         return min(max(soonest - now, 1), WINDOW_SECS)
 
     def _expire(self, now: float) -> None:

@@ -73,9 +73,10 @@ class KeyLimiter:
         for key_id in asked | (self._active & self._budgets.keys()):
             budget = self._budgets[key_id]
             limits, claim = budget.limits, budget.claim(now)
-            if key_id in asked or (limits, claim) != self._claimed.get(key_id):
+            frees_at = min(filter(None, budget.grant.others_free_at), default=0)
+            if key_id in asked or 0 < frees_at <= now or (limits, claim) != self._claimed.get(key_id):
                 found[key_id] = limits, claim
-            elif not (claim.demand or any(claim.used[:MONTH])):
+            elif not (frees_at or claim.demand or any(claim.used[:MONTH])):
                 self._active.remove(key_id)
         return found
 

@@ -18,6 +18,7 @@ from corral.engines.http import MAX_RESPONSE_BYTES
 from corral.engines.inference import KvTransfer
 from corral.gateway import framing
 from corral.gateway.exchange import END_OF_STREAM, JSON_HEADER, NO_BUFFERING_HEADER, Headers, Reply
+from corral.gateway.reported_usage import Counts, UsageReader, needs_reader
 from corral.gateway.request import ClientRequest, decode_body
 from corral.routing.prefixes import TOKEN_BYTES
 from corral.transport.http1 import Response
@@ -68,6 +69,7 @@ class Proxy:
         self._prefill: asyncio.Future[PrefillResult] | None = None
         #: Whether Corral has asked for a stream's usage, which the client has not.
         self._hides_usage = False
+        self._usage = UsageReader() if needs_reader(request) else None
 
     async def relay(self, reply: Reply) -> None:
         leg, as_sent = self._attempt.answering, self._request
@@ -88,10 +90,12 @@ class Proxy:
                 response.release()
             if self._prefill:
                 content = await self._correct_cached_tokens(self._prefill, content)
-            self._attempt.context.record_output(framing.completion_tokens(content), is_timed=False)
-            self._record_usage(content)
-            if self._generates and not self._attempt.context.has_usage:
-                self._attempt.context.output_tokens = -(-framing.text_bytes(content) // TOKEN_BYTES)
+            counts = self._usage.read_whole(content) if self._usage else _search_counts(content)
+            self._record_usage(counts)
+            tokens = counts.output if counts else 0
+            if self._generates and not (tokens or self._attempt.context.has_usage):
+                tokens = -(-framing.text_bytes(content) // TOKEN_BYTES)
+            self._attempt.context.record_output(tokens, is_timed=False)
             await reply.respond(status, content, headers)
 
     async def fetch(self) -> bytes:
@@ -119,10 +123,12 @@ class Proxy:
                     events, held = bytes(held) + events, bytearray()
                     attempt.mark_answered()
                     reply.begin(200, [*self._returned_headers(response), NO_BUFFERING_HEADER])
-                context.record_output(framer.tokens, is_timed=framer.tokens > context.output_tokens)
                 if framer.has_usage:
-                    self._record_usage(events)
+                    counts = self._usage.read_events(events) if self._usage else _search_counts(events)
+                    self._record_usage(counts)
+                    framer.tokens = (counts and counts.output) or framer.tokens
                     events = framing.without_usage_chunk(events) if self._hides_usage else events
+                context.record_output(framer.tokens, is_timed=framer.tokens > context.output_tokens)
                 if framer.saw_done:  # clients may leave now, without waiting for the body's end
                     leg.mark_succeeded()
                     context.is_complete = True
@@ -236,12 +242,16 @@ class Proxy:
         leg.reservation.mark_answered()
         return content
 
-    def _record_usage(self, output: bytes) -> None:
-        context, cached = self._attempt.context, framing.cached_tokens(output)
-        if cached is not None:
-            self._attempt.answering.reservation.record_cached(cached)
-        if count := framing.prompt_tokens(output):
-            context.prompt_tokens, context.cached_tokens, context.has_usage = count, cached or 0, True
+    def _record_usage(self, counts: Counts | None) -> None:
+        if counts and counts.cached is not None:
+            self._attempt.answering.reservation.record_cached(counts.cached)
+        if counts and counts.prompt:
+            context = self._attempt.context
+            context.prompt_tokens, context.cached_tokens, context.has_usage = counts.prompt, counts.cached or 0, True
 
     def _returned_headers(self, response: Response) -> Headers:
         return [*(header for header in response.headers if header[0] not in _NOT_RETURNED), self._attempt.routed_header]
+
+
+def _search_counts(output: bytes) -> Counts:
+    return Counts(framing.prompt_tokens(output), framing.cached_tokens(output), framing.completion_tokens(output))

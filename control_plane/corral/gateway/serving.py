@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 from corral.dispatch.failover import Failover
 from corral.dispatch.router import Router
+from corral.domain.access import unauthorized
 from corral.domain.engine_errors import EngineError
 from corral.domain.errors import CorralError, NotFound, Overloaded, Unavailable
 from corral.gateway import conversations
@@ -28,12 +29,15 @@ async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[st
 
     # Queue. From the request's turn to the selection of its worker there is no await.
     place, is_interactive = None, api.runs_model and context.caller.priority == "interactive"
+    size = len(request.body) + len(route.prompt.data)
     if api.runs_model and not queues.can_start(route, context):
-        place = await queues.wait(route, context, len(request.body) + len(route.prompt.data))
+        place = await queues.wait(route, context, size)
     own_queue = queues.begin_interactive(route) if is_interactive else None
 
     # Select, dispatch and stream
     try:
+        if place and context.caller.key_id in router.snapshot.revoked_key_ids:
+            raise unauthorized(f"The key {context.caller.name!r} was revoked while this request waited")
         with Failover(router, route, context, request.body) as failover:
             while True:
                 try:
@@ -42,6 +46,11 @@ async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[st
                     return
                 except (EngineError, NotFound, Unavailable) as error:
                     await failover.prepare_retry(error, can_resume=api.can_resume)
+                # A worker that has died seems to have room, and would otherwise be a way round the queue.
+                if api.runs_model and not (context.output_tokens or queues.can_retry_at_once(route)):
+                    earlier, place = place, await queues.wait(route, context, size, is_retry=True)
+                    if earlier:
+                        earlier.settle(0)
     finally:
         if own_queue:
             own_queue.count_interactive(-1)
@@ -57,6 +66,7 @@ async def serve_route(router: Router, api: Api, name: str) -> None:
     failures: dict[str, CorralError] = {}
     # The route is read again for each model, since it may have moved while the request waited.
     while model := _next_target(router, api, routes.targets(router.snapshot, name, allowed, conversation), failures):
+        context.forget_output()
         exchange.added_headers.append((_MODEL_HEADER, quote(model, safe="/:@+=, ").encode()))
         try:
             await serve_model(router, type(api)(api.request, exchange, api.images), model, ())

@@ -55,7 +55,7 @@ class Pool:
             return True
         free = 0.0
         for target in self._with_room(request):
-            free += target.limit - target.in_flight
+            free += target.limit - target.occupied
             if free > kept_free or not target.in_flight:  # no engine idles while work waits
                 return True
         return not any(map(request.may_use, self.ready))

@@ -71,6 +71,7 @@ class Reservation:
             self.target.record_response(now - self.reserved_at)
         self.target.unanswered -= not (self.is_answered or self.is_released)
         self.is_answered = True
+        self.target.update_fullness()
         self._end_prefill()
 
     def record_timing(self, tokens: int | None) -> None:

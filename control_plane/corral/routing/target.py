@@ -143,6 +143,11 @@ class Target:
         return [model for model in self.worker.models if model.id not in unlisted]
 
     @property
+    def occupied(self) -> int:
+        """A prefill leg stays open until decode has its KV cache, but takes a slot only until it has answered."""
+        return self.unanswered if self.worker.spec.worker_type == "prefill" else self.in_flight
+
+    @property
     def is_in_cooldown(self) -> bool:
         return time.monotonic() - self._refused_at < _COOLDOWN_SECS
 
@@ -171,7 +176,7 @@ class Target:
             was_closed, self._breaker = self._is_closed, Breaker(self.shared.breaker_settings)
             self._report_closing(was_closed)
             self.was_found_dead, self._recent, self.learned = False, RecentOutcomes(), LearnedCapacity()
-            self.refuses_stream_options = False
+            self.refuses_stream_options, self._share = False, 1.0
             self.shared.troubled.discard(self)
         if came_back or (worker.facts, worker.flushed_at) != (before.facts, before.flushed_at):
             self.forget_cache()
@@ -185,7 +190,7 @@ class Target:
         self.update_fullness()
 
     def update_fullness(self) -> None:
-        if self.in_flight >= self.limit:
+        if self.occupied >= self.limit:
             self.shared.full.add(self)
         elif self in self.shared.full:
             self.shared.full.remove(self)

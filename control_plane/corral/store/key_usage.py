@@ -52,7 +52,7 @@ def report(tx: Transaction, query: UsageQuery) -> list[UsageRow]:
     if len(rows) > MAX_ROWS:
         raise InvalidRequest(f"That is more than {MAX_ROWS:,} rows. Ask for fewer days or dimensions", param="from")
     # Sorted here, since databases order text differently.
-    return [UsageRow(**row._mapping) for row in sorted(rows, key=tuple)]
+    return [UsageRow(**row._mapping) for row in sorted(rows, key=tuple) if row.requests or not groups]
 
 
 def tokens_in_month(tx: Transaction, key_id: str, month: str) -> int:

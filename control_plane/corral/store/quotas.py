@@ -35,11 +35,11 @@ def exchange(tx: Transaction, own_id: str, claims: Mapping[str, tuple[Limits, Cl
         rows = stored[key_id]
         if _EARLIER not in rows:
             # Afterwards the claims count the month, since stored usage lags behind them.
-            earlier = 0 if any(claim.used[MONTH] for claim, _ in rows.values()) else _this_month(tx, key_id)
-            rows[_EARLIER] = Claim(quotas.month_of(tx.now), (0, 0, 0, earlier)), tx.now
-            _put(tx, key_id, _EARLIER, rows[_EARLIER][0])
-        current = {router_id: rows[router_id][0] if router_id in rows else None for router_id in live}
-        gone = [quotas.after_leaving(claim, tx.now - at) for one, (claim, at) in rows.items() if one not in live]
+            earlier = 0 if any(claim.used[MONTH] for claim in rows.values()) else _this_month(tx, key_id)
+            rows[_EARLIER] = Claim(quotas.month_of(tx.now), (0, 0, 0, earlier))
+            _put(tx, key_id, _EARLIER, rows[_EARLIER])
+        current = {router_id: rows.get(router_id) for router_id in live}
+        gone = [quotas.after_leaving(claim, tx.now) for one, claim in rows.items() if one not in live]
         grants[key_id] = quotas.divide(limits, own_id, current | {own_id: own}, gone)
         # Until it has this answer the router admits by its old quota, so only its next claim can give that up.
         held = tuple(map(max, own.quota, grants[key_id].quota))
@@ -54,7 +54,7 @@ def remaining(tx: Transaction, keys: Iterable[Key]) -> dict[str, dict[str, int]]
     live, stored, found = live_routers(tx), _read(tx, limited), {}
     for key_id, limits in limited.items():
         rows = stored[key_id].items()
-        claims = [claim if one in live else quotas.after_leaving(claim, tx.now - at) for one, (claim, at) in rows]
+        claims = [claim if one in live else quotas.after_leaving(claim, tx.now) for one, claim in rows]
         used = quotas.total_used(claims) if claims else (*NOTHING[:MONTH], _this_month(tx, key_id))
         pairs = zip(asdict(limits).items(), used, strict=True)
         found[key_id] = {name: max(limit - spent, 0) for (name, limit), spent in pairs if limit}
@@ -73,14 +73,14 @@ def _this_month(tx: Transaction, key_id: str) -> int:
     return key_usage.tokens_in_month(tx, key_id, quotas.month_of(tx.now))
 
 
-def _read(tx: Transaction, key_ids: Collection[str]) -> dict[str, dict[str, tuple[Claim, float]]]:
-    """By key id and router id, each claim with its time. What an earlier month used is left out."""
-    found: dict[str, dict[str, tuple[Claim, float]]] = defaultdict(dict)
+def _read(tx: Transaction, key_ids: Collection[str]) -> dict[str, dict[str, Claim]]:
+    """By key id and router id. What an earlier month used is left out."""
+    found: dict[str, dict[str, Claim]] = defaultdict(dict)
     month = quotas.month_of(tx.now)
-    for key_id, router_id, claim, at in tx.execute(key_quotas.select().where(key_quotas.c.key_id.in_(key_ids))):
+    for key_id, router_id, claim, _ in tx.execute(key_quotas.select().where(key_quotas.c.key_id.in_(key_ids))):
         if claim.month != month:
             claim = replace(claim, used=(*claim.used[:MONTH], 0), quota=(*claim.quota[:MONTH], 0))
-        found[key_id][router_id] = claim, at
+        found[key_id][router_id] = claim
     return found
 
 

@@ -78,6 +78,11 @@ class RequestContext:
         url = worker.spec.url if worker else None
         return TryRecord(url, urls, model, round(started, 4), round(secs, 4), status, error, reason)
 
+    def forget_output(self) -> None:
+        """For a fresh start at another model. The client has had none of it."""
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self.has_usage = False
+
     def begin_try(self) -> None:
         self.try_started_at = monotonic()
         if self.tries:

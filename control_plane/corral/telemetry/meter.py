@@ -9,6 +9,7 @@ from corral.domain.usage import SLOT_SECS, Usage
 from corral.telemetry.context import RequestContext
 
 _DAY_SECS = 86_400
+_NOTHING = (0, 0, 0, 0, 0)
 
 
 class Meter:
@@ -50,7 +51,7 @@ class MeteredRequest:
         self._tokens = 0
         self._is_timed = False
         self._usage_of: tuple[int, str, str, str] | None = None
-        self._counted = (0, 0, 0, 0, 0)
+        self._counted: tuple[int, ...] = _NOTHING
 
     def __enter__(self) -> None:
         self._meter.now.requests += 1
@@ -83,12 +84,24 @@ class MeteredRequest:
         context = self._context
         if not (self._usage_of or (context.has_used_model and (has_ended or context.first_token_secs is not None))):
             return
-        if self._usage_of is None:
-            model = context.counts.model if context.counts else ""
-            self._usage_of = int(time.time() // _DAY_SECS), context.caller.id, model, context.caller.name
-        before = self._counted
-        now = (1, context.used_prompt_tokens, context.cached_tokens, context.output_tokens, int(not context.has_usage))
-        if now != before:
+        model = context.counts.model if context.counts else ""
+        if self._usage_of and self._usage_of[2] != model:  # a route has fallen back
+            self._count_up_to(_NOTHING)
+            self._usage_of = None
+            self.count_for_key(has_ended=has_ended)
+            return
+        self._usage_of = self._usage_of or (
+            int(time.time() // _DAY_SECS),
+            context.caller.id,
+            model,
+            context.caller.name,
+        )
+        is_estimated = int(not context.has_usage)
+        self._count_up_to((1, context.used_prompt_tokens, context.cached_tokens, context.output_tokens, is_estimated))
+
+    def _count_up_to(self, now: tuple[int, ...]) -> None:
+        assert self._usage_of
+        if now != (before := self._counted):
             counts, self._counted = self._meter.by_key[self._usage_of], now
             counts.requests += now[0] - before[0]
             counts.prompt_tokens += now[1] - before[1]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from corral.gateway.apis.base import Api, EngineRoute
+from corral.gateway.apis.base import Api, EngineRoute, EngineTokenizerRoute
 from corral.gateway.apis.chat import ChatApi
 from corral.gateway.apis.completions import CompletionsApi
 from corral.gateway.apis.embeddings import EmbeddingsApi
@@ -25,9 +25,11 @@ APIS: dict[str, type[Api]] = {
     "/v1/tokenize": TokenizeApi,
     "/v1/detokenize": DetokenizeApi,
     "/v1/responses/compact": CompactApi,
-    **dict.fromkeys(("/rerank", "/v2/rerank", "/score", "/pooling", "/tokenize"), EngineRoute),
+    **dict.fromkeys(("/rerank", "/v2/rerank", "/score", "/pooling"), EngineRoute),
+    "/tokenize": EngineTokenizerRoute,
 }
 
+_INPUT_TOKENS_PATH = "/v1/responses/input_tokens"
 # Plain names only, so that no path can lead out of /v1.
 _PLAIN_PATH = re.compile(r"/v1(?:/[\w-]+)+", re.ASCII)
 # These manage an engine, which an inference key must not.
@@ -37,6 +39,8 @@ _MANAGEMENT = re.compile(r"lora|/models\b|/tokenizers\b")
 def find_api(method: str, path: str) -> type[Api] | None:
     if path in APIS:
         return APIS[path]
+    if method == "POST" and path == _INPUT_TOKENS_PATH:
+        return EngineTokenizerRoute
     return Api if method == "POST" and _PLAIN_PATH.fullmatch(path) and not _MANAGEMENT.search(path) else None
 
 

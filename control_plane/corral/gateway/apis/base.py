@@ -100,6 +100,10 @@ class EngineRoute(Api):
     is_model_optional = True
 
 
+class EngineTokenizerRoute(EngineRoute):
+    runs_model = False
+
+
 class GeneratingApi(Api, ABC):
     """For gRPC workers, a subclass gives a decoder to the typed request and an encoder from deltas."""
 
