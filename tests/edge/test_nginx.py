@@ -143,7 +143,9 @@ def test_no_url_of_the_ui_escapes_the_prefix(corral):
     visitor = Visitor(corral).sign_in(ADMIN_KEY)
     assert {(cookie.path, cookie.secure) for cookie in visitor.cookies} == {(f"{PREFIX}/ui", True)}
     corral.declare("pause", {"name": "pause", "wait": {"secs": 0}})
-    waiting, seen = ["/", "/ui/no-such-page"], set()
+    # The first worker that the crawl meets may be a removed one, whose page has no link to a drain.
+    live = f"/ui/workers/{corral.get('/workers')['workers'][0]['id']}"
+    waiting, seen = ["/", "/ui/no-such-page", live], set()
     while waiting:
         response = visitor.get(path := waiting.pop())
         assert response.status_code == (

@@ -60,7 +60,9 @@ class Sides:
 async def sides(backend, caplog):
     async with AsyncExitStack() as stack:
         yield Sides(backend, stack)
-    assert not [record.getMessage() for record in caplog.get_records("call") if record.levelname == "ERROR"]
+    errors = [record.getMessage() for record in caplog.get_records("call") if record.levelname == "ERROR"]
+    # gRPC's one poller wakes every event loop that has used it, and those that find nothing to read log an error.
+    assert not [error for error in errors if "PollerCompletionQueue" not in error]
 
 
 @pytest.fixture
