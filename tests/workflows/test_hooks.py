@@ -133,6 +133,8 @@ def test_after_a_crash_a_step_goes_on_with_the_same_key(start_corral, http_engin
 
     corral = start_corral("--hooks-dir", hooks.folder)
     orphan = read_pid(hooks.folder / "pid")
+    # The program may be quicker than Corral's own record of it, by which the next run finds it.
+    wait_for(lambda: any(file.read_text().startswith(f"{orphan} ") for file in corral.data_dir.rglob("*.pid")))
     corral.kill()
     assert not has_ended(orphan)
     start_corral("--hooks-dir", hooks.folder).finish(accepted)
