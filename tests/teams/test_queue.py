@@ -91,6 +91,19 @@ def test_a_full_queue_refuses_the_lowest_class_and_no_wait_is_endless(start_corr
         assert "has waited 0.2 s" in error(impatient.chat(), 429)["message"]
 
 
+def test_the_limit_on_requests_at_once_goes_by_class_too(start_corral, http_engine, team, in_background):
+    corral = start_corral("--max-concurrent-requests", 1, "--queue-size", 2)
+    _, slots = full_worker(corral, http_engine, capacity=100)
+    batch, chat = team(corral, "batch", priority="batch"), team(corral, "chat", priority="interactive")
+    flood = [in_background(batch.chat, "batch") for _ in range(3)]
+    wait_for(lambda: "corral_requests_queued 2" in corral.request("GET", "/metrics").text)
+    urgent = in_background(chat.chat, "chat")
+    wait_for(lambda: any(answer.done() for answer in flood))
+    slots.engine.gate.set()
+    assert urgent.result().ok and sorted(answer.result().status_code for answer in flood) == [200, 200, 429]
+    assert slots.begun[-3:] == ["batch", "chat", "batch"]
+
+
 @pytest.mark.parametrize(("kind", "stream"), [("vllm", False), ("generic", False), ("generic", True)])
 def test_capacity_is_learned(corral, http_engine, in_background, kind, stream):
     slots, stop = Slots(engine := http_engine(kind), 3, 0.3, reports=kind == "vllm"), threading.Event()

@@ -310,3 +310,13 @@ def test_a_model_becomes_a_route_and_queued_requests_follow_the_route(corral, ht
     old.gate.set()
     corral.finish(applied)
     assert sorted(served_by(answer.result()) for answer in answers) == ["v1", "v2", "v2"]
+
+
+def test_routes_are_limited_in_number_and_offered_in_the_playground(corral):
+    route = {"split": {"chat": 1}}
+    routes = {f"route-{number}": route for number in range(501)}
+    assert "at most 500 routes" in json.dumps(corral.apply(json.dumps({"routes": routes}), 400))
+    del routes["route-500"]
+    corral.finish(corral.apply(json.dumps({"routes": routes})))
+    assert "at most 500 routes" in error(corral.request("PUT", "/routes/more", route), 400)["message"]
+    assert '<option value="route-7">route-7 (not ready)<' in corral.request("GET", "/ui/playground").text

@@ -22,10 +22,10 @@ from corral.fleet.incidents import IncidentWriter
 from corral.fleet.quota_sync import QuotaSync
 from corral.fleet.reporter import Reporter
 from corral.fleet.usage_writer import UsageWriter
+from corral.gateway.admission import Admission, QueueSettings
 from corral.gateway.direct import DirectSender
 from corral.gateway.generation.images import ImageLoader
 from corral.gateway.key_limits import KeyLimiter
-from corral.gateway.limits import Admission, QueueSettings
 from corral.gateway.pipeline import Gateway
 from corral.jobs.periodic import repeat
 from corral.routing.breaker import BreakerSettings

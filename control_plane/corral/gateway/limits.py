@@ -1,8 +1,6 @@
-"""A router's limits on the requests that run at once, and on the bytes that they hold together."""
+"""A router's limit on the bytes that its open requests hold together."""
 
-import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Self
 
 from corral.domain.errors import Overloaded
@@ -13,44 +11,6 @@ _LARGEST_BODIES = 16
 _FREE_BYTES = 256 << 10
 # Requests past this size may fill only half, so that they leave room for the others.
 _LARGE_BYTES = 16 << 20
-
-
-@dataclass(frozen=True)
-class QueueSettings:
-    size: int
-    timeout_secs: float
-
-
-class Admission:
-    """A number of slots, with a bounded queue before them."""
-
-    def __init__(self, limit: int, queue: QueueSettings, what: str) -> None:
-        self._slots = asyncio.Semaphore(limit)
-        self._queue = queue
-        self._busy = f"The router is at its limit of {limit} {what} at once"
-        self.waiting = 0
-
-    async def enter(self) -> None:
-        """First come, first served."""
-        if self._slots.locked() and self.waiting >= self._queue.size:
-            raise Overloaded(f"{self._busy}, and {self.waiting} more are waiting")
-        self.waiting += 1
-        try:
-            async with asyncio.timeout(self._queue.timeout_secs):
-                await self._slots.acquire()
-        except TimeoutError:
-            raise Overloaded(f"{self._busy}, and this one waited for {self._queue.timeout_secs:g} s") from None
-        finally:
-            self.waiting -= 1
-
-    def leave(self) -> None:
-        self._slots.release()
-
-    async def __aenter__(self) -> None:
-        await self.enter()
-
-    async def __aexit__(self, *_: object) -> None:
-        self.leave()
 
 
 class MemoryLimit:

@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from corral.dispatch.router import Router
 from corral.domain.access import Access, bearer
 from corral.domain.engine_errors import EngineError, TransportError
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFound, Unavailable
+from corral.gateway.admission import Admission
 from corral.gateway.apis import APIS, error_format, find_api
 from corral.gateway.apis.base import Api
 from corral.gateway.apis.responses.api import RESPONSES_PATH, STORED_RESPONSE_PATH, serve_stored, use_history
@@ -18,7 +18,7 @@ from corral.gateway.exchange import Exchange
 from corral.gateway.generation.images import ImageLoader, RequestImages
 from corral.gateway.keep_alive import send_keep_alives
 from corral.gateway.key_limits import KeyLimiter
-from corral.gateway.limits import Admission, MemoryLimit, RequestMemory
+from corral.gateway.limits import MemoryLimit, RequestMemory
 from corral.gateway.model_list import MODELS_PATH, serve_models
 from corral.gateway.proxy import WorkerResponse
 from corral.gateway.request import parse_request
@@ -57,7 +57,7 @@ class Gateway:
         route_name = path if path in APIS or path == MODELS_PATH else "other"
         self.observer.begin(context, route_name, exchange.headers)
         self._open.add(exchange)
-        admitted = None
+        admitted = slot_of = None
         try:
             # Authenticate
             context.caller = caller = self.access.admit("infer", bearer(exchange.headers), exchange.headers)
@@ -72,7 +72,7 @@ class Gateway:
             with (
                 MeteredRequest(router.meter, context),
                 RequestMemory(self._memory, exchange.interrupt) as memory,
-                RequestImages(self.images, memory.add) as images,
+                RequestImages(self.images, caller, memory.add) as images,
             ):
                 async with exchange.interruptible():
                     # Parse
@@ -86,25 +86,30 @@ class Gateway:
                         if not self.limiter.admit_at_once(budget, exchange, estimate):
                             await self.limiter.admit(budget, exchange, estimate)
                         admitted = budget, estimate
-                    async with self.admission or nullcontext():
-                        api = api_type(request, exchange, images)
-                        name = self._model_of(api)
-                        if path.startswith(RESPONSES_PATH):
-                            await use_history(api, self._history(exchange, memory))
+                    if self.admission:
+                        await self.admission.enter(caller)
+                        slot_of = self.admission
+                    api = api_type(request, exchange, images)
+                    name = self._model_of(api)
+                    if path.startswith(RESPONSES_PATH):
+                        await use_history(api, self._history(exchange, memory))
 
-                        # Preprocess, queue, select, dispatch and stream
-                        try:
-                            if not router.snapshot.find_route(name):
-                                await serve_model(router, api, name, caller.models)
-                                return
-                        except (NotFound, Unavailable):
-                            # A model's name or alias may have become a route while the request waited.
-                            if exchange.begun or not router.snapshot.find_route(name):
-                                raise
-                        await serve_route(router, api, name)
+                    # Preprocess, queue, select, dispatch and stream
+                    try:
+                        if not router.snapshot.find_route(name):
+                            await serve_model(router, api, name, caller.models)
+                            return
+                    except (NotFound, Unavailable):
+                        # A model's name or alias may have become a route while the request waited.
+                        if exchange.begun or not router.snapshot.find_route(name):
+                            raise
+                    await serve_route(router, api, name)
         except Exception as error:
             await _report(exchange, error)
         finally:
+            if slot_of:
+                slot_of.leave()
+
             # Account
             if admitted:
                 admitted[0].end(admitted[1], context.used_tokens, context.output_tokens)

@@ -85,7 +85,7 @@ class FairQueue(Generic[T]):
 
     def served(self, entry: Entry[T]) -> float:
         account = self.accounts[entry.caller.priority]
-        return account.served.setdefault(entry.caller.id, account.clock)
+        return account.served.get(entry.caller.id, account.clock)
 
     def add(self, item: T, caller: Caller, prompt_tokens: int, now: float, *, goes_first: bool = False) -> Entry[T]:
         """`goes_first` puts it ahead of its key's other requests."""
@@ -130,7 +130,7 @@ class FairQueue(Generic[T]):
         entry.account = account = self.accounts[caller.priority]
         account.clock, self._classes[caller.priority].passed_over = max(account.clock, self.served(entry)), 0
         entry.charged = max(entry.prompt_tokens + entry.flow.usual_extra_tokens, 1)
-        account.served[caller.id] += entry.charged / caller.weight
+        account.served[caller.id] = self.served(entry) + entry.charged / caller.weight
         self.pass_over(caller.priority)
 
     def pass_over(self, by: PriorityClass) -> None:

@@ -10,14 +10,15 @@ from math import prod
 from typing import Self
 
 from corral.dispatch.concurrency import run_all
+from corral.domain.access import Caller
 from corral.domain.engine_errors import Unsupported
 from corral.domain.errors import InvalidRequest
 from corral.domain.images import Image, ImageSettings
 from corral.domain.workers import ServedModel
 from corral.engines.inference import TensorTransport
+from corral.gateway.admission import Admission
 from corral.gateway.generation.messages import ImagePart
 from corral.gateway.generation.prompts import Preprocessor
-from corral.gateway.limits import Admission
 from corral.gateway.threads import run_by_size, run_in
 from corral.multimodal.base import BadImage, CannotPreprocess, LoadedImage, Processor
 from corral.multimodal.cache import ImageCache
@@ -80,9 +81,9 @@ class ImageLoader:
 class RequestImages:
     """One request's images. It holds a slot from when their files are fetched until the first token."""
 
-    def __init__(self, loader: ImageLoader, on_bytes: Callable[[int], None]) -> None:
+    def __init__(self, loader: ImageLoader, caller: Caller, on_bytes: Callable[[int], None]) -> None:
         """`on_bytes` is told the size of what is fetched, as it arrives."""
-        self.loader = loader
+        self.loader, self._caller = loader, caller
         self._on_bytes = on_bytes
         #: The files by URL, kept for the request's next attempt.
         self._fetched: dict[str, bytes] = {}
@@ -107,7 +108,7 @@ class RequestImages:
         missing = {part.url: part for part in reversed(parts) if is_web_url(part.url) and part.url not in fetched}
         await run_all([self._fetch(part) for part in missing.values()])
         if not self._has_slot:
-            await loader.slots.enter()
+            await loader.slots.enter(self._caller)
             self._has_slot = True
         # The rest queue later, so that other requests' images get a turn.
         turns = asyncio.Semaphore(loader.thread_count)

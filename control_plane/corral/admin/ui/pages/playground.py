@@ -26,11 +26,11 @@ _MAX_REQUEST_BYTES = 64 << 20
 @page("/playground", "change")
 async def show(ctx: PageContext) -> Page:
     snapshot = await ctx.fleet.with_circuits()
-    models = [model for model in snapshot.models.values() if model.workers]
-    usable = sorted(models, key=lambda model: bool(model.unready_reason))
-    chosen = ctx.query.get("model") or next((model.id for model in usable), None)
+    names = [*(model.id for model in snapshot.models.values() if model.workers), *snapshot.routes]
+    is_ready = {name: not snapshot.unready_reason(name) for name in names}
+    chosen = ctx.query.get("model") or max(is_ready, key=is_ready.__getitem__, default=None)
     values = {
-        "models": models,
+        "models": is_ready,
         "asks_for_key": ctx.caller.role is None and ctx.site.access.inference_needs_key,
         "image_limits": ImageSettings(),
         "max_request_bytes": _MAX_REQUEST_BYTES,
