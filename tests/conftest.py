@@ -9,6 +9,7 @@ from corral.store.backends import open_url
 from corral.store.database import Database
 from corral.store.sealing import Sealer
 from tests.support.corral import ADMIN_KEY, FAST_PROBES, Corral, bearer
+from tests.support.deployments import end_replicas
 from tests.support.grpc_engine import GrpcEngine
 from tests.support.http_engine import HttpEngine
 from tests.support.ports import HeldPort
@@ -49,6 +50,7 @@ def start_corral(tmp_path, cleanup):
     started = []
 
     def start(*arguments, folder="data", **options):
+        cleanup.callback(end_replicas, tmp_path / folder)
         started.append(Corral(tmp_path / folder, *arguments, **options))
         cleanup.callback(started[-1].kill)
         return started[-1]

@@ -14,6 +14,7 @@ from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme, Server
 
 from corral.admin import (
+    deployments,
     engines,
     events,
     fleets,
@@ -41,7 +42,7 @@ log = logging.getLogger(__name__)
 
 _MAX_BODY_BYTES = 1 << 20
 _API = (
-    *(workers, fleets, jobs, workflows, models, routes, routers, events, notifications),
+    *(workers, deployments, fleets, jobs, workflows, models, routes, routers, events, notifications),
     *(keys, usage, requests, engines, secret_key),
 )
 

@@ -32,7 +32,7 @@ from corral.fleetfile import export, reading, tree
 from corral.fleetfile.diff import Diff
 from corral.fleetfile.format import ENVELOPE_TYPE, DesiredFleet, Envelope, File, FleetFile, Variables, json_schema
 from corral.fleetfile.ownership import Options
-from corral.store import applies, declarations, jobs, models, snapshots
+from corral.store import applies, declarations, deployments, jobs, models, snapshots
 from corral.store import routes as stored_routes
 from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
@@ -113,9 +113,7 @@ async def plan_fleet(
 ) -> Response[Planned]:
     """How the fleet differs from a file. It reads no secrets, so a viewer's key will do."""
     desired = await _read((await _envelope(request)).all_files)
-    application = Application(
-        desired, Options(sources.file_source(owner), None, prune, adopt), hooks_dir=fleet.hooks_dir
-    )
+    application = fleet.application(desired, Options(sources.file_source(owner), None, prune, adopt))
     diff, version = await fleet.database.read(applying.preview, await fleet.with_circuits(), application)
     return Response(Planned(diff.has_drift, version, diff), headers=_etag(version))
 
@@ -136,7 +134,9 @@ async def apply_fleet(
     """Make the fleet match a YAML or JSON file. With `wait`, the job succeeds only once the listed workers serve."""
     envelope = await _envelope(request)
     options = Options(sources.file_source(owner), ChainMap(envelope.variables, os.environ), prune, adopt, wait=wait)
-    application = Application(await _read(envelope.all_files), options, allow_outage, fleet.hooks_dir, message)
+    application = fleet.application(
+        await _read(envelope.all_files), options, allow_outage=allow_outage, message=message
+    )
     return await _apply(fleet, request, application, if_match, dry_run=dry_run)
 
 
@@ -186,7 +186,7 @@ async def roll_back_fleet(
     desired = await _read([File(file.name, file.text.encode()) for file in content.files])
     spared = await fleet.database.read(history.spared_by_rollback, number)
     options = Options(earlier.source, variables, prune=True, spared=spared, wait=wait)
-    application = Application(desired, options, allow_outage, fleet.hooks_dir, message, rollback_to=number)
+    application = fleet.application(desired, options, allow_outage=allow_outage, message=message, rollback_to=number)
     return await _apply(fleet, request, application, if_match, dry_run=dry_run)
 
 
@@ -235,6 +235,11 @@ def _exported_parts(tx: Transaction, known: Snapshot, owner: str | None) -> tupl
             name: snapshot.routes[name]
             for name, source in sorted(stored_routes.sources(tx).items())
             if is_wanted(source)
+        },
+        {
+            name: one.target.spec
+            for name, one in deployments.every(tx).items()
+            if is_wanted(one.source) and not one.is_removing
         },
     )
     return parts, history.version(tx, snapshot)

@@ -41,10 +41,10 @@ async def readiness(fleet: NamedDependency[Fleet], model: FromQuery[str | None] 
 def _unready_reason(snapshot: Snapshot, name: str | None) -> str | None:
     if name is not None:
         return snapshot.unready_reason(name)
-    if not snapshot.workers:
+    if not (snapshot.workers or snapshot.deployments):
         return "no workers are registered"
     models = list(snapshot.models.values())
-    if any(model.unready_reason is None for model in models):
+    if any(model.is_available for model in models):
         return None
     explained = "; ".join(f"{model.id}: {model.unready_reason}" for model in models[:_MODELS_EXPLAINED])
     return explained or "no worker has finished registering"

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 
 from corral.admin.inputs import AnyRequest, actor, body_as, checked_id, takes
 from corral.admin.views import Limit, Offset, moment
-from corral.domain.declarations import Decision, RunRequest
+from corral.domain.declarations import SLUG_PATTERN, Decision, RunRequest
 from corral.domain.decoding import suggestion
 from corral.domain.errors import InvalidRequest
 from corral.domain.jobs import Job, JobState, StepState
@@ -46,6 +46,7 @@ class JobInfo(Struct):
     parent_id: str | None
     worker_id: str | None
     worker_url: str | None
+    deployment: str | None
     params: dict[str, Any]
     created_at: datetime
     finished_at: datetime | None
@@ -77,6 +78,7 @@ async def list_jobs(
     job_state: Annotated[JobState | None, QueryParameter(name="state")] = None,
     workflow: FromQuery[str | None] = None,
     worker_id: FromQuery[str | None] = None,
+    deployment: Annotated[str | None, QueryParameter(pattern=SLUG_PATTERN)] = None,
     parent_id: FromQuery[str | None] = None,
     limit: Limit = 100,
     offset: Offset = 0,
@@ -93,6 +95,7 @@ async def list_jobs(
         state=job_state,
         workflow=workflow,
         worker_id=worker_id,
+        deployment=deployment,
         parent_id=parent_id,
     )
     return JobList([job_view(job) for job in found], total)
@@ -182,6 +185,7 @@ def job_view(job: Job) -> JobInfo:
         parent_id=job.parent_id,
         worker_id=job.worker_id,
         worker_url=job.worker_url,
+        deployment=job.deployment,
         params=job.params,
         created_at=moment(job.created_at),
         finished_at=moment(job.finished_at),

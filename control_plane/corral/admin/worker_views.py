@@ -88,6 +88,8 @@ class WorkerInfo(Struct):
     source: str
     #: That of the fleet file which it came from.
     owner: str | None
+    #: The name of the deployment whose replica it is.
+    deployment: str | None
     created_at: datetime
     quarantine: FailedCheckInfo | None
     #: A check that it fails, though it stays in service.
@@ -181,6 +183,7 @@ def worker_view(worker: Worker, traffic: TotalTraffic) -> WorkerInfo:
         drain=_drain_view(worker) if worker.is_out_of_service else None,
         source=sources.kind_of(worker.source),
         owner=sources.owner_of(worker.source),
+        deployment=worker.replica_of.deployment if worker.replica_of else None,
         created_at=moment(worker.created_at),
         quarantine=failed if worker.quarantine else None,
         failing_check=None if worker.quarantine else failed,

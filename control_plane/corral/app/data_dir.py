@@ -20,6 +20,9 @@ class DataDir:
         self.processes = self.path / "processes"
         #: The pid files of the programs that exec steps are running.
         self.hook_pids = self.path / "hook-pids"
+        self.logs = self.path / "logs"
+        #: What identifies the process of each local replica, and their logs.
+        self.replicas, self.replica_logs = self.path / "replicas", self.logs / "replicas"
         with self.reporting_errors():
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.processes.mkdir(exist_ok=True)

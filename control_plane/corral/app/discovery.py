@@ -24,11 +24,12 @@ async def discovery_loops(settings: Settings, fleet: Fleet, process_id: str) -> 
         return []
     if find_spec("kubernetes_asyncio") is None:
         raise StartupError("--service-discovery needs Corral's `kubernetes` extra: pip install '.[kubernetes]'")
-    from corral.controllers.discovery.cluster import load_configuration
+    from corral.controllers.discovery.cluster import USER
     from corral.controllers.discovery.controller import Discoverer
+    from corral.drivers.cluster import load_configuration
 
     # Missing credentials stop start-up. An unreachable cluster does not, since the known workers still serve.
-    await load_configuration()
+    await load_configuration(USER)
     return [Discoverer(fleet, selection, process_id).run()]
 
 

@@ -1,19 +1,13 @@
-"""Worker processes that `corral up` starts on this machine."""
+"""The workers that `corral up` is asked for, and each one's share of this machine."""
 
-import asyncio
-import json
 import os
 import re
-import sys
-from contextlib import suppress
+from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
-from corral.domain.errors import StartupError
+from corral.domain.deployment_specs import DeploymentSpec, Roles, RoleSpec
 from corral.domain.specs import Role
 
-_COMMAND = (sys.executable, "-P", "-m", "corral_worker", "--exit-with-stdin", "--print-json")
-_STOP_SECS = 10
 MAX_WORKERS = 64
 _ROLES: dict[str, Role] = {"e": "encode", "p": "prefill", "d": "decode"}
 
@@ -47,6 +41,15 @@ class LocalPlan:
     def count(self) -> int:
         return len(self.roles)
 
+    @property
+    def spec(self) -> DeploymentSpec:
+        counts = Counter(self.roles)
+        if "regular" in counts:
+            return DeploymentSpec("corral", model=self.model, replicas=self.count)
+        return DeploymentSpec(
+            "corral", model=self.model, roles=Roles(**{role: RoleSpec(n) for role, n in counts.items()})
+        )
+
     def name(self, index: int) -> str:
         role = self.roles[index]
         return f"{'worker' if role == 'regular' else role} {self.roles[: index + 1].count(role)}"
@@ -74,61 +77,3 @@ class LocalPlan:
                 {"--cache-mb": max(self.cache_mb // sharing, 1)} if self.cache_mb else {"--memory-share": 1 / sharing}
             )
         return [f"{flag}={value}" for flag, value in options.items()]
-
-
-class LocalWorker:
-    def __init__(self, name: str, role: Role, process: asyncio.subprocess.Process, log_path: Path) -> None:
-        self.name = name
-        self.role = role
-        self.process = process
-        self.log_path = log_path
-
-    @classmethod
-    async def start(cls, plan: LocalPlan, index: int, log_dir: Path) -> "LocalWorker":
-        log_dir.mkdir(exist_ok=True)  # noqa: ASYNC240
-        name = plan.name(index)
-        log_path = log_dir / f"{name.replace(' ', '-')}.log"
-        with log_path.open("w") as log:
-            process = await asyncio.create_subprocess_exec(
-                *_COMMAND,
-                *plan.arguments(index),
-                # The worker exits when this pipe closes, so it never outlives this process.
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=log,
-                env={name: value for name, value in os.environ.items() if not _is_withheld(name)},
-                # Ctrl-C must not reach the worker before its streams have finished.
-                start_new_session=True,
-            )
-        return cls(name, plan.roles[index], process, log_path)
-
-    async def url(self) -> str:
-        """Wait until the worker has bound its port. Raises `StartupError` if it exits first."""
-        assert self.process.stdout
-        if not (line := await self.process.stdout.readline()):
-            raise await self.failure()
-        return str(json.loads(line)["url"])
-
-    async def failure(self) -> StartupError:
-        """Wait for the process to end, and return the error that it printed, or else its exit status."""
-        status = await self.process.wait()
-        last_line = self.log_path.read_text(errors="replace").strip().rpartition("\n")[2]
-        if last_line.startswith("Error: "):
-            return StartupError(last_line.removeprefix("Error: "))
-        return StartupError(f"{self.name} ended with status {status}; its log is {self.log_path}")
-
-    async def stop(self) -> None:
-        assert self.process.stdin
-        self.process.stdin.close()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.process.wait(), _STOP_SECS)
-        if self.process.returncode is None:
-            self.process.kill()
-            await self.process.wait()
-
-
-def _is_withheld(name: str) -> bool:
-    """A local worker needs none of Corral's secrets, must not register itself, and cannot share a port."""
-    return name.startswith("CORRAL_") and name.endswith(
-        ("_KEY", "_URL", "_REGISTER", "_BOOTSTRAP_PORT", "_METRICS_PORT")
-    )

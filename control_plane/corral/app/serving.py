@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, cast
@@ -27,6 +27,7 @@ from corral.app.tls_listener import TlsListener
 from corral.app.wiring import ControlPlane, control_plane
 from corral.domain.address import Address
 from corral.domain.errors import StartupError
+from corral.drivers.base import Driver
 from corral_common.logs import set_up_logging
 
 if TYPE_CHECKING:
@@ -73,15 +74,17 @@ async def _announce(plane: ControlPlane, stop: Callable[[], None]) -> AsyncItera
     yield
 
 
-def serve(settings: Settings, lifespan: Lifespan = _announce) -> None:
+def serve(settings: Settings, lifespan: Lifespan = _announce, drivers: Sequence[Driver] = ()) -> None:
     set_up_logging("corral", settings.log_format, settings.log_level)
     _raise_open_file_limit()
     # A signal during start-up cancels it.
     with _listen(settings.host, settings.port) as listener, suppress(asyncio.CancelledError):
-        uvloop.run(_serve(settings, DataDir(settings.data_dir), listener, lifespan))
+        uvloop.run(_serve(settings, DataDir(settings.data_dir), listener, lifespan, drivers))
 
 
-async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket, lifespan: Lifespan) -> None:
+async def _serve(
+    settings: Settings, data_dir: DataDir, listener: socket.socket, lifespan: Lifespan, drivers: Sequence[Driver]
+) -> None:
     signalled = asyncio.Event()
     certificates = _load_certificates(settings) if settings.names_certificates else None
     tls, clients = certificates.server if certificates else None, Clients()
@@ -89,7 +92,7 @@ async def _serve(settings: Settings, data_dir: DataDir, listener: socket.socket,
     timeouts = Timeouts(settings.header_read_timeout_secs, settings.send_timeout_secs)
     async with AsyncExitStack() as stack:
         with _interruptible_start(then=signalled.set):
-            plane = await stack.enter_async_context(control_plane(settings, data_dir, address, certificates))
+            plane = await stack.enter_async_context(control_plane(settings, data_dir, address, certificates, drivers))
             await apply_at_start(settings, plane.fleet)
         server = _Server(
             uvicorn.Config(

@@ -11,6 +11,8 @@ from msgspec import inspect
 
 from corral.app.options import Command, FiniteFloat, Origins, RootPath, Words, flag_of, option, option_of_type
 from corral.domain.check_policy import CheckPolicy
+from corral.domain.deployment_rights import DeploymentRights
+from corral.domain.deployment_specs import LOCAL_ENGINES, NAMESPACE_PATTERN
 from corral.domain.images import ImageSettings
 from corral.domain.policies import POLICY_NAMES, Parameters, PolicyName
 from corral.domain.specs import Role
@@ -86,6 +88,16 @@ class Settings:
     service_discovery_port: int = _setting(80, click.IntRange(1, 65535), "Default port of a pod's engine.")
     service_discovery_api_key: str | None = _setting(None, str, "API key for the pods' engines.")
     model_id_from: str | None = _setting(None, str, "A pod's model id: namespace, label:KEY or annotation:KEY.")
+
+    local_engines: tuple[str, ...] = _setting(
+        (),
+        Words("ENGINE..."),
+        f"What deployments may start on this machine: {', '.join(LOCAL_ENGINES)}.  [default: none; corral under up]",
+    )
+    local_engines_host: str = _setting("127.0.0.1", str, "The address that local replicas listen on, for routers.")
+    deployment_namespaces: tuple[str, ...] = _setting(
+        (), Words("NAMESPACE..."), "Kubernetes namespaces in which deployments may create pods."
+    )
 
     worker_startup_timeout_secs: float = _setting(1800, _POSITIVE, "How long registration waits for an engine.")
     worker_startup_check_interval: float = _setting(2, _POSITIVE, "Maximum seconds between registration attempts.")
@@ -191,6 +203,11 @@ class Settings:
         return CheckPolicy(not self.disable_builtin_check, self.first_token_timeout_secs)
 
     @property
+    def deployment_rights(self) -> DeploymentRights:
+        engines = (word.lower() for word in _split(self.local_engines))
+        return DeploymentRights(tuple(word for word in engines if word != "none"), _split(self.deployment_namespaces))
+
+    @property
     def images(self) -> ImageSettings:
         return ImageSettings(**{setting.name: getattr(self, setting.name) for setting in fields(ImageSettings)})
 
@@ -224,6 +241,22 @@ class Settings:
             raise click.BadParameter(message, param_hint=flag_of("otlp_traces_endpoint"))
         if self.otlp_traces_endpoint != Settings.otlp_traces_endpoint and not self.enable_trace:
             raise click.BadParameter("it does nothing without --enable-trace", param_hint="--otlp-traces-endpoint")
+        self._check_deployment_flags()
+
+    def _check_deployment_flags(self) -> None:
+        for engine in set(self.deployment_rights.local_engines) - set(LOCAL_ENGINES):
+            raise click.BadParameter(
+                f"{engine!r} is not one of {', '.join(LOCAL_ENGINES)}", param_hint="--local-engines"
+            )
+        for namespace in self.deployment_rights.namespaces:
+            if not re.match(NAMESPACE_PATTERN, namespace):
+                raise click.BadParameter(f"{namespace!r} cannot name a namespace", param_hint="--deployment-namespaces")
+        if self.local_engines_host in ("", "0.0.0.0", "::"):
+            raise click.BadParameter("routers connect to it, so give one address", param_hint="--local-engines-host")
+
+
+def _split(words: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(" ".join(words).replace(",", " ").split()))
 
 
 def settings_options(command: Command) -> Command:

@@ -20,7 +20,6 @@ from corral.fleet.service import Fleet
 from corral.fleetfile import reading
 from corral.fleetfile.ownership import Options
 from corral.fleetfile.problems import InvalidFleet
-from corral.hooks.programs import HooksDir
 
 
 async def apply_at_start(settings: Settings, fleet: Fleet) -> None:
@@ -32,7 +31,7 @@ async def apply_at_start(settings: Settings, fleet: Fleet) -> None:
             applications[name] = from_flags
         if settings.fleet is not None:
             name = str(settings.fleet)
-            applications[name] = _from_file(settings)
+            applications[name] = _from_file(settings, fleet)
             if from_flags:
                 sparing = replace(from_flags.options, spared=applications[name].desired.workers.keys())
                 applications["flags"] = replace(from_flags, options=sparing)
@@ -62,10 +61,10 @@ def _from_flags(settings: Settings) -> Application | None:
     return Application(reading.read_flags(flags), Options(FLAGS_SOURCE, {}, prune=True))
 
 
-def _from_file(settings: Settings) -> Application:
+def _from_file(settings: Settings, fleet: Fleet) -> Application:
     assert settings.fleet
     desired = reading.read_files(fleet_paths.read([settings.fleet]))
-    return Application(desired, Options(FILE_SOURCE, os.environ), hooks_dir=HooksDir(settings.hooks_dir))
+    return fleet.application(desired, Options(FILE_SOURCE, os.environ))
 
 
 def _check_topology(settings: Settings, listed: set[Role]) -> None:

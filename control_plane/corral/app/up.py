@@ -1,4 +1,4 @@
-"""`corral up`: the control plane, with local workers that are registered like any other."""
+"""`corral up`: the control plane, with a deployment of local workers that end with it."""
 
 import asyncio
 import json
@@ -7,8 +7,8 @@ import shutil
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import click
 import msgspec
@@ -16,18 +16,25 @@ import msgspec
 from corral.admin.jobs import job_view
 from corral.app.commands.output import JobProgress
 from corral.app.data_dir import DataDir
-from corral.app.local_workers import LocalPlan, LocalWorker
+from corral.app.local_workers import LocalPlan
 from corral.app.serving import serve
 from corral.app.settings import DEFAULT_PORT, PARTS, Settings
+from corral.app.up_driver import LocalWorker, UpDriver
 from corral.app.wiring import ControlPlane
+from corral.domain.deployment_specs import DeploymentSpec
 from corral.domain.errors import Conflict, CorralError, StartupError
 from corral.domain.jobs import Job
 from corral.domain.keys import UP_COMMAND
-from corral.domain.specs import UP_SOURCE, DrainOptions, WorkerRequest
-from corral.fleet import commands
+from corral.domain.snapshot import Snapshot
+from corral.domain.specs import UP_SOURCE, DrainOptions
+from corral.fleet import commands, deployment_commands
 from corral.fleet.service import Fleet
-from corral.store import jobs
+from corral.store import deployments, jobs, replicas, snapshots
+from corral.store.database import Transaction
+from corral.workflows.definitions import REGISTER
 
+DEPLOYMENT_NAME = "corral-up"
+_REMOVAL = DrainOptions(force=True, reason="its process ends with corral up")
 _POLL_SECS = 0.05
 _REMOVAL_SECS = 5
 _TRUST_HINT = "With a private CA, first set CURL_CA_BUNDLE and SSL_CERT_FILE to its file.\n\n"
@@ -37,60 +44,84 @@ def up(settings: Settings, plan: LocalPlan) -> None:
     if settings.parts != set(PARTS):
         raise StartupError("`corral up` runs every part; --only is for `corral serve`")
     data_dir = DataDir(settings.data_dir)
+    driver = UpDriver(plan, data_dir.logs)
     with data_dir.exclusive("up"):
-        serve(settings, partial(_with_local_workers, plan, data_dir.path / "logs"))
+        allowed = replace(settings, local_engines=settings.local_engines or ("corral",))
+        serve(allowed, partial(_with_local_workers, driver, plan.spec), [driver])
 
 
 @asynccontextmanager
 async def _with_local_workers(
-    plan: LocalPlan, log_dir: Path, plane: ControlPlane, stop: Callable[[], None]
+    driver: UpDriver, spec: DeploymentSpec, plane: ControlPlane, stop: Callable[[], None]
 ) -> AsyncIterator[None]:
     click.echo(f"Corral is serving at {plane.url}")
     await _remove_local_workers(plane.fleet)
-    click.echo(f"Starting {plan.count} local worker(s) with {plan.model}; their logs are in {log_dir}")
-    workers = [await LocalWorker.start(plan, index, log_dir) for index in range(plan.count)]
-    supervisor = asyncio.create_task(_supervise(plane, workers, stop))
+    click.echo(f"Starting {driver.plan.count} local worker(s) with {spec.model}; their logs are in {driver.log_dir}")
+    driver.uid = await plane.fleet.run(_declare, spec)
+    supervisor = asyncio.create_task(_supervise(plane, driver, stop))
     try:
         yield
     finally:
         supervisor.cancel()
         with suppress(CorralError):
             await _remove_local_workers(plane.fleet)
-        await asyncio.gather(*(worker.stop() for worker in workers))
+        await driver.close()
     with suppress(asyncio.CancelledError):
         await supervisor
 
 
+def _declare(tx: Transaction, spec: DeploymentSpec) -> str:
+    if deployments.get(tx, DEPLOYMENT_NAME):
+        raise Conflict(
+            f"`corral up` needs the name {DEPLOYMENT_NAME}, which another deployment has. Use `corral serve`"
+        )
+    deployment_commands.declare(tx, DEPLOYMENT_NAME, spec, UP_SOURCE, UP_COMMAND)
+    return deployments.require(tx, DEPLOYMENT_NAME).uid
+
+
+def _forget(tx: Transaction, known: Snapshot) -> list[Job]:
+    """Gives the removals of its workers. An earlier version of Corral left those with no deployment."""
+    if (deployment := deployments.get(tx, DEPLOYMENT_NAME)) and deployment.source == UP_SOURCE:
+        deployment_commands.forget(tx, deployment, UP_COMMAND, options=_REMOVAL)
+    local = [worker.id for worker in snapshots.load(tx, known).workers.values() if worker.source == UP_SOURCE]
+    return [commands.remove(tx, worker_id, _REMOVAL, 0, UP_COMMAND).job for worker_id in local]
+
+
 async def _remove_local_workers(fleet: Fleet) -> None:
-    local = [worker.id for worker in (await fleet.feed.current()).workers.values() if worker.source == UP_SOURCE]
-    options = DrainOptions(force=True, reason="its process ends with corral up")
-    removals = [await fleet.run(commands.remove, worker_id, options, 0, UP_COMMAND) for worker_id in local]
+    removals = await fleet.run(_forget, fleet.feed.snapshot)
     # A removal that takes longer is stored, and goes on by itself.
     with suppress(TimeoutError):
         async with asyncio.timeout(_REMOVAL_SECS):
             for removal in removals:
-                await _follow(fleet, removal.job.id)
+                await _follow(fleet, removal.id)
 
 
-async def _supervise(plane: ControlPlane, workers: list[LocalWorker], stop: Callable[[], None]) -> None:
+async def _supervise(plane: ControlPlane, driver: UpDriver, stop: Callable[[], None]) -> None:
+    workers = [await driver.started.get() for _ in range(driver.plan.count)]
     try:
         async with asyncio.TaskGroup() as group:
-            registrations = [group.create_task(_register(plane.fleet, worker)) for worker in workers]
+            registrations = [group.create_task(_await_registration(plane.fleet, worker)) for worker in workers]
     except* Exception as failures:
+        driver.uid = None  # so that nothing is started in its place
         stop()
         raise StartupError(str(failures.exceptions[0])) from None
     _print_welcome(plane, [registration.result() for registration in registrations])
-    await asyncio.gather(*map(_report_exit, workers))
+    async with asyncio.TaskGroup() as group:
+        for worker in workers:
+            group.create_task(_report_exit(worker))
+        while worker := await driver.started.get():
+            group.create_task(_announce(worker))
+            group.create_task(_report_exit(worker))
 
 
-async def _register(fleet: Fleet, worker: LocalWorker) -> Job:
-    url = await worker.url()
-    click.echo(f"{worker.name}: process {worker.process.pid} at {url}")
-    try:
-        accepted = await fleet.run(commands.add, WorkerRequest(url, worker_type=worker.role), UP_SOURCE, UP_COMMAND)
-    except Conflict as error:
-        raise StartupError(f"{worker.name} got a port that is taken in the registry; try again. {error}") from None
-    registration = asyncio.create_task(_follow(fleet, accepted.job.id, JobProgress(f"{worker.name}: ")))
+async def _announce(worker: LocalWorker) -> None:
+    if url := await asyncio.shield(worker.url):
+        click.echo(f"{worker.name}: process {worker.process.pid} at {url}")
+
+
+async def _await_registration(fleet: Fleet, worker: LocalWorker) -> Job:
+    await _announce(worker)
+    registration = asyncio.create_task(_follow_registration(fleet, worker))
     death = asyncio.create_task(worker.failure())
     try:
         await asyncio.wait([registration, death], return_when=asyncio.FIRST_COMPLETED)
@@ -105,6 +136,21 @@ async def _register(fleet: Fleet, worker: LocalWorker) -> Job:
     return job
 
 
+async def _follow_registration(fleet: Fleet, worker: LocalWorker) -> Job:
+    while (job := await fleet.read(_registration_of, worker)) is None:  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_SECS)
+    return await _follow(fleet, job.id, JobProgress(f"{worker.name}: "))
+
+
+def _registration_of(tx: Transaction, worker: LocalWorker) -> Job | None:
+    replica = next((one for one in replicas.current(tx, DEPLOYMENT_NAME) if one.name == worker.replica), None)
+    if replica and replica.is_blocked:
+        raise Conflict(f"{worker.name} got a port that is taken in the registry; try again. {replica.note}")
+    if replica is None or replica.worker_id is None:
+        return None
+    return jobs.page(tx, worker_id=replica.worker_id, workflow=REGISTER.name, limit=1)[0][0]
+
+
 async def _follow(fleet: Fleet, job_id: str, progress: JobProgress | None = None) -> Job:
     while True:
         job = await fleet.read(jobs.require, job_id)
@@ -117,7 +163,8 @@ async def _follow(fleet: Fleet, job_id: str, progress: JobProgress | None = None
 
 async def _report_exit(worker: LocalWorker) -> None:
     status = await worker.process.wait()
-    click.echo(f"{worker.name} ended with status {status}; its log is {worker.log_path}", err=True)
+    if worker.stopping_since is None:
+        click.echo(f"{worker.name} ended with status {status}; its log is {worker.log_path}", err=True)
 
 
 def _print_welcome(plane: ControlPlane, registrations: list[Job]) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from corral.admin.ui.context import Site
 from corral.app.asgi import App, RootApp
 from corral.app.cors import Cors
 from corral.app.data_dir import DataDir
+from corral.app.deployments import start_deployments
 from corral.app.discovery import discovery_loops
 from corral.app.jobs_part import connect_wake_ups, start_jobs
 from corral.app.liveness import LivenessLock
@@ -28,6 +29,7 @@ from corral.domain.address import Address, is_loopback
 from corral.domain.errors import StartupError
 from corral.domain.keys import ADMIN_SETTING, INFERENCE_SETTING, hash_secret
 from corral.domain.workers import Traffic
+from corral.drivers.base import Driver
 from corral.engines.http import HttpPool
 from corral.fleet import key_commands
 from corral.fleet.feed import SnapshotFeed
@@ -61,7 +63,11 @@ class ControlPlane:
 
 @asynccontextmanager
 async def control_plane(
-    settings: Settings, data_dir: DataDir, address: Address, certificates: "Certificates | None"
+    settings: Settings,
+    data_dir: DataDir,
+    address: Address,
+    certificates: "Certificates | None",
+    drivers: Sequence[Driver] = (),
 ) -> AsyncIterator[ControlPlane]:
     async with AsyncExitStack() as stack:
         tracer = _start_tracer(settings, stack) if settings.enable_trace else None
@@ -104,9 +110,12 @@ async def control_plane(
             settings.default_policies,
             settings.drain_timeout_secs,
             HooksDir(settings.hooks_dir),
+            settings.deployment_rights,
         )
         process.run_in_background(_hurry_at_shutdown(fleet, settings.shutdown_grace_period_secs))
         process.run_in_background(*await discovery_loops(settings, fleet, process.id))
+        if "jobs" in settings.parts:
+            await start_deployments(process, fleet, data_dir, drivers)
         access = await _access(settings, fleet, address)
         described, health_only = inference_routes if router else None, "api" not in settings.parts
         admin = create_admin(fleet, access, http, settings.root_path, health_only=health_only, other_routes=described)

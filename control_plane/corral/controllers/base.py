@@ -5,7 +5,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from typing import ClassVar, Concatenate, NoReturn
+from typing import Concatenate, NoReturn
 
 from corral.jobs.periodic import repeat, stop
 from corral.store import leases
@@ -23,7 +23,7 @@ class LeaseLost(Exception):
 
 
 class Controller(ABC):
-    lease: ClassVar[str]
+    lease: str
 
     def __init__(self, database: Database, holder: str) -> None:
         self._database = database

@@ -14,6 +14,8 @@ class Blame:
         self.faults: list[tuple[Target, EngineError]] = []
         #: Each with its sender and its receiver, either of which may be at fault.
         self.failed_transfers: list[tuple[Target, Target, EngineError]] = []
+        #: The canaries that turned the request down. That is their error only if another worker then answers.
+        self.refusing_canaries: list[Target] = []
         #: Whether some worker failed after its output had begun.
         self.failed_mid_stream = False
 
@@ -22,6 +24,8 @@ class Blame:
         for target, error in self.faults:
             target.record_failure(error)
         self.faults.clear()
+        while self.refusing_canaries:
+            self.refusing_canaries.pop().refusals_total += 1
 
     def record_success(self, used: Iterable[Target]) -> None:
         """Of a failed transfer's two workers, the one that the successful retry did not use is blamed."""
@@ -34,6 +38,7 @@ class Blame:
 
     def record_giving_up(self) -> None:
         # A request that fails at several workers is at fault itself. With one failure, only its worker is known.
+        self.refusing_canaries.clear()
         if len({target for target, _ in self.faults}) == 1:
             self.confirm_faults()
         # No retry succeeded, so blame each failed transfer's sender.

@@ -23,6 +23,8 @@ from corral.domain.errors import CorralError
 from corral.routing.request import RouteRequest
 from corral.telemetry.context import RequestContext
 
+_NOTICE_SECS, _NOTICE_POLL_SECS = 5.0, 0.05
+
 
 class Failover:
     def __init__(self, router: Router, route: RouteRequest, context: RequestContext, body: bytes) -> None:
@@ -32,6 +34,7 @@ class Failover:
         self._watched = WatchedRequest(context.id, body)
         self._last_failure: EngineError | None = None
         self._backoffs = 0
+        self._was_canary = False
         route.retries_left = router.retries.max_retries
         router.retry_budget.record_request()
 
@@ -87,11 +90,16 @@ class Failover:
         """Returns when it is time for the next try, or raises the error that the client should get."""
         route, router, earlier = self._route, self._router, self._last_failure
         if not isinstance(error, EngineError):  # no worker was left to select
+            if can_resume and await self._can_wait_for_replica():
+                return
             # A fail-open candidate that proves to be down adds nothing to "no worker is ready".
             was_down = any(target.worker.health_error for target in route.failed[-1:])
             raise error if earlier is None or (isinstance(earlier, TransportError) and was_down) else earlier
         if not can_resume:
             raise error
+        if self._was_canary and self._leaves_canary(error):
+            self._last_failure = error
+            return
         if isinstance(error, Unsupported):  # another kind of worker may support it, and that is no retry
             self._last_failure = earlier or error
             return
@@ -110,11 +118,41 @@ class Failover:
             self._backoffs += 1
         route.retries_left -= 1
 
+    def _leaves_canary(self, error: EngineError) -> bool:
+        """No error of a canary reaches the client, if the old revision can be asked. That spends no retry."""
+        route, table = self._route, self._router.table
+        if error.code == "request_timeout" or not route.retries_left:
+            return False
+        if table.can_retry(route):
+            return True
+        if error.is_fault and table.awaits_replica(route):
+            self._blame.confirm_faults()  # the old revision may start only once this one has been judged
+            return True
+        return False
+
+    async def _can_wait_for_replica(self) -> bool:
+        """A replica that has just died stays in the table until its controller has noticed."""
+        route, table = self._route, self._router.table
+        if not table.is_held(route):
+            return False
+        has_lost_worker = isinstance(self._last_failure, TransportError) and route.retries_left > 0
+        deadline = time.monotonic() + (_NOTICE_SECS if has_lost_worker else 0)
+        while time.monotonic() < deadline and not table.awaits_replica(route):
+            await asyncio.sleep(_NOTICE_POLL_SECS)
+            if table.can_retry(route):
+                return True
+        return table.awaits_replica(route)
+
     async def _require_model(self, attempt: Attempt, leg: Leg) -> None:
         with attempt.blaming(leg):
             await self._router.inspector.require_model(leg)
 
     async def _record_failure(self, attempt: Attempt, error: EngineError, began_at: float) -> None:
+        self._was_canary = attempt.selection.is_canary
+        if self._was_canary:
+            self._route.has_left_canary = True
+            if not error.is_fault and error.code != "worker_drained":
+                self._blame.refusing_canaries.append(attempt.failed_leg.target)
         if isinstance(error, Unsupported):
             self._route.unsupported_by.append(attempt.answering.target.kind)
             self._context.record_failed_try(attempt.answering.target.worker, error)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
+from msgspec.structs import replace
+
 from corral.domain.errors import Overloaded
 from corral.domain.keys import PRIORITY_CLASSES
 from corral.domain.routers import QueueDepth
@@ -23,6 +25,8 @@ from corral.telemetry.metrics import Metric, gauge
 # Room can also come with time, as when a circuit turns half open.
 _RECHECK_SECS, _MIN_RECHECK_SECS = 0.1, 0.002
 _MAX_COMPARED = 24
+# Long enough for a report to reach the autoscaler.
+_PASSED_SECS = 3.0
 # For this long after an interactive request, others leave free as many slots as such requests have used at once.
 _HEADROOM_SECS, _MAX_HEADROOM_SHARE = 30.0, 0.2
 
@@ -67,6 +71,7 @@ class Queues:
         self._queues: dict[str, ModelQueue] = {}
         self._woken: Place | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._passed_over: dict[str, float] = {}
         self._bytes = 0
         self.waiting = 0
 
@@ -164,11 +169,19 @@ class Queues:
 
     def depths(self, running: Counter[str]) -> dict[str, QueueDepth]:
         waiting = {model: queue.counts() for model, queue in self._queues.items() if queue.count}
-        return {model: QueueDepth(running[model], *waiting.get(model, {}).values()) for model in {*running, *waiting}}
+        depths = {model: QueueDepth(running[model], *waiting.get(model, {}).values()) for model in {*running, *waiting}}
+        self._passed_over = {
+            model: at for model, at in self._passed_over.items() if time.monotonic() - at < _PASSED_SECS
+        }
+        return depths | {model: replace(depths.get(model, QueueDepth()), passed_over=1) for model in self._passed_over}
+
+    def pass_over(self, model: str) -> None:
+        """A route has sent a request elsewhere, since the model has no replica. That must start one too."""
+        self._passed_over[model] = time.monotonic()
 
     def metrics(self) -> Iterator[Metric]:
         empty = ModelQueue()
-        counts = {model: self._queues.get(model, empty).counts() for model in self._table.entries}
+        counts = {model: self._queues.get(model, empty).counts() for model in self._table.counted_models}
         depths: dict[tuple[str, ...], float] = {(m, name): n for m in counts for name, n in counts[m].items()}
         yield gauge("corral_queue_requests", "Requests that wait for a worker.", ("model", "priority"), depths)
 
@@ -187,6 +200,8 @@ class Queues:
         return self._queues.get(model) or self._queues.setdefault(model, ModelQueue())
 
     def _has_room(self, queue: ModelQueue | None, route: RouteRequest, *, is_urgent: bool) -> bool:
+        if self._table.awaits_replica(route):
+            return False
         if (entry := self._table.entries.get(self._table.resolve(route.model))) is None:
             return True  # so that it is refused
         if is_urgent or not queue or time.monotonic() - queue.peak_at > _HEADROOM_SECS:
@@ -225,7 +240,10 @@ class Queues:
         return next((place for places in by_key for place in places if place.item.route is chosen), None)
 
     def _refusal(self, route: RouteRequest, cause: str) -> Overloaded:
-        return Overloaded(f"The workers of {self._table.resolve(route.model)} are full, and {cause}")
+        model = self._table.resolve(route.model)
+        if self._table.awaits_replica(route):
+            return Overloaded(f"No replica of {model} has finished starting, and {cause}")
+        return Overloaded(f"The workers of {model} are full, and {cause}")
 
 
 def _rank(place: Place) -> int:

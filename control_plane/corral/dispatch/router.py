@@ -94,7 +94,7 @@ class Router:
         before, self.snapshot = self.snapshot.workers, snapshot
         for target in self.table.apply(snapshot, self.tokenizers):
             self.clients.retire(target)
-        self.counts.keep(self.table.entries, snapshot.routes)
+        self.counts.keep(self.table.counted_models, snapshot.all_routes)
         self.table_news.set()
         self.queues.on_new_table()
         for worker in snapshot.workers.values():
@@ -160,11 +160,19 @@ class Router:
             attempt.cut(leg, EngineError("The worker was drained by force", status=503, code="worker_drained"))
         elif worker.is_hung and not leg.reservation.is_answered:
             attempt.cut(leg, WorkerHung())
+        elif self._is_rejected(worker) and not leg.reservation.is_answered and self.table.can_retry(attempt.route):
+            attempt.cut(leg, EngineError("The worker's revision was rolled back", status=503, code="worker_drained"))
         elif worker.status == "not_ready" and not leg.reservation.is_answered:
             # It is left to wait if no other worker can take it, unless that keeps other legs waiting.
             just_failed = before is not None and before.status == "ready"
             if (just_failed and attempt.prefill) or self.table.can_retry(attempt.route):
                 attempt.cut(leg, TransportError(worker.last_error or "it is not ready"))
+
+    def _is_rejected(self, worker: Worker) -> bool:
+        """A revision may have been rolled back because it hangs, and its drain would then wait for such requests."""
+        replica = worker.replica_of
+        deployment = self.snapshot.deployments.get(replica.deployment) if replica and worker.is_out_of_service else None
+        return bool(replica and deployment and replica.template not in (*deployment.promoted, deployment.canary))
 
     async def _load_tokenizers(self, snapshot: Snapshot) -> dict[str, Tokenizer | None]:
         """Ahead of the table, so that no request waits for SQL."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from corral.domain.address import Address
-from corral.domain.specs import Role
+from corral.domain.specs import DEPLOYMENT_SOURCE, Role
 from corral.domain.workers import Handoff, Worker
 
 _DEFAULT_BOOTSTRAP_PORT = 8998
@@ -19,10 +19,13 @@ class CompatibilityKey(NamedTuple):
     mode: str | None
     is_corral_worker: bool
     transport: str
+    #: Two revisions may have other weights or another KV layout, which no probe can tell.
+    revision: str = ""
 
     def __str__(self) -> str:
         transport = f"Corral's {self.transport} transfer" if self.is_corral_worker else self.transport
-        return f"{self.runtime_type} over {self.mode}" + (f" with {transport}" if transport else "")
+        engine = f"{self.runtime_type} over {self.mode}" + (f" with {transport}" if transport else "")
+        return f"{engine} in {self.revision}" if self.revision else engine
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,11 @@ def form_groups(workers: Iterable[Worker]) -> list[DisaggregationGroup]:
 def compatibility_key(worker: Worker) -> CompatibilityKey:
     assert worker.facts
     handoff, mode = worker.handoff or Handoff("rooms"), worker.endpoint.address.mode
-    return CompatibilityKey(worker.facts.runtime_type, mode, handoff.is_corral_worker, handoff.transport or "")
+    # The workers of `corral up` also pair with those that are added by hand.
+    replica = worker.replica_of if worker.source == DEPLOYMENT_SOURCE else None
+    revision = f"revision {replica.template} of {replica.deployment}" if replica else ""
+    transport = handoff.transport or ""
+    return CompatibilityKey(worker.facts.runtime_type, mode, handoff.is_corral_worker, transport, revision)
 
 
 def has_vision_tower(worker: Worker) -> bool:

@@ -10,6 +10,7 @@ StepState = Literal["pending", "running", "waiting", "succeeded", "skipped", "fa
 OPEN_STATES: tuple[JobState, ...] = ("queued", "running", "waiting")
 #: The kind of subject that the API shows as `worker_id` and `worker_url`.
 WORKER = "worker"
+DEPLOYMENT = "deployment"
 
 
 class Subject(NamedTuple):
@@ -103,6 +104,10 @@ class Job:
     @property
     def worker_url(self) -> str | None:
         return self.subject.name if self.subject and self.subject.kind == WORKER else None
+
+    @property
+    def deployment(self) -> str | None:
+        return self.subject.id if self.subject and self.subject.kind == DEPLOYMENT else None
 
     @property
     def waiting_for(self) -> str | None:

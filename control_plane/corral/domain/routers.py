@@ -19,6 +19,8 @@ class QueueDepth(Struct, frozen=True, omit_defaults=True):
     interactive: int = 0
     standard: int = 0
     batch: int = 0
+    #: 1 if a route has just passed the model over, because it has no replica yet.
+    passed_over: int = 0
 
     @property
     def waiting(self) -> int:

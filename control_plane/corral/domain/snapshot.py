@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from corral.domain.deployments import DeploymentRouting
 from corral.domain.errors import NotFound
 from corral.domain.groups import DisaggregationGroup, explain_absence, form_groups
 from corral.domain.keys import Key
@@ -21,6 +22,17 @@ class Model:
     settings: ModelSettings
     workers: tuple[Worker, ...]
     failing: Container[str] = ()
+    #: Those that serve it, or are to.
+    deployments: tuple[DeploymentRouting, ...] = ()
+
+    @property
+    def scales_from_zero(self) -> bool:
+        return any(one.scales_from_zero for one in self.deployments)
+
+    @property
+    def is_available(self) -> bool:
+        """Whether a request would be served, if need be after a replica has started."""
+        return self.unready_reason is None or self.scales_from_zero
 
     def ready_workers(self, role: Role) -> list[Worker]:
         return [w for w in self.workers if w.spec.worker_type == role and w.status == "ready"]
@@ -45,8 +57,12 @@ class Model:
         by_group = {group.key: group.unready_reason(self.failing) for group in self.groups}
         if not all(by_group.values()):
             return None
+        if absences := [one.absence for one in self.deployments if one.absence]:
+            return "; ".join(absences)
         regular = [worker for worker in self.workers if worker.spec.worker_type == "regular"]
         if not regular and not by_group:
+            if self.deployments:
+                return "its replicas are starting"
             return "no worker has finished registering" if self.workers else "it has no workers"
         reasons = [explain_absence(regular, "regular")] if regular else []
         return "; ".join([*reasons, *(f"on {key}, {reason}" for key, reason in by_group.items())])
@@ -66,6 +82,7 @@ class Snapshot:
     #: How often this process has found that the database lost what it had read.
     rollbacks: int = field(default=0, compare=False)
     routes: Mapping[str, Route] = field(default_factory=dict)
+    deployments: Mapping[str, DeploymentRouting] = field(default_factory=dict)
 
     @cached_property
     def inference_keys(self) -> list[Key]:
@@ -77,34 +94,63 @@ class Snapshot:
 
     @cached_property
     def models(self) -> dict[str, Model]:
-        members: dict[str, list[Worker]] = defaultdict(list, {name: [] for name in self.model_settings})
+        deployed: dict[str, list[DeploymentRouting]] = {}
+        for deployment in self.deployments.values():
+            for model_id in deployment.models:
+                deployed.setdefault(model_id, []).append(deployment)
+        members: dict[str, list[Worker]] = defaultdict(list, {name: [] for name in (*self.model_settings, *deployed)})
         for worker in self.workers.values():
             for model_id in worker.model_ids:
                 members[model_id].append(worker)
         return {
-            model_id: Model(model_id, self.settings_of(model_id), tuple(workers), self.failing)
+            model_id: Model(
+                model_id, self.settings_of(model_id), (*workers,), self.failing, (*deployed.get(model_id, ()),)
+            )
             for model_id, workers in sorted(members.items())
         }
 
     @cached_property
+    def held_models(self) -> frozenset[str]:
+        """Those whose requests wait for a replica, if they find none."""
+        return frozenset(name for one in self.deployments.values() if one.holds_requests for name in one.models)
+
+    def canary_percent(self, worker: Worker) -> float | None:
+        """None unless it is a replica of a revision that has not been promoted. It then gets only this share."""
+        replica = worker.replica_of
+        deployment = self.deployments.get(replica.deployment) if replica else None
+        if not (replica and deployment) or replica.template in deployment.promoted:
+            return None
+        return deployment.canary_percent if replica.template == deployment.canary else 0.0
+
+    @cached_property
     def aliases(self) -> dict[str, str]:
-        """Alias to model id. A served model's own name wins, then the model's aliases, then a worker's."""
+        """Alias to model id. A served model's name wins, then its aliases, a worker's, and a deployment's name."""
         aliases = {
+            name: one.models[0]
+            for name, one in self.deployments.items()
+            if one.models and not one.route and name not in self.routes
+        }
+        aliases |= {
             alias: model.id
             for worker in sorted(self.workers.values(), key=lambda worker: worker.lifecycle == "active")
             for model in worker.models or worker.spec.models
             for alias in model.aliases
         }
         aliases |= {a: model_id for model_id, settings in self.model_settings.items() for a in settings.aliases}
-        served = {model.id for model in self.models.values() if model.workers}
+        served = {model.id for model in self.models.values() if model.workers or model.deployments}
         return {alias: model_id for alias, model_id in aliases.items() if alias not in served}
 
     def find_model(self, name: str) -> Model | None:
         return self.models.get(self.aliases.get(name, name))
 
+    @cached_property
+    def all_routes(self) -> dict[str, Route]:
+        """With the name of each deployment whose rollout is changing its model."""
+        return {name: one.route for name, one in self.deployments.items() if one.route} | dict(self.routes)
+
     def find_route(self, name: str) -> Route | None:
         """A model's name or alias wins, should a worker bring it after the route was made, until that is drained."""
-        if (route := self.routes.get(name)) is None:
+        if (route := self.all_routes.get(name)) is None:
             return None
         model = self.find_model(name)
         return None if model and not all(worker.is_out_of_service for worker in model.workers) else route
@@ -127,11 +173,12 @@ class Snapshot:
     def unready_reason(self, name: str) -> str | None:
         """Of a model, an alias or a route. None if it can be served."""
         if self.find_route(name) is None:
-            model = self.find_model(name)
-            return model.unready_reason if model else f"no worker serves the model {name!r}"
+            if (model := self.find_model(name)) is None:
+                return f"no worker serves the model {name!r}"
+            return None if model.is_available else model.unready_reason
         behind = self.models_behind(name)
         reasons = [self.models[one].unready_reason if one in self.models else "it has no workers" for one in behind]
-        if not all(reasons):
+        if any(self.models[one].is_available for one in behind if one in self.models):
             return None
         explained = [f"{one}: {reason}" for one, reason in zip(behind[:_MODELS_EXPLAINED], reasons, strict=False)]
         return "; ".join(explained) or "it leads to no model"

@@ -1,9 +1,9 @@
 """Where a worker or a setting came from. The files of each owner are a source of their own, stored as `file:OWNER`."""
 
-from corral.domain.specs import API_SOURCE, FILE_SOURCE, KUBERNETES_SOURCE, UP_SOURCE
+from corral.domain.specs import API_SOURCE, DEPLOYMENT_SOURCE, FILE_SOURCE, KUBERNETES_SOURCE, UP_SOURCE
 
 #: Their workers have short-lived addresses, so no file exports or adopts them.
-TRANSIENT_SOURCES = (UP_SOURCE, KUBERNETES_SOURCE)
+TRANSIENT_SOURCES = (UP_SOURCE, KUBERNETES_SOURCE, DEPLOYMENT_SOURCE)
 
 
 def file_source(owner: str | None) -> str:

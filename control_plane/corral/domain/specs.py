@@ -24,6 +24,7 @@ DEFAULT_POOL = "default"
 NIXL, MOONCAKE = "NixlConnector", "MooncakeConnector"
 # Where a worker came from. Each source prunes only its own.
 API_SOURCE, FILE_SOURCE, FLAGS_SOURCE, UP_SOURCE, KUBERNETES_SOURCE = "api", "file", "flags", "up", "kubernetes"
+DEPLOYMENT_SOURCE = "deployment"
 
 Name = Annotated[str, Meta(min_length=1, max_length=512, pattern=r"^[^\x00-\x1f]*$(?!\n)")]
 Text = Annotated[str, Meta(max_length=4096, pattern=r"^[^\x00]*$")]

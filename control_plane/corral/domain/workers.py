@@ -1,5 +1,6 @@
 """A registered worker: its spec, what was discovered about it, its health and its lifecycle."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -37,6 +38,8 @@ TRANSITIONS: dict[Trigger, dict[Lifecycle, Lifecycle]] = {
     "in_use": {"drained": "draining"},
     "resume": {"failed": "pending", "draining": "pending", "drained": "pending"},
 }
+
+_CACHE_HALF_LIFE_SECS = 120.0
 
 LOST_KEY = "its api_key was stored under another secret key: restore CORRAL_SECRET_KEY, or set api_key again"
 
@@ -177,6 +180,17 @@ class Stall(Struct, frozen=True):
     since: int
 
 
+class CacheHits(Struct, frozen=True):
+    """The prompt tokens that were expected in a worker's cache, each weighing less as it ages."""
+
+    tokens: float = 0.0
+    #: In seconds since the epoch.
+    at: float = 0.0
+
+    def worth(self, now: float) -> float:
+        return self.tokens * math.pow(0.5, max(now - self.at, 0) / _CACHE_HALF_LIFE_SECS)
+
+
 class Activity(Struct, frozen=True, omit_defaults=True):
     """What one router has seen of a worker's work. The counts only rise."""
 
@@ -199,6 +213,12 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     stall: Stall | None = None
     #: How many of this router's requests it was found to run at once.
     learned_capacity: int | None = None
+    #: As a canary: the requests that it turned down, and that another worker then answered.
+    refusals: int = 0
+    #: The time that its prompts or images take it, and the time that they have spent behind others.
+    work_secs: float = 0.0
+    queued_secs: float = 0.0
+    cache_hits: CacheHits = CacheHits()
 
 
 class Traffic(Struct, frozen=True):
@@ -250,6 +270,12 @@ class DrainOwner(Struct, frozen=True, omit_defaults=True):
     requests_cut: int = 0
 
 
+class ReplicaOf(Struct, frozen=True):
+    deployment: str
+    #: The revision that it was started from.
+    template: int
+
+
 @dataclass(frozen=True, slots=True)
 class Worker:
     id: str
@@ -278,6 +304,7 @@ class Worker:
     #: The worker as it will be if the probe that is under way passes.
     staged: "Worker | None" = None
     failing_check: FailingCheck | None = None
+    replica_of: ReplicaOf | None = None
 
     @property
     def desired(self) -> "Worker":

@@ -9,11 +9,12 @@ from msgspec import Struct
 from corral.domain import sources
 from corral.domain.address import parse_address
 from corral.domain.applies import ApplyContent
+from corral.domain.deployment_rights import DeploymentRights
 from corral.domain.errors import Conflict
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import WorkerSpec
-from corral.fleet import declaring, history, outcomes, serving
+from corral.fleet import declaring, deployment_planning, history, outcomes, serving
 from corral.fleet.declaring import DeclarationPlan
 from corral.fleet.serving import Listed
 from corral.fleetfile import planning
@@ -25,9 +26,9 @@ from corral.hooks.programs import HooksDir
 from corral.jobs import transitions
 from corral.store import applies, events, job_items, jobs, models, routes, snapshots
 from corral.store.database import Transaction
-from corral.workflows.definitions import APPLY, REMOVE
+from corral.workflows.definitions import APPLY, APPLY_WITH_DEPLOYMENTS, REMOVE
 
-_COUNTED = ("added", "changed", "removed", "models", "routes", "workflows", "notifications")
+_COUNTED = ("added", "changed", "removed", "deployments", "models", "routes", "workflows", "notifications")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Application:
     if_match: Collection[str] | None = None
     #: It is refused unless its diff has this fingerprint.
     reviewed: str | None = None
+    #: By the flags of the process that takes it.
+    deployment_rights: DeploymentRights = field(default_factory=DeploymentRights)
 
 
 class SealedUpsert(Struct, omit_defaults=True):
@@ -70,7 +73,7 @@ def apply(tx: Transaction, known: Snapshot, application: Application, actor: str
     # This plan replaces whatever an earlier apply has yet to do.
     for earlier in jobs.open_for_workflow(tx, APPLY.name):
         if earlier.params["source"] == options.source and job_items.clear(
-            tx, earlier.id, "upserts", "removals", "models", "routes"
+            tx, earlier.id, "upserts", "removals", "models", "routes", deployment_planning.PRUNED
         ):
             transitions.cancel(tx, APPLY, earlier, "superseded by a later apply", actor, "superseded")
     job = None
@@ -92,7 +95,9 @@ def _start_job(tx: Transaction, plan: Plan, application: Application, new: list[
     diff, options = plan.diff, application.options
     params = {"source": options.source, "actor": actor, "allow_outage": application.allow_outage, "wait": options.wait}
     counts = {name: len(getattr(diff, name)) for name in (*_COUNTED, "unlisted")}
-    job = transitions.enqueue(tx, APPLY, None, params | counts | {"upserts": len(plan.upserts)})
+    workflow = APPLY_WITH_DEPLOYMENTS if diff.deployments else APPLY
+    job = transitions.enqueue(tx, workflow, None, params | counts | {"upserts": len(plan.upserts)})
+    deployment_planning.start(tx, diff.deployments, application.desired, job)
     if diff.removed or diff.unlisted or diff.models or diff.routes:
         job_items.put(tx, job.id, "new", sorted({*new, *(change.url for change in diff.added)}))
     upserts = [
@@ -152,9 +157,12 @@ def _plan(tx: Transaction, snapshot: Snapshot, application: Application) -> tupl
         raise Conflict(message, code="fleet_changed", status=412)
     declared = declaring.plan(tx, desired, options, application.hooks_dir)
     registry = Registry(snapshot, jobs.busy_workers(tx, REMOVE.name), models.sources(tx), routes.sources(tx))
-    plan = planning.plan(replace(desired, problems=[*desired.problems, *declared.problems]), registry, options)
+    deployed = deployment_planning.plan(tx, desired, options, application.deployment_rights)
+    problems = [*desired.problems, *declared.problems, *deployed.problems]
+    plan = planning.plan(replace(desired, problems=problems), registry, options, deployed.changes)
+    plan.diff.deployment_warnings = deployed.warnings
     plan.diff.workflows, plan.diff.notifications = declared.workflow_changes, declared.notification_changes
-    plan.diff.unlisted_settings += declared.unlisted
+    plan.diff.unlisted_settings += declared.unlisted + deployed.unlisted
     # Otherwise a worker that failed long ago would fail, or hold up, an apply that is about something else.
     if options.wait or plan.diff.is_empty:
         plan.retry_failed()

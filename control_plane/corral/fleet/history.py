@@ -10,7 +10,7 @@ from corral.domain.errors import Conflict
 from corral.domain.snapshot import Snapshot
 from corral.fleetfile.diff import Diff
 from corral.fleetfile.ownership import setting_name
-from corral.store import applies, declarations, jobs, models, routes, snapshots
+from corral.store import applies, declarations, deployments, jobs, models, routes, snapshots
 from corral.store.database import Transaction
 from corral.workflows.definitions import REMOVE
 
@@ -26,6 +26,8 @@ def version(tx: Transaction, known: Snapshot) -> str:
     receivers = {name: (one.declared, one.source) for name, one in declarations.receivers(tx).items()}
     settings = [snapshot.model_settings, models.sources(tx), declarations.all_workflows(tx), receivers]
     settings += [snapshot.routes, routes.sources(tx)]
+    deployed = (one for one in deployments.every(tx).values() if one.source not in sources.TRANSIENT_SOURCES)
+    settings += [{one.name: (one.target.spec, one.source)} for one in deployed if not one.is_removing]
     declared = msgspec.json.encode([workers, settings, applies.last_change(tx)], order="sorted")
     return hashlib.sha256(declared).hexdigest()[:32]
 
@@ -53,6 +55,7 @@ def spared_by_rollback(tx: Transaction, number: int) -> set[str]:
         spared |= {setting_name("route", one.id) for one in diff.routes if "owner" in one.fields}
         spared |= {setting_name("workflow", one.id) for one in diff.workflows if "owner" in one.fields}
         spared |= {setting_name("notification", one.id) for one in diff.notifications if "owner" in one.fields}
+        spared |= {setting_name("deployment", one.id) for one in diff.deployments if "owner" in one.fields}
     return spared
 
 

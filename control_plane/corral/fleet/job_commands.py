@@ -8,7 +8,7 @@ from corral.jobs import transitions
 from corral.jobs.workflow import Workflow
 from corral.store import child_jobs, jobs
 from corral.store.database import Transaction
-from corral.workflows.definitions import ADD, APPLY, WORKFLOWS, changes_lifecycle
+from corral.workflows.definitions import ADD, APPLY, ROLL_OUT, WORKFLOWS, changes_lifecycle
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ def cancel(tx: Transaction, job_id: str, actor: str) -> Job:
 
 
 def _cancel_children(tx: Transaction, parent: Job, actor: str) -> None:
-    """Children go on, but a cancelled job must cut no more requests, and an `add` is nothing but its children."""
+    """Children go on, but a cancelled job cuts and rolls out nothing more, and an `add` is nothing but its children."""
     for child in jobs.open_children(tx, parent.id):
         if child.workflow not in WORKFLOWS:
             _cancel_children(tx, child, actor)
-        elif child.params.get("force") or parent.workflow == ADD.name:
+        elif child.params.get("force") or parent.workflow == ADD.name or child.workflow == ROLL_OUT.name:
             transitions.cancel(tx, WORKFLOWS[child.workflow], child, f"its job was cancelled by {actor}", actor)
 
 

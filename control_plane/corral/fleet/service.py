@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from corral.domain.deployment_rights import DeploymentRights
 from corral.domain.events import Event
 from corral.domain.jobs import Job
 from corral.domain.policies import PolicyName
@@ -17,6 +18,8 @@ from corral.domain.workers import Traffic
 from corral.fleet import applying
 from corral.fleet.feed import SnapshotFeed
 from corral.fleetfile.diff import Diff
+from corral.fleetfile.format import DesiredFleet
+from corral.fleetfile.ownership import Options
 from corral.hooks.programs import HooksDir
 from corral.store import events, jobs, routers
 from corral.store.calls import StoreUnavailable
@@ -40,6 +43,8 @@ class Fleet:
     default_policies: Mapping[Role, PolicyName]
     drain_timeout_secs: float
     hooks_dir: HooksDir = field(default_factory=HooksDir)
+    #: By this process's own flags.
+    deployment_rights: DeploymentRights = field(default_factory=DeploymentRights)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     #: Set once the workers from the flags and the fleet file have been accepted.
     started: asyncio.Event = field(default_factory=asyncio.Event)
@@ -65,6 +70,11 @@ class Fleet:
         with suppress(StoreUnavailable):
             await self.feed.current()
         return result
+
+    def application(self, desired: DesiredFleet, options: Options, **fields: Any) -> applying.Application:
+        """With what this process's flags allow."""
+        allowed: dict[str, Any] = {"hooks_dir": self.hooks_dir, "deployment_rights": self.deployment_rights}
+        return applying.Application(desired, options, **allowed, **fields)
 
     async def apply(self, application: applying.Application, actor: str) -> tuple[Diff, Job | None]:
         """Waits a while for the job to expand, so that what it adds is listed on return."""

@@ -28,7 +28,7 @@ class ModelChange(Struct):
 
 
 class DeclarationChange(Struct):
-    """Of a route, a workflow or a notification."""
+    """Of a deployment, a route, a workflow or a notification."""
 
     id: str
     action: Literal["add", "change", "remove"]
@@ -57,7 +57,7 @@ class Diff(Struct):
     warning: str | None = None
     workflows: list[DeclarationChange] = []
     notifications: list[DeclarationChange] = []
-    #: Model settings, routes, workflows and notifications that only pruning would remove, each as `KIND NAME`.
+    #: Deployments, model settings and other declarations that only pruning would remove, each as `KIND NAME`.
     unlisted_settings: list[str] = []
     #: Those of `others` that were added by hand or by a flag.
     strays: list[WorkerChange] = []
@@ -70,6 +70,9 @@ class Diff(Struct):
     routes: list[DeclarationChange] = []
     #: One for each target of a route that nothing serves yet.
     route_warnings: list[str] = []
+    deployments: list[DeclarationChange] = []
+    #: Listed deployments that are not as declared, and settings that miss the deployment that they seem meant for.
+    deployment_warnings: list[str] = []
 
     @property
     def is_empty(self) -> bool:
@@ -86,7 +89,8 @@ class Diff(Struct):
 
     @property
     def _changes(self) -> list[Any]:
-        return [self.added, self.changed, self.removed, self.models, self.routes, self.workflows, self.notifications]
+        declared = [self.models, self.routes, self.workflows, self.notifications, self.deployments]
+        return [self.added, self.changed, self.removed, *declared]
 
 
 def changed_fields(old: Any, new: Any, path: str = "") -> dict[str, FieldChange]:

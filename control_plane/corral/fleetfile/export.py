@@ -7,6 +7,7 @@ import msgspec
 import yaml
 
 from corral.domain.declarations import DeclaredWorkflow, Notification, with_params_as_text
+from corral.domain.deployment_specs import DeploymentSpec, as_document
 from corral.domain.routes import Route
 from corral.domain.specs import ModelSettings
 from corral.domain.workers import Worker
@@ -22,6 +23,7 @@ def to_document(
     workflows: Mapping[str, DeclaredWorkflow] = {},
     notifications: Iterable[Notification] = (),
     routes: Mapping[str, Route] = {},
+    deployments: Mapping[str, DeploymentSpec] = {},
 ) -> dict[str, Any]:
     pools: dict[str, dict[str, list[Any]]] = {}
     for worker in workers:
@@ -32,6 +34,7 @@ def to_document(
         "models": {name: _settings(models[name]) for name in sorted(models)},
     }
     declared = {
+        "deployments": {name: as_document(spec) for name, spec in deployments.items()},
         "routes": msgspec.to_builtins(routes),
         "workflows": {name: with_params_as_text(msgspec.to_builtins(one)) for name, one in workflows.items()},
         "notifications": msgspec.to_builtins(list(notifications)),

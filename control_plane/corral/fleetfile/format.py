@@ -10,6 +10,7 @@ from msgspec import Meta
 from corral.domain.applies import FleetText
 from corral.domain.declarations import DeclaredWorkflow, Notification, Slug
 from corral.domain.decoding import Input
+from corral.domain.deployment_specs import DeploymentSpec
 from corral.domain.routes import Route
 from corral.domain.specs import ModelSettings, Name, Role, VariableName, WorkerFields, WorkerRequest, WorkerSpec
 from corral.fleetfile.problems import Place, Problem
@@ -48,9 +49,10 @@ class Pool(Input, frozen=True):
 
 
 class FleetFile(Input, frozen=True):
-    """A Corral fleet: workers in pools, each model's settings, routes, workflows and notifications."""
+    """A Corral fleet: workers in pools, deployments, each model's settings, routes, workflows and notifications."""
 
     pools: dict[Name, Pool] = msgspec.field(default_factory=dict)
+    deployments: dict[Slug, DeploymentSpec] = msgspec.field(default_factory=dict)
     models: dict[Name, ModelSettings] = msgspec.field(default_factory=dict)
     routes: dict[Name, Route] = msgspec.field(default_factory=dict)
     workflows: dict[Slug, DeclaredWorkflow] = msgspec.field(default_factory=dict)
@@ -91,6 +93,7 @@ class DesiredWorker:
 class DesiredFleet:
     #: By the identity of their address.
     workers: dict[str, DesiredWorker] = field(default_factory=dict)
+    deployments: dict[str, tuple[DeploymentSpec, Locate]] = field(default_factory=dict)
     models: dict[str, tuple[ModelSettings, Place]] = field(default_factory=dict)
     routes: dict[str, tuple[Route, Locate]] = field(default_factory=dict)
     workflows: dict[str, tuple[DeclaredWorkflow, Locate]] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from corral.domain import sources
 from corral.domain.errors import InvalidRequest
 from corral.fleetfile.diff import FieldChange
 
-SettingKind = Literal["model", "route", "workflow", "notification"]
+SettingKind = Literal["model", "route", "workflow", "notification", "deployment"]
 
 
 def setting_name(kind: SettingKind, name: str) -> str:

@@ -1,6 +1,6 @@
 """What applying a desired fleet would change."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -13,7 +13,16 @@ from corral.domain.snapshot import Snapshot
 from corral.domain.specs import API_SOURCE, FLAGS_SOURCE, POLICY_LABEL, ModelSettings, WorkerSpec, check_api_key
 from corral.domain.workers import Worker
 from corral.fleetfile.consistency import alias_conflicts, missing_partner_roles
-from corral.fleetfile.diff import HIDDEN, Diff, FieldChange, ModelChange, UnreadyWorker, WorkerChange, changed_fields
+from corral.fleetfile.diff import (
+    HIDDEN,
+    DeclarationChange,
+    Diff,
+    FieldChange,
+    ModelChange,
+    UnreadyWorker,
+    WorkerChange,
+    changed_fields,
+)
 from corral.fleetfile.format import DesiredFleet, DesiredWorker
 from corral.fleetfile.ownership import Options, setting_name
 from corral.fleetfile.problems import InvalidFleet, Place, Problem
@@ -48,6 +57,10 @@ class Plan:
     #: By id, the listed workers that have failed, each as it would be stored again.
     failed: dict[str, Upsert] = field(default_factory=dict)
 
+    @property
+    def removed_deployments(self) -> list[str]:
+        return [one.id for one in self.diff.deployments if one.action == "remove"]
+
     def retry_failed(self) -> None:
         for unready in self.diff.unready:
             if upsert := self.failed.get(unready.worker_id):
@@ -55,10 +68,13 @@ class Plan:
                 self.upserts[upsert.spec.url] = upsert
 
 
-def plan(desired: DesiredFleet, registry: Registry, options: Options) -> Plan:
-    """Raises InvalidFleet with every problem, including those found while parsing."""
+def plan(
+    desired: DesiredFleet, registry: Registry, options: Options, deployments: Sequence[DeclarationChange] = ()
+) -> Plan:
+    """Raises InvalidFleet with every problem, including those found while parsing. `deployments` are planned apart."""
     planner = _Planner(registry, options, list(desired.problems))
     result, problems = planner.result, planner.problems
+    result.diff.deployments = list(deployments)
     current = {parse_address(w.spec.url).identity: w.desired for w in registry.snapshot.workers.values()}
     staying = {identity: w for identity, w in current.items() if w.id not in registry.being_removed}
     for identity, wanted in desired.workers.items():
@@ -72,8 +88,8 @@ def plan(desired: DesiredFleet, registry: Registry, options: Options) -> Plan:
 
     problems += missing_partner_roles(desired, staying, options.source)
     problems += alias_conflicts(desired, registry.snapshot, result.models, options)
-    would_prune = result.diff.removed or result.models.keys() - desired.models.keys()
-    if would_prune and not desired.workers and not problems:
+    would_prune = result.diff.removed or result.models.keys() - desired.models.keys() or result.removed_deployments
+    if would_prune and not (desired.workers or desired.deployments or problems):
         problems.append(Problem(Place(None), "The file lists no workers, so it will not prune. Remove them by name"))
     if problems:
         raise InvalidFleet(problems)
@@ -143,13 +159,17 @@ class _Planner:
         if diff.is_empty:
             return
         if found := harm.check(self._registry.snapshot, self._change()):
-            unless = ", unless a new worker serves it" if diff.added else ""
+            has_new_replicas = any(one.action != "remove" for one in diff.deployments)
+            unless = ", unless a new worker serves it" if diff.added or has_new_replicas else ""
             diff.warning = f"This leaves {found} with no ready worker{unless}"
             diff.unserved = [*found.models, *found.aliases, *found.routes]
 
     def _change(self) -> harm.Change:
         specs = {one.worker_id: self.result.upserts[one.url].spec for one in self._diff.changed if one.worker_id}
         removed = [one.worker_id for one in self._diff.removed if one.worker_id]
+        if undeployed := self.result.removed_deployments:
+            workers = self._registry.snapshot.workers.values()
+            removed += [one.id for one in workers if one.replica_of and one.replica_of.deployment in undeployed]
         return harm.Change((), removed, specs, self.result.models, self.result.routes)
 
     def _model(self, name: str, settings: ModelSettings, place: Place) -> None:

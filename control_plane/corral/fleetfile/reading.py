@@ -10,11 +10,13 @@ from msgspec.structs import asdict
 from corral.domain.address import parse_address
 from corral.domain.applies import FleetText
 from corral.domain.declarations import MAX_WORKFLOWS
+from corral.domain.deployment_specs import MAX_DEPLOYMENTS
 from corral.domain.errors import InvalidRequest
 from corral.domain.routes import MAX_ROUTES, Route
 from corral.domain.specs import DEFAULT_POOL, ModelSettings, Role, WorkerSpec
 from corral.fleetfile import tree, url_sets
 from corral.fleetfile.declarations import read_checks, read_notifications, read_workflow
+from corral.fleetfile.deployments import read_deployment
 from corral.fleetfile.fields import FieldReader, locate
 from corral.fleetfile.format import (
     EXTENSION_PREFIX,
@@ -95,6 +97,9 @@ class _Reader(FieldReader):
             elif section == "routes":
                 for name, fields, route_place in islice(self.fields(value, place), MAX_ROUTES + 1):
                     self.route(name, fields, route_place)
+            elif section == "deployments":
+                for name, fields, deployment_place in islice(self.fields(value, place), MAX_DEPLOYMENTS + 1):
+                    self.deployment(name, fields, deployment_place)
             elif section == "workflows":
                 for name, fields, workflow_place in islice(self.fields(value, place), MAX_WORKFLOWS + 1):
                     self.workflow(name, fields, workflow_place)
@@ -109,6 +114,12 @@ class _Reader(FieldReader):
             self.record(place, f"already given ({self.fleet.routes[name][1](None)})")
         elif route := self.convert_whole(fields, Route, place):
             self.fleet.routes[name] = route, partial(locate, place, fields)
+
+    def deployment(self, name: str, fields: Any, place: Place) -> None:
+        if name in self.fleet.deployments:
+            self.record(place, f"already given ({self.fleet.deployments[name][1](None)})")
+        elif found := read_deployment(self, name, fields, place):
+            self.fleet.deployments[name] = found
 
     def workflow(self, name: str, fields: Any, place: Place) -> None:
         if name in self.fleet.workflows:

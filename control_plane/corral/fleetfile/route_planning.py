@@ -50,7 +50,10 @@ class RoutePlanner:
         self._problems += self._taken_names(unchanged - route_checks.model_names(self._snapshot).keys())
         removed = self._snapshot.routes.keys() - after.routes.keys()
         checked = [name for name, route in after.routes.items() if name in listed or removed & route.fields().keys()]
-        self._diff.route_warnings = route_checks.unknown_targets(after, checked, models)
+        deployed = {
+            one: one for name, (spec, _) in self._desired.deployments.items() for one in (name, spec.model) if one
+        }
+        self._diff.route_warnings = route_checks.unknown_targets(after, checked, models | deployed)
 
     def _taken_names(self, routes: set[str]) -> Iterator[Problem]:
         named = [(place, name, settings.aliases) for name, (settings, place) in self._desired.models.items()]

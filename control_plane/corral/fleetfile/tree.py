@@ -5,8 +5,10 @@ The tree is built from the parser's events, which is what lets it bound aliases 
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -20,6 +22,7 @@ _MAX_DEPTH = 20
 # Bounds alias expansion. A value weighs its length in characters plus _VALUE_WEIGHT.
 _MAX_WEIGHT = 4 * MAX_BYTES
 _VALUE_WEIGHT = 20
+_MAX_NUMBER_LENGTH = 32
 _NULLS = ("", "~", "null", "Null", "NULL")
 _SURROGATE_PAIR = re.compile(r"(?<!\\)\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}", re.IGNORECASE)
 # The YAML parser rejects a blank line that contains a tab.
@@ -30,11 +33,31 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 class Fields(dict[str, Any]):
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
+        #: The keys whose values were written with no quotes.
+        self.unquoted: set[str] = set()
 
 
 class Items(list[Any]):
     def __init__(self) -> None:
         self.lines: list[int] = []
+        self.unquoted: set[int] = set()
+
+
+def with_yaml_types(node: Any) -> Any:
+    """For a part whose fields are not Corral's. Its unquoted numbers and booleans become such, as YAML has it."""
+    if isinstance(node, Fields):
+        return {key: _typed(one) if key in node.unquoted else with_yaml_types(one) for key, one in node.items()}
+    if isinstance(node, Items):
+        return [_typed(one) if index in node.unquoted else with_yaml_types(one) for index, one in enumerate(node)]
+    return node
+
+
+def _typed(text: str) -> Any:
+    if len(text) <= _MAX_NUMBER_LENGTH:
+        with suppress(yaml.YAMLError, ValueError):
+            if isinstance(value := yaml.safe_load(text), int | float) and math.isfinite(value):
+                return value
+    return text
 
 
 def read_value(text: str) -> Any:
@@ -75,7 +98,7 @@ class Parser:
         """Those that are not empty, each with its first line. Raises if the text cannot be read to its end."""
         text = _BLANK_LINE.sub("", text)
         self._events, self._file = self._parse(text), file
-        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._anchors: dict[str, tuple[Any, int, Any]] = {}
         try:
             roots = (event for event in self._events if isinstance(event, yaml.NodeEvent))
             return [(_line(root), value) for root in roots if (value := self._value(root, 0)) is not None]
@@ -96,7 +119,7 @@ class Parser:
                 raise fatal(
                     _line(event), f"the alias *{event.anchor} refers to no complete anchor above it", self._file
                 )
-            value, weight = self._anchors[event.anchor]
+            value, weight, _ = self._anchors[event.anchor]
             self._weigh(event, weight)
             return value
         if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
@@ -111,20 +134,26 @@ class Parser:
         else:
             value = self._fields(depth + 1)
         if event.anchor:
-            self._anchors[event.anchor] = value, self._weight - weight_before
+            self._anchors[event.anchor] = value, self._weight - weight_before, event
         return value
+
+    def _is_unquoted(self, event: Any) -> bool:
+        event = self._anchors[str(event.anchor)][2] if isinstance(event, yaml.AliasEvent) else event
+        return isinstance(event, yaml.ScalarEvent) and not (event.style or event.tag or event.value in _NULLS)
 
     def _items(self, depth: int) -> Items:
         items = Items()
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
             items.lines.append(_line(event))
             items.append(self._value(event, depth))
+            if self._is_unquoted(event):
+                items.unquoted.add(len(items) - 1)
         return items
 
     def _fields(self, depth: int) -> Fields:
         fields, merged = Fields(), []
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
-            key, value = self._value(event, depth), self._value(next(self._events), depth)
+            key, value = self._value(event, depth), self._value(value_event := next(self._events), depth)
             if not isinstance(key, str):
                 raise fatal(_line(event), "a key must be text", self._file)
             key = key.strip()
@@ -135,9 +164,12 @@ class Parser:
                 self._problems.append(Problem(place, f"already given on line {fields.lines[key]}"))
             else:
                 fields[key], fields.lines[key] = value, _line(event)
+                if self._is_unquoted(value_event):
+                    fields.unquoted.add(key)
         for line, other in merged:
             if not isinstance(other, Fields):
                 raise fatal(line, "<< must merge a mapping", self._file)
+            fields.unquoted |= other.unquoted - fields.keys()
             for key in other.keys() - fields.keys():
                 fields[key], fields.lines[key] = other[key], other.lines[key]
         return fields

@@ -21,7 +21,7 @@ async def serve_models(exchange: Exchange, table: RoutingTable) -> None:
     names = table.served_names(allowed)
 
     def card(name: str) -> dict[str, Any]:
-        entries = table.entries_behind(name, allowed) or [table.entries[table.resolve(name)]]
+        entries = filter(None, map(table.entries.get, table.models_behind(name, allowed) or [table.resolve(name)]))
         length = min(filter(None, (entry.context_length for entry in entries)), default=None)
         fields = {"id": name, "object": "model", "created": 0, "owned_by": "self_hosted", "max_model_len": length}
         return fields | _anthropic_fields(name, length) if is_anthropic else fields

@@ -1,26 +1,34 @@
 """Serving a parsed request by one model, or by the models behind a route."""
 
 from collections.abc import Mapping, Sequence
+from random import randbytes
 from urllib.parse import quote
 
 from corral.dispatch.failover import Failover
 from corral.dispatch.router import Router
 from corral.domain.access import unauthorized
-from corral.domain.engine_errors import EngineError
+from corral.domain.engine_errors import EngineError, TransportError
 from corral.domain.errors import CorralError, NotFound, Overloaded, Unavailable
 from corral.gateway import conversations
 from corral.gateway.apis.base import Api
 from corral.routing import routes
-from corral.routing.request import RouteRequest
+from corral.routing.request import ROUTING_KEY_HEADER, RouteRequest
 from corral.routing.routes import RouteTarget
 
 _MODEL_HEADER = b"x-corral-model"
 
 
-async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[str]) -> None:
+async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[str], *, may_wait: bool = True) -> None:
     request, context, queues = api.request, api.exchange.context, router.queues
     route = RouteRequest(model, request.headers, allowed, streams=request.streams, max_tokens=request.max_tokens)
     route.runs_model, context.counts = api.runs_model, router.counts_of(model)
+    route.may_wait_for_replica = may_wait
+
+    # Wait for a deployment's first replica, which brings the tokenizer
+    if router.table.awaits_replica(route):
+        api.exchange.keep_alive = api.keep_alive if request.streams else b""
+        router.drain_news.set()  # the report starts the replica
+        (await queues.wait(route, context, len(request.body))).settle(0)
 
     # Preprocess
     await api.preprocess(route, router.table.find(route).common_config)
@@ -47,7 +55,8 @@ async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[st
                 except (EngineError, NotFound, Unavailable) as error:
                     await failover.prepare_retry(error, can_resume=api.can_resume)
                 # A worker that has died seems to have room, and would otherwise be a way round the queue.
-                if api.runs_model and not (context.output_tokens or queues.can_retry_at_once(route)):
+                must_queue = api.runs_model and not (context.output_tokens or queues.can_retry_at_once(route))
+                if must_queue or router.table.awaits_replica(route):
                     earlier, place = place, await queues.wait(route, context, size, is_retry=True)
                     if earlier:
                         earlier.settle(0)
@@ -62,19 +71,26 @@ async def serve_route(router: Router, api: Api, name: str) -> None:
     """Moves on to the route's next model for as long as the client has had no output."""
     exchange, context = api.exchange, api.exchange.context
     conversation = await api.request.scan(conversations.identify, api.request)
+    if name not in router.snapshot.routes and ROUTING_KEY_HEADER not in api.request.headers:
+        conversation = randbytes(8)  # a deployment's canary must get its share, however few the conversations are
     context.route, allowed = name, context.caller.models
     failures: dict[str, CorralError] = {}
-    # The route is read again for each model, since it may have moved while the request waited.
-    while model := _next_target(router, api, routes.targets(router.snapshot, name, allowed, conversation), failures):
+    has_waited = False
+    while True:
+        # The route is read again for each model, since it may have moved while the request waited.
+        targets = routes.targets(router.snapshot, name, allowed, conversation)
+        if (model := _next_target(router, api, targets, failures)) is None:
+            if has_waited or (model := _starting_target(router, targets, failures)) is None:
+                raise next(reversed(failures.values()), None) or router.table.refuse_model(name, allowed)
+            has_waited = True
         context.forget_output()
         exchange.added_headers.append((_MODEL_HEADER, quote(model, safe="/:@+=, ").encode()))
         try:
-            await serve_model(router, type(api)(api.request, exchange, api.images), model, ())
+            await serve_model(router, type(api)(api.request, exchange, api.images), model, (), may_wait=has_waited)
         except (EngineError, NotFound, Unavailable, Overloaded) as error:
-            if exchange.begun or not (
-                error.status >= 500 or error.status in (408, 429) or error.code == "model_not_found"
-            ):
+            if exchange.begun or not (_may_fall_back(error) or router.table.is_only_canary(model)):
                 raise
+            failures.pop(model, None)
             failures[model] = error
         else:
             return
@@ -82,7 +98,16 @@ async def serve_route(router: Router, api: Api, name: str) -> None:
             if context.counts and exchange.begun:
                 context.counts.routed[name] += 1
                 router.meter.now.record_routed(name, model)
-    raise next(reversed(failures.values()), None) or router.table.refuse_model(name, allowed)
+
+
+def _may_fall_back(error: CorralError) -> bool:
+    return error.status >= 500 or error.status in (408, 429) or error.code == "model_not_found"
+
+
+def _starting_target(router: Router, targets: list[RouteTarget], failures: Mapping[str, CorralError]) -> str | None:
+    """The first whose deployment can start a replica, unless it has answered with an error or had its time."""
+    held = (target.model for target in targets if target.model in router.snapshot.held_models)
+    return next((one for one in held if isinstance(failures.get(one), TransportError | Unavailable | None)), None)
 
 
 def _next_target(
@@ -91,6 +116,8 @@ def _next_target(
     """The first that has room, else the first that is up, to wait for it, else any that has a worker left to try."""
     entries = router.table.entries
     full = [model for model, error in failures.items() if error.status == 429]
+    if router.snapshot.held_models and targets and router.table.awaits_replica(RouteRequest(targets[0].model, {})):
+        router.queues.pass_over(targets[0].model)
     left = [target for target in targets if target.model in entries and target.model not in failures]
     for model, replaces in left:
         if model not in full and not any(one in full for one in replaces):

@@ -3,15 +3,15 @@
 import asyncio
 import os
 import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from corral import host
+from corral.child_processes import signal_group, start_recorded
 from corral.domain.declarations import Program
 from corral.domain.errors import InvalidRequest
 
@@ -67,20 +67,20 @@ class Programs:
             source.write(stdin)
             source.seek(0)
             try:
-                process = subprocess.Popen(  # noqa: ASYNC220  (asyncio's own would kill the child as it closes)
-                    [file, *program.args],
+                process = start_recorded(
+                    [str(file), *program.args],
+                    partial(_record_pid, pid_file),
                     stdin=source,
                     stdout=sink,
                     stderr=sink,
                     cwd=self._hooks_dir.path,
                     env=env | {"CORRAL_IDEMPOTENCY_KEY": key},
-                    start_new_session=True,
                 )
             except OSError as error:
+                pid_file.unlink(missing_ok=True)
                 advice = "Its first line must be #! and an interpreter, and end without a carriage return"
                 raise BadProgram(f"{program.program} cannot be started: {error.strerror}. {advice}") from None
             try:
-                _record_pid(pid_file, process.pid)
                 deadline = time.monotonic() + timeout_secs
                 while True:
                     status, size = process.poll(), os.fstat(sink.fileno()).st_size
@@ -111,14 +111,9 @@ async def _end_orphan(pid_file: Path) -> None:
 
 async def _end_group(leader: int, is_running: Callable[[], bool]) -> None:
     try:
-        _signal_group(leader, signal.SIGTERM)
+        signal_group(leader, signal.SIGTERM)
         for _ in range(round(_TERMINATE_SECS / _POLL_SECS)):
             if is_running():
                 await asyncio.sleep(_POLL_SECS)
     finally:
-        _signal_group(leader, signal.SIGKILL)
-
-
-def _signal_group(leader: int, number: signal.Signals) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader, number)
+        signal_group(leader, signal.SIGKILL)

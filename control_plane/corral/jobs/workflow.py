@@ -81,10 +81,11 @@ class Workflow:
     on_retry: Callable[[Transaction, Job], None] = lambda tx, job: None
     #: The reason that a stopped job can never be retried, if there is one.
     why_outdated: Callable[[Transaction, Job], str | None] = lambda tx, job: None
+    on_failure: tuple[Step, ...] = ()
 
     @property
     def definition(self) -> Definition:
-        return Definition(self.description, self.steps)
+        return Definition(self.description, self.steps, self.on_failure)
 
     def __post_init__(self) -> None:
         graph = {step.name: step.after for step in self.steps}

@@ -22,6 +22,8 @@ class Prefill:
     #: Whether the router will see its first token.
     is_visible: bool
     sent_at: float
+    #: It waits for encode workers too, so its time says nothing of this worker's speed.
+    has_encoders: bool = False
 
 
 class Load:
@@ -58,6 +60,9 @@ class Load:
         """Prompt tokens a second, once first tokens have shown that."""
         return self._timed_tokens / self._timed_secs if self._timed_secs else None
 
+    def prefill_secs(self, tokens: int) -> float:
+        return tokens / self._rate
+
     def queued_tokens(self, now: float, usual_tokens: float) -> float:
         """Uncached prompt tokens that a request sent now would wait for."""
         queued = self._own_tokens(now) if self._prefills else 0.0
@@ -91,7 +96,8 @@ class Load:
                 self._remove(first)
                 self._since = now
         if next(iter(self._prefills)) is prefill:
-            if is_answered and prefill.is_visible and prefill.tokens >= _MIN_TIMED_TOKENS and now > self._since:
+            is_telling = prefill.is_visible and prefill.tokens >= _MIN_TIMED_TOKENS and not prefill.has_encoders
+            if is_answered and is_telling and now > self._since:
                 self._timed_tokens = self._timed_tokens * _KEPT_WEIGHT + prefill.tokens
                 self._timed_secs = self._timed_secs * _KEPT_WEIGHT + now - self._since
                 self._rate = self._timed_tokens / self._timed_secs

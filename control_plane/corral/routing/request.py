@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from corral.routing.prefixes import PromptBytes
 from corral.routing.target import Rank, Target
 
+ROUTING_KEY_HEADER = "x-smg-routing-key"
 _NO_PROMPT = PromptBytes(b"")
 
 
@@ -33,6 +34,10 @@ class RouteRequest:
     is_suspect: bool = False
     #: Whether it was moved off a worker that seemed to have hung.
     has_left_hung_worker: bool = False
+    #: Whether a replica of a revision that has not been promoted has failed it.
+    has_left_canary: bool = False
+    #: False while a route has other models to try.
+    may_wait_for_replica: bool = True
     retries_left: int = 0
     #: The one that the queue has chosen for its first try.
     rank: Rank | None = None
@@ -41,7 +46,7 @@ class RouteRequest:
 
     @property
     def routing_key(self) -> str | None:
-        return self.headers.get("x-smg-routing-key")
+        return self.headers.get(ROUTING_KEY_HEADER)
 
     def may_use(self, target: Target) -> bool:
         is_excluded = target in self.failed or bool(self.unsupported_by and target.kind in self.unsupported_by)

@@ -55,6 +55,13 @@ class Reservation:
         # A prefix that is still being computed may be missed without having been evicted.
         self.expected_hit = match if match.tokens >= _MIN_EXPECTED_TOKENS and not load.is_prefilling else None
         self._prefill = load.begin_prefill(tokens - match.tokens, is_visible=is_visible, now=self.reserved_at)
+        self.target.work.secs += load.prefill_secs(self._prefill.tokens)
+        if match.tokens and self.target.worker.replica_of:
+            self.target.work.record_hit(match.tokens)
+
+    def mark_waiting_for_encoders(self) -> None:
+        if self._prefill:
+            self._prefill.has_encoders = True
 
     def record_cached(self, tokens: int) -> None:
         """If the engine has lost a prefix, it has lost all older ones too: it evicted them, or restarted."""
@@ -69,6 +76,8 @@ class Reservation:
             self.answered_at = now
             self._record_overlap()
             self.target.record_response(now - self.reserved_at)
+            if self.target.worker.replica_of:
+                self._record_wait(now - self.reserved_at)
         self.target.unanswered -= not (self.is_answered or self.is_released)
         self.is_answered = True
         self.target.update_fullness()
@@ -97,6 +106,13 @@ class Reservation:
             target.shared.busy.discard(target)
             if target.worker.lifecycle == "draining":
                 target.shared.on_drain_progress()
+
+    def _record_wait(self, secs: float) -> None:
+        work, prefill, was_alone = self.target.work, self._prefill, self.in_flight == 1
+        if self.target.worker.spec.worker_type == "encode":
+            work.record_image(secs, was_alone=was_alone)
+        elif prefill and prefill.is_visible and not (was_alone or prefill.has_encoders):
+            work.queued_secs += max(secs - self.rank.load.prefill_secs(prefill.tokens), 0)
 
     def _record_overlap(self) -> None:
         target = self.target

@@ -1,19 +1,20 @@
 """Selecting the workers for one try at a request: a regular worker, or those of one disaggregation group."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count, starmap
 from typing import NamedTuple
 
 from corral.domain.errors import Unavailable
-from corral.domain.groups import CompatibilityKey, explain_absence, has_vision_tower
+from corral.domain.groups import explain_absence, has_vision_tower
 from corral.domain.snapshot import Model
 from corral.domain.specs import Role
 from corral.domain.workers import ServedModel, Worker
 from corral.prompts.tokenizer import Tokenizer
 from corral.routing.candidates import Candidates
+from corral.routing.group_pools import CanaryShare, GroupPools, form_pools
 from corral.routing.policies.base import Policy
 from corral.routing.pool import Pool
 from corral.routing.request import RouteRequest
@@ -29,44 +30,6 @@ class PreprocessingConfig(NamedTuple):
     max_image_tiles: int | None
 
 
-@dataclass(frozen=True)
-class GroupPools:
-    """A model's regular workers, or one disaggregation group's workers by role."""
-
-    #: The regular or decode workers, whose output goes to the client.
-    answering: Pool
-    prefill: Pool | None = None
-    #: The prefill workers that need no encode worker.
-    vision_prefill: Pool | None = None
-    encode: Pool | None = None
-
-    @property
-    def has_ready(self) -> bool:
-        return bool(self.answering.ready and self.prompt_pool.ready)
-
-    @property
-    def prompt_pool(self) -> Pool:
-        """The workers that compute the prompt."""
-        return self.prefill or self.answering
-
-    def has_room(self, request: RouteRequest, kept_free: int = 0) -> bool:
-        return self.answering.has_room(request, kept_free) and (not self.prefill or self.prefill.has_room(request))
-
-    def score(self, request: RouteRequest) -> tuple[bool, bool, bool, int] | None:
-        """Higher is better. None if the group cannot take the request."""
-        ranks = self.answering.candidates(request)
-        if not ranks or (self.prefill and not self.prefill.candidates(request)):
-            return None
-        priority = ranks.ranks[0].target.worker.spec.priority
-        return self.prompt_pool_for(request) is not None, self.has_ready, self.has_room(request), priority
-
-    def prompt_pool_for(self, request: RouteRequest) -> Pool | None:
-        """The workers that can compute this request's prompt, images included."""
-        if not (request.may_have_images and self.encode and self.vision_prefill) or self.encode.candidates(request):
-            return self.prompt_pool
-        return self.vision_prefill if self.vision_prefill.candidates(request) else None
-
-
 class ModelEntry:
     """One model in the routing table."""
 
@@ -75,31 +38,37 @@ class ModelEntry:
         model: Model,
         targets: Mapping[str, Target],
         tokenizers: Mapping[str, Tokenizer | None],
-        policy_of: Callable[[Model, Role, CompatibilityKey | None], Policy],
+        policy_of: Callable[[Model, Role, Hashable], Policy],
         shared: Shared,
+        canary_percent: Callable[[Worker], float | None],
     ) -> None:
-        def pool(workers: Sequence[Worker], role: Role, key: CompatibilityKey | None) -> Pool:
+        def pool(workers: Sequence[Worker], role: Role, key: Hashable) -> Pool:
             return Pool(role, [targets[worker.id] for worker in workers], policy_of(model, role, key), shared)
 
         self.model = model
-        self._tokenizers = tokenizers
-        regular = [worker for worker in model.workers if worker.spec.worker_type == "regular"]
-        self._groups = [GroupPools(pool(regular, "regular", None))] if regular else []
-        for group in model.groups:
-            roles: tuple[Role, ...] = ("decode", "prefill", "encode")
-            decode, prefill, encode = (pool(group.members(role), role, group.key) for role in roles)
-            vision_prefill = pool(list(filter(has_vision_tower, group.members("prefill"))), "prefill", group.key)
-            self._groups.append(GroupPools(decode, prefill, vision_prefill, encode))
+        self._tokenizers, self._shared = tokenizers, shared
+        by_share: dict[CanaryShare | None, list[Worker]] = {}
+        for worker in model.workers:
+            percent = canary_percent(worker) if worker.replica_of else None
+            share = CanaryShare(worker.replica_of, percent) if worker.replica_of and percent is not None else None
+            by_share.setdefault(share, []).append(worker)
+        self._all = [group for share, workers in by_share.items() for group in form_pools(workers, share, pool)]
+        self._groups = [group for group in self._all if not group.canary]
+        #: They get their shares, and what no other group can take.
+        self._canaries = [group for group in self._all if group.canary and group.has_ready]
         self._turns = count()
 
-    @property
+    @cached_property
     def has_ready(self) -> bool:
-        return any(group.has_ready for group in self._groups)
+        return any(group.has_ready for group in self._all)
+
+    def has_ready_for(self, request: RouteRequest) -> bool:
+        return any(group.has_ready for group in self._groups) if request.has_left_canary else self.has_ready
 
     @cached_property
     def common_config(self) -> PreprocessingConfig | None:
         """Set if every ready worker takes token ids. Requests are then tokenized first, for the policy to see."""
-        pairs = [(t, g.prompt_pool.ready[0]) for g in self._groups if g.has_ready for t in g.answering.ready]
+        pairs = [(t, g.prompt_pool.ready[0]) for g in self._all if g.has_ready for t in g.answering.ready]
         if pairs and all(answering.is_grpc for answering, _ in pairs):
             # The longest context, so that nothing is refused that some worker could take.
             return max(
@@ -125,12 +94,14 @@ class ModelEntry:
         return PreprocessingConfig(model, self._tokenizers.get(model.tokenizer_hash or ""), tiles)
 
     def pools(self) -> Iterator[Pool]:
-        for group in self._groups:
+        for group in self._all:
             yield from filter(None, (group.answering, group.prefill, group.encode))
 
     def choose_group(self, request: RouteRequest) -> GroupPools:
         """Groups with the same score share the requests by their numbers of answering workers."""
         request.ignores_circuits = False
+        if self._canaries and not request.failed and (canary := self._due_canary(request)):
+            return canary
         if (
             len(self._groups) == 1
             and (group := self._groups[0]).prefill is None
@@ -156,11 +127,11 @@ class ModelEntry:
 
     def is_up(self, request: RouteRequest) -> bool:
         """Whether it has ready workers whose circuits admit the request."""
-        return any(group.has_ready and group.score(request) for group in self._groups)
+        return any(group.has_ready and group.score(request) for group in self._all)
 
     def has_room(self, request: RouteRequest, kept_free: int = 0) -> bool:
         """Whether a request could start now, and leave that many slots free."""
-        groups = self._groups if len(self._groups) == 1 else self._best_groups(request)
+        groups = self._groups if len(self._all) == len(self._groups) == 1 else self._best_groups(request)
         return not groups or any(group.has_room(request, kept_free) for group in groups)
 
     @cached_property
@@ -177,9 +148,25 @@ class ModelEntry:
         return request.retries_left > 0 and any(group.has_ready for group in self._best_groups(request))
 
     def _best_groups(self, request: RouteRequest) -> list[GroupPools]:
-        scores = [(group.score(request), group) for group in self._groups]
-        best = max((score for score, _ in scores if score), default=None)
-        return [group for score, group in scores if best and score == best]
+        best = _best_of(self._groups, request)
+        return (
+            best
+            if not self._canaries or any(group.has_ready for group in best)
+            else _best_of(self._canaries, request) or best
+        )
+
+    def _due_canary(self, request: RouteRequest) -> GroupPools | None:
+        for group in self._canaries:
+            can_take = group.score(request) and group.has_room(request)
+            if can_take and group.canary and group.canary.takes(request, self._shared.canary_credit):
+                return group
+        return None
+
+
+def _best_of(groups: Sequence[GroupPools], request: RouteRequest) -> list[GroupPools]:
+    scores = [(group.score(request), group) for group in groups]
+    best = max((score for score, _ in scores if score), default=None)
+    return [group for score, group in scores if best and score == best]
 
 
 class Selection:
@@ -201,6 +188,10 @@ class Selection:
     @property
     def config(self) -> PreprocessingConfig:
         return self._entry.config_of(self.answering.target, self.first.target)
+
+    @property
+    def is_canary(self) -> bool:
+        return self._group.canary is not None
 
     @property
     def has_other_senders(self) -> bool:
@@ -228,6 +219,7 @@ class Selection:
             raise Unavailable(
                 f"The model {request.model} cannot take images now: {reason}", code="no_available_workers"
             )
+        self.first.mark_waiting_for_encoders()
         place = partial(pool.policy.place, self._encoders)
         return [self._reserve(place(replace(request, content_hash=one))) for one in content_hashes]
 

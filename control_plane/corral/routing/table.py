@@ -1,12 +1,11 @@
 """The routing table, rebuilt from each snapshot."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from corral.domain.errors import CorralError, InvalidRequest, NotFound, Unavailable
-from corral.domain.groups import CompatibilityKey
 from corral.domain.policies import Parameters, PolicyName
 from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Model, Snapshot
@@ -35,7 +34,7 @@ class RoutingTable:
         self._default_policies = default_policies
         self._default_parameters = default_parameters
         #: They live across snapshots.
-        self._policies: dict[tuple[str, Role, CompatibilityKey | None, PolicyName], Policy] = {}
+        self._policies: dict[tuple[str, Role, Hashable, PolicyName], Policy] = {}
         self._has_unprobed_workers = False
 
     def apply(self, snapshot: Snapshot, tokenizers: Mapping[str, Tokenizer | None]) -> list[Target]:
@@ -50,7 +49,7 @@ class RoutingTable:
                 stale.append(target)
         earlier, self._policies = self._policies, {}
 
-        def policy_of(model: Model, role: Role, group: CompatibilityKey | None) -> Policy:
+        def policy_of(model: Model, role: Role, group: Hashable) -> Policy:
             settings, defaults = model.settings, self._default_parameters
             key = model.id, role, group, settings.policy_in_force(role, self._default_policies)
             if key not in self._policies:
@@ -62,13 +61,18 @@ class RoutingTable:
             return self._policies[key]
 
         self.entries = {
-            model.id: ModelEntry(model, self.targets, tokenizers, policy_of, self._shared)
+            model.id: ModelEntry(model, self.targets, tokenizers, policy_of, self._shared, snapshot.canary_percent)
             for model in snapshot.models.values()
             if model.workers
         }
         self.snapshot = snapshot
         self._has_unprobed_workers = any(w.lifecycle == "pending" and not w.facts for w in snapshot.workers.values())
         return stale
+
+    @property
+    def counted_models(self) -> list[str]:
+        """Those that have metrics."""
+        return [name for name, model in self.snapshot.models.items() if model.workers or model.deployments]
 
     def find(self, request: RouteRequest) -> ModelEntry:
         entry = self.entries.get(self.resolve(request.model))
@@ -83,21 +87,41 @@ class RoutingTable:
         entry = self.entries.get(self.resolve(request.model))
         return entry is not None and entry.can_retry(request)
 
+    def is_held(self, request: RouteRequest) -> bool:
+        """Whether its model is a deployment's, which starts a replica if there is none."""
+        is_held = request.may_wait_for_replica and self.resolve(request.model) in self.snapshot.held_models
+        return is_held and self._is_allowed(request.model, request.allowed)
+
+    def awaits_replica(self, request: RouteRequest) -> bool:
+        if not (self.snapshot.held_models and self.is_held(request)):
+            return False
+        entry = self.entries.get(self.resolve(request.model))
+        return entry is None or not entry.has_ready_for(request)
+
+    def is_only_canary(self, model_id: str) -> bool:
+        """As when a rollout changes a deployment's model."""
+        entry = self.entries.get(model_id)
+        return entry is not None and all(self.snapshot.canary_percent(one) is not None for one in entry.model.workers)
+
     def served_names(self, allowed: Sequence[str]) -> list[str]:
-        """The names and aliases of the models that can be served now."""
-        ready = [name for name, entry in self.entries.items() if entry.has_ready and self._is_allowed(name, allowed)]
+        """The names and aliases of the models that can be served now, or that a request starts."""
+        ready = [name for name in self.snapshot.models if self._is_served(name) and self._is_allowed(name, allowed)]
         aliases = sorted(alias for alias, model_id in self.snapshot.aliases.items() if model_id in ready)
-        routes = [name for name in self.snapshot.routes if any(e.has_ready for e in self.entries_behind(name, allowed))]
+        routes = [
+            name for name in self.snapshot.all_routes if any(map(self._is_served, self.models_behind(name, allowed)))
+        ]
         return [*ready, *aliases, *routes]
 
-    def entries_behind(self, name: str, allowed: Sequence[str]) -> list[ModelEntry]:
-        """The models that a route leads this caller to. Empty if the name is no route's."""
+    def models_behind(self, name: str, allowed: Sequence[str]) -> list[str]:
+        """Those that a route leads this caller to. Empty if the name is no route's."""
         found = routes.targets(self.snapshot, name, allowed, b"") if self.snapshot.find_route(name) else []
-        return [self.entries[one.model] for one in found if one.model in self.entries]
+        return [one.model for one in found]
 
     def only_model(self, allowed: Sequence[str]) -> str:
         """For a request that names none."""
-        names = [name for name in self.entries if self._is_allowed(name, allowed)]
+        names = [
+            name for name in sorted({*self.entries, *self.snapshot.held_models}) if self._is_allowed(name, allowed)
+        ]
         if not names:
             raise Unavailable("No worker serves any model", code="no_available_workers")
         if len(names) > 1:
@@ -151,12 +175,16 @@ class RoutingTable:
     def _unready_reason(self, name: str) -> str | None:
         """None for a name that no worker has, and that none is expected to bring."""
         model = self.snapshot.find_model(name)
-        if model and model.workers:
+        if model and (model.workers or model.deployments):
             return model.unready_reason
         # A worker's models are unknown until its engine is up.
         if (model or not self.entries) and self._has_unprobed_workers:
             return "no worker that has finished registering serves it, and others are still starting"
         return None
+
+    def _is_served(self, model_id: str) -> bool:
+        entry, model = self.entries.get(model_id), self.snapshot.models.get(model_id)
+        return bool((entry and entry.has_ready) or (model and model.scales_from_zero))
 
     def _is_allowed(self, name: str, allowed: Sequence[str]) -> bool:
         return not allowed or self.resolve(name) in map(self.resolve, allowed)

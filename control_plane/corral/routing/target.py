@@ -13,6 +13,7 @@ from corral.routing.capacity import LearnedCapacity
 from corral.routing.load import Load
 from corral.routing.outliers import Window
 from corral.routing.recent import RecentOutcomes
+from corral.routing.work import Work
 
 _RECENT_SECS = 30
 # A worker that refuses at once has no load, and would otherwise get every first try.
@@ -72,6 +73,8 @@ class Shared:
     prefills_in_turn_until: float = 0.0
     #: Those with enough new requests to compare with their peers'.
     to_compare: set["Target"] = field(default_factory=set)
+    #: By deployment, how far it is to its canary's next request, in percent.
+    canary_credit: dict[str, float] = field(default_factory=dict)
     turns: Iterator[int] = field(default_factory=lambda: count(1))
 
 
@@ -83,7 +86,8 @@ class Target:
         self.lacks_responses_until = 0.0
         self.refuses_stream_options = False
         self.ranks = self._make_ranks()
-        self.requests_total = self.faults_total = self.requests_cut = 0
+        self.requests_total = self.faults_total = self.refusals_total = self.requests_cut = 0
+        self.work = Work()
         self.open_requests: tuple[OpenRequest, ...] = ()
         #: Its reservations, those of them that it has not begun to answer, and those of suspected poison requests.
         self.in_flight = self.unanswered = self.suspects = 0
@@ -121,7 +125,8 @@ class Target:
         counts = (self._progress, self.faults_total, self._responses, self._wait_secs)
         signs = (self._recent.succeeded_at, self._circuit_opened_at, self._recent.failures, self.stall)
         learned = None if self.worker.spec.capacity else self.learned.value
-        activity = Activity(*counts, self.long_request, self.open_requests, self.requests_cut, *signs, learned)
+        work = (self.refusals_total, self.work.secs, self.work.queued_secs, self.work.cache_hits)
+        activity = Activity(*counts, self.long_request, self.open_requests, self.requests_cut, *signs, learned, *work)
         suspicion = "stalled" if self.is_stalled else self._outlier
         return Traffic(
             self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause, suspicion, activity

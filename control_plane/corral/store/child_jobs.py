@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from corral.domain.jobs import JobState
+from corral.domain.jobs import WORKER, JobState
 from corral.domain.outcomes import OUTCOMES, SAME_AIM, WorkerOutcome
 from corral.store.database import Transaction
 from corral.store.tables import events, jobs
@@ -33,7 +33,8 @@ class Child:
 
 def results(tx: Transaction, parent_id: str, *, until: float | None = None, only_stopped: bool = False) -> list[Child]:
     """Oldest first. What happened after `until` makes good no child. `only_stopped` goes by the child's own state."""
-    is_own, is_stopped = jobs.c.parent_id == parent_id, jobs.c.state.in_(_STOPPED)
+    is_own = (jobs.c.parent_id == parent_id) & (jobs.c.subject_kind == WORKER)
+    is_stopped = jobs.c.state.in_(_STOPPED)
     children = tx.execute(_BRIEF.where(is_own, is_stopped if only_stopped else sa.true())).all()
     if not (stopped := [child for child in children if child.state in _STOPPED]):
         return [Child(child.id, _result_of(child)) for child in children]

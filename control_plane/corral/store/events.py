@@ -25,9 +25,12 @@ _WARNINGS: frozenset[EventKind] = frozenset(
     {
         "check.recovered",
         "check.suspected",
+        "deployment.rolled_back",
         "drains.held",
         "job.awaiting_approval",
         "job.failed",
+        "replica.blocked",
+        "replica.failed",
         "router.dismissed",
         "router.lost",
         "secrets.resealed",

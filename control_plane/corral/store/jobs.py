@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from corral.domain.errors import NotFound
-from corral.domain.jobs import WORKER, Definition, Job, JobState, StepRecord, Subject
+from corral.domain.jobs import DEPLOYMENT, WORKER, Definition, Job, JobState, StepRecord, Subject
 from corral.store.database import Transaction
 from corral.store.tables import jobs, workers
 
@@ -67,6 +67,11 @@ def require(tx: Transaction, job_id: str) -> Job:
 
 def open_for_worker(tx: Transaction, worker_id: str) -> list[Job]:
     return [_from_row(row) for row in tx.execute(_OPEN, {"worker_id": worker_id})]
+
+
+def open_for_deployment(tx: Transaction, name: str) -> list[Job]:
+    query = _SELECT.where(jobs.c.subject_kind == DEPLOYMENT, jobs.c.subject_id == name, jobs.c.finished_at.is_(None))
+    return list(map(_from_row, tx.execute(query)))
 
 
 def open_for_workflow(tx: Transaction, workflow: str) -> list[Job]:
@@ -130,6 +135,7 @@ def page(
     state: JobState | None = None,
     workflow: str | None = None,
     worker_id: str | None = None,
+    deployment: str | None = None,
     parent_id: str | None = None,
     url_part: str = "",
 ) -> tuple[list[Job], int]:
@@ -138,6 +144,8 @@ def page(
     conditions = [jobs.c[name] == value for name, value in wanted.items() if value is not None]
     if worker_id is not None:
         conditions += [_IS_WORKERS, jobs.c.subject_id == worker_id]
+    if deployment is not None:
+        conditions += [jobs.c.subject_kind == DEPLOYMENT, jobs.c.subject_id == deployment]
     if url_part:
         conditions.append(jobs.c.subject_name.icontains(url_part, autoescape=True))
     rows = tx.execute(_SELECT.where(*conditions).order_by(jobs.c.number.desc()).limit(limit).offset(offset))

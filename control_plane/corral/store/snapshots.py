@@ -6,7 +6,7 @@ A restore, or a failover that lost commits, gives out revision numbers again. So
 import sqlalchemy as sa
 
 from corral.domain.snapshot import Snapshot
-from corral.store import keys, models, routes, workers
+from corral.store import deployments, keys, models, routes, workers
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Transaction
 from corral.store.tables import registry, revisions
@@ -37,7 +37,8 @@ def load(tx: Transaction, known: Snapshot) -> Snapshot:
     changed_keys = {key.hash: key for key in keys.changed_since(tx, known.revision)}
     all_keys = {**known.keys, **changed_keys}
     settings = models.all_settings(tx)
-    return Snapshot(revision, current, settings, all_keys, known.failing, stamp, known.rollbacks, routes.every(tx))
+    declared = routes.every(tx), deployments.routings(tx)
+    return Snapshot(revision, current, settings, all_keys, known.failing, stamp, known.rollbacks, *declared)
 
 
 def is_in_history(tx: Transaction, stamp: str) -> bool:

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from corral.domain.applies import FleetText
 from corral.domain.checks import FailingCheck
 from corral.domain.declarations import DeclaredWorkflow, Notification
+from corral.domain.deployments import Deployment, DeploymentRouting, Replica, RevisionRecord
 from corral.domain.jobs import Definition, StepRecord
 from corral.domain.key_usage import UsageCounts
 from corral.domain.keys import Limits
@@ -21,7 +22,7 @@ from corral.domain.routers import QueueDepth
 from corral.domain.routes import Route
 from corral.domain.specs import ModelSettings, WorkerSpec
 from corral.domain.usage import Usage
-from corral.domain.workers import Activity, DrainOwner, Facts, StagedChange
+from corral.domain.workers import Activity, DrainOwner, Facts, ReplicaOf, StagedChange
 
 
 class Document(sa.TypeDecorator[Any]):
@@ -104,6 +105,7 @@ workers = sa.Table(
     sa.Column("staged", Document(StagedChange)),
     sa.Column("drain_owner", Document(DrainOwner)),
     sa.Column("failing_check", Document(FailingCheck)),
+    sa.Column("replica_of", Document(ReplicaOf)),
 )
 
 poison_requests = sa.Table(
@@ -373,4 +375,53 @@ routes = sa.Table(
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("declared", Document(Route), nullable=False),
     sa.Column("source", sa.Text, nullable=False),
+)
+
+deployments = sa.Table(
+    "deployments",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("deployment", Document(Deployment), nullable=False),
+    # Apart from the rest, since every snapshot reads it.
+    sa.Column("routing", Document(DeploymentRouting), nullable=False),
+)
+
+deployment_revisions = sa.Table(
+    "deployment_revisions",
+    metadata,
+    sa.Column("deployment", sa.ForeignKey(deployments.c.name, ondelete="CASCADE"), primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("record", Document(RevisionRecord), nullable=False),
+)
+
+replicas = sa.Table(
+    "replicas",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("deployment", sa.ForeignKey(deployments.c.name, ondelete="CASCADE"), nullable=False, index=True),
+    sa.Column("replica", Document(Replica), nullable=False),
+    sa.Column("ended_at", sa.Double),
+    # The end of its log. Only its driver can read that, so another process asks for a fresh copy here.
+    sa.Column("log", sa.Text),
+    sa.Column("wants_log", sa.Boolean, nullable=False),
+)
+
+deployment_load = sa.Table(
+    "deployment_load",
+    metadata,
+    sa.Column("deployment", sa.ForeignKey(deployments.c.name, ondelete="CASCADE"), primary_key=True),
+    sa.Column("slot", sa.BigInteger, primary_key=True),
+    sa.Column("role", sa.Text, primary_key=True),
+    sa.Column("work", sa.Double, nullable=False),
+    sa.Column("waiting", sa.Integer, nullable=False),
+    sa.Column("wanted", sa.Integer, nullable=False),
+    sa.Column("ready", sa.Integer, nullable=False),
+)
+
+# What the process that runs each driver may start, for the processes that take deployments by REST.
+drivers = sa.Table(
+    "drivers",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("allowed", Document(tuple[str, ...]), nullable=False),
 )

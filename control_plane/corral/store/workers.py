@@ -12,7 +12,16 @@ from corral.domain.address import parse_address
 from corral.domain.checks import FailingCheck
 from corral.domain.errors import NotFound
 from corral.domain.specs import WorkerSpec
-from corral.domain.workers import INITIAL_LIFECYCLE, DrainOwner, Facts, StagedChange, Trigger, Worker, next_lifecycle
+from corral.domain.workers import (
+    INITIAL_LIFECYCLE,
+    DrainOwner,
+    Facts,
+    ReplicaOf,
+    StagedChange,
+    Trigger,
+    Worker,
+    next_lifecycle,
+)
 from corral.store.database import Transaction
 from corral.store.tables import workers
 
@@ -38,6 +47,7 @@ class Fields(TypedDict, total=False):
     drain_owner: DrainOwner | None
     staged: None
     failing_check: FailingCheck | None
+    replica_of: ReplicaOf
 
 
 def get(tx: Transaction, worker_id: str) -> Worker | None:
@@ -156,6 +166,7 @@ def from_row(tx: Transaction, row: sa.Row[*tuple[Any, ...]]) -> Worker:
         flushed_at=row.flushed_at,
         drain_owner=row.drain_owner,
         failing_check=row.failing_check,
+        replica_of=row.replica_of,
     )
     if not ((change := row.staged) and change.is_open):
         return worker

@@ -1,5 +1,6 @@
 """The built-in workflows. Stored jobs refer to them, and to the kinds of their steps, by name."""
 
+import dataclasses
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from corral.domain.jobs import Job, Step, StepRecord
 from corral.domain.workers import Worker
 from corral.jobs import transitions
 from corral.jobs.workflow import Workflow
-from corral.store import applies, child_jobs, events, jobs, workers
+from corral.store import applies, child_jobs, deployments, events, jobs, rollouts, workers
 from corral.store.database import Transaction
 
 #: Longer than a check waits at a busy worker.
@@ -80,6 +81,8 @@ def _record_stop(tx: Transaction, job: Job) -> None:
 
 
 def _why_apply_is_outdated(tx: Transaction, job: Job) -> str | None:
+    if job.error_code == "rollout_failed":
+        return "a rollout cannot be retried. Apply the file again"
     later_sources = {later.params["source"] for later in jobs.later_of_workflow(tx, job)}
     has_successor = job.params["source"] in later_sources or applies.has_other_files_since(tx, job.id)
     return "a later fleet has been applied" if job.error_code == "superseded" or has_successor else None
@@ -88,6 +91,17 @@ def _why_apply_is_outdated(tx: Transaction, job: Job) -> str | None:
 def _retry_apply(tx: Transaction, job: Job) -> None:
     applies.set_stopped(tx, job.id, None)
     _retry_children(tx, job)
+
+
+def _abort_rollout(tx: Transaction, job: Job) -> None:
+    deployment = deployments.get(tx, job.deployment or "")
+    if deployment and deployment.rollout_job_id == job.id:
+        rollouts.abort(tx, deployment, f"its job was {job.state}: {job.error}")
+
+
+def _keep_deployment(tx: Transaction, job: Job) -> None:
+    if deployment := deployments.get(tx, job.deployment or ""):
+        deployments.save(tx, replace(deployment, is_removing=False, cuts_requests=False))
 
 
 def _for_worker(name: str, description: str, *steps: Step) -> Workflow:
@@ -127,6 +141,19 @@ _APPLYING = (
     Step("await_children", after=("prune_workers",)),
     Step("await_serving", after=("await_children",), when={"wait": True}),
 )
+_APPLYING_DEPLOYMENTS = (
+    *_APPLYING[:2],
+    Step("await_rollouts", after=("expand_workers",)),
+    replace(_APPLYING[2], after=("await_rollouts",)),
+    *_APPLYING[3:5],
+    Step("prune_deployments", after=("await_children",)),
+    replace(_APPLYING[5], after=("prune_deployments",)),
+)
+_ROLLING_OUT = (
+    Step("start_canary"),
+    Step("watch_canary", after=("start_canary",)),
+    Step("replace_replicas", after=("watch_canary",)),
+)
 _ROLLING = (
     Step("take_turns"),
     Step("await_children", after=("take_turns",)),
@@ -143,9 +170,31 @@ ADD = Workflow("add", "Register several workers.", (Step("await_children"),), on
 APPLY = Workflow(
     "apply", "Make the fleet match a file, or the flags.", _APPLYING, _record_stop, _retry_apply, _why_apply_is_outdated
 )
+APPLY_WITH_DEPLOYMENTS = dataclasses.replace(APPLY, steps=_APPLYING_DEPLOYMENTS)
 MAINTAIN = Workflow(
     "maintain", "Drain or resume the selected workers, a few at a time.", _ROLLING, on_retry=_retry_maintenance
 )
+# No declared workflow can have a colon in its name, so these cannot take one's place.
+ROLL_OUT = Workflow(
+    "deployment:rollout",
+    "Try a deployment's new revision, then replace the old replicas, or go back.",
+    _ROLLING_OUT,
+    _abort_rollout,
+    why_outdated=lambda tx, job: "a rollout cannot be retried. Declare the change again, or restart the deployment",
+    on_failure=(Step("await_rollback"),),
+)
+SCALE = Workflow(
+    "deployment:scale", "Wait for a deployment to have the replicas that it wants.", (Step("await_replicas"),)
+)
+UNDEPLOY = Workflow(
+    "deployment:remove",
+    "Drain and stop a deployment's replicas, then forget it.",
+    (Step("delete_deployment"),),
+    _keep_deployment,
+    why_outdated=lambda tx, job: "the deployment was kept. Remove it again",
+)
 
 WORKER_WORKFLOWS = {workflow.name: workflow for workflow in (REGISTER, UPDATE, RESUME, REFRESH, DRAIN, REMOVE)}
-WORKFLOWS = WORKER_WORKFLOWS | {workflow.name: workflow for workflow in (ADD, APPLY, MAINTAIN)}
+WORKFLOWS = WORKER_WORKFLOWS | {
+    workflow.name: workflow for workflow in (ADD, APPLY, MAINTAIN, ROLL_OUT, SCALE, UNDEPLOY)
+}

@@ -13,7 +13,7 @@ _SIGNS = {"add": "+", "change": "~", "remove": "-"}
 # GitHub refuses a comment of more than 65,536 characters.
 _MAX_MARKDOWN = 60_000
 _MAX_ADOPTABLE = 10
-_DECLARED = ("route", "workflow", "notification")
+_DECLARED = ("deployment", "route", "workflow", "notification")
 _UNLISTED = "? {} is no longer listed; --prune would remove it"
 
 
@@ -48,7 +48,7 @@ def summarize_diff(diff: Diff) -> str:
 
 
 def _warnings(diff: Diff) -> list[str]:
-    return [*filter(None, [diff["warning"]]), *diff.get("route_warnings", ())]
+    return [*filter(None, [diff["warning"]]), *diff.get("route_warnings", ()), *diff.get("deployment_warnings", ())]
 
 
 def _changes(diff: Diff) -> Iterator[str]:

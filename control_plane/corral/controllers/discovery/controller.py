@@ -10,10 +10,11 @@ from typing import NoReturn
 
 from corral.controllers.base import Controller
 from corral.controllers.discovery import cluster, pods
-from corral.controllers.discovery.cluster import Cluster, ClusterError, Expired
+from corral.controllers.discovery.cluster import Cluster, Expired
 from corral.controllers.discovery.pods import Pod, PodDocument, Selection
 from corral.controllers.discovery.reconciling import RETRY_SECS, reconcile
 from corral.domain.snapshot import Snapshot
+from corral.drivers.cluster import ClusterError
 from corral.fleet.service import Fleet
 from corral.jobs.periodic import repeat, stop
 from corral.store import discovery

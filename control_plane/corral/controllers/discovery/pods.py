@@ -11,6 +11,7 @@ from corral.domain.address import Address
 from corral.domain.decoding import convert
 from corral.domain.errors import InvalidRequest
 from corral.domain.specs import Role, WorkerSpec
+from corral.drivers.pod_manifests import REPLICA_LABEL
 
 SELECTOR_FLAGS: dict[Role, str] = {
     "regular": "--selector",
@@ -101,10 +102,10 @@ class Pod:
 
 
 def read(document: PodDocument, selection: Selection) -> Pod | None:
-    """None for a pod that no selector matches, or that has ended for good."""
+    """None for a pod that no selector matches, that is a deployment's replica, or that has ended for good."""
     metadata, status = document.metadata, document.status
     roles = selection.roles_of(metadata.labels)
-    if not roles or status.phase in ("Succeeded", "Failed"):
+    if not roles or REPLICA_LABEL in metadata.labels or status.phase in ("Succeeded", "Failed"):
         return None
     try:
         specs, problem = _specs(document, _only(roles), selection) if status.ip else (), None

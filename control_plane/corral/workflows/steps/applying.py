@@ -10,13 +10,21 @@ from corral.domain.jobs import Job
 from corral.domain.routes import Route
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import DrainOptions, ModelSettings
-from corral.fleet import commands, outcomes, replacements, route_commands, serving
+from corral.fleet import (
+    commands,
+    deployment_commands,
+    deployment_planning,
+    outcomes,
+    replacements,
+    route_commands,
+    serving,
+)
 from corral.fleet.applying import SealedUpsert
 from corral.fleet.replacements import Hold, Intent
 from corral.jobs.workflow import Done, Fail, Outcome, Wait
-from corral.store import job_items, jobs, models, routers, routes, snapshots
+from corral.store import deployments, job_items, jobs, models, routers, routes, snapshots
 from corral.store.database import Transaction
-from corral.workflows.definitions import REMOVE
+from corral.workflows.definitions import REMOVE, ROLL_OUT, UNDEPLOY
 from corral.workflows.steps import children
 from corral.workflows.steps.base import FleetContext, sql_step
 
@@ -49,6 +57,37 @@ def expand_workers(tx: Transaction, context: FleetContext) -> Outcome:
     if len(batch) == _BATCH:
         return Wait(0, "starting child jobs")
     return Done({"jobs": job.params.get("upserts", job.params["added"] + job.params["changed"])})
+
+
+@sql_step
+def await_rollouts(tx: Transaction, context: FleetContext) -> Outcome:
+    """Wait for the rollouts of its deployments, and fail if one does not succeed."""
+    rollouts, _ = jobs.page(tx, parent_id=context.job.id, workflow=ROLL_OUT.name, limit=None)
+    if left := [one for one in rollouts if one.is_open]:
+        note = f"{len(left)} of {len(rollouts)} rollouts left; {left[0].deployment}: {left[0].waiting_for or 'queued'}"
+        return Wait(children.POLL_SECS, note)
+    if stopped := [one for one in rollouts if one.state != "succeeded"]:
+        reasons = (
+            f"the rollout of {one.deployment} {'failed' if one.state == 'failed' else 'was cancelled'}: {one.error}"
+            for one in stopped[:_EXAMPLES]
+        )
+        return Fail("; ".join(reasons), "rollout_failed")
+    return Done({"rollouts": len(rollouts)})
+
+
+@sql_step
+def prune_deployments(tx: Transaction, context: FleetContext) -> Outcome:
+    """Remove the deployments of this source that are no longer listed, now that all that is listed has started."""
+    job = context.job
+    for name in job_items.take(tx, job.id, deployment_planning.PRUNED, str):
+        if (deployment := deployments.get(tx, name)) and deployment.source == job.params["source"]:
+            jobs.adopt(tx, job.id, deployment_commands.remove(tx, name, job.params["actor"]).id)
+    removals, _ = jobs.page(tx, parent_id=job.id, workflow=UNDEPLOY.name, limit=None)
+    if left := [one for one in removals if one.is_open]:
+        return Wait(children.POLL_SECS, f"{len(left)} left; {left[0].deployment}: {left[0].waiting_for or 'queued'}")
+    if stopped := next((one for one in removals if one.state != "succeeded"), None):
+        return Fail(f"the deployment {stopped.deployment} was not removed: {stopped.error}", "child_failed")
+    return Done({"jobs": len(removals)})
 
 
 @sql_step
@@ -96,6 +135,8 @@ def await_serving(tx: Transaction, context: FleetContext) -> Outcome:
         worker = verdict.unsettled[0]
         example = f"{worker.spec.url} is {worker.status}" + (f": {worker.last_error}" if worker.last_error else "")
         return Wait(children.poll_secs(len(snapshot.workers)), f"{len(verdict.unsettled)} worker(s) left; {example}")
+    if verdict.deploying:
+        return Wait(children.POLL_SECS, f"{len(verdict.deploying)} deployment(s) left; {verdict.deploying[0]}")
     urls = {spec.url for spec in listed.specs.values()}
     outcomes.decide(tx, job, [*(one for one in outcomes.decided(tx, job) if one.url not in urls), *verdict.workers])
     if verdict.problems:
@@ -116,7 +157,7 @@ def _set_models(tx: Transaction, context: FleetContext, *, is_expanded: bool) ->
     route_changes = dict(job_items.take(tx, job.id, "routes", tuple[str, Route | None]))
     if not (changes or route_changes):
         return None
-    may_wait = job_items.read(tx, job.id, "new", str) and not _allows_outage(job)
+    may_wait = (job_items.read(tx, job.id, "new", str) or job.params.get("deployments")) and not _allows_outage(job)
     snapshot = snapshots.load(tx, context.services.feed.snapshot) if may_wait else Snapshot()
     moves = replacements.early_alias_moves(snapshot, changes)
     held = {name for pair in moves.values() for name in pair}

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any
 
 from corral.checks.checker import Checker
+from corral.domain.deployments import Deployment
 from corral.domain.policies import PolicyName
 from corral.domain.specs import Role
 from corral.domain.workers import Worker
@@ -33,6 +34,7 @@ class Services:
 
 
 WorkerContext = Context[Services, Worker]
+DeploymentContext = Context[Services, Deployment]
 FleetContext = Context[Services, None]
 
 STEP_KINDS: dict[str, Action[Services]] = {}

@@ -26,7 +26,7 @@ def await_children(tx: Transaction, context: FleetContext) -> Outcome:
     total, left = sum(counts.values()), sum(counts.get(state, 0) for state in OPEN_STATES)
     if left:
         waiting, _ = jobs.page(tx, parent_id=context.job.id, state="waiting", limit=1)
-        example = "".join(f"; {job.worker_url}: {job.waiting_for}" for job in waiting)
+        example = "".join(f"; {job.subject.name}: {job.waiting_for}" for job in waiting if job.subject)
         return Wait(POLL_SECS, f"{left} of {total} jobs left{example}")
     stopped = child_jobs.results(tx, context.job.id, only_stopped=True)
     if taken_over := [child.result for child in stopped if child.result.outcome == "in_progress"]:

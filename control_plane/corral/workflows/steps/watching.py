@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from corral.checks.partners import ready_peers
 from corral.domain.declarations import Watch
+from corral.domain.traffic_totals import Totals
 from corral.domain.workers import Activity, Worker
 from corral.jobs.workflow import Done, Effect, Fail, Outcome, Wait
 from corral.store import job_items, routers
@@ -16,29 +17,6 @@ _MAX_PEERS = 16
 # Below this, a ratio of two times says more about noise than about the worker.
 _MIN_SLOW_SECS = 0.25
 _STATE, _CHECKING = "watch", "checks_stand_in"
-
-
-class Totals(Struct):
-    faults: int = 0
-    responses: int = 0
-    wait_secs: float = 0.0
-
-    @property
-    def requests(self) -> int:
-        return self.faults + self.responses
-
-    @property
-    def error_rate(self) -> float:
-        return self.faults / max(self.requests, 1)
-
-    @property
-    def mean_wait_secs(self) -> float:
-        return self.wait_secs / max(self.responses, 1)
-
-    def add(self, before: Activity, now: Activity) -> None:
-        self.faults += max(now.faults - before.faults, 0)
-        self.responses += max(now.responses - before.responses, 0)
-        self.wait_secs += max(now.wait_secs - before.wait_secs, 0)
 
 
 class Watched(Struct):
@@ -94,7 +72,7 @@ def _judge(own: Totals, peers: Totals, limits: Watch) -> Outcome:
     if peers.responses and own.mean_wait_secs > max(limits.max_latency_ratio * peers.mean_wait_secs, _MIN_SLOW_SECS):
         reason = f"its answers took {own.mean_wait_secs:.2f} s to begin, and its peers' {peers.mean_wait_secs:.2f} s"
         return Fail(reason, "watch_failed", can_retry=True)
-    return Done({name: _shown(totals) for name, totals in (("worker", own), ("peers", peers))})
+    return Done({name: totals.shown for name, totals in (("worker", own), ("peers", peers))})
 
 
 async def _let_checks_stand_in(attempt: Declared, worker: Worker) -> Outcome:
@@ -108,7 +86,3 @@ async def _let_checks_stand_in(attempt: Declared, worker: Worker) -> Outcome:
         f"it had fewer than {least} requests, and no check passed in their place. To accept that, set min_requests: 0"
     )
     return Fail(reason, "too_little_traffic", can_retry=True)
-
-
-def _shown(totals: Totals) -> dict[str, float]:
-    return {"requests": totals.requests, "errors": totals.faults, "mean_wait_secs": round(totals.mean_wait_secs, 3)}

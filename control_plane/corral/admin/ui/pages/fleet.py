@@ -13,7 +13,6 @@ from corral.domain.applies import Apply
 from corral.domain.declarations import check_slug
 from corral.domain.errors import InvalidRequest, NotFound
 from corral.fleet import applying
-from corral.fleet.applying import Application
 from corral.fleetfile import export, reading, tree
 from corral.fleetfile.diff import Diff
 from corral.fleetfile.ownership import Options
@@ -56,7 +55,7 @@ async def review(ctx: PageContext, form: Form) -> Page | Redirect:
         desired = await asyncio.to_thread(reading.read_file, form["text"].encode(errors="replace"))
         options = Options(sources.file_source(owner), os.environ, bool(form["prune"]), bool(form["adopt"]))
         reviewed = form["apply"] if form["outage_reviewed"] == form["allow_outage"] else form["apply"] and "outdated"
-        application = Application(desired, options, bool(form["allow_outage"]), fleet.hooks_dir, reviewed=reviewed)
+        application = fleet.application(desired, options, allow_outage=bool(form["allow_outage"]), reviewed=reviewed)
         if reviewed:
             with form.capture():
                 _, job = await fleet.apply(application, ctx.caller.name)

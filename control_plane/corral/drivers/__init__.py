@@ -1,0 +1,1 @@
+"""Starting and stopping the replicas of deployments, as processes or as pods."""
