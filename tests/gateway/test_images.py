@@ -10,6 +10,7 @@ import anthropic
 import grpc
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.prompts.vision import noise, part, qwen_files, saved, tiled_files, user
 from tests.support.corral import NO_PROBES, Corral, content, error
@@ -150,3 +151,22 @@ def test_a_retry_fetches_nothing_again_and_the_site_sees_no_credentials(start_co
     assert failing.requests
     assert len(working.requests) == len(site.seen) == 2
     assert not any("secret" in str(seen) for seen in site.seen)
+
+
+def test_requests_that_wait_for_a_full_model_hold_no_image_slot(serve, start_corral, in_background):
+    corral = start_corral("--max-image-requests", 2, "--queue-max-mb", 1)
+    full, idle = serve(corral=corral), serve(corral=corral)
+    corral.finish(corral.accept("PATCH", f"/workers/{corral.get('/workers')['workers'][0]['id']}", {"capacity": 1}))
+
+    def ask(engine):
+        return corral.chat(engine.model, messages=[user(part(FILE))])
+
+    full.gate.clear()
+    flood = [in_background(ask, full) for _ in range(4)]
+    wait_for(lambda: [queue["standard"] for queue in corral.get("/queues")["queues"]] == [3])
+    assert content(ask(idle))
+    # The file is small, and its pixels are not.
+    many = [part(saved(Image.new("RGB", (400, 400))))] * 6
+    assert "1 MiB" in error(corral.chat(full.model, messages=[user(*many)]), 429)["message"]
+    full.gate.set()
+    assert all(content(answer.result()) for answer in flood)

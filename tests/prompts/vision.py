@@ -9,17 +9,17 @@ from PIL import Image
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 
-from corral.domain.access import NOBODY
+from corral.dispatch.admission import Admission, QueueSettings
 from corral.domain.images import ImageSettings
 from corral.domain.workers import ServedModel
 from corral.engines.media.packer import Packer
-from corral.gateway.admission import Admission, QueueSettings
 from corral.gateway.apis.chat import ChatApi
 from corral.gateway.generation.images import ImageLoader, RequestImages
 from corral.gateway.generation.messages import image_parts
 from corral.gateway.generation.preprocess import count_tokens, preprocess
 from corral.gateway.generation.prompts import Preprocessor
 from corral.prompts.tokenizer import Tokenizer
+from corral.telemetry.context import RequestContext
 from tests.support import tiny_vision_model
 
 QWEN_TOKENS = ["<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
@@ -109,7 +109,7 @@ class Reader:
         )
 
     def new_request(self):
-        return RequestImages(self.loader, NOBODY, lambda size: None)
+        return RequestImages(self.loader, RequestContext(), lambda size: None)
 
     async def prompt(self, *messages, max_tiles=None, request_images=None, **fields):
         request, _ = ChatApi.decode(json.dumps({"messages": messages, **fields}).encode())

@@ -22,7 +22,7 @@ PYTHON = ROOT / ".engines/vllm/bin/python"
 CONTEXT_LENGTH = 1024
 BLOCK_SIZE = 32
 _START_SECS = 480
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "TORCHDYNAMO_DISABLE": 1,
     "OMP_NUM_THREADS": 1,
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
@@ -38,7 +38,7 @@ _ENVIRONMENT = {
     "DO_NOT_TRACK": 1,
     "HF_HUB_OFFLINE": 1,
 }
-_FLAGS = (
+FLAGS = (
     *("--dtype", "float32", "--enforce-eager", "--distributed-executor-backend", "uni"),
     *("--max-model-len", CONTEXT_LENGTH, "--block-size", BLOCK_SIZE, "--max-num-seqs", 8),
     *("--kv-cache-memory-bytes", 256 << 20, "--gpu-memory-utilization", 0.1),
@@ -53,7 +53,7 @@ class Vllm(Process):
         address = ("--host", self._port.host, "--port", self._port.port)
         served = ("--model", folder, "--served-model-name", model)
         # In a process group of its own, so that its engine core ends with it.
-        super().__init__(["setsid", PYTHON, "-m", module, *address, *served, *_FLAGS, *flags], _ENVIRONMENT)
+        super().__init__(["setsid", PYTHON, "-m", module, *address, *served, *FLAGS, *flags], ENVIRONMENT)
 
     def wait_ready(self):
         def is_ready():

@@ -2,7 +2,11 @@
 
 from collections import Counter
 
+import pytest
+
 from corral.domain.access import Caller
+from corral.domain.routers import KeyDemand
+from corral.routing.capacity_shares import own_slots
 from corral.routing.fair_queue import FairQueue
 
 
@@ -42,3 +46,27 @@ def test_lower_classes_wait_but_do_not_starve():
     assert serve(queue, 100, now=1.0).keys() == {"interactive"}
     served = serve(queue, 120, now=10.0)
     assert served["interactive"] >= 95 and min(served["standard"], served["batch"]) >= 9
+
+
+def test_a_raised_weight_leaves_no_debt():
+    queue = FairQueue()
+    queue.start(queue.add(100, Caller("raised", weight=0.01), 100, 0.0))
+    for name in ("raised", "other"):
+        queue.add(100, Caller(name), 100, 0.0)
+    assert min(serve(queue, 20).values()) >= 900
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "slots"),
+    [
+        ({"chat": ("interactive", 1, 6)}, {"nightly": ("batch", 9, 90)}, 6),
+        ({"nightly": ("batch", 9, 90)}, {"chat": ("interactive", 1, 6)}, 2),
+        ({"heavy": ("standard", 3, 8)}, {"light": ("standard", 1, 20)}, 6),
+        ({"light": ("standard", 1, 20)}, {"heavy": ("standard", 3, 1)}, 7),
+        ({"same": ("standard", 1, 30)}, {"same": ("standard", 1, 10)}, 6),
+        ({}, {"other": ("standard", 1, 3)}, 5),
+    ],
+)
+def test_routers_divide_a_capacity_as_one_queue_would(own, others, slots):
+    own, others = ({key: KeyDemand(*one) for key, one in side.items()} for side in (own, others))
+    assert own_slots(8, own, others) == pytest.approx(slots)

@@ -10,7 +10,9 @@ import pytest
 from corral.domain import quotas
 from corral.domain.keys import Limits
 from corral.gateway.key_budget import KeyBudget
+from corral.telemetry.context import RequestContext
 from tests.support.corral import MODEL, error
+from tests.support.http_engine import begin_stream, chunk
 from tests.support.slot_engine import Slots
 from tests.support.waiting import wait_for
 
@@ -149,7 +151,7 @@ def test_bad_limits_are_refused_by_field(corral, team):
 def test_what_a_stopped_router_used_runs_out_as_it_would_have():
     budget, start = KeyBudget(Limits(requests_per_minute=10), 1), time.time()
     for at in [start] * 9 + [start + 40]:
-        budget.begin(1, at)
+        budget.begin(RequestContext(), 1, at)
     claim = budget.claim(start + 41)
     assert [quotas.after_leaving(claim, start + secs).used[0] for secs in (58, 64, 104)] == [10, 1, 0]
 
@@ -157,3 +159,39 @@ def test_what_a_stopped_router_used_runs_out_as_it_would_have():
 def test_a_small_limit_leaves_every_cut_off_router_something():
     idle = quotas.Claim("2027-01")
     assert quotas.divide(Limits(max_concurrent=2), "a", dict.fromkeys("abc", idle), []).fallback[quotas.CONCURRENT] == 1
+
+
+def test_long_answers_count_before_they_end_and_a_full_queue_costs_no_request(
+    start_corral, http_engine, team, in_background
+):
+    corral = start_corral("--queue-size", 0)
+    slots, engine = Slots(held := http_engine(), 100), http_engine(models=["talker"])
+    worker_id = corral.add(held.url)
+    corral.add(engine.url)
+
+    # Short answers say nothing of a request that asks for a long one.
+    holder = team(corral, "long", limits={"tokens_per_minute": 3000})
+    assert holder.chat().ok
+    held.gate.clear()
+    answers = [in_background(holder.chat, max_tokens=2000) for _ in range(2)]
+    wait_for(lambda: slots.running == 2)
+    assert error(holder.chat(max_tokens=2000), 429)["param"] == "tokens_per_minute"
+
+    corral.finish(corral.accept("PATCH", f"/workers/{worker_id}", {"capacity": 2}))
+    patient = team(corral, "patient", limits={"requests_per_minute": 2})
+    assert [error(patient.chat(), 429)["code"] for _ in range(4)] == ["overloaded"] * 4
+    held.gate.set()
+    assert all(answer.result().ok for answer in answers) and patient.chat().ok
+
+    async def talk(request):
+        response = await begin_stream(request)
+        await response.write(chunk("word") * 1500)
+        await engine.pass_gate()
+        return response
+
+    engine.on_chat(talk)
+    engine.gate.clear()
+    streaming = team(corral, "streaming", limits={"tokens_per_minute": 1000})
+    with streaming.chat(model="talker", stream=True):
+        wait_for(lambda: remaining(corral, streaming)["tokens_per_minute"] == 0)
+        assert streaming.chat().status_code == 429

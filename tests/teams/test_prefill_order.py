@@ -44,7 +44,7 @@ async def test_prompts_wait_for_a_busy_worker_and_the_shortest_goes_first():
     async def send(tokens):
         route = RouteRequest("m", {}, prompt=PromptBytes(random.randbytes(tokens * TOKEN_BYTES)), streams=True)
         if not queues.can_start(route, context := RequestContext()):
-            await queues.wait(route, context, 1)
+            await queues.wait(route, context, 1, None)
         started.put_nowait((tokens, table.select(route).answering))
 
     sending = [asyncio.create_task(send(tokens)) for tokens in (1000, 9000, 8000, 3000, 5000)]

@@ -1,10 +1,15 @@
 """Requests wait in the router while the workers are full."""
 
+import asyncio
+import re
 import threading
 from collections import Counter
 
 import pytest
 
+from corral.dispatch.admission import Admission, QueueSettings, Slot
+from corral.domain.access import Caller
+from corral.telemetry.context import RequestContext
 from tests.support.corral import MODEL, error, routed_to
 from tests.support.slot_engine import Slots
 from tests.support.waiting import wait_for
@@ -141,6 +146,60 @@ def test_two_routers_share_a_declared_capacity(start_corral, http_engine, in_bac
     stop.set()
     assert not any(client.exception() for client in clients)
     wait_for(lambda: limits() == [6, 6])
+
+
+def test_a_full_model_holds_no_slot_of_the_router_from_another(start_corral, http_engine, team, in_background):
+    corral = start_corral("--max-concurrent-requests", 2)
+    _, slots = full_worker(corral, http_engine)
+    other = Slots(idle := http_engine(models=["idle"]), 100)
+    corral.add(idle.url)
+    flood = [in_background(corral.chat) for _ in range(5)]
+    wait_for(lambda: waiting(corral) == 4)
+    assert corral.chat("idle").ok
+
+    idle.gate.clear()
+    held, gone = in_background(corral.chat, "idle"), team(corral, "gone")
+    wait_for(lambda: other.running)
+    late = in_background(gone.chat, "late", "idle")
+    wait_for(lambda: "corral_requests_queued 5" in corral.request("GET", "/metrics").text)
+    corral.request("DELETE", f"/keys/{gone.id}").raise_for_status()
+    slots.engine.gate.set()
+    assert all(answer.result().ok for answer in flood)
+    idle.gate.set()
+    assert (held.result().status_code, late.result().status_code, slots.peak) == (200, 401, 1)
+    path = f"/requests/{late.result().headers['x-request-id']}"
+    assert wait_for(lambda: (found := corral.request("GET", path)).ok and found.json())["queue_secs"] > 0
+
+
+async def test_the_routers_own_slots_go_by_tokens():
+    admission, served = Admission(1, QueueSettings(100, 60), "requests"), Counter()
+
+    async def client(caller, tokens):
+        while served.total() < 50_000:
+            context = RequestContext()
+            context.caller, context.workers, context.estimated_prompt_tokens = caller, [None], tokens
+            await (slot := Slot(admission, context)).take(1)
+            await asyncio.sleep(0)
+            served[caller.name] += tokens
+            slot.end()
+
+    await asyncio.gather(*(client(*one) for one in [(Caller("long"), 100), (Caller("short", weight=3), 10)] * 3))
+    assert 2.7 < served["short"] / served["long"] < 3.3
+
+
+def test_classes_hold_across_routers(start_corral, http_engine, team, in_background):
+    first, second = start_corral(), start_corral()
+    _, slots = full_worker(first, http_engine, capacity=4)
+    batch, chat = team(first, "batch", priority="batch"), team(first, "chat", priority="interactive")
+    wait_for(lambda: second.get("/keys")["total"] == 2)
+    answers = [in_background(batch.chat) for _ in range(12)] + [in_background(chat.chat, via=second) for _ in range(4)]
+
+    def limit(router):
+        return float(re.search(r"^corral_legs_limit\S* (.+)", router.request("GET", "/metrics").text, re.MULTILINE)[1])
+
+    wait_for(lambda: (limit(first), limit(second)) == (1, 4))
+    slots.engine.gate.set()
+    assert all(answer.result().ok for answer in answers)
 
 
 def test_models_on_one_worker_share_its_turns_and_a_dead_worker_is_no_way_round(

@@ -7,7 +7,6 @@ from litestar import Router, get
 from litestar.di import NamedDependency
 from litestar.params import FromPath, QueryParameter
 from msgspec import Struct
-from msgspec.structs import asdict
 
 from corral.admin.usage import Text
 from corral.admin.views import Limit, Offset
@@ -63,7 +62,10 @@ async def get_request(fleet: NamedDependency[Fleet], request_id: FromPath[str]) 
 async def list_queues(fleet: NamedDependency[Fleet]) -> QueueList:
     """For each model that has requests, how many run and how many wait, on all routers."""
     totals = await fleet.database.read(queues.totals)
-    return QueueList([QueueInfo(model=model, **asdict(depth)) for model, depth in sorted(totals.items())])
+    found = ((model, one) for model, one in sorted(totals.items()) if one.running or one.waiting)
+    return QueueList(
+        [QueueInfo(one.running, one.interactive, one.standard, one.batch, model=model) for model, one in found]
+    )
 
 
 def read_status(text: str | None) -> StatusFilter | None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from corral.app.process import RARELY_SECS, TICK_SECS, Process
 from corral.app.settings import Settings
+from corral.dispatch.admission import Admission, QueueSettings
 from corral.dispatch.capacities import LOOK_SECS, CapacityWatch
 from corral.dispatch.clients import Connect
 from corral.dispatch.monitor import Monitor
@@ -22,7 +23,6 @@ from corral.fleet.incidents import IncidentWriter
 from corral.fleet.quota_sync import QuotaSync
 from corral.fleet.reporter import Reporter
 from corral.fleet.usage_writer import UsageWriter
-from corral.gateway.admission import Admission, QueueSettings
 from corral.gateway.direct import DirectSender
 from corral.gateway.generation.images import ImageLoader
 from corral.gateway.key_limits import KeyLimiter

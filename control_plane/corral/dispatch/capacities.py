@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 from corral.dispatch.router import Router
 from corral.domain.engine_errors import EngineError
-from corral.domain.routers import QueueDepth
+from corral.domain.routers import KeyDemand, ModelDemand, add_demands
+from corral.routing.capacity_shares import own_slots
 from corral.routing.target import Target
 
 LOOK_SECS = 0.5
@@ -38,22 +39,22 @@ class CapacityWatch:
         crowded = [t for t in shared.busy if _may_be_queueing(t) and self._ask_again_at.get(t, 0) < now]
         await asyncio.gather(*map(self._read, random.sample(crowded, min(len(crowded), _MAX_READS_AT_ONCE))))
 
-    def share_with(self, others: Mapping[str, QueueDepth]) -> None:
-        """A router may use what the others leave of a declared capacity, and at least its share by demand."""
+    def share_with(self, others: Mapping[str, ModelDemand]) -> None:
+        """A router may use its share of a declared capacity, and what the others leave of it."""
         if not (others or self._has_shared):
             return
         own = self._router.queue_depths()
-        mine, theirs = defaultdict[Target, float](float), defaultdict[Target, float](float)
+        mine, theirs = (defaultdict[Target, dict[str, KeyDemand]](dict) for _ in range(2))
         for model, entry in self._router.table.entries.items():
             for pool in entry.pools():
                 slots = sum(target.worker.spec.capacity or 0 for target in pool.ready)
                 for target in pool.ready:
                     if capacity := target.worker.spec.capacity:
-                        mine[target] += _demand(own.get(model)) * capacity / slots
-                        theirs[target] += _demand(others.get(model)) * capacity / slots
+                        mine[target] = add_demands(mine[target], _by_key(own.get(model)), capacity / slots)
+                        theirs[target] = add_demands(theirs[target], _by_key(others.get(model)), capacity / slots)
         for target, demand in mine.items():
-            left = 1 - theirs[target] / (target.worker.spec.capacity or 1)
-            target.update_limit(max(demand / (demand + theirs[target]), left) if theirs[target] else 1.0)
+            capacity = target.worker.spec.capacity or 1
+            target.update_limit(own_slots(capacity, demand, theirs[target]) / capacity if theirs[target] else 1.0)
         self._has_shared = bool(others)
 
     async def _read(self, target: Target) -> None:
@@ -80,5 +81,8 @@ def _may_be_queueing(target: Target) -> bool:
     return is_learning and target.unanswered > 0 and (target.in_flight >= _MIN_IN_FLIGHT or bool(target.learned.value))
 
 
-def _demand(depth: QueueDepth | None) -> int:
-    return depth.running + depth.waiting if depth else 0
+def _by_key(demand: ModelDemand | None) -> Mapping[str, KeyDemand]:
+    if demand is None or not (requests := demand.running + demand.waiting):
+        return {}
+    # A router that has not yet seen the capacity reports no keys.
+    return demand.keys or {"": KeyDemand("standard", 1, requests)}

@@ -4,15 +4,15 @@ import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from msgspec.structs import replace
-
+from corral.dispatch.admission import Slot
+from corral.domain.access import Caller
 from corral.domain.errors import Overloaded
 from corral.domain.keys import PRIORITY_CLASSES
-from corral.domain.routers import QueueDepth
+from corral.domain.routers import KeyDemand, ModelDemand
 from corral.routing import prefill_order
 from corral.routing.fair_queue import Entry, FairQueue
 from corral.routing.pool import Pool
@@ -88,8 +88,10 @@ class Queues:
     def can_retry_at_once(self, route: RouteRequest) -> bool:
         return self._has_room(None, route, is_urgent=True)
 
-    async def wait(self, route: RouteRequest, context: RequestContext, size: int, *, is_retry: bool = False) -> Place:
-        """Returns when it is the request's turn, and a worker has room."""
+    async def wait(
+        self, route: RouteRequest, context: RequestContext, size: int, slot: Slot | None, *, is_retry: bool = False
+    ) -> Place:
+        """Returns when it is the request's turn, and a worker has room. Meanwhile others may have its `slot`."""
         queue, loop, began = self._queue_of(route), asyncio.get_running_loop(), time.monotonic()
         waiter = _Waiter(queue, route, size, loop.create_future())
         place = queue.add(waiter, context.caller, route.prompt.tokens, began, goes_first=is_retry)
@@ -98,12 +100,12 @@ class Queues:
             self.wake_next()
             self._keep_within_limits()
             async with asyncio.timeout(self._limits.timeout_secs):
-                await waiter.turn
+                await _await_turn(waiter, slot)
                 # A retry, or a new snapshot, may have come between.
                 while not self._has_room(queue, route, is_urgent=True):
                     waiter.turn, self._woken = loop.create_future(), None
                     self.wake_next()
-                    await waiter.turn
+                    await _await_turn(waiter, slot)
         except BaseException as error:
             if place in place.flow.waiting:
                 queue.remove(place)
@@ -167,13 +169,12 @@ class Queues:
         self._share_accounts()
         self.on_room()
 
-    def depths(self, running: Counter[str]) -> dict[str, QueueDepth]:
-        waiting = {model: queue.counts() for model, queue in self._queues.items() if queue.count}
-        depths = {model: QueueDepth(running[model], *waiting.get(model, {}).values()) for model in {*running, *waiting}}
-        self._passed_over = {
-            model: at for model, at in self._passed_over.items() if time.monotonic() - at < _PASSED_SECS
-        }
-        return depths | {model: replace(depths.get(model, QueueDepth()), passed_over=1) for model in self._passed_over}
+    def depths(self, running: Mapping[str, Sequence[Caller]]) -> dict[str, ModelDemand]:
+        """`running` has, by model, the caller of each request that is at a worker."""
+        now = time.monotonic()
+        self._passed_over = {model: at for model, at in self._passed_over.items() if now - at < _PASSED_SECS}
+        models = {*running, *self._passed_over, *(model for model, queue in self._queues.items() if queue.count)}
+        return {model: self._demand(model, running.get(model, ())) for model in models}
 
     def pass_over(self, model: str) -> None:
         """A route has sent a request elsewhere, since the model has no replica. That must start one too."""
@@ -184,6 +185,14 @@ class Queues:
         counts = {model: self._queues.get(model, empty).counts() for model in self._table.counted_models}
         depths: dict[tuple[str, ...], float] = {(m, name): n for m in counts for name, n in counts[m].items()}
         yield gauge("corral_queue_requests", "Requests that wait for a worker.", ("model", "priority"), depths)
+
+    def _demand(self, model: str, running: Sequence[Caller]) -> ModelDemand:
+        queue, entry, keys = self._queues.get(model) or ModelQueue(), self._table.entries.get(model), {}
+        if entry and any(worker.spec.capacity for worker in entry.model.workers):
+            waiting = Counter({place.caller: len(place.flow.waiting) for place in queue.newest_of_each_key()})
+            keys = {c.id: KeyDemand(c.priority, c.weight, count) for c, count in (Counter(running) + waiting).items()}
+        interactive, standard, batch = queue.counts().values()
+        return ModelDemand(len(running), interactive, standard, batch, keys, model in self._passed_over)
 
     def _share_accounts(self) -> None:
         """Gives the same accounts to the models that are joined by workers that they share."""
@@ -244,6 +253,14 @@ class Queues:
         if self._table.awaits_replica(route):
             return Overloaded(f"No replica of {model} has finished starting, and {cause}")
         return Overloaded(f"The workers of {model} are full, and {cause}")
+
+
+async def _await_turn(waiter: _Waiter, slot: Slot | None) -> None:
+    if slot and not waiter.turn.done():
+        slot.give_back()
+    await waiter.turn
+    if slot:
+        await slot.take_again()
 
 
 def _rank(place: Place) -> int:

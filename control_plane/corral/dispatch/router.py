@@ -4,7 +4,7 @@ import asyncio
 import heapq
 import logging
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -21,7 +21,7 @@ from corral.domain.check_policy import CheckPolicy
 from corral.domain.engine_errors import EngineError, TransportError, WorkerHung
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.policies import Parameters, PolicyName
-from corral.domain.routers import MAX_NAMED_REQUESTS, QueueDepth, RouterReport
+from corral.domain.routers import MAX_NAMED_REQUESTS, ModelDemand, RouterReport
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
 from corral.domain.workers import LOST_KEY, OpenRequest, Traffic, Worker
@@ -114,8 +114,11 @@ class Router:
         self._name_requests_that_hold_drains()
         return replace(self.table.report(), queues=self.queue_depths())
 
-    def queue_depths(self) -> dict[str, QueueDepth]:
-        return self.queues.depths(Counter(attempt.answering.model.id for attempt in self.attempts))
+    def queue_depths(self) -> dict[str, ModelDemand]:
+        running = defaultdict(list)
+        for attempt in self.attempts:
+            running[attempt.answering.model.id].append(attempt.context.caller)
+        return self.queues.depths(running)
 
     def traffic(self, worker_id: str) -> Traffic:
         target = self.table.targets.get(worker_id)

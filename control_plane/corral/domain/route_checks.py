@@ -30,7 +30,9 @@ def problems(after: Snapshot, changed: Collection[str], models: Mapping[str, str
     links = _links(after, models)
     found = {}
     for name in changed:
-        if (model := models.get(name)) is not None:
+        if name != name.strip():
+            found[name] = InvalidValue("name", "it cannot begin or end with a space")
+        elif (model := models.get(name)) is not None:
             what = f"the model {name}" if model == name else f"an alias of the model {model}"
             found[name] = InvalidValue("name", f"the route would hide {what}. Give one of them another name")
         elif loop := _loop(links, name):

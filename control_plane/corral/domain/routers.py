@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from corral.domain.keys import PriorityClass
 from corral.domain.workers import OpenRequest, Traffic
 
 #: How many of the requests that hold a drain each router names.
@@ -19,12 +20,43 @@ class QueueDepth(Struct, frozen=True, omit_defaults=True):
     interactive: int = 0
     standard: int = 0
     batch: int = 0
-    #: 1 if a route has just passed the model over, because it has no replica yet.
-    passed_over: int = 0
 
     @property
     def waiting(self) -> int:
         return self.interactive + self.standard + self.batch
+
+
+class KeyDemand(Struct, frozen=True, array_like=True):
+    priority: PriorityClass
+    weight: float
+    #: Those that run and those that wait.
+    requests: float
+
+
+class ModelDemand(QueueDepth, frozen=True, omit_defaults=True):
+    #: By caller id, if the model has workers with a declared capacity for the routers to share.
+    keys: dict[str, KeyDemand] = {}
+    #: Whether a route has just passed the model over, because it has no replica yet.
+    is_passed_over: bool = False
+
+    def __add__(self, other: "ModelDemand") -> "ModelDemand":
+        running, interactive, standard, batch = (
+            getattr(self, name) + getattr(other, name) for name in QueueDepth.__struct_fields__
+        )
+        keys, is_passed_over = add_demands(self.keys, other.keys), self.is_passed_over or other.is_passed_over
+        return ModelDemand(running, interactive, standard, batch, keys, is_passed_over)
+
+
+def add_demands(
+    first: Mapping[str, KeyDemand], second: Mapping[str, KeyDemand], factor: float = 1
+) -> dict[str, KeyDemand]:
+    """`factor` scales the second's requests."""
+    total = dict(first)
+    for key, one in second.items():
+        total[key] = KeyDemand(
+            one.priority, one.weight, one.requests * factor + (total[key].requests if key in total else 0)
+        )
+    return total
 
 
 @dataclass(frozen=True)
@@ -36,7 +68,7 @@ class RouterReport:
     #: That snapshot's stamp.
     stamp: str | None = None
     #: By model, for those that have requests.
-    queues: Mapping[str, QueueDepth] = field(default_factory=dict)
+    queues: Mapping[str, ModelDemand] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from corral.dispatch.clients import Connect
 from corral.dispatch.failover import Failover
 from corral.dispatch.router import Router, RouterSettings
 from corral.dispatch.tokenizers import Tokenizers
-from corral.domain.access import NOBODY
 from corral.domain.checks import CheckRequest, CheckResponse
 from corral.domain.engine_reports import EngineInfo
 from corral.domain.errors import CorralError
@@ -51,7 +50,7 @@ class DirectSender:
             only_images = ModelSettings(max_image_tiles=settings.max_image_tiles)
             await router.apply(Snapshot(0, {w.id: _in_service(w) for w in workers}, {check.model: only_images}))
             self._kept.update(router.tokenizers)
-            with RequestImages(self._images, NOBODY, lambda size: None) as images:
+            with RequestImages(self._images, exchange.context, lambda size: None) as images:
                 api = APIS[check.path](ClientRequest.parse(check.path, "", {}, check.body), exchange, images)
                 await api.preprocess(route, router.table.find(route).common_config)
                 async with Failover(router, route, exchange.context, check.body).attempt() as attempt:

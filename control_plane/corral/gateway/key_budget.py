@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from msgspec.structs import astuple
 
+from corral.domain.errors import Overloaded
 from corral.domain.keys import Limits
 from corral.domain.quotas import (
     CONCURRENT,
@@ -22,9 +23,10 @@ from corral.domain.quotas import (
     Grant,
     month_of,
 )
+from corral.telemetry.context import RequestContext
 
 _DEMAND_SECS = _EXPIRY_STEP_SECS = 3
-# Reserved for an answer until the key's own answers tell better.
+# Reserved for an answer with no `max_tokens`, until the key's own answers tell better.
 _FIRST_OUTPUT_TOKENS = 256
 _USUAL_WEIGHT = 0.2
 # Until a router hears that others have freed something.
@@ -57,6 +59,10 @@ class SlidingWindow:
             self._slots.append([int(now), amount])
         self.total += amount
 
+    def take_back(self, added_at: float) -> None:
+        if slot := next((slot for slot in reversed(self._slots) if slot[0] == int(added_at) and slot[1]), None):
+            slot[1], self.total = slot[1] - 1, self.total - 1
+
     def expire(self, now: float) -> None:
         while self._slots and self._slots[0][0] + self._secs <= now:
             self.total -= self._slots.popleft()[1]
@@ -76,9 +82,12 @@ class KeyBudget:
     def __init__(self, limits: Limits, routers: int) -> None:
         self._windows = SlidingWindow(WINDOW_SECS), SlidingWindow(WINDOW_SECS)
         self._demand = SlidingWindow(_DEMAND_SECS)
-        self._running = self._reserved_tokens = self._month_tokens = 0
+        #: For each open request, the tokens that are reserved for it, and when it was admitted.
+        self._open: dict[RequestContext, tuple[int, float]] = {}
+        self._reserved_tokens = self._month_tokens = 0
         self._month, self._expired_at = month_of(time.time()), 0
-        self._usual_output: float | None = None
+        #: By the order of size of the requests' `max_tokens`.
+        self._usual_output: dict[int, float] = {}
         #: What the requests that wait for more quota need.
         self.waiting_requests = self.waiting_tokens = 0
         self.grant = Grant(NOTHING, NOTHING, (0, 0), NOTHING)
@@ -112,21 +121,21 @@ class KeyBudget:
             self._expire(now)
         requests, tokens = self._windows
         reserved = self._reserved_tokens
-        return requests.total, tokens.total + reserved, self._running, self._month_tokens + reserved
+        return requests.total, tokens.total + reserved, len(self._open), self._month_tokens + reserved
 
     def estimate(self, prompt_tokens: int, max_tokens: int) -> int:
-        usual = _FIRST_OUTPUT_TOKENS if self._usual_output is None else round(self._usual_output)
+        usual = round(self._usual_output.get(max_tokens.bit_length(), max_tokens or _FIRST_OUTPUT_TOKENS))
         return max(prompt_tokens + min(usual, max_tokens or usual), 1)
 
     def record_demand(self, now: float) -> None:
         self._demand.add(1, now)
 
-    def begin_if_plenty(self, estimate: int) -> bool:
+    def begin_if_plenty(self, context: RequestContext, estimate: int) -> bool:
         """Begins the request if all of it fits in this router's quota."""
         requests, tokens, running, month = self.used(now := time.time())
         most = self._most
         if requests < most[0] and tokens + estimate <= most[1] and running < most[2] and month + estimate <= most[3]:
-            self.begin(estimate, now)
+            self.begin(context, estimate, now)
             return True
         return False
 
@@ -140,20 +149,23 @@ class KeyBudget:
             headers += (b"x-ratelimit-limit-tokens", b"%d" % limit), (b"x-ratelimit-remaining-tokens", b"%d" % left)
         return headers
 
-    def begin(self, estimate: int, now: float) -> None:
+    def begin(self, context: RequestContext, estimate: int, now: float) -> None:
         self._demand.add(1, now)
         self._windows[REQUESTS].add(1, now)
-        self._running += 1
+        self._open[context] = estimate, now
         self._reserved_tokens += estimate
 
-    def end(self, estimate: int, tokens: int, output_tokens: int) -> None:
-        self._running -= 1
-        self._reserved_tokens -= estimate
-        if tokens:
+    def end(self, context: RequestContext, max_tokens: int) -> None:
+        reserved, began_at = self._open.pop(context)
+        self._reserved_tokens -= reserved
+        if tokens := context.used_tokens:
             self._windows[TOKENS].add(tokens, time.time())
             self._month_tokens += tokens
-            usual = output_tokens if self._usual_output is None else self._usual_output
-            self._usual_output = usual + (output_tokens - usual) * _USUAL_WEIGHT
+            usual = self._usual_output.get(size := max_tokens.bit_length(), context.output_tokens)
+            self._usual_output[size] = usual + (context.output_tokens - usual) * _USUAL_WEIGHT
+        elif context.error == Overloaded.code and not context.tries:
+            # Or a client that retries as it is told would use up its limit while it is served nothing.
+            self._windows[REQUESTS].take_back(began_at)
 
     def claim(self, now: float) -> Claim:
         used, requests, tokens = self.used(now), self.waiting_requests, self.waiting_tokens
@@ -179,6 +191,12 @@ class KeyBudget:
         self._expired_at = int(now)
         for window in (*self._windows, self._demand):
             window.expire(now)
+        for context, (reserved, began_at) in self._open.items():
+            if (tokens := context.used_tokens) > reserved:  # a stream has passed its estimate
+                self._open[context], self._reserved_tokens = (
+                    (tokens, began_at),
+                    self._reserved_tokens + tokens - reserved,
+                )
         if (month := month_of(now)) != self._month:
             self._month, self._month_tokens = month, 0
             self.grant = replace(self.grant, used_by_others=(*self.grant.used_by_others[:MONTH], 0))

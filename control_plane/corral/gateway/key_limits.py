@@ -46,7 +46,7 @@ class KeyLimiter:
 
     def admit_at_once(self, budget: KeyBudget, exchange: Exchange, estimate: int) -> bool:
         """The usual case, kept cheap. If it is False, `admit` decides."""
-        if self.is_cut_off or not budget.begin_if_plenty(estimate):
+        if self.is_cut_off or not budget.begin_if_plenty(exchange.context, estimate):
             return False
         exchange.added_headers = budget.headers(budget.grant.used_by_others)
         return True
@@ -60,7 +60,7 @@ class KeyLimiter:
             lacking = await self._wait_for_quota(budget, estimate)
             now = time.time()
         if lacking is None:
-            budget.begin(estimate, now)
+            budget.begin(exchange.context, estimate, now)
         exchange.added_headers = budget.headers(self._grant(budget, now).used_by_others)
         if lacking is not None:
             raise self._refuse(budget, exchange, lacking, now)

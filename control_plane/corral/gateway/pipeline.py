@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from corral.dispatch.admission import Admission, Slot
 from corral.dispatch.router import Router
 from corral.domain.access import Access, bearer
 from corral.domain.engine_errors import EngineError, TransportError
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, NotFound, Unavailable
-from corral.gateway.admission import Admission
 from corral.gateway.apis import APIS, error_format, find_api
 from corral.gateway.apis.base import Api
 from corral.gateway.apis.responses.api import RESPONSES_PATH, STORED_RESPONSE_PATH, serve_stored, use_history
@@ -57,7 +57,8 @@ class Gateway:
         route_name = path if path in APIS or path == MODELS_PATH else "other"
         self.observer.begin(context, route_name, exchange.headers)
         self._open.add(exchange)
-        admitted = slot_of = None
+        admitted = None
+        slot = Slot(self.admission, context) if self.admission else None
         try:
             # Authenticate
             context.caller = caller = self.access.admit("infer", bearer(exchange.headers), exchange.headers)
@@ -72,7 +73,7 @@ class Gateway:
             with (
                 MeteredRequest(router.meter, context),
                 RequestMemory(self._memory, exchange.interrupt) as memory,
-                RequestImages(self.images, caller, memory.add) as images,
+                RequestImages(self.images, context, memory.add) as images,
             ):
                 async with exchange.interruptible():
                     # Parse
@@ -85,10 +86,9 @@ class Gateway:
                         estimate = budget.estimate(len(request.prompt) // TOKEN_BYTES, request.max_tokens)
                         if not self.limiter.admit_at_once(budget, exchange, estimate):
                             await self.limiter.admit(budget, exchange, estimate)
-                        admitted = budget, estimate
-                    if self.admission:
-                        await self.admission.enter(caller)
-                        slot_of = self.admission
+                        admitted = budget, request.max_tokens
+                    if slot:
+                        await slot.take(len(request.prompt) // TOKEN_BYTES)
                     api = api_type(request, exchange, images)
                     name = self._model_of(api)
                     if path.startswith(RESPONSES_PATH):
@@ -97,22 +97,22 @@ class Gateway:
                     # Preprocess, queue, select, dispatch and stream
                     try:
                         if not router.snapshot.find_route(name):
-                            await serve_model(router, api, name, caller.models)
+                            await serve_model(router, api, name, caller.models, slot)
                             return
                     except (NotFound, Unavailable):
                         # A model's name or alias may have become a route while the request waited.
                         if exchange.begun or not router.snapshot.find_route(name):
                             raise
-                    await serve_route(router, api, name)
+                    await serve_route(router, api, name, slot)
         except Exception as error:
             await _report(exchange, error)
         finally:
-            if slot_of:
-                slot_of.leave()
+            if slot:
+                slot.end()
 
             # Account
             if admitted:
-                admitted[0].end(admitted[1], context.used_tokens, context.output_tokens)
+                admitted[0].end(context, admitted[1])
             exchange.end_keep_alives()
             self._open.remove(exchange)
             self.observer.end(context, route_name)

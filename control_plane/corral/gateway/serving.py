@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from random import randbytes
 from urllib.parse import quote
 
+from corral.dispatch.admission import Slot
 from corral.dispatch.failover import Failover
 from corral.dispatch.router import Router
 from corral.domain.access import unauthorized
@@ -18,7 +19,9 @@ from corral.routing.routes import RouteTarget
 _MODEL_HEADER = b"x-corral-model"
 
 
-async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[str], *, may_wait: bool = True) -> None:
+async def serve_model(
+    router: Router, api: Api, model: str, allowed: Sequence[str], slot: Slot | None, *, may_wait: bool = True
+) -> None:
     request, context, queues = api.request, api.exchange.context, router.queues
     route = RouteRequest(model, request.headers, allowed, streams=request.streams, max_tokens=request.max_tokens)
     route.runs_model, context.counts = api.runs_model, router.counts_of(model)
@@ -28,7 +31,7 @@ async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[st
     if router.table.awaits_replica(route):
         api.exchange.keep_alive = api.keep_alive if request.streams else b""
         router.drain_news.set()  # the report starts the replica
-        (await queues.wait(route, context, len(request.body))).settle(0)
+        (await queues.wait(route, context, len(request.body), slot)).settle(0)
 
     # Preprocess
     await api.preprocess(route, router.table.find(route).common_config)
@@ -37,14 +40,15 @@ async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[st
 
     # Queue. From the request's turn to the selection of its worker there is no await.
     place, is_interactive = None, api.runs_model and context.caller.priority == "interactive"
-    size = len(request.body) + len(route.prompt.data)
+    size = len(request.body) + len(route.prompt.data) + api.images.size
     if api.runs_model and not queues.can_start(route, context):
-        place = await queues.wait(route, context, size)
+        api.images.release_slot()  # its pixels now count toward the queue's bytes
+        place = await queues.wait(route, context, size, slot)
     own_queue = queues.begin_interactive(route) if is_interactive else None
 
     # Select, dispatch and stream
     try:
-        if place and context.caller.key_id in router.snapshot.revoked_key_ids:
+        if context.queue_secs and context.caller.key_id in router.snapshot.revoked_key_ids:
             raise unauthorized(f"The key {context.caller.name!r} was revoked while this request waited")
         with Failover(router, route, context, request.body) as failover:
             while True:
@@ -57,7 +61,8 @@ async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[st
                 # A worker that has died seems to have room, and would otherwise be a way round the queue.
                 must_queue = api.runs_model and not (context.output_tokens or queues.can_retry_at_once(route))
                 if must_queue or router.table.awaits_replica(route):
-                    earlier, place = place, await queues.wait(route, context, size, is_retry=True)
+                    api.images.release_slot()
+                    earlier, place = place, await queues.wait(route, context, size, slot, is_retry=True)
                     if earlier:
                         earlier.settle(0)
     finally:
@@ -67,7 +72,7 @@ async def serve_model(router: Router, api: Api, model: str, allowed: Sequence[st
             place.settle(context.used_prompt_tokens + context.output_tokens)
 
 
-async def serve_route(router: Router, api: Api, name: str) -> None:
+async def serve_route(router: Router, api: Api, name: str, slot: Slot | None) -> None:
     """Moves on to the route's next model for as long as the client has had no output."""
     exchange, context = api.exchange, api.exchange.context
     conversation = await api.request.scan(conversations.identify, api.request)
@@ -86,7 +91,9 @@ async def serve_route(router: Router, api: Api, name: str) -> None:
         context.forget_output()
         exchange.added_headers.append((_MODEL_HEADER, quote(model, safe="/:@+=, ").encode()))
         try:
-            await serve_model(router, type(api)(api.request, exchange, api.images), model, (), may_wait=has_waited)
+            await serve_model(
+                router, type(api)(api.request, exchange, api.images), model, (), slot, may_wait=has_waited
+            )
         except (EngineError, NotFound, Unavailable, Overloaded) as error:
             if exchange.begun or not (_may_fall_back(error) or router.table.is_only_canary(model)):
                 raise

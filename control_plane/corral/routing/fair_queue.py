@@ -21,6 +21,7 @@ class _Account:
 
     #: By key, its tokens divided by its weight.
     served: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
     #: How far service has come. A key that has been idle starts here, and so has saved up nothing.
     clock: float = 0.0
 
@@ -58,7 +59,9 @@ class Entry(Generic[T]):
     def settle(self, tokens: int) -> None:
         """Once the request has ended, its real tokens replace the estimate."""
         assert self.account
-        self.account.served[self.caller.id] += (tokens - self.charged) / self.caller.weight
+        self.account.served[self.caller.id] += (tokens - self.charged) / self.account.weights.get(
+            self.caller.id, self.caller.weight
+        )
         if tokens:
             self.flow.usual_extra_tokens += (tokens - self.prompt_tokens - self.flow.usual_extra_tokens) * _USUAL_WEIGHT
 
@@ -92,6 +95,9 @@ class FairQueue(Generic[T]):
         own, account = self._classes[caller.priority], self.accounts[caller.priority]
         flow = own.flows.setdefault(caller.id, Flow())
         entry = Entry(item, caller, prompt_tokens, now, flow)
+        if (earlier := account.weights.setdefault(caller.id, caller.weight)) != caller.weight:
+            lead = max(self.served(entry) - account.clock, 0) * earlier / caller.weight
+            account.served[caller.id], account.weights[caller.id] = account.clock + lead, caller.weight
         if not flow.waiting:
             account.served[caller.id], own.backlogged[flow] = max(self.served(entry), account.clock), None
         if goes_first:

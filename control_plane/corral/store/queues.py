@@ -1,19 +1,17 @@
 """The depths of the routers' queues, from their reports."""
 
 import sqlalchemy as sa
-from msgspec.structs import astuple
 
-from corral.domain.routers import QueueDepth
+from corral.domain.routers import ModelDemand
 from corral.store.database import Transaction
 from corral.store.tables import routers
 
 
-def totals(tx: Transaction, without_router: str = "") -> dict[str, QueueDepth]:
+def totals(tx: Transaction, without_router: str = "") -> dict[str, ModelDemand]:
     """By model, summed over the routers that are reporting."""
     query = sa.select(routers.c.queues).where(routers.c.lease_until >= tx.now, routers.c.id != without_router)
-    found: dict[str, QueueDepth] = {}
+    found: dict[str, ModelDemand] = {}
     for queues in tx.execute(query).scalars():
         for model, depth in queues.items():
-            pairs = zip(astuple(found.get(model, QueueDepth())), astuple(depth), strict=True)
-            found[model] = QueueDepth(*map(sum, pairs))
+            found[model] = found.get(model, ModelDemand()) + depth
     return found

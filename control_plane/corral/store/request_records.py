@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal
 
+import msgspec
 import sqlalchemy as sa
 
 from corral.domain.errors import NotFound
@@ -57,7 +58,11 @@ def page(
     status: StatusFilter | None = None,
 ) -> tuple[list[RequestRecord], int]:
     """Matching records, newest first, and how many there are in all."""
-    conditions = [requests.c[name] == value for name, value in {"key": key, "model": model}.items() if value]
+    conditions = [requests.c["key"] == key] if key else []
+    if model:
+        as_route = f'"route":{msgspec.json.encode(model).decode()}'
+        names_route = sa.type_coerce(requests.c.record, sa.Text).contains(as_route, autoescape=True)
+        conditions.append((requests.c.model == model) | names_route)
     if status:
         conditions.append(_status == status if isinstance(status, int) else _KINDS.get(status, _status >= 400))
     query = sa.select(requests.c.record).where(*conditions).order_by(requests.c.number.desc())

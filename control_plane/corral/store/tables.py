@@ -18,7 +18,7 @@ from corral.domain.keys import Limits
 from corral.domain.processes import ProcessRecord
 from corral.domain.quotas import Claim
 from corral.domain.request_records import RequestRecord
-from corral.domain.routers import QueueDepth
+from corral.domain.routers import ModelDemand
 from corral.domain.routes import Route
 from corral.domain.specs import ModelSettings, WorkerSpec
 from corral.domain.usage import Usage
@@ -189,7 +189,7 @@ routers = sa.Table(
     sa.Column("revision", sa.BigInteger, nullable=False),
     sa.Column("lease_until", sa.Double, nullable=False),
     sa.Column("report_number", sa.BigInteger),
-    sa.Column("queues", Document(dict[str, QueueDepth]), nullable=False, server_default="{}"),
+    sa.Column("queues", Document(dict[str, ModelDemand]), nullable=False, server_default="{}"),
 )
 
 traffic = sa.Table(

@@ -25,8 +25,9 @@ _INSTALL = "install kubernetes-server and etcd from conda-forge, into .tools"
 
 
 def path_of(document):
+    namespace = document["metadata"].get("namespace", NAMESPACE)
     group = "api" if document["apiVersion"] == "v1" else "apis"
-    return f"/{group}/{document['apiVersion']}/namespaces/{NAMESPACE}/{document['kind'].lower()}s"
+    return f"/{group}/{document['apiVersion']}/namespaces/{namespace}/{document['kind'].lower()}s"
 
 
 class ApiServer:
@@ -93,6 +94,12 @@ class ApiServer:
     def create(self, document):
         return self.call("POST", path_of(document), document, fieldValidation="Strict")
 
+    def add_namespace(self, name):
+        """With the strictest of the pod security standards."""
+        labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+        self.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+        self.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default", "namespace": name}})
+
     def write_kubeconfig(self, account, port):
         """For a service account, and the port at which it is to reach this server."""
         token = self.call("POST", f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{account}/token", {"spec": {}})
@@ -107,9 +114,9 @@ class ApiServer:
         path.write_text(yaml.safe_dump(config))
         return path
 
-    def may(self, account, verb):
+    def may(self, account, verb, namespace=NAMESPACE):
         """Whether the service account has that right over pods. Changes of rights take a moment to hold."""
-        access = {"namespace": NAMESPACE, "resource": "pods", "verb": verb}
+        access = {"namespace": namespace, "resource": "pods", "verb": verb}
         spec = {"user": f"system:serviceaccount:{NAMESPACE}:{account}", "resourceAttributes": access}
         return self.call("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec})["status"][
             "allowed"

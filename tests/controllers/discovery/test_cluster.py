@@ -47,9 +47,8 @@ def test_discovery_follows_a_real_cluster(tmp_path, cleanup, monkeypatch, start_
 
 
 def create_manifests_short_of_the_right_to_watch(api):
-    labels = {"pod-security.kubernetes.io/enforce": "restricted", "pod-security.kubernetes.io/warn": "restricted"}
-    api.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE, "labels": labels}})
-    api.create({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default"}})
+    for namespace in (NAMESPACE, "llm"):
+        api.add_namespace(namespace)
     (rule,) = ROLE["rules"]
     assert rule == {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]}
     for document in MANIFESTS.values():

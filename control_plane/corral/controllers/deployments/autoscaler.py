@@ -14,7 +14,7 @@ from corral.domain.autoscaling import ASSUMED_CAPACITY, Decision, Load, Scaler
 from corral.domain.deployment_specs import Autoscaling
 from corral.domain.deployment_status import DeploymentState
 from corral.domain.deployments import Deployment
-from corral.domain.routers import QueueDepth
+from corral.domain.routers import ModelDemand
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
 from corral.domain.workers import Traffic
@@ -74,8 +74,8 @@ class Autoscaler(Controller):
         points, slot = [], int(time.time()) // SLOT_SECS
         for uid, state in states.items():
             deployment, watch = state.deployment, self._watches[uid]
-            queued = [depths.get(model, QueueDepth()) for model in deployment.in_force.expected_models]
-            waiting, span = sum(one.waiting + one.passed_over for one in queued), Load(now, now - last[0])
+            queued = [depths.get(model, ModelDemand()) for model in deployment.in_force.expected_models]
+            waiting, span = sum(one.waiting + one.is_passed_over for one in queued), Load(now, now - last[0])
             loads = {
                 role: _load(state, role, replace(span, waiting=waiting), last[1], reports) for role in deployment.wanted
             }
@@ -90,7 +90,7 @@ class Autoscaler(Controller):
             self._slot = slot
 
 
-def _read(tx: Transaction, known: Snapshot) -> tuple[dict[str, DeploymentState], _Reports, dict[str, QueueDepth]]:
+def _read(tx: Transaction, known: Snapshot) -> tuple[dict[str, DeploymentState], _Reports, dict[str, ModelDemand]]:
     workers = snapshots.load(tx, known).workers
     states = {one.uid: deployments.state_of(tx, one, workers) for one in deployments.every(tx).values()}
     reports: dict[str, dict[str, Traffic]] = {}

@@ -9,14 +9,13 @@ from functools import partial
 from math import prod
 from typing import Self
 
+from corral.dispatch.admission import Admission, Slot
 from corral.dispatch.concurrency import run_all
-from corral.domain.access import Caller
 from corral.domain.engine_errors import Unsupported
 from corral.domain.errors import InvalidRequest
 from corral.domain.images import Image, ImageSettings
 from corral.domain.workers import ServedModel
 from corral.engines.inference import TensorTransport
-from corral.gateway.admission import Admission
 from corral.gateway.generation.messages import ImagePart
 from corral.gateway.generation.prompts import Preprocessor
 from corral.gateway.threads import run_by_size, run_in
@@ -24,6 +23,7 @@ from corral.multimodal.base import BadImage, CannotPreprocess, LoadedImage, Proc
 from corral.multimodal.cache import ImageCache
 from corral.multimodal.fetch import Fetcher, is_web_url, read_data_url
 from corral.prompts.tokenizer import Tokenizer
+from corral.telemetry.context import RequestContext
 
 # Each may hold a whole decoded image.
 _MAX_THREADS = 4
@@ -79,21 +79,22 @@ class ImageLoader:
 
 
 class RequestImages:
-    """One request's images. It holds a slot from when their files are fetched until the first token."""
+    """One request's images. It holds a slot from when their files are fetched until it queues or has a token."""
 
-    def __init__(self, loader: ImageLoader, caller: Caller, on_bytes: Callable[[int], None]) -> None:
+    def __init__(self, loader: ImageLoader, context: RequestContext, on_bytes: Callable[[int], None]) -> None:
         """`on_bytes` is told the size of what is fetched, as it arrives."""
-        self.loader, self._caller = loader, caller
+        self.loader, self._slot = loader, Slot(loader.slots, context)
         self._on_bytes = on_bytes
         #: The files by URL, kept for the request's next attempt.
         self._fetched: dict[str, bytes] = {}
-        self._has_slot = False
+        #: Of the pixels that it has loaded.
+        self.size = 0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.release_slot()
+        self._slot.end()
 
     async def load(
         self, parts: Sequence[ImagePart], preprocessor: Preprocessor, max_tiles: int | None
@@ -107,9 +108,7 @@ class RequestImages:
         processor = await run_by_size(0, partial(_find_processor, model, preprocessor.tokenizer, parts[0].place))
         missing = {part.url: part for part in reversed(parts) if is_web_url(part.url) and part.url not in fetched}
         await run_all([self._fetch(part) for part in missing.values()])
-        if not self._has_slot:
-            await loader.slots.enter(self._caller)
-            self._has_slot = True
+        await self._slot.take(0)
         # The rest queue later, so that other requests' images get a turn.
         turns = asyncio.Semaphore(loader.thread_count)
         tokens = 0
@@ -129,12 +128,12 @@ class RequestImages:
                 )
             return image
 
-        return await run_all([load_one(part) for part in parts])
+        images = await run_all([load_one(part) for part in parts])
+        self.size = sum(len(image.processed.pixels.data) for image in images)
+        return images
 
     def release_slot(self) -> None:
-        if self._has_slot:
-            self._has_slot = False
-            self.loader.slots.leave()
+        self._slot.give_back()
 
     async def _fetch(self, part: ImagePart) -> None:
         with _naming(part):
