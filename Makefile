@@ -3,7 +3,7 @@ BIN := .venv/bin
 VLLM := .engines/vllm
 AGENTS := .engines/agents
 
-.PHONY: setup run test test-engines test-images test-agents test-vllm lint protos bench bench-cluster bench-split bench-transfer bench-worker gpu
+.PHONY: setup run test test-engines test-images test-agents test-vllm lint protos bench bench-autoscaling bench-cluster bench-split bench-transfer bench-worker gpu
 
 setup: .venv/installed
 
@@ -69,6 +69,9 @@ bench-cluster: setup
 	$(BIN)/python -m benchmarks.cluster scale
 	$(BIN)/python -m benchmarks.cluster latency
 	$(BIN)/python -m benchmarks.cluster chaos
+
+bench-autoscaling: setup
+	$(BIN)/python -m benchmarks.autoscaling $(ARGS)
 
 bench-transfer: setup
 	$(BIN)/python -m benchmarks.transfer $(ARGS)

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -124,16 +125,19 @@ def concurrency_rule(target: float, scale_down_secs: int) -> Rule:
     return rule
 
 
-def _concurrency_results(requests: Sequence[Request]) -> Iterator[tuple[Result, str]]:
-    for scale_down_secs in (0, 60):
-        for target in (0.05 * 1.05**step for step in range(110, -1, -1)):
-            if (result := simulate(requests, concurrency_rule(target, scale_down_secs), 1)).counts:
-                yield result, f"{target:.2f} in flight, scaling down after {scale_down_secs} s"
+def _best_concurrency_rules(requests: Sequence[Request], fixed: Result) -> Iterator[tuple[Result, str]]:
+    """For each delay, the highest target that counts. The search ends once it costs more than the fixed fleet."""
+    for scale_down_secs in (0, 60, 180):
+        for target in (12 * 0.97**step for step in count()):
+            result = simulate(requests, concurrency_rule(target, scale_down_secs), 1)
+            if result.counts or result.cost > fixed.cost:
+                yield result, f"Concurrency of {target:.2f}, scaling down after {scale_down_secs} s"
                 break
 
 
 def _describe(name: str, result: Result) -> str:
-    return f"  {name:<64} {result.cost:6.2f} replicas, {result.on_time:.1%} on time"
+    too_late = "" if result.counts else ", so it does not count"
+    return f"  {name:<48} {result.cost:6.2f} replicas, {result.on_time:.1%} on time{too_late}"
 
 
 @click.command()
@@ -143,13 +147,13 @@ def main(traces: Sequence[Path], seed: int) -> None:
     for path in traces:
         requests = read_requests(path, seed)
         print(f"{path.name}: {len(requests):,} requests. On time is a wait of {_LIMITS.target_wait_secs:g} s or less")
-        fleets = (simulate(requests, lambda load, current: current, count) for count in range(1, _LIMITS.max + 1))
+        fleets = (simulate(requests, lambda load, current: current, size) for size in count(1))
         fixed = next(result for result in fleets if result.counts)
-        own, best = simulate(requests, corral_rule(), 1), min(_concurrency_results(requests), default=None)
-        print(_describe("The smallest fixed fleet", fixed))
-        print(_describe(f"Concurrency, {best[1]}", best[0]) if best else "  No concurrency rule has 95% on time")
-        print(_describe("Corral", own) + ("" if own.counts else "  MISSED: under 95%, so its cost does not count"))
-        for name, other, target in (("the fixed fleet", fixed, 0.62), ("the concurrency rule", best and best[0], 0.92)):
+        own, rules = simulate(requests, corral_rule(), 1), list(_best_concurrency_rules(requests, fixed))
+        for result, name in ((fixed, "The smallest fixed fleet"), *rules, (own, "Corral")):
+            print(_describe(name, result))
+        best = min((result for result, _ in rules if result.counts), default=None)
+        for name, other, target in (("the fixed fleet", fixed, 0.62), ("the best concurrency rule", best, 0.92)):
             if other and own.counts:
                 print(f"  Against {name}: {own.cost / other.cost:.3f}  {verdict(own.cost / other.cost, target)}")
 

@@ -21,6 +21,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.model }} was served within 30 minutes, and now has no workers"
+      - alert: CorralReplicasMissing
+        expr: >-
+          max by (deployment, role) (corral_deployment_replicas{state="ready"})
+          < max by (deployment, role) (corral_deployment_replicas{state="wanted"})
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.deployment }} is short of {{ $labels.role }} replicas. `corral deployments` says why"
       - alert: CorralRequestsFailing
         expr: >-
           sum by (model) (rate(corral_requests_total{status=~"5..|429"}[5m]))

@@ -52,7 +52,7 @@ class Fuzzer:
         failed = whole.chat("unknown")
         wait_for(lambda: whole.get("/requests")["total"])
         whole.kill()
-        self.corral = start_corral("--database-url", database_url, "--only", "api")
+        self.corral = start_corral("--database-url", database_url, "--only", "api", "--local-engines", "command")
         self._ids = {
             "worker_id": worker_id,
             "router_id": router["id"],
@@ -60,6 +60,7 @@ class Fuzzer:
             "job_id": self.corral.post_worker(self.unregistered.url)["job_id"],
             "name": "fuzzed",
             "number": 1,
+            "replica": "none",
             "request_id": failed.headers["x-request-id"],
             "key_id": self.corral.make_key("first", "viewer")["id"],
         }
@@ -121,6 +122,8 @@ class Fuzzer:
                 self.corral.ok("PUT", "/notifications/fuzzed", {"url": self.unregistered.url})
             elif case.operation.label in ("GET /routes/{name}", "DELETE /routes/{name}"):
                 self.corral.ok("PUT", "/routes/fuzzed", {"split": {MODEL: 1}})
+            elif "/deployments/{name}" in case.operation.label:
+                self.corral.request("PUT", "/deployments/fuzzed", {"command": ["never-run"]}).raise_for_status()
         request = case.as_transport_kwargs(base_url=self.corral.url)
         if is_odd and isinstance(case.body, dict):
             request.pop("json", None)
@@ -150,6 +153,10 @@ class Fuzzer:
                 return {"url": url} | {name: body[name] for name in body.keys() & {"format"}}
             case "PUT /routes/{name}", _:
                 return body | {"split": {MODEL: 1}}
+            case "PUT /deployments/{name}", _:
+                return body | {"engine": None, "command": ["never-run"], "kubernetes": None, "roles": None}
+            case "POST /deployments/{name}/scale", _:
+                return {"replicas": 1} | body | {"role": None}
             case "POST /keys", _:
                 return {"role": "inference"} | body | {"name": f"key {next(self._numbers)}"}
             case "PUT /fleet", {"pools": dict(pools)}:
@@ -177,6 +184,8 @@ def test_no_request_is_answered_with_a_server_error(start_corral, http_engine, i
     # PostgreSQL refuses more than SQLite does.
     fuzzer = Fuzzer(start_corral, http_engine, in_background, postgres.new_database())
     statuses = fuzzer.run(random_seed=0, examples=6)
+    # With no job runner, no replica is ever made.
+    del statuses["GET /deployments/{name}/replicas/{replica}/log"]
     assert [label for label, seen in statuses.items() if seen <= {400, 404}] == []
     for odd in ("a\0b", 2**64):
         fuzzer.sweep(odd)

@@ -108,8 +108,8 @@ def test_the_examples_for_a_running_corral(corral, http_engine, grpc_engine, tmp
 def test_the_fleet_files_and_specs_are_accepted(start_corral, tmp_path):
     # With no job runner, nothing could contact the hosts that they name.
     corral, files = (
-        start_corral("--only", "api", "--hooks-dir", tmp_path),
-        [b for b in blocks("yaml") if re.match("pools:|models:|workflows:|notifications:", b)],
+        start_corral("--only", "api", "--hooks-dir", tmp_path, "--local-engines=corral", "--deployment-namespaces=llm"),
+        [b for b in blocks("yaml") if re.match("pools:|deployments:|models:|workflows:|notifications:", b)],
     )
     assert len(files) > 1
     (tmp_path / "upgrade.sh").touch(0o755)

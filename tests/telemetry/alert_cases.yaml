@@ -159,3 +159,18 @@ tests:
           - {value: 1, labels: '{alertname="CorralDatabaseDown", instance="bad"}'}
           - {value: 1, labels: '{alertname="CorralDiscoveryProblem", scope="pod"}'}
           - {value: 1, labels: '{alertname="CorralWorkerQueueLong", instance="bad"}'}
+
+  - name: A slow start and a deployment at zero are no alert, and a replica that never comes is
+    interval: 1m
+    input_series:
+      - {series: 'corral_deployment_replicas{deployment="chat", role="regular", state="wanted"}', values: 2x60}
+      - {series: 'corral_deployment_replicas{deployment="chat", role="regular", state="ready"}', values: 1x60}
+      - {series: 'corral_deployment_replicas{deployment="idle", role="regular", state="wanted"}', values: 0x60}
+      - {series: 'corral_deployment_replicas{deployment="idle", role="regular", state="ready"}', values: 0x60}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: CorralReplicasMissing}
+      - eval_time: 40m
+        alertname: CorralReplicasMissing
+        exp_alerts:
+          - exp_labels: {severity: warning, deployment: chat, role: regular}
+            exp_annotations: {summary: "chat is short of regular replicas. `corral deployments` says why"}

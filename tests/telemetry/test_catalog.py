@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from tests.support.corral import MODEL
+from tests.support.deployments import ALLOW_COMMANDS, deploy, scripted
 from tests.support.processes import ROOT, WorkerProcess
 from tests.support.waiting import wait_for
 from tests.telemetry.signals import JSON_LOG, ended, scrape, scrape_worker
@@ -74,7 +75,7 @@ def test_a_worker_counts_its_calls_and_all_that_is_named_is_exposed(
     start_corral, dead_cluster, http_engine, grpc_engine, tiny_model, cleanup, receiver
 ):
     discovery = ("--service-discovery", "--selector", "app=a")
-    corral = start_corral(*discovery, "--policy", "least_load", "--load-monitor-interval", 0.2)
+    corral = start_corral(*discovery, *ALLOW_COMMANDS, "--policy", "least_load", "--load-monitor-interval", 0.2)
     worker = WorkerProcess(tiny_model, "--served-model-name", MODEL, "--cache-mb", 16, "--metrics-port", 0, *JSON_LOG)
     cleanup.callback(worker.kill)
     corral.finish(corral.apply(f"models: {{{MODEL}: {{checks: []}}}}"))  # the worker would count them
@@ -113,6 +114,8 @@ def test_a_worker_counts_its_calls_and_all_that_is_named_is_exposed(
         wait_for(lambda: scrape(corral)("corral_queue_requests", model="full", priority="standard") == 1)
         full.gate.set()
         wait_for(lambda: scrape(corral)("corral_route_requests_total", route="route", model="full") == 2)
+    deploy(corral, scripted("--model", "deployed"))
+    wait_for(lambda: scrape(corral)("corral_deployment_replicas", state="ready") == 1)
     stick_a_drain(corral, http_engine(models=["held"]), cleanup)
     fail_a_check(corral, http_engine(models=["wrong"]))
     plane = scrape(corral)

@@ -13,6 +13,7 @@ from corral.controllers.discovery.reconciling import ProblemCounts
 from corral.controllers.health import HealthSettings, Prober
 from corral.controllers.notifications import Notifier
 from corral.fleet.backlogs import Backlogs
+from corral.fleet.deployment_metrics import DeploymentMetrics
 from corral.fleet.feed import SnapshotFeed
 from corral.hooks.programs import HooksDir, Programs
 from corral.jobs import sweeper
@@ -44,7 +45,8 @@ def start_jobs(process: Process, feed: SnapshotFeed, data_dir: DataDir) -> Dispa
     )
     runner = Runner(database, CATALOG, services, process.id)
     problems, backlogs = ProblemCounts(database), Backlogs(database, runner.counts.add_workflows)
-    stuck_drains = StuckDrains(database)
+    stuck_drains, deployed = StuckDrains(database), DeploymentMetrics(database, feed)
+    process.metrics.append(deployed.metrics)
     process.metrics.extend([runner.metrics, problems.metrics, checker.metrics, backlogs.metrics, stuck_drains.metrics])
     dispatcher = LocalDispatcher(settings.job_queue_concurrency)
     process.run_in_background(
@@ -58,6 +60,7 @@ def start_jobs(process: Process, feed: SnapshotFeed, data_dir: DataDir) -> Dispa
         Notifier(database, process.id).run(),
         repeat(backlogs.refresh, TICK_SECS),
         repeat(stuck_drains.refresh, TICK_SECS),
+        repeat(deployed.refresh, TICK_SECS),
     )
     return dispatcher
 

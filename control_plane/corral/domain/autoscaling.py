@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from corral.domain.deployment_specs import Autoscaling
 
 _SMOOTHING_SECS = 90.0
-_SCALE_DOWN_SECS = 60.0
+# A replica takes minutes to get back, so a short lull must not stop it.
+_SCALE_DOWN_SECS = 180.0
 _OVERLOAD_SECS = 15.0
 #: The requests that a replica is taken to run at once, until its capacity is declared or learned.
 ASSUMED_CAPACITY = 32
@@ -44,7 +45,7 @@ class Scaler:
 
     def __init__(self) -> None:
         self._loads: deque[Load] = deque()
-        #: The numbers that were needed in the last minute, each with its time.
+        #: The numbers that were lately needed, each with its time.
         self._needs: deque[tuple[float, int]] = deque()
         self._began_at: float | None = None
 
@@ -68,15 +69,15 @@ class Scaler:
             self._loads, self._needs = deque([self._loads[-1]]), deque()
             idle = Decision(limits.min, f"it has had no request for {limits.idle_secs:g} s")
             return idle if current != limits.min else None
-        needed = self._needed(limits, current)
+        needed, delay_secs = self._needed(limits, current), min(_SCALE_DOWN_SECS, limits.idle_secs)
         self._needs.append((now, needed.replicas))
-        while self._needs[0][0] <= now - _SCALE_DOWN_SECS:
+        while self._needs[0][0] < now - delay_secs:
             self._needs.popleft()
         if needed.replicas > current:
             return needed
         recent_need = max(count for _, count in self._needs)
-        if recent_need < current and now - self._began_at >= _SCALE_DOWN_SECS:
-            return Decision(recent_need, f"{needed.reason}, and no more were needed for {_SCALE_DOWN_SECS:g} s")
+        if recent_need < current and now - self._began_at >= delay_secs:
+            return Decision(recent_need, f"{needed.reason}, and no more were needed for {delay_secs:g} s")
         return None
 
     def _needed(self, limits: Autoscaling, current: int) -> Decision:

@@ -57,8 +57,8 @@ class SnapshotFeed:
             workers[worker.spec.worker_type, worker.status] += 1
         yield gauge("corral_workers", "Registered workers.", ("role", "status"), workers)
         yield from worker_metrics(snapshot.workers.values())
-        served = (model for model in snapshot.models.values() if model.workers)
-        ready: dict[tuple[str, ...], float] = {(model.id,): model.unready_reason is None for model in served}
+        served = (model for model in snapshot.models.values() if model.workers or model.deployments)
+        ready: dict[tuple[str, ...], float] = {(model.id,): model.is_available for model in served}
         yield gauge("corral_model_ready", "1 if the model's ready workers can serve it whole.", ("model",), ready)
         failing: dict[tuple[str, ...], float] = {}
         quarantined: dict[tuple[str, ...], float] = {}

@@ -17,7 +17,7 @@ NAMESPACE = "corral"
 PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 MANIFESTS = {
     (document["kind"], document["metadata"]["name"]): document
-    for path in sorted((ROOT / "deploy" / "kubernetes").glob("*.yaml"))
+    for path in sorted((ROOT / "deploy" / "kubernetes").rglob("*.yaml"))
     for document in yaml.safe_load_all(path.read_text())
 }
 
