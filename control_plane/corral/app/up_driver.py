@@ -56,7 +56,7 @@ class LocalWorker:
 
 class UpDriver(Driver):
     name = "up"
-    poll_secs = 0.1
+    poll_secs = 0.25
 
     def __init__(self, plan: LocalPlan, log_dir: Path) -> None:
         self.plan, self.log_dir = plan, log_dir

@@ -18,12 +18,15 @@ class CanaryShare(NamedTuple):
     revision: ReplicaOf
     percent: float
 
-    def takes(self, request: RouteRequest, credit: dict[str, float]) -> bool:
-        """By count and not by chance, so that few requests are enough to try it. A routing key stays on its side."""
+    def takes(self, request: RouteRequest, credit: dict[ReplicaOf, float]) -> bool:
+        """By count, beginning with the first, so that few requests try it too. A routing key stays on its side."""
         if key := request.routing_key:
             return crc32(key.encode(errors="replace")) % 10_000 < self.percent * 100
-        name = self.revision.deployment
-        is_due, credit[name] = divmod(credit.get(name, 50) + self.percent, 100)
+        if not self.percent:
+            return False
+        is_due, credit[self.revision] = divmod(
+            credit[self.revision] + self.percent if self.revision in credit else 100, 100
+        )
         return bool(is_due)
 
 

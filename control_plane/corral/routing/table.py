@@ -65,6 +65,9 @@ class RoutingTable:
             for model in snapshot.models.values()
             if model.workers
         }
+        if credit := self._shared.canary_credit:
+            for revision in credit.keys() - {worker.replica_of for worker in snapshot.workers.values()}:
+                del credit[revision]
         self.snapshot = snapshot
         self._has_unprobed_workers = any(w.lifecycle == "pending" and not w.facts for w in snapshot.workers.values())
         return stale

@@ -7,7 +7,17 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from corral.domain.engine_errors import EngineError, KeyRefused, TransportError
-from corral.domain.workers import Activity, LongRequest, OpenRequest, ServedModel, Stall, Suspicion, Traffic, Worker
+from corral.domain.workers import (
+    Activity,
+    LongRequest,
+    OpenRequest,
+    ReplicaOf,
+    ServedModel,
+    Stall,
+    Suspicion,
+    Traffic,
+    Worker,
+)
 from corral.routing.breaker import Breaker, BreakerSettings
 from corral.routing.capacity import LearnedCapacity
 from corral.routing.load import Load
@@ -73,8 +83,8 @@ class Shared:
     prefills_in_turn_until: float = 0.0
     #: Those with enough new requests to compare with their peers'.
     to_compare: set["Target"] = field(default_factory=set)
-    #: By deployment, how far it is to its canary's next request, in percent.
-    canary_credit: dict[str, float] = field(default_factory=dict)
+    #: For each canary, how far it has come toward its next request, in percent.
+    canary_credit: dict[ReplicaOf, float] = field(default_factory=dict)
     turns: Iterator[int] = field(default_factory=lambda: count(1))
 
 
