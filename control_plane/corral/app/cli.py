@@ -8,6 +8,7 @@ import click
 
 from corral.app.commands.contexts import contexts
 from corral.app.commands.db import db
+from corral.app.commands.deployments import deployments
 from corral.app.commands.events import events
 from corral.app.commands.fleet import apply, export, plan
 from corral.app.commands.history import history, rollback
@@ -50,7 +51,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
-        *(workers, models, routes, jobs, events, routers, keys, contexts),
+        *(workers, deployments, models, routes, jobs, events, routers, keys, contexts),
         *(usage, requests, queues),
         *(plan, apply, export, history, rollback),
         *(run, workflows, notifications, db, secret_key),

@@ -3,17 +3,19 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import click
 
+from corral.app.commands.output import printable
 from corral.domain.errors import CorralError
 
 
 class CommandError(click.ClickException):
     def __init__(self, message: str, code: str, *, document: Any = None) -> None:
         """`document` is what --json prints, in place of an error of the API's form."""
-        super().__init__(message)
+        super().__init__(printable(message))
         self.code = code
         self.document = document or _error_body(message, code)
 
@@ -22,7 +24,7 @@ class ApiCommand(click.Command):
     usage_exit_code = 2
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        ctx.meta["as_json"] = "--json" in args
+        ctx.meta["as_json"] = "--json" in takewhile(lambda word: word != "--", args)
         with self._reporting(ctx):
             return super().parse_args(ctx, args)
 

@@ -7,20 +7,24 @@ import click
 
 from corral.app.commands.client import Client, ListingGroup, only_match, wait_option, with_client
 from corral.app.commands.listing import Item, Listing, filter_option, watch_option
-from corral.app.commands.output import describe_outcomes, describe_step, is_full_id, local_time, short, table
+from corral.app.commands.output import describe_outcomes, describe_step, is_full_id, local_time, printable, short, table
 from corral.app.commands.workers import find_worker_in_history
 from corral.domain.jobs import JobState
 
 _PAGE_SIZE = 1000
 
 
+def _subject(job: Item) -> str | None:
+    return f"deployment {job['deployment']}" if job.get("deployment") else job["worker_url"]
+
+
 def _row(job: Item) -> tuple[Any, ...]:
     waiting = (f"{step['name']} {describe_step(step)}" for step in job["steps"] if step["state"] == "waiting")
     note = job["error"] or next(waiting, "")
-    return short(job["id"]), job["workflow"], job["state"], job["worker_url"], local_time(job["created_at"]), note
+    return short(job["id"]), job["workflow"], job["state"], _subject(job), local_time(job["created_at"]), note
 
 
-_JOBS = Listing("/jobs", "jobs", ("ID", "WORKFLOW", "STATE", "WORKER", "CREATED", "NOTE"), _row, ["NOTE"])
+_JOBS = Listing("/jobs", "jobs", ("ID", "WORKFLOW", "STATE", "SUBJECT", "CREATED", "NOTE"), _row, ["NOTE"])
 
 
 @click.group(cls=ListingGroup)
@@ -33,6 +37,7 @@ def jobs() -> None:
 @filter_option("--state", get_args(JobState), "Only jobs in this state")
 @click.option("--workflow", help="Only jobs of this workflow.")
 @click.option("--worker", help="Only this worker's jobs.")
+@click.option("--deployment", help="Only this deployment's jobs.")
 @click.option("--parent", help="Only the jobs that this job started.")
 @click.option("--limit", default=20, show_default=True)
 @click.option("--offset", default=0)
@@ -112,8 +117,8 @@ def _show(client: Client, job: dict[str, Any]) -> None:
         (s["name"], s["attempts"], describe_step(s), json.dumps(s["output"]) if s["output"] else "")
         for s in job["steps"]
     ]
-    heading = f"Job {job['id']}: {job['workflow']} of {job['worker_url'] or 'the fleet'}, {job['state']}"
-    parts = [heading + (f": {job['error']}" if job["error"] else ""), table(rows)]
+    heading = f"Job {job['id']}: {job['workflow']} of {_subject(job) or 'the fleet'}, {job['state']}"
+    parts = [heading + (f": {printable(job['error'])}" if job["error"] else ""), table(rows)]
     if job.get("workers"):
         parts.append(describe_outcomes(job["workers"], with_done=True))
     client.show(job, lambda: "\n\n".join(parts))

@@ -37,6 +37,8 @@ class Listing:
     row: Callable[[Item], Sequence[Any]]
     #: The columns whose change prints no new row, since they change all the time.
     busy_columns: Sequence[str] = ()
+    #: The field that identifies an item.
+    key: str = "id"
 
     def show(self, client: Client, query: dict[str, Any], empty: str, *, watch: bool) -> None:
         if watch:
@@ -53,14 +55,14 @@ class Listing:
         known: dict[Any, Item] | None = None
         widths: list[int] = []
         while True:
-            items = {item["id"]: item for item in self._fetch(client, query, known)}
+            items = {item[self.key]: item for item in self._fetch(client, query, known)}
             # A list with pages is newest first, and its old items only fall off its end.
             is_paged, before = "limit" in query, known or {}
             news = [one for key, one in items.items() if key not in before or self._differs(one, before[key])]
             gone = [] if is_paged else [key for key in before if key not in items]
             news = news[::-1] if is_paged else news
             if client.as_json:
-                lines = [json.dumps(one) for one in (*news, *({"id": key, "removed": True} for key in gone))]
+                lines = [json.dumps(one) for one in (*news, *({self.key: key, "removed": True} for key in gone))]
             else:
                 rows = [*([] if known is not None else [self.headings]), *map(self.row, news)]
                 lines = [table(rows, widths)] if rows else []
@@ -74,9 +76,9 @@ class Listing:
         """After a burst of new items, it reads on until a page reaches one that it knows."""
         items: list[Item] = client.poll(self.path, **query)[self.field]
         page = items if "limit" in query and known is not None else []
-        while page and page[-1]["id"] not in (known or ()):
+        while page and page[-1][self.key] not in (known or ()):
             page = client.poll(self.path, **query | {"offset": query["offset"] + len(items)})[self.field]
-            items += takewhile(lambda item: item["id"] not in (known or ()), page)
+            items += takewhile(lambda item: item[self.key] not in (known or ()), page)
         return items
 
     def _differs(self, new: Item, old: Item) -> bool:

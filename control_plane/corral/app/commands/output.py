@@ -1,6 +1,7 @@
 """Formatting for the terminal: job progress, tables, ids and times."""
 
 import json
+import re
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -33,7 +34,8 @@ class JobProgress:
             state, shown, shown_at = self._shown.get(step["name"], ("", "", 0.0))
             if state != step["state"] or (shown != status and time.monotonic() - shown_at > _NOTE_SECS):
                 self._shown[step["name"]] = step["state"], status, time.monotonic()
-                click.echo(f"{self._prefix}[{number}/{len(job['steps'])}] {step['name']} {status}", err=self._to_stderr)
+                line = f"{self._prefix}[{number}/{len(job['steps'])}] {step['name']} {status}"
+                click.echo(printable(line), err=self._to_stderr)
 
 
 def describe_step(step: dict[str, Any]) -> str:
@@ -43,7 +45,7 @@ def describe_step(step: dict[str, Any]) -> str:
 
 def warn(warning: str | None) -> None:
     if warning:
-        click.echo(f"Warning: {warning}", err=True)
+        click.echo(f"Warning: {printable(warning)}", err=True)
 
 
 def follow_hint(job_id: str) -> str:
@@ -82,6 +84,12 @@ def field_table(info: dict[str, Any]) -> str:
 def one_line(text: str) -> str:
     """A line break or an escape sequence in somebody's text must not reach the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def printable(text: str) -> str:
+    """For an engine's text where there is room: it keeps its lines and tabs, and loses its colours."""
+    lines = re.split(r"\r*\n|\r", click.unstyle(text))
+    return "\n".join("\t".join(map(one_line, line.split("\t"))) for line in lines)
 
 
 def table(rows: Sequence[Sequence[Any]], widths: list[int] | None = None) -> str:

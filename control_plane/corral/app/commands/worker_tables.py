@@ -17,7 +17,8 @@ def _row(worker: Item) -> tuple[Any, ...]:
 def _note(worker: Item) -> str:
     drain = worker.get("drain") or {"reason": worker["drain_reason"]}
     who = f"by {drain['by']} since {local_time(drain['since'])}" if drain.get("since") else None
-    notes = "; ".join(filter(None, (drain["reason"], who, worker["last_error"])))
+    replica = f"replica of {worker['deployment']}" if worker.get("deployment") else None
+    notes = "; ".join(filter(None, (drain["reason"], who, worker["last_error"], replica)))
     return (f"circuit {worker['circuit']}: " if worker["circuit"] != "closed" else "") + notes
 
 

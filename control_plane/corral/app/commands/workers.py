@@ -190,7 +190,7 @@ def resume(client: Client, worker: str | None, selector: dict[str, Any], wait: b
 @_drain_options
 @wait_option
 def remove(client: Client, worker: str, yes: bool, wait: bool, dry_run: bool, **options: Any) -> None:
-    """Drain a worker, then remove it from Corral. Its engine keeps running."""
+    """Drain a worker, then remove it from Corral. Its engine keeps running, but a deployment's is replaced."""
     if dry_run:
         _preview_drain(client, worker, without_nulls(options))
     else:
