@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from corral.admin.ui.context import url
 from corral.admin.ui.fleet_view import FleetView, WorkerRow
-from corral.admin.ui.templating import duration, plural
+from corral.admin.ui.templating import duration, gist, plural
 from corral.controllers.health import Prober
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
@@ -15,7 +15,7 @@ from corral.domain.usage import SLOT_SECS
 from corral.domain.words import describe_cut
 from corral.domain.workers import Worker
 from corral.fleet import approvals
-from corral.store import declarations, discovery, events, jobs, leases, queues, routers, usage
+from corral.store import declarations, deployments, discovery, events, jobs, leases, queues, routers, usage
 from corral.store.database import Transaction
 from corral.workflows.definitions import APPLY, MAINTAIN, WORKFLOWS
 
@@ -71,9 +71,18 @@ def find(tx: Transaction, view: FleetView, *, with_keys: bool) -> list[Alert]:
     snapshot, awaiting = view.snapshot, approvals.awaiting(tx)
     # A pending worker that waits for a person is not waiting for its engine.
     gated = {job.worker_id for job in awaiting}
+    # A replica is registered before its engine listens, and its deployment reports a start that fails.
+    gated |= {worker.id for worker in snapshot.workers.values() if worker.replica_of}
     rows = [row for row in view.rows.values() if not (row.worker.id in gated and row.state == "pending")]
-    found = [*_processes(tx), *_discovery(tx), *_models(view), *_workers(rows), *_requests(tx), *_jobs(tx)]
-    found += [*_routes(snapshot), *_queues(tx), *_approvals(awaiting), *_notifications(tx)]
+    found = [*_processes(tx), *_discovery(tx), *_deployments(tx, snapshot), *_models(view), *_workers(rows)]
+    found += [
+        *_requests(tx),
+        *_jobs(tx),
+        *_routes(snapshot),
+        *_queues(tx, snapshot),
+        *_approvals(awaiting),
+        *_notifications(tx),
+    ]
     found += _keys(snapshot, tx.now) if with_keys else ()
     return sorted(found, key=lambda alert: _SEVERITIES.index(alert.severity))
 
@@ -105,12 +114,24 @@ def _discovery(tx: Transaction) -> Iterator[Alert]:
         yield Alert("bad" if problem.scope == "cluster" else "warn", problem.title, problem.detail, link)
 
 
+def _deployments(tx: Transaction, snapshot: Snapshot) -> Iterator[Alert]:
+    for name, deployment in deployments.every(tx).items():
+        state, link = deployments.state_of(tx, deployment, snapshot.workers), f"/ui/deployments/{name}"
+        detail = gist(state.reason or "")
+        if state.status == "failing":
+            yield Alert("bad", f"The deployment {name} is failing", detail, link)
+        elif deployment.driver_error or not state.has_controller:
+            yield Alert("bad", f"The deployment {name} cannot start or stop replicas", detail, link)
+        elif deployment.rollback_reason and not deployment.is_removing:
+            yield Alert("warn", f"The deployment {name} was rolled back", detail, link)
+
+
 def _models(view: FleetView) -> Iterator[Alert]:
     for model in view.snapshot.models.values() if view.has_router else ():
         link = url("/ui/model", id=model.id)
         if reason := view.why_not_served(model):
             yield Alert("bad" if model.workers else "info", f"The model {model.id} cannot be served", reason, link)
-        elif model.unready_reason:
+        elif model.unready_reason and not view.is_idle(model):
             detail = "Its workers have not had enough requests since to show that they have recovered."
             yield Alert("warn", f"The model {model.id} has failed its latest requests", detail, link)
 
@@ -178,13 +199,15 @@ def _requests(tx: Transaction) -> Iterator[Alert]:
         yield Alert("warn", title, "So many may not be the clients' fault.", "/ui/requests?status=4xx")
 
 
-def _queues(tx: Transaction) -> Iterator[Alert]:
+def _queues(tx: Transaction, snapshot: Snapshot) -> Iterator[Alert]:
     """Batch requests are meant to wait."""
     for model, depth in sorted(queues.totals(tx).items()):
         urgent = {"interactive": depth.interactive, "standard": depth.standard}
         if counts := [plural(count, f"{name} request") for name, count in urgent.items() if count]:
             title = f"{' and '.join(counts)} {'is' if sum(urgent.values()) == 1 else 'are'} waiting for {model}"
             detail = f"Its workers are full, with {plural(depth.running, 'request')} running."
+            if model in snapshot.held_models and snapshot.models[model].unready_reason:
+                detail = "It has no ready replica yet."
             yield Alert("warn", title, detail, url("/ui/model", id=model) + "#queue")
 
 

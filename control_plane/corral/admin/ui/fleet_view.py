@@ -69,7 +69,10 @@ class WorkerRow:
     def matches(self, words: list[str]) -> bool:
         worker, spec = self.worker, self.worker.spec
         labels = (f"{name}={value}" for name, value in spec.labels.items())
-        text = " ".join([spec.url, spec.pool, self.engine, self.note, *worker.model_ids, *labels]).casefold()
+        deployment = worker.replica_of.deployment if worker.replica_of else ""
+        text = " ".join(
+            [spec.url, spec.pool, self.engine, self.note, deployment, *worker.model_ids, *labels]
+        ).casefold()
         return all(word in text or (len(word) >= _SHORT_ID and worker.id.startswith(word)) for word in words)
 
 
@@ -95,14 +98,21 @@ class FleetView:
         """A half-open circuit lets the next request through, and with no traffic it stays so even if all is well."""
         if not self.has_router:
             return "no router is running"
-        if model.unready_reason is None:
+        if model.unready_reason is None or self.is_idle(model):
             return None
         shut = {row.worker.id for row in self.rows_of(model.workers) if row.traffic.circuit == "open"}
         return replace(model, failing=shut).unready_reason
 
-    def state_of(self, model: Model) -> Literal["ready", "degraded", "not_ready"]:
+    def is_idle(self, model: Model) -> bool:
+        """It lacks replicas only because it was scaled to zero. A request starts them, and waits."""
+        is_waiting = model.scales_from_zero and model.unready_reason is not None
+        return is_waiting and not any(row.is_troubled for row in self.rows_of(model.workers))
+
+    def state_of(self, model: Model) -> Literal["ready", "idle", "degraded", "not_ready"]:
         if self.why_not_served(model):
             return "not_ready"
+        if self.is_idle(model):
+            return "idle"
         return "degraded" if any(row.is_troubled for row in self.rows_of(model.workers)) else "ready"
 
 

@@ -1,6 +1,7 @@
 """The templates in web/, and the filters that they use. Every value is escaped."""
 
 import json
+import re
 import time
 from datetime import UTC, datetime
 from functools import cache
@@ -22,6 +23,7 @@ WEB = _PACKAGE / "web" if (_PACKAGE / "web").is_dir() else _PACKAGE.parents[1] /
 
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 _MAX_JSON_CHARACTERS = 4000
+_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def render(ctx: PageContext, page: Page, *, full_page: bool, **frame: str) -> str:
@@ -47,11 +49,22 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def gist(reason: str) -> str:
+    """For where there is little room. A reason that quotes a log has the cause in its last line."""
+    first, *rest = _unstyled(reason).strip().split("\n")
+    return " … ".join([first, *rest[-1:]])
+
+
+def _unstyled(log: str) -> str:
+    return _ESCAPE_SEQUENCE.sub("", log)
+
+
 def _stamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
 
 
-def _relative(seconds: float) -> Markup:
+def _relative(moment: float | datetime) -> Markup:
+    seconds = moment.timestamp() if isinstance(moment, datetime) else moment
     ahead = seconds - time.time()
     text = "just now" if -10 < ahead < 10 else f"in {duration(ahead)}" if ahead > 0 else f"{duration(-ahead)} ago"
     return Markup('<time datetime="{0}Z" title="{0} UTC">{1}</time>').format(_stamp(seconds), text)
@@ -82,6 +95,8 @@ def _environment(root_path: str) -> jinja2.Environment:
         duration=duration,
         number=number,
         plural=plural,
+        gist=gist,
+        unstyled=_unstyled,
         stamp=_stamp,
         relative=_relative,
         pretty=_pretty,

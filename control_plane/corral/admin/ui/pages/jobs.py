@@ -29,6 +29,7 @@ async def listing(ctx: PageContext) -> Page:
         state=_state(ctx),
         workflow=query.get("workflow") or None,
         worker_id=checked_id(query["worker"], "worker") if query.get("worker") else None,
+        deployment=query.get("deployment") or None,
         url_part=query.get("q", ""),
     )
     workflows = await ctx.fleet.database.read(runs.workflow_names)

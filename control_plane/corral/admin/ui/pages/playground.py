@@ -26,7 +26,8 @@ _MAX_REQUEST_BYTES = 64 << 20
 @page("/playground", "change")
 async def show(ctx: PageContext) -> Page:
     snapshot = await ctx.fleet.with_circuits()
-    names = [*(model.id for model in snapshot.models.values() if model.workers), *snapshot.routes]
+    served = (model.id for model in snapshot.models.values() if model.workers or model.deployments)
+    names = [*served, *snapshot.routes]
     is_ready = {name: not snapshot.unready_reason(name) for name in names}
     chosen = ctx.query.get("model") or max(is_ready, key=is_ready.__getitem__, default=None)
     values = {
