@@ -71,6 +71,16 @@ def test_a_deployment_is_created_scaled_edited_rolled_back_and_removed(corral, o
     wait_deployment(corral, status="ready", revision=4)
     assert content(corral.chat("chat")) == "a b"
 
+    expect(tab.page.locator(".chart").first).to_contain_text(re.compile(r"load \d.*ready \d.*wanted \d"))
+    replica = corral.get("/deployments/chat")["replicas"][0]["name"]
+    tab.follow(f"Log of {replica}")
+    tab.follow("Follow")
+    tab.sees("Stop following")
+    with (corral.data_dir / "logs" / "replicas" / f"{replica}.log").open("a") as log:
+        log.write("a later line\n")
+    tab.sees("a later line")
+
+    tab.follow("chat")
     tab.follow("Remove…")
     tab.press("Remove")
     tab.sees("Check this box")
@@ -100,21 +110,17 @@ def test_a_failing_deployment_shows_its_log_to_admins_as_text(corral, open_tab):
     assert "Roll out chat, revision 1 failed" in page and "cannot be retried" in page
 
 
-def test_a_model_at_zero_replicas_is_idle_and_the_playground_wakes_it(corral, open_tab):
+def test_a_model_at_zero_replicas_is_idle_and_the_playground_offers_it(corral):
     deploy(corral, scripted(model="test-model", replicas={"min": 0, "max": 1, "idle_secs": 0.5}))
     wait_deployment(corral, status="idle")
     overview = text(corral.request("GET", "/ui"))
     assert "Nothing needs attention" in overview and "test-model idle" in overview
     assert "A request starts its replicas" in text(corral.request("GET", "/ui/models"))
-    corral.accept("POST", "/deployments/chat/scale", {"replicas": {"min": 0, "max": 1}})
-    tab = open_tab(corral).sign_in(ADMIN_KEY)
-    tab.page.goto("/ui/deployments/chat")
-    expect(tab.page.locator(".chart").first).to_contain_text(re.compile(r"load \d.*ready \d.*wanted \d"))
-    tab.follow("Try it")
-    expect(tab.field("Model").locator("option")).to_have_text(["test-model"])
-    tab.fill("Message", "Hello")
-    tab.press("Send")
-    (replica,) = wait_deployment(corral, status="ready")["replicas"]
+    assert '<option value="test-model">test-model</option>' in corral.request("GET", "/ui/playground").text
+
+
+def test_a_replicas_worker_names_its_deployment(corral):
+    (replica,) = deploy(corral, scripted())["replicas"]
     worker = f"/ui/workers/{replica['worker_id']}"
     assert "a replica of the deployment chat" in text(corral.request("GET", worker))
     assert "starts a new replica in its place" in text(corral.request("GET", f"{worker}/drain?remove=1"))

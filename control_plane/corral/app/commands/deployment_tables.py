@@ -4,16 +4,16 @@ from textwrap import indent
 from typing import Any
 
 from corral.app.commands.listing import Item, Listing
-from corral.app.commands.output import follow_hint, local_time, printable, table
+from corral.app.commands.output import follow_hint, gist, local_time, printable, table
 
 _PHASES = {"surge": "starting its canary", "canary": "watching its canary", "replace": "replacing replicas"}
-_MAX_NOTE = 160
+_MAX_NOTE = 240
 
 
 def _row(deployment: Item) -> tuple[Any, ...]:
     rollout, roles = deployment["rollout"], deployment["roles"].items()
     ready = (f"{one['ready']}/{one['wanted']}" + ("" if role == "regular" else f" {role}") for role, one in roles)
-    note = deployment["reason"] or (rollout and _describe_phase(rollout))
+    note = ": ".join(filter(None, [rollout and _describe_phase(rollout), deployment["reason"]]))
     engine, models = deployment["spec"].get("engine", "command"), ", ".join(deployment["models"])
     return (
         deployment["name"],
@@ -52,7 +52,9 @@ def _describe_phase(rollout: Item) -> str:
 
 def _describe_rollout(deployment: Item, rollout: Item) -> str:
     origin = f" from {rollout['from_revision']}" if rollout["from_revision"] else ""
-    counts = f"{rollout['new_ready']} of {deployment['wanted']} new replica(s) ready, {rollout['old']} old left"
+    # Until the canary is promoted, the wanted number is the old revision's.
+    goal = f" of {deployment['wanted']}" if rollout["phase"] == "replace" else ""
+    counts = f"{rollout['new_ready']}{goal} new replica(s) ready, {rollout['old']} old left"
     heading = f"revision {deployment['revision']}{origin}, {_describe_phase(rollout)}; {counts}"
     return _paragraph(
         "Rollout", "\n".join(filter(None, [heading, rollout["waiting_for"], follow_hint(rollout["job_id"])]))
@@ -77,7 +79,5 @@ def _paragraph(label: str, text: str) -> str:
 
 
 def _cut(reason: str | None) -> str:
-    """For a table's cell. A reason that quotes a log has the cause in its last line."""
-    first, *rest = printable(reason or "").strip().split("\n")
-    lines = [first, *rest[-1:]]
-    return " … ".join(line if len(line) <= _MAX_NOTE else f"{line[:_MAX_NOTE]}…" for line in map(str.strip, lines))
+    note = gist(reason or "")
+    return note if len(note) <= _MAX_NOTE else f"{note[:_MAX_NOTE]}…"

@@ -7,7 +7,16 @@ import click
 
 from corral.app.commands.client import Client, ListingGroup, only_match, wait_option, with_client
 from corral.app.commands.listing import Item, Listing, filter_option, watch_option
-from corral.app.commands.output import describe_outcomes, describe_step, is_full_id, local_time, printable, short, table
+from corral.app.commands.output import (
+    describe_outcomes,
+    describe_step,
+    gist,
+    is_full_id,
+    local_time,
+    printable,
+    short,
+    table,
+)
 from corral.app.commands.workers import find_worker_in_history
 from corral.domain.jobs import JobState
 
@@ -20,7 +29,7 @@ def _subject(job: Item) -> str | None:
 
 def _row(job: Item) -> tuple[Any, ...]:
     waiting = (f"{step['name']} {describe_step(step)}" for step in job["steps"] if step["state"] == "waiting")
-    note = job["error"] or next(waiting, "")
+    note = gist(job["error"] or next(waiting, ""))
     return short(job["id"]), job["workflow"], job["state"], _subject(job), local_time(job["created_at"]), note
 
 
