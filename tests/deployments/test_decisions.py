@@ -68,6 +68,15 @@ def test_a_canary_is_judged_against_the_old_revision(new, old, is_final, is_faul
     assert bool(Comparison(0, new=new, old=old).fault(Canary(), 10, is_final=is_final)) == is_fault
 
 
+def test_decode_replicas_without_prefill_are_not_called_ready():
+    roles = {"prefill": {"replicas": 0}, "decode": {"replicas": 1}}
+    spec = convert({"engine": "corral", "model": "m", "roles": roles}, DeploymentSpec)
+    replica = SimpleNamespace(role="decode", template=1, state="running", is_live=True, is_blocked=False, worker_id="w")
+    deployment = Deployment("chat", "uid", "api", 0, Revision(1, spec, 1), promoted=(1,))
+    state = DeploymentState(deployment, [replica], {"w": SimpleNamespace(status="ready")})
+    assert (state.status, state.reason) == ("stopped", "it has 0 prefill replicas, so the others cannot answer")
+
+
 def test_a_canary_that_hangs_fails_and_one_with_no_traffic_passes():
     comparison = Comparison(0)
     assert comparison.secs_left(Canary(), 20) == 0

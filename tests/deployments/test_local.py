@@ -103,7 +103,26 @@ def test_a_crash_loop_shows_the_log_and_backs_off(corral):
     refusal = error(corral.chat("chat"), 503)["message"]
     assert "cannot start a replica" in refusal
     assert "no such model" not in refusal
+    corral.finish(corral.accept("POST", "/deployments/chat/scale", {"replicas": 0}))
+    assert wait_deployment(corral, status="stopped")["reason"] is None
     assert deploy(corral, scripted())["reason"] is None
+
+
+def test_a_change_that_leaves_a_model_unserved_says_so(corral):
+    idle = scripted(model="idle", replicas={"min": 0, "max": 1, "idle_secs": 1})
+    deploy(corral, idle)
+    wait_deployment(corral, status="idle")
+    assert error(corral.request("PUT", "/deployments/chat", idle, headers={"If-None-Match": "*"}), 412)["code"] == (
+        "deployment_exists"
+    )
+    for method, path, body in (
+        ("POST", "/deployments/chat/scale", {"replicas": 0}),
+        ("PUT", "/deployments/chat", idle | {"replicas": 0}),
+        ("DELETE", "/deployments/chat", None),
+    ):
+        assert corral.request("PUT", "/deployments/chat", idle).json()["warning"] is None
+        wait_deployment(corral, status="idle")
+        assert "This leaves idle" in corral.request(method, path, body).json()["warning"]
 
 
 def test_gpus_ports_and_programs_that_are_missing_give_reasons(start_corral, cleanup):

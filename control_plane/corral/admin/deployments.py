@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from litestar import Response, Router, delete, get, post, put
 from litestar.di import NamedDependency
 from litestar.openapi import ResponseSpec
-from litestar.params import FromPath, FromQuery, QueryParameter
+from litestar.params import FromPath, FromQuery, HeaderParameter, QueryParameter
 from msgspec import Struct
 
 from corral.admin.deployment_views import (
@@ -21,12 +21,14 @@ from corral.admin.inputs import AnyRequest, actor, body_as, takes
 from corral.domain import harm, sources
 from corral.domain.declarations import NoOptions
 from corral.domain.deployment_specs import DeploymentSpec, Rollback, Scale
+from corral.domain.errors import Conflict
 from corral.domain.jobs import Job
-from corral.domain.snapshot import Snapshot
 from corral.fleet import deployment_commands, replica_logs
 from corral.fleet.service import Fleet
 from corral.store import deployment_load, deployments
 from corral.store.database import Transaction
+
+IfNoneMatch = Annotated[str | None, HeaderParameter(name="If-None-Match", description="With `*`, it must be new.")]
 
 
 class DeploymentList(Struct):
@@ -74,13 +76,18 @@ async def get_deployment(fleet: NamedDependency[Fleet], name: FromPath[str]) -> 
     responses={200: ResponseSpec(DeploymentAccepted, description="It already has this spec")},
 )
 async def configure_deployment(
-    fleet: NamedDependency[Fleet], request: AnyRequest, name: FromPath[str]
+    fleet: NamedDependency[Fleet], request: AnyRequest, name: FromPath[str], if_none_match: IfNoneMatch = None
 ) -> Response[DeploymentAccepted]:
     """Create a deployment, or give it a new revision and roll that out."""
     spec, by = await body_as(request, DeploymentSpec), actor(request)
-    accepted = await accept(
-        fleet, name, lambda tx: deployment_commands.put(tx, name, spec, fleet.deployment_rights, by)
-    )
+
+    def configure(tx: Transaction) -> Job | None:
+        if if_none_match == "*" and (stored := deployments.get(tx, name)):
+            advice = "It is still being removed" if stored.is_removing else "Change it, or remove it first"
+            raise Conflict(f"The deployment {name} already exists. {advice}", code="deployment_exists", status=412)
+        return deployment_commands.put(tx, name, spec, fleet.deployment_rights, by)
+
+    accepted = await accept(fleet, name, configure, harm.deployment_warning(await fleet.with_circuits(), name, spec))
     return Response(accepted, status_code=202 if accepted.job_id else 200)
 
 
@@ -89,7 +96,7 @@ async def remove_deployment(
     fleet: NamedDependency[Fleet], request: AnyRequest, name: FromPath[str], force: FromQuery[bool] = False
 ) -> DeploymentAccepted:
     """Drain and stop its replicas, then forget it. With `force`, their requests are cut."""
-    warning = removal_warning(await fleet.with_circuits(), name)
+    warning = harm.deployment_warning(await fleet.with_circuits(), name, None)
     return await accept(
         fleet, name, lambda tx: deployment_commands.remove(tx, name, actor(request), force=force), warning
     )
@@ -101,7 +108,11 @@ async def scale_deployment(
 ) -> DeploymentAccepted:
     """Set its number of replicas, or the range for autoscaling. This restarts none, and makes no revision."""
     wanted = await body_as(request, Scale)
-    return await accept(fleet, name, lambda tx: deployment_commands.scale(tx, name, wanted, actor(request)))
+    spec = (await fleet.read(deployments.require, name)).target.spec
+    role = wanted.role or "regular"
+    scaled = spec.with_replicas(role, wanted.replicas) if role in spec.by_role else spec
+    warning = harm.deployment_warning(await fleet.with_circuits(), name, scaled)
+    return await accept(fleet, name, lambda tx: deployment_commands.scale(tx, name, wanted, actor(request)), warning)
 
 
 @post("/{name:str}/restart", status_code=202, operation_id="restart_deployment")
@@ -164,11 +175,6 @@ async def accept(
         return DeploymentAccepted("accepted" if job else "unchanged", name, revision, job.id if job else None, said)
 
     return await fleet.run(run)
-
-
-def removal_warning(snapshot: Snapshot, name: str) -> str | None:
-    own = [one.id for one in snapshot.workers.values() if one.replica_of and one.replica_of.deployment == name]
-    return harm.warning(snapshot, harm.Change(removed=own))
 
 
 routes = Router(

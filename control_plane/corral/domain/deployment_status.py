@@ -86,13 +86,20 @@ class DeploymentState:
 
     def obstacle(self, template: int) -> str | None:
         """Why replicas of that template will not start by waiting a little."""
+        roles = self._roles_to_start
         # One that is on its way out may hold the GPUs or the port.
         if all(one.is_live for one in self.replicas):
-            for replica in self.of(template=template):
+            for replica in (one for one in self.of(template=template) if one.role in roles):
                 if replica.is_blocked:
                     return f"{replica.name} cannot start: {replica.note}"
         failures = (one for one in self.deployment.failures if one.template == template and one.is_crash_loop)
-        return next((f"replicas keep failing to start. {one.reason}" for one in failures), None)
+        return next((f"replicas keep failing to start. {one.reason}" for one in failures if one.role in roles), None)
+
+    @property
+    def _roles_to_start(self) -> set[Role]:
+        """A role that was scaled to 0 has nothing in its way, whatever failed before."""
+        revisions = self.deployment.target, self.deployment.in_force
+        return {role for one in revisions for role, spec in one.spec.by_role.items() if most_replicas(spec.replicas)}
 
     @property
     def status(self) -> Status:
@@ -103,19 +110,23 @@ class DeploymentState:
             return "rolling_out"
         if not self.is_settled:
             return "failing" if self.obstacle(deployment.target.template) else "scaling"
+        if self._stopped_role:
+            return "stopped"
         return "ready" if self.replicas else "idle" if self._scales_from_zero else "stopped"
 
     @property
     def reason(self) -> str | None:
         """What an operator should know. None if it is as declared."""
-        return ". ".join(dict.fromkeys(filter(None, self._reasons()))) or None
+        reasons = dict.fromkeys(filter(None, self._reasons()))
+        # One that quotes a log ends with its last line.
+        return ("\n" if any("\n" in one for one in reasons) else ". ").join(reasons) or None
 
     @property
     def progress(self) -> str:
         deployment = self.deployment
         template = deployment.target.template
         wanted = len(self.canary_roles) if deployment.has_canary else sum(deployment.wanted.values())
-        words = f"{self.count_ready(template=template)} of {wanted} replica(s) ready"
+        words = f"{min(self.count_ready(template=template), wanted)} of {wanted} replica(s) ready"
         if not deployment.has_canary and (left := sum(not one.is_live or one in self.old for one in self.replicas)):
             words += f", {left} to stop"
         if not self.has_controller:
@@ -153,6 +164,13 @@ class DeploymentState:
         counts = [one.replicas for role, one in self.deployment.in_force.spec.by_role.items() if role != "encode"]
         can_be_zero = any(isinstance(one, Autoscaling) and not one.min for one in counts)
         return can_be_zero and all(map(most_replicas, counts))
+
+    @property
+    def _stopped_role(self) -> Role | None:
+        """Prefill or decode, if it was scaled to 0. The other cannot answer alone."""
+        roles = self.deployment.in_force.spec.by_role
+        pair = (role for role in roles if role in ("prefill", "decode"))
+        return next((role for role in pair if not most_replicas(roles[role].replicas)), None)
 
     def _absence(self) -> str | None:
         deployment = self.deployment
@@ -194,6 +212,11 @@ class DeploymentState:
             yield obstacle
         elif not self.has_all_replicas:
             yield next((one.reason for one in deployment.failures if deployment.revision_of(one.template)), None)
-            yield self.progress if self.has_controller and not deployment.driver_error else None
+            if deployment.phase == "canary":
+                yield f"revision {deployment.target.number} is being watched as a canary"
+            elif self.has_controller and not deployment.driver_error:
+                yield self.progress
+        elif self.replicas and (role := self._stopped_role):
+            yield f"it has 0 {role} replicas, so the others cannot answer"
         elif drained := [one.name for one in self.replicas if self.is_drained_by_hand(one)]:
             yield f"{', '.join(drained[:3])} was drained by hand. Resume or remove its worker"

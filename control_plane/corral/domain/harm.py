@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
+from corral.domain.deployment_specs import DeploymentSpec, most_replicas
 from corral.domain.routes import Route
 from corral.domain.snapshot import Model, Snapshot
 from corral.domain.specs import ROLES, Maintenance, ModelSettings, Role, WorkerSpec
@@ -19,8 +20,9 @@ class Change:
     removed: Collection[str] = ()
     specs: Mapping[str, WorkerSpec] = field(default_factory=dict)
     model_settings: Mapping[str, ModelSettings] = field(default_factory=dict)
-    #: None removes one.
+    #: In these two, None removes one.
     routes: Mapping[str, Route | None] = field(default_factory=dict)
+    deployments: Mapping[str, DeploymentSpec | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,11 @@ def warning(snapshot: Snapshot, change: Change) -> str | None:
     return f"This leaves {found} with no ready worker" if (found := check(snapshot, change)) else None
 
 
+def deployment_warning(snapshot: Snapshot, name: str, spec: DeploymentSpec | None) -> str | None:
+    """Of a spec that gives a role no replicas, or with None of the deployment's removal."""
+    return warning(snapshot, Change(deployments={name: spec}))
+
+
 def drain_warning(snapshot: Snapshot, worker: Worker, *, removes: bool = False) -> str | None:
     if worker.status != "ready":
         return None
@@ -87,7 +94,8 @@ def _counted_on(model: Model, role: Role) -> set[str]:
 
 
 def _served_names(snapshot: Snapshot) -> set[str]:
-    models = {model.id for model in snapshot.models.values() if not model.unready_reason}
+    idle = {model.id for model in snapshot.models.values() if model.scales_from_zero and not model.workers}
+    models = idle | {model.id for model in snapshot.models.values() if not model.unready_reason}
     aliases = {alias for alias, model_id in snapshot.aliases.items() if model_id in models}
     return models | aliases | {name for name in snapshot.routes if not snapshot.unready_reason(name)}
 
@@ -101,11 +109,19 @@ def changed(snapshot: Snapshot, change: Change) -> Snapshot:
         workers[worker_id] = replace(workers[worker_id], lifecycle="draining")
     for worker_id in change.removed:
         workers.pop(worker_id, None)
+    deployments = dict(snapshot.deployments)
+    for name, spec in change.deployments.items():
+        emptied = {role for role, one in spec.by_role.items() if not most_replicas(one.replicas)} if spec else {*ROLES}
+        own = [one for one in workers.values() if one.replica_of and one.replica_of.deployment == name]
+        for worker in (one for one in own if one.spec.worker_type in emptied):
+            del workers[worker.id]
+        if name in deployments and emptied - {"encode"}:
+            deployments[name] = msgspec.structs.replace(deployments[name], scales_from_zero=False)
     settings = {**snapshot.model_settings, **change.model_settings}
     # Empty settings are not stored.
     settings = {name: one for name, one in settings.items() if one != ModelSettings()}
     routes = {name: route for name, route in {**snapshot.routes, **change.routes}.items() if route}
-    return replace(snapshot, workers=workers, model_settings=settings, routes=routes)
+    return replace(snapshot, workers=workers, model_settings=settings, routes=routes, deployments=deployments)
 
 
 def _with_spec(worker: Worker, spec: WorkerSpec) -> Worker:

@@ -69,8 +69,15 @@ def restart(tx: Transaction, name: str, actor: str) -> Job:
     return _roll_out(tx, deployment, deployment.target.spec, "restarted", actor, restarts=True)
 
 
+def previous_revision(tx: Transaction, deployment: Deployment) -> Revision | None:
+    """A rollback's default: the stable revision during a rollout, and otherwise the last other spec that served."""
+    if deployment.phase:
+        return deployment.stable
+    served = (one.revision for one in deployments.history(tx, deployment.name) if one.outcome == "succeeded")
+    return next((one for one in served if one.spec != deployment.target.spec), None)
+
+
 def roll_back(tx: Transaction, name: str, number: int | None, own: DeploymentRights, actor: str) -> Job:
-    """By default to the stable revision during a rollout, and otherwise to the last other spec that served."""
     deployment = _require_staying(tx, name)
     history = deployments.history(tx, name)
     if number is not None:
@@ -80,15 +87,8 @@ def roll_back(tx: Transaction, name: str, number: int | None, own: DeploymentRig
             raise NotFound(
                 f"{name} has no revision {number}. It has {kept}", code="revision_not_found", param="revision"
             )
-    else:
-        served = (one.revision for one in history if one.outcome == "succeeded")
-        earlier = (
-            deployment.stable
-            if deployment.phase
-            else next((r for r in served if r.spec != deployment.target.spec), None)
-        )
-        if earlier is None:
-            raise Conflict(f"{name} has no earlier revision that served with another spec", code="nothing_to_roll_back")
+    elif (earlier := previous_revision(tx, deployment)) is None:
+        raise Conflict(f"{name} has no earlier revision that served with another spec", code="nothing_to_roll_back")
     if deployment.driver != "up" and (error := problem(earlier.spec, deployment, rights(tx, own))):
         raise error
     has_served = any(one.revision.number == earlier.number and one.outcome == "succeeded" for one in history)

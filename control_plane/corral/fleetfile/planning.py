@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from corral.domain import harm
 from corral.domain.address import parse_address
+from corral.domain.deployment_specs import DeploymentSpec
 from corral.domain.errors import InvalidRequest
 from corral.domain.routes import Route
 from corral.domain.snapshot import Snapshot
@@ -52,8 +53,9 @@ class Plan:
     #: By URL.
     upserts: dict[str, Upsert] = field(default_factory=dict)
     models: dict[str, ModelSettings] = field(default_factory=dict)
-    #: None removes one.
+    #: In these two, None removes one.
     routes: dict[str, Route | None] = field(default_factory=dict)
+    deployments: dict[str, DeploymentSpec | None] = field(default_factory=dict)
     #: By id, the listed workers that have failed, each as it would be stored again.
     failed: dict[str, Upsert] = field(default_factory=dict)
 
@@ -75,6 +77,8 @@ def plan(
     planner = _Planner(registry, options, list(desired.problems))
     result, problems = planner.result, planner.problems
     result.diff.deployments = list(deployments)
+    for change in deployments:
+        result.deployments[change.id] = None if change.action == "remove" else desired.deployments[change.id][0]
     current = {parse_address(w.spec.url).identity: w.desired for w in registry.snapshot.workers.values()}
     staying = {identity: w for identity, w in current.items() if w.id not in registry.being_removed}
     for identity, wanted in desired.workers.items():
@@ -167,10 +171,7 @@ class _Planner:
     def _change(self) -> harm.Change:
         specs = {one.worker_id: self.result.upserts[one.url].spec for one in self._diff.changed if one.worker_id}
         removed = [one.worker_id for one in self._diff.removed if one.worker_id]
-        if undeployed := self.result.removed_deployments:
-            workers = self._registry.snapshot.workers.values()
-            removed += [one.id for one in workers if one.replica_of and one.replica_of.deployment in undeployed]
-        return harm.Change((), removed, specs, self.result.models, self.result.routes)
+        return harm.Change((), removed, specs, self.result.models, self.result.routes, self.result.deployments)
 
     def _model(self, name: str, settings: ModelSettings, place: Place) -> None:
         settings = self._kept(name, settings)

@@ -4,7 +4,6 @@ import shlex
 from typing import Any
 
 from corral.admin.ui.forms import Form
-from corral.domain import harm
 from corral.domain.decoding import convert
 from corral.domain.deployment_specs import (
     Autoscaling,
@@ -12,9 +11,7 @@ from corral.domain.deployment_specs import (
     Kubernetes,
     ReplicaCount,
     Replicas,
-    most_replicas,
 )
-from corral.domain.snapshot import Snapshot
 from corral.fleetfile import tree
 from corral.fleetfile.deployments import read_deployment
 from corral.fleetfile.fields import FieldReader
@@ -84,13 +81,6 @@ def replica_fields(replicas: Replicas, wanted: int, prefix: str = "") -> dict[st
     fields = {name: str(getattr(limits, name)).removesuffix(".0") for name in _LIMITS}
     fields |= {"scaling": "range" if is_range else "fixed", "replicas": str(wanted if is_range else replicas)}
     return {prefix + name: value for name, value in fields.items()}
-
-
-def zero_warning(snapshot: Snapshot, name: str, spec: DeploymentSpec) -> str | None:
-    """The harm that a spec does by giving a role no replicas."""
-    emptied = [role for role, one in spec.by_role.items() if not most_replicas(one.replicas)]
-    own = (one for one in snapshot.workers.values() if one.replica_of and one.replica_of.deployment == name)
-    return harm.warning(snapshot, harm.Change(removed=[one.id for one in own if one.spec.worker_type in emptied]))
 
 
 def _words(form: Form, name: str) -> list[str]:

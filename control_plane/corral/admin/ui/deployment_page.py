@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from corral.admin.deployment_views import DeploymentDetail, deployment_detail
+from corral.admin.deployment_views import deployment_detail
 from corral.admin.ui import load_charts
 from corral.admin.ui.context import Page, PageContext, Redirect, url
 from corral.admin.ui.deployment_form import replica_fields
@@ -12,6 +12,7 @@ from corral.domain import sources
 from corral.domain.deployments import Deployment
 from corral.domain.errors import Conflict
 from corral.domain.specs import Role
+from corral.fleet import deployment_commands
 from corral.fleetfile import export
 from corral.store import deployments, jobs
 from corral.store.database import Transaction
@@ -65,6 +66,7 @@ async def show(ctx: PageContext, sent: Mapping[Role, Form] = {}) -> Page:
 
 def _values(tx: Transaction, name: str, span: str, sent: Mapping[Role, Form]) -> dict[str, object]:
     stored, detail = deployments.require(tx, name), deployment_detail(tx, name)
+    previous = deployment_commands.previous_revision(tx, stored)
     scale_forms = {
         role: sent.get(role)
         or Form.of(
@@ -75,7 +77,7 @@ def _values(tx: Transaction, name: str, span: str, sent: Mapping[Role, Form]) ->
     return {
         "deployment": detail,
         "version": version_of(stored),
-        "previous": _previous_revision(detail),
+        "previous": previous and previous.number,
         "removal": next((job for job in jobs.open_for_deployment(tx, name) if job.workflow == UNDEPLOY.name), None),
         "scale_forms": scale_forms,
         "to_yaml": export.to_yaml,
@@ -84,12 +86,3 @@ def _values(tx: Transaction, name: str, span: str, sent: Mapping[Role, Form]) ->
         "spans": load_charts.RANGES,
         "jobs": jobs.page(tx, deployment=name, limit=_HISTORY_ROWS)[0],
     }
-
-
-def _previous_revision(detail: DeploymentDetail) -> int | None:
-    """The API's default for a rollback. The page names it, and asks for it by its number."""
-    if detail.rollout:
-        return detail.rollout.from_revision
-    return next(
-        (one.number for one in detail.revisions if one.outcome == "succeeded" and one.spec != detail.spec), None
-    )

@@ -92,8 +92,7 @@ def create(
         "gpus": gpus,
         "kubernetes": None if namespace is None else {"namespace": namespace, "image": image},
     }
-    _require_new(client, name)
-    _report(client, client.call("PUT", _path(name), without_nulls(spec)), wait, "was created")
+    _report(client, client.call("PUT", _path(name), without_nulls(spec), {"If-None-Match": "*"}), wait, "was created")
 
 
 @deployments.command()
@@ -180,20 +179,6 @@ def _path(name: str) -> str:
         return f"/deployments/{check_slug(name)}"
     except InvalidRequest as error:
         raise click.BadParameter(error.message.removeprefix("name: "), param_hint="NAME") from None
-
-
-def _require_new(client: Client, name: str) -> None:
-    """The API's PUT would give a deployment that exists a new revision."""
-    try:
-        status = client.call("GET", _path(name))["status"]
-    except CommandError as error:
-        if error.code == "deployment_not_found":
-            return
-        raise
-    advice = (
-        "It is still being removed" if status == "removing" else "Change it with `corral apply`, or remove it first"
-    )
-    raise CommandError(f"The deployment {name} already exists. {advice}", "deployment_exists")
 
 
 def _replicas(current: Item, replicas: int | None, **options: float | None) -> int | Item | None:

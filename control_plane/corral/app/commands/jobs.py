@@ -33,7 +33,7 @@ def _row(job: Item) -> tuple[Any, ...]:
     return short(job["id"]), job["workflow"], job["state"], _subject(job), local_time(job["created_at"]), note
 
 
-_JOBS = Listing("/jobs", "jobs", ("ID", "WORKFLOW", "STATE", "SUBJECT", "CREATED", "NOTE"), _row, ["NOTE"])
+_JOBS = Listing("/jobs", "jobs", ("ID", "WORKFLOW", "STATE", "WORKER", "CREATED", "NOTE"), _row, ["NOTE"])
 
 
 @click.group(cls=ListingGroup)

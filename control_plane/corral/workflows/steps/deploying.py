@@ -85,7 +85,7 @@ def await_replicas(tx: Transaction, context: DeploymentContext) -> Outcome:
     if state.is_settled:
         return Done({"replicas": len(state.replicas)})
     if obstacle := state.obstacle(state.deployment.in_force.template):
-        return Fail(f"{obstacle}. Corral goes on trying", "replica_failed")
+        return Fail(f"Corral goes on trying, but {obstacle}", "replica_failed")
     return Wait(_POLL_SECS, state.progress, "replicas_starting")
 
 

@@ -6,6 +6,7 @@ from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.deployment_page import edited, name_in, path_of, require_as_shown, scale_version
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
+from corral.domain import harm
 from corral.domain.decoding import convert
 from corral.domain.deployment_specs import Rollback, Scale, describe_replicas
 from corral.domain.deployments import Deployment
@@ -33,9 +34,7 @@ async def scale(ctx: PageContext, form: Form) -> Page | Redirect:
         return deployment
 
     if (replicas := deployment_form.read_replicas(form, f"{role}_")) is not None:
-        form.confirm(
-            deployment_form.zero_warning(await fleet.with_circuits(), name, spec.with_replicas(role, replicas))
-        )
+        form.confirm(harm.deployment_warning(await fleet.with_circuits(), name, spec.with_replicas(role, replicas)))
         if form.is_valid:
             with form.capture():
                 deployment = await fleet.run(scale_as_shown, Scale(replicas, role))

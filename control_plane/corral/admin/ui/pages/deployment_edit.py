@@ -5,6 +5,7 @@ from corral.admin.ui.context import Page, PageContext, Redirect
 from corral.admin.ui.deployment_page import edited, name_in, path_of, require_as_shown, version_of
 from corral.admin.ui.forms import Form
 from corral.admin.ui.routes import action, page
+from corral.domain import harm
 from corral.domain.deployment_specs import DeploymentSpec, as_document
 from corral.domain.errors import Conflict
 from corral.fleet import deployment_commands
@@ -31,7 +32,7 @@ async def edit(ctx: PageContext, form: Form) -> Page | Redirect:
         return Redirect(path_of(name), "There was nothing to change.")
 
     if spec := deployment_form.read_yaml(form):
-        form.confirm(deployment_form.zero_warning(await fleet.with_circuits(), name, spec))
+        form.confirm(harm.deployment_warning(await fleet.with_circuits(), name, spec))
         if form.is_valid:
             with form.capture("spec"):
                 done: Redirect = await fleet.run(put_as_shown, spec)
