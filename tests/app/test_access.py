@@ -19,7 +19,18 @@ INFERENCE = [
 ]
 SIGNING = ("/ui/sign-in", "/ui/sign-out")
 # Read with GET, and still not for viewers.
-ADMINS_ONLY = ("/keys", "/keys/x", "/ui/keys", "/ui/keys/x", "/ui/playground", "/ui/workers/add")
+ADMINS_ONLY = (
+    "/deployments/x/replicas/x/log",
+    "/ui/deployments/x/replicas/x",
+    "/ui/deployments/x/edit",
+    "/ui/deployments/x/remove",
+    "/keys",
+    "/keys/x",
+    "/ui/keys",
+    "/ui/keys/x",
+    "/ui/playground",
+    "/ui/workers/add",
+)
 
 
 def ui_routes():

@@ -11,10 +11,12 @@ from tests.support.reference import greedy, user
 from tests.support.waiting import wait_for
 
 
-def test_the_preset_serves_and_leaves_no_process(start_corral):
-    corral = start_corral(
-        "--local-engines", "vllm", env=ENVIRONMENT | {"PATH": f"{PYTHON.parent}:{os.environ['PATH']}"}
-    )
+def test_the_preset_serves_and_leaves_no_process(start_corral, tmp_path):
+    # The `vllm` program looks up its version by that name, and the CPU build is packaged under another.
+    (metadata := tmp_path / "packages/vllm-0.dist-info").mkdir(parents=True)
+    (metadata / "METADATA").write_text("Name: vllm\nVersion: 0+cpu\n")
+    paths = {"PATH": f"{PYTHON.parent}:{os.environ['PATH']}", "PYTHONPATH": metadata.parent}
+    corral = start_corral("--local-engines", "vllm", env=ENVIRONMENT | paths)
     accepted = put(corral, {"engine": "vllm", "model": str(smollm()), "args": list(map(str, FLAGS))})
     wait_for(lambda: corral.job(accepted)["finished_at"], lambda: f"vLLM to start: {corral.get('/deployments')}", 480)
     corral.finish(accepted)

@@ -12,6 +12,7 @@ import requests
 
 from corral.workflows.definitions import WORKER_WORKFLOWS, WORKFLOWS
 from tests.support.corral import FAST_PROBES, MODEL, content, steps
+from tests.support.deployments import ALLOW_COMMANDS, deploy, is_alive, pids, scripted
 from tests.support.visitor import Visitor
 from tests.support.waiting import wait_for
 
@@ -44,9 +45,10 @@ def stored_job_states(corral, workflow):
         return [state for (state,) in connection.execute("SELECT state FROM jobs WHERE workflow = ?", [workflow])]
 
 
-def crash_and_restart(start_corral, workflow, step, prepare):
+def crash_and_restart(start_corral, workflow, step, prepare, *flags):
     """The restarted control plane, and the job, which has succeeded."""
-    doomed = start_corral(*FAST_PROBES, program=[sys.executable, "-m", "tests.workflows.crashing", workflow, step])
+    program = [sys.executable, "-m", "tests.workflows.crashing", workflow, step]
+    doomed = start_corral(*FAST_PROBES, *flags, program=program)
     trigger = prepare(doomed)
 
     def trigger_quietly():
@@ -64,7 +66,7 @@ def crash_and_restart(start_corral, workflow, step, prepare):
     assert (stored_job_states(doomed, workflow) == ["succeeded"]) == (step == order[-1])
     crashed_at = datetime.now(UTC)
 
-    corral = start_corral()
+    corral = start_corral(*flags)
     (job,) = corral.get(f"/jobs?workflow={workflow}")["jobs"]
     done = steps(corral.finish(job))
     assert {record["state"] for record in done.values()} == {"succeeded"}
@@ -75,7 +77,7 @@ def crash_and_restart(start_corral, workflow, step, prepare):
     return corral, job
 
 
-@pytest.mark.parametrize(("workflow", "step"), crash_points(sorted(WORKFLOWS.keys() - WORKER_WORKFLOWS.keys())))
+@pytest.mark.parametrize(("workflow", "step"), crash_points(["add", "apply", "maintain"]))
 def test_a_restart_finishes_a_job_that_starts_others(start_corral, http_engine, workflow, step):
     old, new = http_engine(), http_engine()
 
@@ -117,3 +119,25 @@ def test_a_restart_finishes_a_workers_job(start_corral, grpc_engine, workflow, s
         assert content(corral.chat(name)) == engine.answer
     else:
         assert corral.model_names() == []
+
+
+@pytest.mark.parametrize(("workflow", "step"), crash_points(["deployment:scale", "deployment:remove"]))
+def test_a_restart_finishes_a_deployments_job(start_corral, workflow, step):
+    """Rollouts are killed in their own tests."""
+    wanted = 2 if workflow == "deployment:scale" else 0
+    before = set()
+
+    def prepare(corral):
+        before.update(pids(deploy(corral, scripted())))
+        if wanted:
+            return lambda: corral.accept("POST", "/deployments/chat/scale", {"replicas": wanted})
+        return lambda: corral.accept("DELETE", "/deployments/chat")
+
+    corral, _ = crash_and_restart(start_corral, workflow, step, prepare, *ALLOW_COMMANDS)
+    assert [worker["status"] for worker in corral.get("/workers")["workers"]] == ["ready"] * wanted
+    assert [is_alive(pid) for pid in before] == [bool(wanted)]
+
+
+def test_every_workflow_is_killed_somewhere():
+    deployments = {"deployment:rollout", "deployment:scale", "deployment:remove"}
+    assert WORKFLOWS.keys() == {*WORKER_WORKFLOWS, "add", "apply", "maintain", *deployments}

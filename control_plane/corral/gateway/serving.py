@@ -80,6 +80,7 @@ async def serve_route(router: Router, api: Api, name: str, slot: Slot | None) ->
         conversation = randbytes(8)  # a deployment's canary must get its share, however few the conversations are
     context.route, allowed = name, context.caller.models
     failures: dict[str, CorralError] = {}
+    refusing_canaries: set[str] = set()
     has_waited = False
     while True:
         # The route is read again for each model, since it may have moved while the request waited.
@@ -99,7 +100,14 @@ async def serve_route(router: Router, api: Api, name: str, slot: Slot | None) ->
                 raise
             failures.pop(model, None)
             failures[model] = error
+            if isinstance(error, EngineError) and not error.is_fault and router.table.is_only_canary(model):
+                tried = {one.worker for one in context.failed_tries}
+                replicas = router.table.entries[model].model.workers
+                refusing_canaries |= {one.id for one in replicas if one.spec.url in tried}
         else:
+            # The request was sound, so their refusals count against them.
+            for target in filter(None, map(router.table.targets.get, refusing_canaries)):
+                target.refusals_total += 1
             return
         finally:
             if context.counts and exchange.begun:
