@@ -62,6 +62,9 @@ def test_an_encoders_work_is_its_images_and_not_their_waits():
         (Totals(0, 4, 2), Totals(0, 90, 9), True, False),
         (Totals(0, 100, 50), Totals(0, 900, 90), False, True),
         (Totals(0, 100, 20), Totals(0, 900, 9), True, False),
+        (Totals(unanswered=1), Totals(), True, True),
+        (Totals(unanswered=1), Totals(0, 90, 9), False, False),
+        (Totals(0, 7, 1, unanswered=3), Totals(0, 90, 9, unanswered=5), True, False),
     ],
 )
 def test_a_canary_is_judged_against_the_old_revision(new, old, is_final, is_fault):

@@ -42,7 +42,7 @@ def test_a_revision_surges_takes_its_share_and_replaces_the_rest(corral):
     assert pids(deploy(corral, scripted("--answer", "two", replicas=3))) > pids(new)
     corral.finish(corral.accept("POST", "/deployments/chat/rollback", {"revision": 1}))
     back = corral.get("/deployments/chat")
-    assert (content(corral.chat()), back["revision"], back["wanted"]) == ("one", 5, 2)
+    assert (content(corral.chat()), back["revision"], back["wanted"]) == ("one", 5, 3)
     assert [one["outcome"] for one in back["revisions"]] == ["succeeded"] * 3 + ["superseded", "succeeded"]
     corral.finish(corral.accept("POST", "/deployments/chat/restart"))
     assert not pids(corral.get("/deployments/chat")) & pids(back)
@@ -141,3 +141,34 @@ def test_corral_is_killed_in_every_phase(start_corral, tmp_path, status, ending,
         return {one.pid for one in psutil.process_iter(["cmdline"]) if str(tmp_path) in (one.info["cmdline"] or ())}
 
     wait_for(lambda: running() == pids(info))
+
+
+def test_a_canary_whose_clients_give_up_or_that_is_scaled_away_is_rolled_back(corral, tmp_path):
+    deploy(corral, scripted())
+    (hold := tmp_path / "hold").touch()
+    accepted = put(corral, scripted("--hold", hold, rollout={"canary": {"percent": 100, "secs": 3600}}))
+    info = wait_deployment(corral, condition=in_phase("canary"))
+    canary = next(one["worker_id"] for one in info["replicas"] if one["revision"] == 2)
+
+    def give_up_once():
+        with corral.unanswered_chat():
+            wait_for(lambda: corral.worker(canary)["load"])
+        wait_for(lambda: not corral.request("GET", f"/workers/{canary}").json().get("load"))
+
+    for _ in range(3):
+        give_up_once()
+    assert "unanswered" in corral.finish(accepted, "failed")["error"]
+
+    accepted = put(corral, scripted("--answer", "two", rollout=ENDLESS))
+    corral.accept("POST", "/deployments/chat/scale", {"replicas": 0})
+    assert "scaled to 0" in corral.finish(accepted, "failed")["error"]
+    wait_deployment(corral, revision=1, status="stopped")
+
+
+def test_a_rollback_keeps_the_number_of_replicas_and_twins_are_warned_of(corral):
+    deploy(corral, scripted(model="m"))
+    deploy(corral, scripted("--answer", "two", model="m"))
+    corral.finish(corral.accept("POST", "/deployments/chat/scale", {"replicas": 2}))
+    corral.finish(corral.accept("POST", "/deployments/chat/rollback"))
+    assert (corral.get("/deployments/chat")["ready"], content(corral.chat("m"))) == (2, "one")
+    assert "twin and chat both serve m" in put(corral, scripted(model="m", replicas=0), "twin")["warning"]

@@ -23,7 +23,7 @@ from corral.domain.declarations import NoOptions
 from corral.domain.deployment_specs import DeploymentSpec, Rollback, Scale
 from corral.domain.errors import Conflict
 from corral.domain.jobs import Job
-from corral.fleet import deployment_commands, replica_logs
+from corral.fleet import deployment_commands, deployment_planning, replica_logs
 from corral.fleet.service import Fleet
 from corral.store import deployment_load, deployments
 from corral.store.database import Transaction
@@ -87,7 +87,7 @@ async def configure_deployment(
             raise Conflict(f"The deployment {name} already exists. {advice}", code="deployment_exists", status=412)
         return deployment_commands.put(tx, name, spec, fleet.deployment_rights, by)
 
-    accepted = await accept(fleet, name, configure, harm.deployment_warning(await fleet.with_circuits(), name, spec))
+    accepted = await accept(fleet, name, configure)
     return Response(accepted, status_code=202 if accepted.job_id else 200)
 
 
@@ -96,10 +96,7 @@ async def remove_deployment(
     fleet: NamedDependency[Fleet], request: AnyRequest, name: FromPath[str], force: FromQuery[bool] = False
 ) -> DeploymentAccepted:
     """Drain and stop its replicas, then forget it. With `force`, their requests are cut."""
-    warning = harm.deployment_warning(await fleet.with_circuits(), name, None)
-    return await accept(
-        fleet, name, lambda tx: deployment_commands.remove(tx, name, actor(request), force=force), warning
-    )
+    return await accept(fleet, name, lambda tx: deployment_commands.remove(tx, name, actor(request), force=force))
 
 
 @post("/{name:str}/scale", status_code=202, operation_id="scale_deployment", operation_class=takes(Scale))
@@ -108,11 +105,7 @@ async def scale_deployment(
 ) -> DeploymentAccepted:
     """Set its number of replicas, or the range for autoscaling. This restarts none, and makes no revision."""
     wanted = await body_as(request, Scale)
-    spec = (await fleet.read(deployments.require, name)).target.spec
-    role = wanted.role or "regular"
-    scaled = spec.with_replicas(role, wanted.replicas) if role in spec.by_role else spec
-    warning = harm.deployment_warning(await fleet.with_circuits(), name, scaled)
-    return await accept(fleet, name, lambda tx: deployment_commands.scale(tx, name, wanted, actor(request)), warning)
+    return await accept(fleet, name, lambda tx: deployment_commands.scale(tx, name, wanted, actor(request)))
 
 
 @post("/{name:str}/restart", status_code=202, operation_id="restart_deployment")
@@ -161,18 +154,24 @@ async def accept(
     fleet: Fleet,
     name: str,
     command: Callable[[Transaction], Job | None],
-    warning: str | None = None,
     *,
     edits: bool = True,
 ) -> DeploymentAccepted:
     """A command that `edits` the spec is undone by the next apply of the deployment's file."""
+    snapshot = await fleet.with_circuits()
 
     def run(tx: Transaction) -> DeploymentAccepted:
         before = deployments.get(tx, name)
         job = command(tx)
         undone = sources.edit_warning(name, before.source) if before and job and edits else None
-        said, revision = ". ".join(filter(None, [warning, undone])) or None, deployments.require(tx, name).target.number
-        return DeploymentAccepted("accepted" if job else "unchanged", name, revision, job.id if job else None, said)
+        after = deployments.require(tx, name)
+        spec = None if after.is_removing else after.target.spec
+        unserved = harm.deployment_warning(snapshot, name, spec)
+        shared = deployment_planning.sharing_warning(snapshot.deployments, name, spec) if spec else None
+        said = ". ".join(filter(None, [unserved, shared, undone])) or None
+        return DeploymentAccepted(
+            "accepted" if job else "unchanged", name, after.target.number, job.id if job else None, said
+        )
 
     return await fleet.run(run)
 

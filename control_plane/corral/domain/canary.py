@@ -15,6 +15,8 @@ MIN_REQUESTS, MAX_EXTRA_SECS = 5, 60.0
 _CLEAR_ERRORS = 3
 # Below this, a ratio of two times says more about noise than about the revision.
 _MIN_SLOW_SECS = 0.25
+# Clients leave for reasons of their own, so far more of them must have left the new revision.
+_MAX_EXTRA_UNANSWERED = 0.5
 _MIN_SILENT_SECS, _SILENT_RATIO = 15.0, 20
 
 
@@ -44,7 +46,7 @@ class Comparison(Struct):
 
     def secs_left(self, limits: Canary, now: float) -> float:
         lacks_requests = self.old.requests > 0 and self.new.requests < MIN_REQUESTS
-        is_unanswered = self.silent_since is not None and not self.new.responses
+        is_unanswered = (self.silent_since is not None or self.new.unanswered > 0) and not self.new.responses
         return self.began_at + limits.secs + (MAX_EXTRA_SECS if lacks_requests or is_unanswered else 0) - now
 
     def fault(self, limits: Canary, now: float, *, is_final: bool) -> str | None:
@@ -52,6 +54,9 @@ class Comparison(Struct):
         new, old = self.new, self.old
         if new.faults >= (1 if is_final else _CLEAR_ERRORS) and new.error_rate > old.error_rate + limits.max_error_rate:
             return f"it failed {new.faults} of {new.requests} requests, and the old one {old.faults} of {old.requests}"
+        is_clear = new.unanswered >= (1 if is_final and not new.responses else _CLEAR_ERRORS)
+        if is_clear and new.unanswered_share > old.unanswered_share + _MAX_EXTRA_UNANSWERED:
+            return f"it left {new.unanswered} request(s) unanswered, and answered {new.responses}"
         if not old.responses:
             return None
         silent_secs = now - (self.silent_since or now)

@@ -127,6 +127,8 @@ class DeploymentState:
         template = deployment.target.template
         wanted = len(self.canary_roles) if deployment.has_canary else sum(deployment.wanted.values())
         words = f"{min(self.count_ready(template=template), wanted)} of {wanted} replica(s) ready"
+        if deployment.phase == "canary":
+            words = f"revision {deployment.target.number} is being watched as a canary"
         if not deployment.has_canary and (left := sum(not one.is_live or one in self.old for one in self.replicas)):
             words += f", {left} to stop"
         if not self.has_controller:
@@ -212,9 +214,7 @@ class DeploymentState:
             yield obstacle
         elif not self.has_all_replicas:
             yield next((one.reason for one in deployment.failures if deployment.revision_of(one.template)), None)
-            if deployment.phase == "canary":
-                yield f"revision {deployment.target.number} is being watched as a canary"
-            elif self.has_controller and not deployment.driver_error:
+            if self.has_controller and not deployment.driver_error and deployment.phase != "canary":
                 yield self.progress
         elif self.replicas and (role := self._stopped_role):
             yield f"it has 0 {role} replicas, so the others cannot answer"

@@ -9,6 +9,7 @@ class Totals(Struct):
     faults: int = 0
     responses: int = 0
     wait_secs: float = 0.0
+    unanswered: int = 0
 
     @property
     def requests(self) -> int:
@@ -17,6 +18,10 @@ class Totals(Struct):
     @property
     def error_rate(self) -> float:
         return self.faults / max(self.requests, 1)
+
+    @property
+    def unanswered_share(self) -> float:
+        return self.unanswered / max(self.unanswered + self.responses, 1)
 
     @property
     def mean_wait_secs(self) -> float:
@@ -30,3 +35,4 @@ class Totals(Struct):
         self.faults += max(now.faults - before.faults, 0) + max(now.refusals - before.refusals, 0)
         self.responses += max(now.responses - before.responses, 0)
         self.wait_secs += max(now.wait_secs - before.wait_secs, 0)
+        self.unanswered += max(now.unanswered - before.unanswered, 0)

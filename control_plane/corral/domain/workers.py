@@ -219,6 +219,8 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     work_secs: float = 0.0
     queued_secs: float = 0.0
     cache_hits: CacheHits = CacheHits()
+    #: The requests that ended before their response began, as when their clients gave up.
+    unanswered: int = 0
 
 
 class Traffic(Struct, frozen=True):

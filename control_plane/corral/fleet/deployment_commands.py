@@ -92,9 +92,12 @@ def roll_back(tx: Transaction, name: str, number: int | None, own: DeploymentRig
     if deployment.driver != "up" and (error := problem(earlier.spec, deployment, rights(tx, own))):
         raise error
     has_served = any(one.revision.number == earlier.number and one.outcome == "succeeded" for one in history)
-    return _roll_out(
-        tx, deployment, earlier.spec, f"rolled back to revision {earlier.number}", actor, canary=not has_served
-    )
+    spec, current = earlier.spec, deployment.target.spec
+    # The numbers follow today's load, unless they are all that is being undone.
+    if not spec.has_same_replicas_as(current):
+        for role in spec.by_role.keys() & current.by_role.keys():
+            spec = spec.with_replicas(role, current.by_role[role].replicas)
+    return _roll_out(tx, deployment, spec, f"rolled back to revision {earlier.number}", actor, canary=not has_served)
 
 
 def scale(tx: Transaction, name: str, wanted: Scale, actor: str) -> Job:

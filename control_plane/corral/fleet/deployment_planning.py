@@ -1,6 +1,6 @@
 """What applying a desired fleet would change in the deployments, and starting that."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from corral.domain.decoding import InvalidValue
 from corral.domain.deployment_rights import DeploymentRights
 from corral.domain.deployment_specs import MAX_DEPLOYMENTS, DeploymentSpec, as_document
-from corral.domain.deployments import Deployment
+from corral.domain.deployments import Deployment, DeploymentRouting
 from corral.domain.errors import InvalidRequest
 from corral.domain.jobs import Job
 from corral.fleet import deployment_commands
@@ -34,12 +34,16 @@ class DeploymentPlan:
 
 def plan(tx: Transaction, desired: DesiredFleet, options: Options, own: DeploymentRights) -> DeploymentPlan:
     result, stored, allowed = DeploymentPlan(), deployments.every(tx), deployment_commands.rights(tx, own)
+    models = {name: one for name, one in deployments.routings(tx).items() if name not in desired.deployments}
     for name, (spec, locate) in desired.deployments.items():
+        models[name] = DeploymentRouting(models=(spec.model,) if spec.model else ())
         try:
             if change := _change(name, spec, stored.get(name), options, allowed):
                 result.changes.append(change)
             elif reason := deployments.state_of(tx, stored[name]).reason:
-                result.warnings.append(f"The deployment {name}: {reason}")
+                result.warnings.append(f"The deployment {name}: {' '.join(reason.splitlines())}")
+            if shared := sharing_warning(models, name, spec):
+                result.warnings.append(shared)
         except InvalidRequest as error:
             result.problems.append(_problem(error, locate))
     for name, one in stored.items():
@@ -50,6 +54,12 @@ def plan(tx: Transaction, desired: DesiredFleet, options: Options, own: Deployme
         result.problems.append(Problem(Place(None), f"a fleet may have at most {MAX_DEPLOYMENTS} deployments"))
     result.warnings += _misplaced_settings(desired)
     return result
+
+
+def sharing_warning(others: Mapping[str, DeploymentRouting], name: str, spec: DeploymentSpec) -> str | None:
+    if twin := next((other for other in others if other != name and spec.model in others[other].models), None):
+        return f"{name} and {twin} both serve {spec.model}, so either one's replicas answer requests for either name"
+    return None
 
 
 def start(tx: Transaction, changes: list[DeclarationChange], desired: DesiredFleet, apply: Job) -> None:

@@ -26,6 +26,8 @@ def read_deployment(reader: FieldReader, name: str, fields: Any, place: Place) -
     if isinstance(roles := given.get("roles"), Fields):
         given["roles"] = copy(roles)
         for role, one in roles.items():
+            if isinstance(one, str):
+                reader.record(locate(place, fields, f"roles.{role}"), "expected its fields, as in {replicas: 2}")
             # A role with nothing after its colon has one replica.
             own = (
                 _with_arguments(reader, one, locate(place, fields, f"roles.{role}")) if isinstance(one, Fields) else one
@@ -43,6 +45,8 @@ def _with_arguments(reader: FieldReader, fields: Fields, place: Place) -> Fields
     for key in ("command", "args"):
         if isinstance(words := fields.get(key), str):
             reader.record(locate(place, fields, key), _NO_SHELL)
+        elif words is None:
+            given.pop(key, None)
         elif isinstance(words, Items):
             given[key] = copy(words)
             given[key][:] = map(_argument, words)

@@ -100,6 +100,7 @@ class Reservation:
         target.in_flight -= 1
         del target.open_turns[bisect_left(target.open_turns, self._turn)]
         target.unanswered -= not self.is_answered
+        target.unanswered_total += not self.is_answered
         target.suspects -= self._is_suspect
         target.update_fullness()
         if not target.in_flight:

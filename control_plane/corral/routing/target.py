@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
+from msgspec.structs import replace
+
 from corral.domain.engine_errors import EngineError, KeyRefused, TransportError
 from corral.domain.workers import (
     Activity,
@@ -96,7 +98,7 @@ class Target:
         self.lacks_responses_until = 0.0
         self.refuses_stream_options = False
         self.ranks = self._make_ranks()
-        self.requests_total = self.faults_total = self.refusals_total = self.requests_cut = 0
+        self.requests_total = self.faults_total = self.refusals_total = self.unanswered_total = self.requests_cut = 0
         self.work = Work()
         self.open_requests: tuple[OpenRequest, ...] = ()
         #: Its reservations, those of them that it has not begun to answer, and those of suspected poison requests.
@@ -137,6 +139,7 @@ class Target:
         learned = None if self.worker.spec.capacity else self.learned.value
         work = (self.refusals_total, self.work.secs, self.work.queued_secs, self.work.cache_hits)
         activity = Activity(*counts, self.long_request, self.open_requests, self.requests_cut, *signs, learned, *work)
+        activity = replace(activity, unanswered=self.unanswered_total)
         suspicion = "stalled" if self.is_stalled else self._outlier
         return Traffic(
             self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause, suspicion, activity

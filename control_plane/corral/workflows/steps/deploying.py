@@ -112,6 +112,8 @@ def _abort(tx: Transaction, state: DeploymentState, reason: str, *, fails_reques
 
 def _canary_failure(state: DeploymentState) -> str | None:
     template = state.deployment.target.template
+    if state.deployment.target.spec.by_role.keys() - {"encode", *state.canary_roles}:
+        return "it was scaled to 0 before its canary had passed"
     for replica in state.of(template=template):
         if state.status_of(replica) == "not_ready":
             return f"{replica.name} is not ready: {state.note_of(replica)}"
