@@ -127,8 +127,8 @@ def test_capacity_is_learned(corral, http_engine, in_background, kind, stream):
     assert not any(client.exception() for client in clients)
 
 
-def test_two_routers_share_a_declared_capacity(start_corral, http_engine, in_background):
-    first, second = start_corral(), start_corral()
+def test_routers_that_get_no_hints_divide_a_declared_capacity(start_corral, http_engine, in_background):
+    first, second = (start_corral("--disable-shared-placement") for _ in range(2))
     slots, stop = Slots(engine := http_engine(models=[MODEL, "adapter"]), 100, 0.1), threading.Event()
     first.add(engine.url, capacity=6)
     wait_for(second.model_names)
@@ -187,8 +187,8 @@ async def test_the_routers_own_slots_go_by_tokens():
     assert 2.7 < served["short"] / served["long"] < 3.3
 
 
-def test_classes_hold_across_routers(start_corral, http_engine, team, in_background):
-    first, second = start_corral(), start_corral()
+def test_classes_hold_across_routers_that_get_no_hints(start_corral, http_engine, team, in_background):
+    first, second = (start_corral("--disable-shared-placement") for _ in range(2))
     _, slots = full_worker(first, http_engine, capacity=4)
     batch, chat = team(first, "batch", priority="batch"), team(first, "chat", priority="interactive")
     wait_for(lambda: second.get("/keys")["total"] == 2)

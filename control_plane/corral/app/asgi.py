@@ -11,12 +11,13 @@ from corral.admin import health
 from corral.admin.fleets import PLAN_PATH
 from corral.admin.inputs import forget_parsed_inputs
 from corral.admin.ui.app import serves as ui_serves
+from corral.app.processes.member import Member
 from corral.domain.access import Access, Caller, Need, bearer
 from corral.domain.errors import CorralError, InvalidRequest, NotFound
 from corral.gateway.apis import APIS, error_format
 from corral.gateway.exchange import Exchange, Receive, Scope, Send
 from corral.gateway.pipeline import Gateway, is_inference_path
-from corral.telemetry.metrics import Metric, Source
+from corral.telemetry.metrics import Source
 
 App = Callable[[Scope, Receive, Send], Awaitable[None]]
 
@@ -34,11 +35,13 @@ class RootApp:
     admin: Litestar
     ui: Litestar | None
     metrics: Sequence[Source]
+    #: Set if other processes serve the same port.
+    member: Member | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.ui and ui_serves(scope["path"]):
             # The UI checks access itself: it has sessions, and renders errors as pages.
-            await _call_litestar(self.ui, scope, receive, send)
+            await _call_litestar(self.ui, scope, receive, self._as_one_server(send))
             return
         exchange = Exchange(scope, receive, send)
         if is_inference_path(exchange.path):
@@ -52,11 +55,21 @@ class RootApp:
                 await self._serve_metrics(exchange)
             else:
                 scope["state"] = {"caller": caller}
-                await _call_litestar(self.admin, scope, receive, send)
+                await _call_litestar(self.admin, scope, receive, self._as_one_server(send))
 
     def has_routes_under(self, segment: str) -> bool:
         paths = ["/ui", "/metrics", *APIS, *(route.path for route in self.admin.routes)]
         return any(path.split("/")[1] == segment for path in paths)
+
+    def _as_one_server(self, send: Send) -> Send:
+        if (member := self.member) is None:
+            return send
+
+        async def send_once_true_of_all(message: Any) -> None:
+            await member.await_siblings()
+            await send(message)
+
+        return send_once_true_of_all
 
     async def _admit(self, need: Need, exchange: Exchange) -> Caller | None:
         """The caller, or None after sending an error response."""
@@ -67,18 +80,19 @@ class RootApp:
             return None
 
     async def _serve_metrics(self, exchange: Exchange) -> None:
-        if exchange.method in ("GET", "HEAD"):
-            # Reading is quick, and needs the event loop. Writing out a large fleet is slow, and must not stall streams.
-            text = await asyncio.to_thread(_render, [metric for source in self.metrics for metric in source()])
-            await exchange.respond(200, text, [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")])
-        else:
-            await exchange.fail(InvalidRequest("/metrics takes GET", code="method_not_allowed", status=405))
+        from corral.telemetry.exposition import process_metrics, render  # late, to keep start-up quick and small
 
-
-def _render(metrics: Sequence[Metric]) -> bytes:
-    from corral.telemetry.exposition import render  # late, to keep start-up quick and small
-
-    return render(metrics)
+        try:
+            if exchange.method not in ("GET", "HEAD"):
+                raise InvalidRequest("/metrics takes GET", code="method_not_allowed", status=405)
+            own = (metric for source in (process_metrics, *self.metrics) for metric in source())
+            metrics = await self.member.server_metrics() if self.member else list(own)
+        except CorralError as error:
+            await exchange.fail(error)
+            return
+        # Reading is quick, and needs the event loop. Writing out a large fleet is slow, and must not stall streams.
+        text = await asyncio.to_thread(render, metrics)
+        await exchange.respond(200, text, [(b"content-type", b"text/plain; version=0.0.4; charset=utf-8")])
 
 
 async def _call_litestar(app: Litestar, scope: Scope, receive: Receive, send: Send) -> None:

@@ -5,6 +5,7 @@ import fcntl
 import resource
 import termios
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -60,7 +61,8 @@ class _HeldHead:
 class Clients:
     """A server's connections, which must not use up its files."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_count: Callable[[int], None] = lambda count: None) -> None:
+        self._on_count = on_count
         self.open: set[Connection] = set()
         #: Those with no request, and those whose request's body is still arriving. The oldest are first.
         self.idle: OrderedDict[Connection, None] = OrderedDict()
@@ -78,10 +80,12 @@ class Clients:
             oldest.transport.abort()
         self.open.add(connection)
         self.idle[connection] = None
+        self._on_count(len(self.open))
         return len(self.open) <= limit
 
     def forget(self, connection: "Connection") -> None:
         self.open.discard(connection)
+        self._on_count(len(self.open))
         self.idle.pop(connection, None)
         self.uploading.pop(connection, None)
 

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+from corral.app.processes.member import Member
 from corral.app.settings import Settings
 from corral.dispatch.tokenizers import Tokenizers
 from corral.engines.http import HttpPool
@@ -29,6 +30,14 @@ class Process:
     stack: AsyncExitStack
     #: Each part adds its metric sources.
     metrics: list[Source] = field(default_factory=list)
+    #: Set if other processes serve the same port.
+    member: Member | None = None
+
+    @property
+    def parts(self) -> set[str]:
+        """With --router-processes, the supervisor has the jobs part, and its processes have the others."""
+        parts = self.settings.parts
+        return parts if self.settings.router_processes == 1 else parts - {"jobs"} if self.member else parts & {"jobs"}
 
     def run_in_background(self, *loops: Coroutine[Any, Any, Any]) -> None:
         self.stack.push_async_callback(stop, [asyncio.create_task(loop) for loop in loops])

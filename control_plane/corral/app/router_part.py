@@ -5,9 +5,12 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
+from corral.app.data_dir import DataDir
 from corral.app.process import RARELY_SECS, TICK_SECS, Process
+from corral.app.processes.counters import Column
 from corral.app.settings import Settings
-from corral.dispatch.admission import Admission, QueueSettings
+from corral.app.sharing import start_sharing
+from corral.dispatch.admission import Admission, QueueSettings, Slots
 from corral.dispatch.capacities import LOOK_SECS, CapacityWatch
 from corral.dispatch.clients import Connect
 from corral.dispatch.monitor import Monitor
@@ -43,13 +46,14 @@ _POISON_POLL_SECS = 0.5
 _ROUTER_QUEUE, _MODEL_QUEUE = QueueSettings(100, 60), QueueSettings(10_000, 600)
 
 
-def process_name(address: Address) -> str:
-    return f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
+def process_name(process: Process, address: Address) -> str:
+    name = f"{socket.gethostname()}:{address.port}" if address.host in ("0.0.0.0", "::") else address.authority
+    return f"{name}#{process.member.row + 1}" if process.member else name
 
 
 async def start_router(process: Process, address: Address) -> Router:
     settings, database = process.settings, process.database
-    name = process_name(address)
+    name = process_name(process, address)
     incidents = IncidentWriter(database, name, settings.model_info_interval_secs)
     router = Router(_router_settings(settings), _connector(process), process.tokenizers, incidents)
     process.stack.push_async_callback(router.close)
@@ -71,15 +75,20 @@ async def start_router(process: Process, address: Address) -> Router:
     async def sync_poison_requests() -> None:
         router.poison.sync(await database.read(poison_requests.blocked))
 
+    process.run_in_background(incidents.run(), repeat(sync_poison_requests, _POISON_POLL_SECS))
+    return router
+
+
+async def join_other_routers(process: Process, router: Router, data_dir: DataDir) -> None:
+    """Once the router has its table."""
+    heard = () if process.settings.disable_shared_placement else await start_sharing(process, router, data_dir)
     capacities = CapacityWatch(router)
 
     async def share_capacities() -> None:
         if any(worker.spec.capacity for worker in router.snapshot.workers.values()):
-            capacities.share_with(await database.read(queues.totals, process.id))
+            capacities.share_with(await process.database.read(queues.by_router, process.id), heard)
 
-    process.run_in_background(incidents.run(), repeat(sync_poison_requests, _POISON_POLL_SECS))
     process.run_in_background(repeat(capacities.look, LOOK_SECS), repeat(share_capacities, LOOK_SECS))
-    return router
 
 
 async def start_gateway(
@@ -87,16 +96,19 @@ async def start_gateway(
 ) -> Gateway:
     settings = process.settings
     size = _ROUTER_QUEUE.size if settings.queue_size is None else settings.queue_size
-    queue = QueueSettings(size, settings.queue_timeout_secs or _ROUTER_QUEUE.timeout_secs)
+    queue = QueueSettings(_own_part(size, settings), settings.queue_timeout_secs or _ROUTER_QUEUE.timeout_secs)
     limit = settings.max_concurrent_requests
     records = RequestLog(name, settings.slow_request_secs)
     writer = UsageWriter(process.database, process.id, router.meter, records)
     process.stack.push_async_callback(writer.write_last)
     process.run_in_background(repeat(writer.write, TICK_SECS))
-    images = _start_image_loader(process, queue)
+    member = process.member
+    image_slots = member.slots(Column.IMAGE_SLOTS, settings.max_image_requests) if member else None
+    images = _start_image_loader(process, queue, image_slots)
     if settings.multimodal_tensor_transport != "inline":
         remove_orphans()
-    admission = Admission(limit, queue, "requests") if limit > 0 else None
+    slots = member.slots(Column.REQUEST_SLOTS, limit) if member else None
+    admission = Admission(limit, queue, "requests", slots) if limit > 0 else None
     stored = StoredResponses(process.database, settings.responses_ttl_secs, settings.responses_max_mb << 20)
     observer, limiter = Observer(router.counts, records, tracer), await _start_limiter(process, router)
     max_body_bytes, via = settings.max_payload_size, process.http.via
@@ -126,9 +138,9 @@ def _connector(process: Process) -> Connect:
     return partial(catalog.connect, pool=process.http, message_mb=process.settings.grpc_max_message_mb)
 
 
-def _start_image_loader(process: Process, queue: QueueSettings) -> ImageLoader:
+def _start_image_loader(process: Process, queue: QueueSettings, shared: Slots | None = None) -> ImageLoader:
     settings = process.settings
-    slots = Admission(settings.max_image_requests, queue, "requests with images")
+    slots = Admission(settings.max_image_requests, queue, "requests with images", shared)
     images = ImageLoader(settings.images, slots, settings.multimodal_tensor_transport, settings.grpc_max_message_mb)
     process.stack.push_async_callback(images.close)
     return images
@@ -157,8 +169,12 @@ def _router_settings(settings: Settings) -> RouterSettings:
         settings.request_timeout_secs,
         settings.check_policy,
         QueueLimits(
-            _MODEL_QUEUE.size if settings.queue_size is None else settings.queue_size,
-            settings.queue_max_mb << 20,
+            _own_part(_MODEL_QUEUE.size if settings.queue_size is None else settings.queue_size, settings),
+            _own_part(settings.queue_max_mb << 20, settings),
             settings.queue_timeout_secs or _MODEL_QUEUE.timeout_secs,
         ),
     )
+
+
+def _own_part(bound: int, settings: Settings) -> int:
+    return -(-bound // settings.router_processes)

@@ -12,18 +12,17 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import click
-import uvicorn
 import uvloop
 
-from corral.app.connection import Clients, Connection, Timeouts
 from corral.app.data_dir import DataDir
+from corral.app.http_server import BACKLOG, serve_http
+from corral.app.processes.member import Member
 from corral.app.settings import Settings
 from corral.app.startup_fleet import apply_at_start
-from corral.app.tls_listener import TlsListener
+from corral.app.supervisor import Supervisor
 from corral.app.wiring import ControlPlane, control_plane
 from corral.domain.address import Address
 from corral.domain.errors import StartupError
@@ -37,35 +36,11 @@ if TYPE_CHECKING:
 #: It is given a function that stops the server.
 Lifespan = Callable[[ControlPlane, Callable[[], None]], AbstractAsyncContextManager[None]]
 
-_BACKLOG = 2048
-_ERROR_FLUSH_SECS = 1
-# Longer than load balancers keep idle connections, so that they never reuse one that is being closed.
-_KEEP_ALIVE_SECS = 75
 _MAX_OPEN_FILES = 65_536
 _ALLOCATIONS_PER_COLLECTION = 20_000
 _SWITCH_SECS = 0.0001
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CLEAN_UP_SECS = 2
-
-
-class _Server(uvicorn.Server):
-    _tls_listener: TlsListener | None = None
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        # uvicorn would raise the signal again after a clean stop, and so not exit with 0.
-        yield
-
-    async def serve_tls(self, listener: socket.socket, tls: "ServerTls", clients: Clients, timeouts: Timeouts) -> None:
-        self.config.load()
-        connection = partial(Connection, self.config, self.server_state, {}, timeouts=timeouts, clients=clients)
-        self._tls_listener = TlsListener(listener, tls, connection, clients, timeouts.read_secs)
-        await self.serve([])
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._tls_listener:
-            await self._tls_listener.close()
-        await super().shutdown(sockets)
 
 
 @asynccontextmanager
@@ -75,47 +50,84 @@ async def _announce(plane: ControlPlane, stop: Callable[[], None]) -> AsyncItera
 
 
 def serve(settings: Settings, lifespan: Lifespan = _announce, drivers: Sequence[Driver] = ()) -> None:
-    set_up_logging("corral", settings.log_format, settings.log_level)
-    _raise_open_file_limit()
+    prepare_process(settings)
+    run = _serve if settings.router_processes == 1 else _supervise
     # A signal during start-up cancels it.
     with _listen(settings.host, settings.port) as listener, suppress(asyncio.CancelledError):
-        uvloop.run(_serve(settings, DataDir(settings.data_dir), listener, lifespan, drivers))
+        uvloop.run(run(settings, listener, lifespan, drivers))
 
 
-async def _serve(
-    settings: Settings, data_dir: DataDir, listener: socket.socket, lifespan: Lifespan, drivers: Sequence[Driver]
-) -> None:
-    signalled = asyncio.Event()
-    certificates = _load_certificates(settings) if settings.names_certificates else None
-    tls, clients = certificates.server if certificates else None, Clients()
-    address = Address("https" if tls else "http", *listener.getsockname()[:2])
-    timeouts = Timeouts(settings.header_read_timeout_secs, settings.send_timeout_secs)
+def prepare_process(settings: Settings) -> None:
+    set_up_logging("corral", settings.log_format, settings.log_level)
+    _raise_open_file_limit()
+
+
+async def _serve(settings: Settings, listener: socket.socket, lifespan: Lifespan, drivers: Sequence[Driver]) -> None:
+    signals = _Signals()
     async with AsyncExitStack() as stack:
-        with _interruptible_start(then=signalled.set):
-            plane = await stack.enter_async_context(control_plane(settings, data_dir, address, certificates, drivers))
+        with interruptible_start(then=signals.receive):
+            plane, tls = await open_plane(stack, settings, listener, drivers)
             await apply_at_start(settings, plane.fleet)
-        server = _Server(
-            uvicorn.Config(
-                plane.edge,
-                interface="asgi3",
-                http=cast(type[Connection], partial(Connection, timeouts=timeouts, clients=clients)),
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                backlog=_BACKLOG,
-                timeout_keep_alive=_KEEP_ALIVE_SECS,
-            )
-        )
-        _tune_interpreter()
-        async with lifespan(plane, signalled.set):
-            stopper = asyncio.create_task(_stop_when(signalled, server, plane, settings.shutdown_grace_period_secs))
-            try:
-                await (server.serve_tls(listener, tls, clients, timeouts) if tls else server.serve([listener]))
-            finally:
-                stopper.cancel()
+        async with lifespan(plane, signals.stopping.set):
+            warner = asyncio.create_task(_warn_of_open_requests(signals.stopping, plane))
+            stack.callback(warner.cancel)
+            await serve_http(settings, plane, listener, tls, signals.stopping, signals.aborting)
+
+
+async def _supervise(
+    settings: Settings, listener: socket.socket, lifespan: Lifespan, drivers: Sequence[Driver]
+) -> None:
+    signals = _Signals()
+    async with AsyncExitStack() as stack:
+        with interruptible_start(then=signals.receive):
+            supervisor = await stack.enter_async_context(Supervisor(settings, listener))
+            plane, _ = await open_plane(stack, settings, listener, drivers)
+            await apply_at_start(settings, plane.fleet)
+            await supervisor.start(plane)
+        async with lifespan(plane, signals.stopping.set):
+            await signals.stopping.wait()
+            plane.fleet.stopping.set()
+            _warn(await supervisor.stop())
+            aborter = asyncio.create_task(signals.aborting.wait())
+            aborter.add_done_callback(lambda _: supervisor.abort())
+            await supervisor.wait()
+            aborter.cancel()
+
+
+async def open_plane(
+    stack: AsyncExitStack,
+    settings: Settings,
+    listener: socket.socket,
+    drivers: Sequence[Driver] = (),
+    member: Member | None = None,
+) -> tuple[ControlPlane, "ServerTls | None"]:
+    data_dir = DataDir(settings.data_dir)
+    certificates = _load_certificates(settings) if settings.names_certificates else None
+    tls = certificates.server if certificates else None
+    address = Address("https" if tls else "http", *listener.getsockname()[:2])
+    plane = await stack.enter_async_context(control_plane(settings, data_dir, address, certificates, drivers, member))
+    _tune_interpreter()
+    return plane, tls
+
+
+class _Signals:
+    """The first stops the server, and the second aborts its open requests."""
+
+    def __init__(self) -> None:
+        self.stopping, self.aborting = asyncio.Event(), asyncio.Event()
+
+    def receive(self) -> None:
+        (self.aborting if self.stopping.is_set() else self.stopping).set()
+
+
+async def _warn_of_open_requests(stopping: asyncio.Event, plane: ControlPlane) -> None:
+    await stopping.wait()
+    _warn(plane.app.gateway.open_requests if plane.app.gateway else 0)
+
+
+def _warn(open_requests: int) -> None:
+    if open_requests:
+        click.echo(f"Stopping once {open_requests} open request(s) have ended. Signal again to abort them.", err=True)
 
 
 def _load_certificates(settings: Settings) -> "Certificates":
@@ -125,7 +137,7 @@ def _load_certificates(settings: Settings) -> "Certificates":
 
 
 @contextmanager
-def _interruptible_start(then: Callable[[], None]) -> Iterator[None]:
+def interruptible_start(then: Callable[[], None]) -> Iterator[None]:
     """Within the block, a signal cancels the task and then exits the process. Afterwards, a signal calls `then`.
 
     Start-up may be blocked in a database driver, where no Python handler runs. So a thread waits for the signal.
@@ -156,28 +168,10 @@ def _interruptible_start(then: Callable[[], None]) -> Iterator[None]:
         writer.close()
 
 
-async def _stop_when(signalled: asyncio.Event, server: uvicorn.Server, plane: ControlPlane, grace_secs: float) -> None:
-    await signalled.wait()
-    signalled.clear()
-    server.should_exit = True
-    plane.fleet.stopping.set()
-    gateway = plane.app.gateway
-    if gateway and (count := gateway.open_requests):
-        click.echo(f"Stopping once {count} open request(s) have ended. Signal again to abort them.", err=True)
-    with suppress(TimeoutError):
-        await asyncio.wait_for(signalled.wait(), grace_secs)
-    if gateway:
-        gateway.cut_open_requests()
-    await asyncio.sleep(_ERROR_FLUSH_SECS)
-    # The remaining clients are not reading, or have not finished sending.
-    for connection in list(server.server_state.connections):
-        connection.transport.abort()
-
-
 def _listen(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
+        return socket.create_server(address, family=family, backlog=BACKLOG)
     except UnicodeError:
         raise StartupError(f"Cannot listen on {host}: it is not a host name") from None
     except OSError as error:

@@ -49,6 +49,8 @@ class Settings:
     database_url: str | None = _setting(None, str, "A PostgreSQL URL.  [default: SQLite in the data folder]")
     redis_url: str | None = _setting(None, str, "A Redis URL, to notify other processes of changes at once.")
     only: str = _setting(",".join(PARTS), str, "The parts that this process runs, separated by commas.")
+    router_processes: int = _setting(1, click.IntRange(1, 256), "Processes that serve the port, each on a core.")
+    disable_shared_placement: bool = _setting(False, bool, "Tell other routers nothing, and hear nothing from them.")
     admin_key: str | None = _setting(None, str, "Key for the admin API; also works for inference.")
     api_key: str | None = _setting(None, str, "Key that inference requests must carry.")
     allow_anonymous_inference: bool = _setting(False, bool, "Serve inference without a key on any address.")
@@ -241,6 +243,8 @@ class Settings:
             raise click.BadParameter(message, param_hint=flag_of("otlp_traces_endpoint"))
         if self.otlp_traces_endpoint != Settings.otlp_traces_endpoint and not self.enable_trace:
             raise click.BadParameter("it does nothing without --enable-trace", param_hint="--otlp-traces-endpoint")
+        if self.router_processes > 1 and "router" not in self.parts:
+            raise click.BadParameter("--only leaves the router out", param_hint="--router-processes")
         self._check_deployment_flags()
 
     def _check_deployment_flags(self) -> None:

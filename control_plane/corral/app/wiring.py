@@ -20,14 +20,18 @@ from corral.app.discovery import discovery_loops
 from corral.app.jobs_part import connect_wake_ups, start_jobs
 from corral.app.liveness import LivenessLock
 from corral.app.process import TICK_SECS, Process
+from corral.app.processes.counters import Column
+from corral.app.processes.member import Member
 from corral.app.root_path import StripRootPath
-from corral.app.router_part import process_name, start_gateway, start_router
+from corral.app.router_part import join_other_routers, process_name, start_gateway, start_router
 from corral.app.settings import Settings
+from corral.dispatch.router import Router
 from corral.dispatch.tokenizers import Tokenizers
 from corral.domain.access import Access, Caller
 from corral.domain.address import Address, is_loopback
 from corral.domain.errors import StartupError
 from corral.domain.keys import ADMIN_SETTING, INFERENCE_SETTING, hash_secret
+from corral.domain.snapshot import Snapshot
 from corral.domain.workers import Traffic
 from corral.drivers.base import Driver
 from corral.engines.http import HttpPool
@@ -37,6 +41,7 @@ from corral.fleet.key_rotation import KeyRotation
 from corral.fleet.service import Fleet
 from corral.gateway.openapi import inference_routes
 from corral.hooks.programs import HooksDir
+from corral.jobs.dispatch import Dispatcher
 from corral.jobs.periodic import repeat
 from corral.store import events, tokenizers
 from corral.store.backends import open_url
@@ -59,6 +64,8 @@ class ControlPlane:
     edge: App
     fleet: Fleet
     url: str
+    #: Wakes this process's job runner, if it has one.
+    runner: Dispatcher | None
 
 
 @asynccontextmanager
@@ -68,6 +75,7 @@ async def control_plane(
     address: Address,
     certificates: "Certificates | None",
     drivers: Sequence[Driver] = (),
+    member: Member | None = None,
 ) -> AsyncIterator[ControlPlane]:
     async with AsyncExitStack() as stack:
         tracer = _start_tracer(settings, stack) if settings.enable_trace else None
@@ -78,7 +86,7 @@ async def control_plane(
         http = HttpPool(settings.health_check_endpoint, certificates.client if certificates else SYSTEM_TLS)
         stack.push_async_callback(http.close)
         stored_tokenizers = Tokenizers(lambda content_hash: database.read(tokenizers.get, content_hash))
-        process = Process(str(uuid.uuid4()), settings, database, http, stored_tokenizers, stack)
+        process = Process(str(uuid.uuid4()), settings, database, http, stored_tokenizers, stack, member=member)
         liveness = LivenessLock(
             database,
             data_dir,
@@ -90,16 +98,18 @@ async def control_plane(
         process.run_in_background(repeat(liveness.check, TICK_SECS))
         if certificates:
             process.run_in_background(repeat(certificates.reload, TICK_SECS))
-        rotation = KeyRotation(database, process.id, process_name(address))
+        rotation = KeyRotation(database, process.id, process_name(process, address))
         await rotation.announce()
         process.run_in_background(rotation.run())
 
-        router = await start_router(process, address) if "router" in settings.parts else None
-        feed = SnapshotFeed(database, router.apply if router else None)
-        process.metrics.append(feed.metrics)
+        router = await start_router(process, address) if "router" in process.parts else None
+        feed = _start_feed(process, router)
         await feed.current()
+        if router:
+            await join_other_routers(process, router, data_dir)
         process.run_in_background(feed.run(), feed.hold_drains_after_rollbacks())
-        connect_wake_ups(process, feed, start_jobs(process, feed, data_dir) if "jobs" in settings.parts else None)
+        runner = start_jobs(process, feed, data_dir) if "jobs" in process.parts else None
+        connect_wake_ups(process, feed, runner)
 
         own_traffic = router.traffic if router else lambda worker_id: Traffic()
         fleet = Fleet(
@@ -113,11 +123,11 @@ async def control_plane(
             settings.deployment_rights,
         )
         process.run_in_background(_hurry_at_shutdown(fleet, settings.shutdown_grace_period_secs))
-        process.run_in_background(*await discovery_loops(settings, fleet, process.id))
-        if "jobs" in settings.parts:
+        process.run_in_background(*await discovery_loops(settings, fleet, process.id) if not member else ())
+        if "jobs" in process.parts:
             await start_deployments(process, fleet, data_dir, drivers)
         access = await _access(settings, fleet, address)
-        described, health_only = inference_routes if router else None, "api" not in settings.parts
+        described, health_only = inference_routes if router else None, "api" not in process.parts
         admin = create_admin(fleet, access, http, settings.root_path, health_only=health_only, other_routes=described)
         tls = certificates.server if certificates else None
         site = Site(
@@ -128,11 +138,30 @@ async def control_plane(
             certificates.router_verifiers if certificates and tls else None,
             settings.root_path,
         )
-        ui = create_ui(site) if "api" in settings.parts else None
-        gateway = await start_gateway(process, router, access, process_name(address), tracer) if router else None
-        app = RootApp(access, gateway, admin, ui, process.metrics)
+        ui = create_ui(site) if "api" in process.parts else None
+        gateway = (
+            await start_gateway(process, router, access, process_name(process, address), tracer) if router else None
+        )
+        app = RootApp(access, gateway, admin, ui, process.metrics, member)
         url = (tls.named(address) if tls else address).url + settings.root_path
-        yield ControlPlane(app, _edge(settings, app), fleet, url)
+        yield ControlPlane(app, _edge(settings, app), fleet, url, runner)
+
+
+def _start_feed(process: Process, router: Router | None) -> SnapshotFeed:
+    if not (router and (member := process.member)):
+        feed = SnapshotFeed(process.database, router.apply if router else None)
+        process.metrics.extend([feed.fleet_metrics, feed.metrics])
+        return feed
+
+    async def deliver(snapshot: Snapshot) -> None:
+        await router.apply(snapshot)
+        member.set(Column.REVISION, snapshot.revision)
+
+    feed = SnapshotFeed(process.database, deliver)
+    process.metrics.append(feed.metrics)
+    member.attach(feed, process.metrics)
+    process.database.on_commit(member.announce)
+    return feed
 
 
 def _edge(settings: Settings, root: RootApp) -> App:

@@ -3,12 +3,16 @@
 import asyncio
 import time
 from dataclasses import dataclass
+from typing import Protocol
 
 from corral.domain.access import Caller
 from corral.domain.errors import Overloaded
 from corral.domain.keys import PRIORITY_CLASSES
 from corral.routing.fair_queue import Entry, FairQueue
 from corral.telemetry.context import RequestContext
+
+# Longer than any machine has been up.
+_CLASS_SECS = 1e9
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,49 @@ class QueueSettings:
 _Place = Entry[asyncio.Future[bool]]
 
 
+class Slots(Protocol):
+    """A number of slots, which other processes may use too. An `order` says whose turn it is: the lowest's."""
+
+    #: How often to look for a slot that another process has freed. None if there is no other.
+    poll_secs: float | None
+
+    @property
+    def taken_by_others(self) -> int: ...
+
+    def take(self, order: float) -> bool: ...
+
+    def give_back(self) -> None: ...
+
+    def announce(self, order: float | None) -> None:
+        """That of this process's next request, if one waits."""
+
+
+class _OwnSlots:
+    poll_secs: float | None = None
+    taken_by_others = 0
+
+    def __init__(self, limit: int) -> None:
+        self._free = limit
+
+    def take(self, order: float) -> bool:
+        is_free = self._free > 0
+        self._free -= is_free
+        return is_free
+
+    def give_back(self) -> None:
+        self._free += 1
+
+    def announce(self, order: float | None) -> None:
+        pass
+
+
 class Admission:
     """A number of slots, with a bounded queue before them. It goes by class, and keys share by weight."""
 
-    def __init__(self, limit: int, queue: QueueSettings, what: str) -> None:
-        self._free, self._settings = limit, queue
+    def __init__(self, limit: int, queue: QueueSettings, what: str, slots: Slots | None = None) -> None:
+        self._slots, self._settings = slots or _OwnSlots(limit), queue
+        self._timer: asyncio.TimerHandle | None = None
+        self._taken_by_others = 0
         self._queue: FairQueue[asyncio.Future[bool]] = FairQueue()
         #: Those that have had a slot before. Another queue bounds them.
         self._returning: set[_Place] = set()
@@ -36,8 +78,7 @@ class Admission:
 
     async def enter(self, caller: Caller, tokens: int, *, is_returning: bool = False) -> _Place | None:
         """Gives its place if it had to wait, which is to be settled with the tokens that it has really used."""
-        if self._free:
-            self._free -= 1
+        if not self._queue.count and self._slots.take(_order(caller, time.monotonic())):
             return None
         admitted: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         place = self._queue.add(admitted, caller, tokens, time.monotonic(), goes_first=is_returning)
@@ -45,6 +86,7 @@ class Admission:
             self._returning.add(place)
         elif self.waiting > self._settings.size:
             self._refuse_one()
+        self._admit_waiting()
         try:
             # Unlike a plain await, this never cancels the future, which may be about to bring a slot.
             await asyncio.wait([admitted], timeout=None if is_returning else self._settings.timeout_secs)
@@ -56,6 +98,7 @@ class Admission:
             self._returning.discard(place)
             if not admitted.done():
                 self._queue.remove(place)
+                self._admit_waiting()
         if not admitted.done():
             raise Overloaded(f"{self._busy}, and this one waited for {self._settings.timeout_secs:g} s")
         if not admitted.result():
@@ -63,13 +106,28 @@ class Admission:
         return place
 
     def leave(self) -> None:
-        if not self._queue.count:
-            self._free += 1
-            return
-        place, _ = self._queue.next(time.monotonic())
-        self._queue.start(place)
-        self._returning.discard(place)
-        place.item.set_result(True)
+        self._slots.give_back()
+        if self._queue.count:
+            self._admit_waiting()
+
+    def _admit_waiting(self) -> None:
+        taken, order = self._slots.taken_by_others, None
+        if taken != self._taken_by_others:
+            self._taken_by_others = taken
+            self._queue.pass_over(PRIORITY_CLASSES[0])
+        while self._queue.count:
+            place, is_starving = self._queue.next(time.monotonic())
+            order = place.arrived_at if is_starving else _order(place.caller, place.arrived_at)
+            if not self._slots.take(order):
+                break
+            self._queue.start(place)
+            self._returning.discard(place)
+            place.item.set_result(True)
+        self._slots.announce(order if self._queue.count else None)
+        if self._timer:
+            self._timer.cancel()
+        if self._queue.count and self._slots.poll_secs:
+            self._timer = asyncio.get_running_loop().call_later(self._slots.poll_secs, self._admit_waiting)
 
     def _refuse_one(self) -> None:
         """From the lowest class, and there from the key with most waiting."""
@@ -83,6 +141,10 @@ class Admission:
         )
         self._queue.remove(place)
         place.item.set_result(False)
+
+
+def _order(caller: Caller, arrived_at: float) -> float:
+    return (PRIORITY_CLASSES.index(caller.priority) + 1) * _CLASS_SECS + arrived_at
 
 
 class Slot:

@@ -4,13 +4,13 @@ import asyncio
 import random
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
 from corral.dispatch.router import Router
 from corral.domain.engine_errors import EngineError
-from corral.domain.routers import KeyDemand, ModelDemand, add_demands
+from corral.domain.routers import KeyDemand, ModelDemand, add_demands, add_up
 from corral.routing.capacity_shares import own_slots
 from corral.routing.target import Target
 
@@ -39,11 +39,12 @@ class CapacityWatch:
         crowded = [t for t in shared.busy if _may_be_queueing(t) and self._ask_again_at.get(t, 0) < now]
         await asyncio.gather(*map(self._read, random.sample(crowded, min(len(crowded), _MAX_READS_AT_ONCE))))
 
-    def share_with(self, others: Mapping[str, ModelDemand]) -> None:
-        """A router may use its share of a declared capacity, and what the others leave of it."""
+    def share_with(self, reports: Mapping[str, Mapping[str, ModelDemand]], heard: Collection[str]) -> None:
+        """`reports` are by router. This one and those that it hears have one share of a declared capacity together."""
+        others = add_up(one for router_id, one in reports.items() if router_id not in heard)
         if not (others or self._has_shared):
             return
-        own = self._router.queue_depths()
+        own = add_up([self._router.queue_depths(), *(reports.get(router_id, {}) for router_id in heard)])
         mine, theirs = (defaultdict[Target, dict[str, KeyDemand]](dict) for _ in range(2))
         for model, entry in self._router.table.entries.items():
             for pool in entry.pools():
@@ -58,7 +59,7 @@ class CapacityWatch:
         self._has_shared = bool(others)
 
     async def _read(self, target: Target) -> None:
-        before, loads = target.in_flight, []
+        before, loads = target.all_in_flight, []
         engine = self._router.clients.acquire(target)
         try:
             with suppress(EngineError, TimeoutError):
@@ -67,7 +68,7 @@ class CapacityWatch:
         finally:
             self._router.clients.release(engine)
         if loads:
-            target.learned.take_report(list(loads), min(before, target.in_flight), time.monotonic())
+            target.learned.take_report(list(loads), min(before, target.all_in_flight), time.monotonic())
             target.update_limit()
             shared = target.shared
             shared.prefills_in_turn_until = max(shared.prefills_in_turn_until, target.learned.prefills_in_turn_until)
@@ -78,7 +79,9 @@ class CapacityWatch:
 def _may_be_queueing(target: Target) -> bool:
     spec = target.worker.spec
     is_learning = spec.capacity is None and spec.worker_type == "regular" and target.worker.status == "ready"
-    return is_learning and target.unanswered > 0 and (target.in_flight >= _MIN_IN_FLIGHT or bool(target.learned.value))
+    return (
+        is_learning and target.unanswered > 0 and (target.all_in_flight >= _MIN_IN_FLIGHT or bool(target.learned.value))
+    )
 
 
 def _by_key(demand: ModelDemand | None) -> Mapping[str, KeyDemand]:

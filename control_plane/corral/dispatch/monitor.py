@@ -60,7 +60,7 @@ class Monitor:
         try:
             await asyncio.sleep(self._pause() * random())
             while True:
-                own, loads = [rank.load.in_flight for rank in target.ranks], {}
+                own, loads = [rank.load.in_flight + rank.load.hinted_requests for rank in target.ranks], {}
                 engine = self._router.clients.acquire(target)
                 try:
                     with suppress(EngineError, TimeoutError):

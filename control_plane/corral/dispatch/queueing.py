@@ -1,7 +1,6 @@
 """Holding requests while their model's workers are full, so that they can still be ordered and placed."""
 
 import asyncio
-import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,12 +8,12 @@ from dataclasses import dataclass
 from typing import cast
 
 from corral.dispatch.admission import Slot
+from corral.dispatch.model_queue import ModelQueue, Place, Waiter, rank_of
+from corral.dispatch.peer_queues import PeerQueues
 from corral.domain.access import Caller
 from corral.domain.errors import Overloaded
-from corral.domain.keys import PRIORITY_CLASSES
 from corral.domain.routers import KeyDemand, ModelDemand
 from corral.routing import prefill_order
-from corral.routing.fair_queue import Entry, FairQueue
 from corral.routing.pool import Pool
 from corral.routing.prefill_order import Waiting
 from corral.routing.request import RouteRequest
@@ -27,8 +26,8 @@ _RECHECK_SECS, _MIN_RECHECK_SECS = 0.1, 0.002
 _MAX_COMPARED = 24
 # Long enough for a report to reach the autoscaler.
 _PASSED_SECS = 3.0
-# For this long after an interactive request, others leave free as many slots as such requests have used at once.
-_HEADROOM_SECS, _MAX_HEADROOM_SHARE = 30.0, 0.2
+# Of a model's slots, for interactive requests.
+_MAX_HEADROOM_SHARE = 0.2
 
 
 @dataclass(frozen=True)
@@ -40,35 +39,13 @@ class QueueLimits:
     timeout_secs: float
 
 
-@dataclass(eq=False, slots=True)
-class _Waiter:
-    queue: "ModelQueue"
-    route: RouteRequest
-    size: int
-    turn: asyncio.Future[None]
-
-
-Place = Entry[_Waiter]
-
-
-class ModelQueue(FairQueue[_Waiter]):
-    def __init__(self) -> None:
-        super().__init__()
-        self.interactive_running = self.interactive_peak = 0
-        self.peak_at = -math.inf
-
-    def count_interactive(self, change: int) -> None:
-        self.interactive_running += change
-        if self.interactive_running >= self.interactive_peak or time.monotonic() - self.peak_at > _HEADROOM_SECS:
-            self.interactive_peak, self.peak_at = max(self.interactive_running, 1), time.monotonic()
-
-
 class Queues:
     """A request whose turn has come selects its worker with no await between. So only one is woken at a time."""
 
     def __init__(self, table: RoutingTable, limits: QueueLimits) -> None:
         self._table, self._limits = table, limits
         self._queues: dict[str, ModelQueue] = {}
+        self.peers = PeerQueues(table, self._queues)
         self._woken: Place | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._passed_over: dict[str, float] = {}
@@ -82,6 +59,8 @@ class Queues:
             return False  # the slot that it sees may be another model's request's
         if is_behind_others or not self._has_room(queue, route, is_urgent=context.caller.priority == "interactive"):
             return False
+        if self.peers.count and not self.peers.can_start(route, queue):
+            return False
         pool = self._ordered_pool(route, now := time.monotonic())
         return pool is None or prefill_order.choose(pool, [[Waiting(route, 0)]], now) is not None
 
@@ -93,9 +72,10 @@ class Queues:
     ) -> Place:
         """Returns when it is the request's turn, and a worker has room. Meanwhile others may have its `slot`."""
         queue, loop, began = self._queue_of(route), asyncio.get_running_loop(), time.monotonic()
-        waiter = _Waiter(queue, route, size, loop.create_future())
+        waiter = Waiter(queue, route, size, loop.create_future())
         place = queue.add(waiter, context.caller, route.prompt.tokens, began, goes_first=is_retry)
         self.waiting, self._bytes = self.waiting + 1, self._bytes + size
+        self.peers.record_arrival(queue, began)
         try:
             self.wake_next()
             self._keep_within_limits()
@@ -115,6 +95,7 @@ class Queues:
             raise
         else:
             queue.start(place)
+            self.peers.record_start(queue, place.caller.priority)
             for other in self._queues.values():
                 if other is not queue and other.accounts is queue.accounts:
                     other.pass_over(place.caller.priority)
@@ -136,11 +117,15 @@ class Queues:
             return
         now = time.monotonic()
         heads = [queue.next(now) for queue in self._queues.values() if queue.count]
-        heads.sort(key=lambda head: (-1 if head[1] else _rank(head[0]), head[0].item.queue.served(head[0])))
+        heads.sort(key=lambda head: (-1 if head[1] else rank_of(head[0]), head[0].item.queue.served(head[0])))
         delay = _RECHECK_SECS
         for head, is_starving in heads:
             queue, route, place = head.item.queue, head.item.route, cast(Place | None, head)
             if not self._has_room(queue, route, is_urgent=is_starving or head.caller.priority == "interactive"):
+                self.peers.record_full(queue)
+                continue
+            if secs_to_wait := self.peers.count and self.peers.secs_to_defer(head, is_starving, now):
+                delay = min(delay, secs_to_wait)
                 continue
             if not is_starving and (pool := self._ordered_pool(route, now)):
                 secs = prefill_order.secs_until_room(pool, now)
@@ -161,11 +146,9 @@ class Queues:
 
     def on_new_table(self) -> None:
         entries = self._table.entries
-        self._queues = {
-            model: queue
-            for model, queue in self._queues.items()
-            if model in entries or queue.count or queue.interactive_running
-        }
+        for model, queue in list(self._queues.items()):
+            if not (model in entries or queue.count or queue.interactive_running):
+                del self._queues[model]
         self._share_accounts()
         self.on_room()
 
@@ -201,21 +184,20 @@ class Queues:
             group = set(models).union(*(group_of.get(model, ()) for model in models))
             group_of |= dict.fromkeys(group, group)
         for model, group in group_of.items():
-            first = self._queues.setdefault(min(group), ModelQueue())
-            self._queues.setdefault(model, ModelQueue()).accounts = first.accounts
+            first, own = (self._queues.setdefault(name, ModelQueue(name)) for name in (min(group), model))
+            own.accounts, own.group = first.accounts, min(group)
 
     def _queue_of(self, route: RouteRequest) -> ModelQueue:
         model = self._table.resolve(route.model)
-        return self._queues.get(model) or self._queues.setdefault(model, ModelQueue())
+        return self._queues.get(model) or self._queues.setdefault(model, ModelQueue(model))
 
     def _has_room(self, queue: ModelQueue | None, route: RouteRequest, *, is_urgent: bool) -> bool:
         if self._table.awaits_replica(route):
             return False
         if (entry := self._table.entries.get(self._table.resolve(route.model))) is None:
             return True  # so that it is refused
-        if is_urgent or not queue or time.monotonic() - queue.peak_at > _HEADROOM_SECS:
+        if is_urgent or not queue or not (wanted := max(queue.headroom, self.peers.headroom(queue))):
             return entry.has_room(route)
-        wanted = max(queue.interactive_peak - queue.interactive_running, 0)
         if entry.has_room(route, wanted):
             return True
         slots = sum(target.limit for target in entry.answering)
@@ -228,7 +210,7 @@ class Queues:
             undecided = [one for one in newest if not one.item.turn.done()]
             if not undecided:
                 return
-            place = max(undecided, key=lambda one: (_rank(one), _claim(one, by_count=is_many), one.arrived_at))
+            place = max(undecided, key=lambda one: (rank_of(one), _claim(one, by_count=is_many), one.arrived_at))
             place.item.queue.remove(place)
             self._forget(place)
             full = f"{self._limits.size:,} requests" if is_many else f"{self._limits.max_bytes >> 20:,} MiB"
@@ -236,6 +218,7 @@ class Queues:
 
     def _forget(self, place: Place) -> None:
         self.waiting, self._bytes = self.waiting - 1, self._bytes - place.item.size
+        self.peers.record_change(place.item.queue)
 
     def _ordered_pool(self, route: RouteRequest, now: float) -> Pool | None:
         """The model's workers, if requests wait for their prompts' turn there."""
@@ -255,16 +238,12 @@ class Queues:
         return Overloaded(f"The workers of {model} are full, and {cause}")
 
 
-async def _await_turn(waiter: _Waiter, slot: Slot | None) -> None:
+async def _await_turn(waiter: Waiter, slot: Slot | None) -> None:
     if slot and not waiter.turn.done():
         slot.give_back()
     await waiter.turn
     if slot:
         await slot.take_again()
-
-
-def _rank(place: Place) -> int:
-    return PRIORITY_CLASSES.index(place.caller.priority)
 
 
 def _claim(place: Place, *, by_count: bool) -> float:

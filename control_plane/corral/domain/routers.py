@@ -1,6 +1,6 @@
 """What routers report, and what their reports prove about a drain."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -45,6 +45,14 @@ class ModelDemand(QueueDepth, frozen=True, omit_defaults=True):
         )
         keys, is_passed_over = add_demands(self.keys, other.keys), self.is_passed_over or other.is_passed_over
         return ModelDemand(running, interactive, standard, batch, keys, is_passed_over)
+
+
+def add_up(reports: Iterable[Mapping[str, ModelDemand]]) -> dict[str, ModelDemand]:
+    total: dict[str, ModelDemand] = {}
+    for report in reports:
+        for model, demand in report.items():
+            total[model] = total[model] + demand if model in total else demand
+    return total
 
 
 def add_demands(

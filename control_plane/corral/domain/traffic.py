@@ -1,10 +1,10 @@
 """What all routers together see of one worker."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
-from corral.domain.workers import Circuit, Traffic
+from corral.domain.workers import Activity, Circuit, Traffic
 
 _CIRCUITS_BY_SEVERITY = get_args(Circuit)
 
@@ -28,12 +28,17 @@ class TotalTraffic:
 
     @property
     def learned_capacity(self) -> int | None:
-        return sum(router.traffic.activity.learned_capacity or 0 for router in self.routers) or None
+        return total_capacity(router.traffic.activity for router in self.routers)
 
     @property
     def is_failing(self) -> bool:
         """If so, the worker does not count as serving."""
         return self.circuit != "closed"
+
+
+def total_capacity(reports: Iterable[Activity]) -> int | None:
+    """Routers that hear each other learn one capacity, and the others each learn their own part."""
+    return round(sum((one.learned_capacity or 0) / (one.peers + 1) for one in reports)) or None
 
 
 def total(reports: Sequence[RouterTraffic], past_requests: int = 0) -> TotalTraffic:

@@ -221,6 +221,8 @@ class Activity(Struct, frozen=True, omit_defaults=True):
     cache_hits: CacheHits = CacheHits()
     #: The requests that ended before their response began, as when their clients gave up.
     unanswered: int = 0
+    #: The other routers that share `learned_capacity`.
+    peers: int = 0
 
 
 class Traffic(Struct, frozen=True):

@@ -50,8 +50,8 @@ class SnapshotFeed:
                     raise
             return self.snapshot
 
-    def metrics(self) -> Iterator[Metric]:
-        snapshot, age_secs, is_up = self.snapshot, time.monotonic() - self._confirmed_at, self._database.is_available
+    def fleet_metrics(self) -> Iterator[Metric]:
+        snapshot = self.snapshot
         workers: dict[tuple[str, ...], int] = dict.fromkeys(product(ROLES, get_args(Status)), 0)
         for worker in snapshot.workers.values():
             workers[worker.spec.worker_type, worker.status] += 1
@@ -67,7 +67,10 @@ class SnapshotFeed:
             failing[model.id,] = sum(bool(worker.failing_check) for worker in model.workers) - quarantined[model.id,]
         yield gauge("corral_workers_quarantined", "Workers that a check has taken out.", ("model",), quarantined)
         yield gauge("corral_workers_failing_checks", "Workers that fail a check, and stay in.", ("model",), failing)
-        revision = snapshot.revision
+
+    def metrics(self) -> Iterator[Metric]:
+        revision, is_up = self.snapshot.revision, self._database.is_available
+        age_secs = time.monotonic() - self._confirmed_at
         yield single("corral_snapshot_revision", "The revision of the fleet that this process acts on.", revision)
         yield single("corral_snapshot_age_seconds", "Since the database last confirmed that revision.", age_secs)
         yield single("corral_database_up", "1 unless this process's last read or last write failed.", is_up)

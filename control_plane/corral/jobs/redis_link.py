@@ -26,13 +26,13 @@ _CHANNEL = "corral:snapshots"
 _FUNCTION = "wake"
 _POLL_SECS = 0.02
 _WAKE_UPS_PER_JOB = 100
-_RECONNECT_SECS = 0.5
-_CLOSE_SECS = 0.2
+RECONNECT_SECS = 0.5
+CLOSE_SECS = 0.2
 # The sweeper finds any job whose wake-up is dropped or expires.
 _MAX_UNSENT = 1000
 _EXPIRY_SECS = 60
 # uvloop raises RuntimeError for a write to a connection that has just been reset.
-_CONNECTION_ERRORS = (redis.exceptions.RedisError, OSError, RuntimeError)
+CONNECTION_ERRORS = (redis.exceptions.RedisError, OSError, RuntimeError)
 
 
 def _serialize(document: Any) -> bytes:
@@ -43,11 +43,11 @@ class _Worker(Worker):
     """arq tidies up after a job in a task that nobody awaits, where a lost connection would be logged as a bug."""
 
     async def finish_job(self, *arguments: Any, **options: Any) -> None:
-        with suppress(*_CONNECTION_ERRORS):
+        with suppress(*CONNECTION_ERRORS):
             await super().finish_job(*arguments, **options)
 
     async def finish_failed_job(self, *arguments: Any, **options: Any) -> None:
-        with suppress(*_CONNECTION_ERRORS):
+        with suppress(*CONNECTION_ERRORS):
             await super().finish_failed_job(*arguments, **options)
 
 
@@ -84,21 +84,21 @@ class RedisLink:
         return [self._reconnecting(work) for work in (self._send, self._listen, *receiving)]
 
     async def close(self) -> None:
-        with suppress(*_CONNECTION_ERRORS):
-            async with asyncio.timeout(_CLOSE_SECS):
+        with suppress(*CONNECTION_ERRORS):
+            async with asyncio.timeout(CLOSE_SECS):
                 await self._redis.connection_pool.disconnect()
 
     async def _reconnecting(self, work: Callable[[], Awaitable[None]]) -> NoReturn:
         while True:
             try:
                 await work()
-            except _CONNECTION_ERRORS as error:
+            except CONNECTION_ERRORS as error:
                 if not self._is_down:
                     log.warning("Redis is unavailable, so changes take up to a second longer: %s", error)
                 self._is_down = True
             except Exception:
                 log.exception("The link to Redis failed")
-            await asyncio.sleep(_RECONNECT_SECS)
+            await asyncio.sleep(RECONNECT_SECS)
 
     async def _send(self) -> None:
         while True:

@@ -4,6 +4,7 @@ Too low a value wastes the engine, so it takes clear evidence to set one, and a 
 """
 
 import math
+import time
 
 from corral.domain.engine_reports import RankLoad
 from corral.routing.capacity_reports import SerialPrefillDetector, SlotDetector, is_full
@@ -17,7 +18,7 @@ _MIN_PATIENCE_SECS = 5
 
 
 class LearnedCapacity:
-    """It counts one router's requests only. Times are on the monotonic clock."""
+    """It counts the requests of one router, and of those that it hears. Times are on the monotonic clock."""
 
     def __init__(self) -> None:
         self.value: int | None = None
@@ -27,10 +28,26 @@ class LearnedCapacity:
         self._ended = self._windows_until_probe = 0
         self._usual_secs = self._full_at = self._moved_at = 0.0
         self._reported_at = -math.inf
+        #: The last value that any router has learned, with the time of that since the epoch.
+        self._latest: tuple[int | None, float] = None, 0.0
 
     @property
     def limit(self) -> int | None:
         return math.ceil(self.value * PROBE_FACTOR) if self.value and not self._windows_until_probe else self.value
+
+    @property
+    def news(self) -> tuple[int, float] | None:
+        if self.value != self._latest[0]:
+            self._latest = self.value, time.time()
+        return (self.value, self._latest[1]) if self.value else None
+
+    def take_hint(self, news: tuple[int, float] | None, ended: int, now: float) -> None:
+        """From another router, of whose requests there `ended` have ended since its last."""
+        if ended:
+            self._ended, self._moved_at = self._ended + ended, now
+        if news and news[1] > (self.news or self._latest)[1]:
+            self._set(news[0], now)
+            self._latest = news
 
     def record_output(self, overlap: int) -> None:
         """At a request's first output. `overlap` counts it and the older requests that have not ended.

@@ -21,6 +21,8 @@ class _Account:
 
     #: By key, its tokens divided by its weight.
     served: dict[str, float] = field(default_factory=dict)
+    #: The keys whose service the other routers have yet to hear of.
+    changed: set[str] = field(default_factory=set)
     weights: dict[str, float] = field(default_factory=dict)
     #: How far service has come. A key that has been idle starts here, and so has saved up nothing.
     clock: float = 0.0
@@ -59,6 +61,7 @@ class Entry(Generic[T]):
     def settle(self, tokens: int) -> None:
         """Once the request has ended, its real tokens replace the estimate."""
         assert self.account
+        self.account.changed.add(self.caller.id)
         self.account.served[self.caller.id] += (tokens - self.charged) / self.account.weights.get(
             self.caller.id, self.caller.weight
         )
@@ -137,6 +140,7 @@ class FairQueue(Generic[T]):
         account.clock, self._classes[caller.priority].passed_over = max(account.clock, self.served(entry)), 0
         entry.charged = max(entry.prompt_tokens + entry.flow.usual_extra_tokens, 1)
         account.served[caller.id] = self.served(entry) + entry.charged / caller.weight
+        account.changed.add(caller.id)
         self.pass_over(caller.priority)
 
     def pass_over(self, by: PriorityClass) -> None:

@@ -1,6 +1,7 @@
 """What a router knows of the work on one rank: its own requests, and what the engine last reported."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from corral.domain.engine_reports import RankLoad
 
@@ -9,10 +10,11 @@ _ASSUMED_RATE = 5000.0
 # The time of a shorter prefill is mostly overhead.
 _MIN_TIMED_TOKENS = 256
 _KEPT_WEIGHT = 0.9
-# What other routers have likely sent since the report, to a rank that they have had to themselves. Allowing for it
+# What unheard routers have likely sent since the report, to a rank that they have had to themselves. Allowing for it
 # makes routers settle on different ranks, where they would otherwise all pick the same idle one at once.
 _UNSEEN_PROMPTS = 2.5
 _MIN_SHARE = 0.02
+_MAX_HINTED = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +26,8 @@ class Prefill:
     sent_at: float
     #: It waits for encode workers too, so its time says nothing of this worker's speed.
     has_encoders: bool = False
+    #: Tells it from this router's others on the rank. 0 for another router's, whose end may be no first token.
+    number: int = 0
 
 
 class Load:
@@ -40,16 +44,19 @@ class Load:
         self._since = 0.0
         self._rate = _ASSUMED_RATE
         self._timed_tokens = self._timed_secs = 0.0
-        #: What other routers had there at the report.
+        #: What the routers that this one does not hear had there at the report.
         self._foreign_requests = 0
         self._foreign_waiting = 0
         self._foreign_share = 0.0
         self._reported_at = 0.0
+        #: What the routers that this one hears have there: in all, and by router its requests and its prefills.
+        self.hinted_requests = self._numbered = 0
+        self._hints: dict[str, tuple[int, dict[int, Prefill]]] = {}
 
     @property
     def requests(self) -> int:
         """Of all routers."""
-        return self.in_flight + self._foreign_requests
+        return self.in_flight + self.hinted_requests + self._foreign_requests
 
     @property
     def is_prefilling(self) -> bool:
@@ -81,7 +88,8 @@ class Load:
             self._own_tokens(now)
         if not self._prefills:
             self._since = now
-        prefill = Prefill(tokens, is_visible, now)
+        self._numbered += 1
+        prefill = Prefill(tokens, is_visible, now, number=self._numbered)
         self._prefills[prefill] = None
         self._tokens += tokens
         return prefill
@@ -104,11 +112,31 @@ class Load:
             self._since = now
         self._remove(prefill)
 
+    def own_prefills(self) -> list[tuple[int, int, bool]]:
+        own = (one for one in self._prefills if one.number)
+        return [(one.number, one.tokens, one.is_visible) for one in islice(own, _MAX_HINTED)] if self._prefills else []
+
+    def take_hint(self, router_id: str, in_flight: int, prefills: list[tuple[int, int, bool]], now: float) -> None:
+        """Its prefills take their places among this router's own."""
+        before, known = self._hints.pop(router_id, (0, {}))
+        self.hinted_requests += in_flight - before
+        self.sent_since += max(in_flight - before, 0)
+        current = {number: known.pop(number, None) for number, _, _ in prefills}
+        for ended in known.values():
+            if ended in self._prefills:
+                self._since = now if next(iter(self._prefills)) is ended else self._since
+                self._remove(ended)
+        for number, tokens, is_visible in prefills:
+            known[number] = current[number] or self.begin_prefill(tokens, is_visible=is_visible, now=now)
+            known[number].number = 0
+        if in_flight or prefills:
+            self._hints[router_id] = in_flight, {number: known[number] for number in current}
+
     def take_report(self, report: RankLoad | None, own_before: int, now: float) -> None:
         """`own_before` is what was in flight when the engine was asked. None forgets the last report."""
         self.report, self.sent_since, self._reported_at = report, 0, now
         total = report.num_running_reqs + report.num_waiting_reqs if report else 0
-        foreign = self._foreign_requests = max(total - max(own_before, self.in_flight), 0)
+        foreign = self._foreign_requests = max(total - max(own_before, self.in_flight + self.hinted_requests), 0)
         waiting = report.num_waiting_reqs if report else 0
         self._foreign_waiting = min(max(waiting - max(len(self._prefills) - 1, 0), 0), foreign)
         share = (self._foreign_share + foreign / total) / 2 if total else self._foreign_share * _KEPT_WEIGHT

@@ -49,6 +49,13 @@ class Pool:
         with_room = list(self._with_room(request))
         return self.policy.place(self._best_of(with_room), request) if with_room else rank
 
+    def has_free_slots(self, request: RouteRequest, count: int) -> bool:
+        free = 0.0
+        for target in self._with_room(request):
+            if (free := free + target.limit - target.occupied) >= count:
+                return True
+        return not free
+
     def has_room(self, request: RouteRequest, kept_free: int = 0) -> bool:
         """True too if no worker can take the request, since then there is nothing to wait for."""
         if not (self._full or kept_free):
@@ -56,7 +63,7 @@ class Pool:
         free = 0.0
         for target in self._with_room(request):
             free += target.limit - target.occupied
-            if free > kept_free or not target.in_flight:  # no engine idles while work waits
+            if free > kept_free or not target.all_in_flight:  # no engine idles while work waits
                 return True
         return not any(map(request.may_use, self.ready))
 

@@ -104,7 +104,7 @@ class PrefixIndex:
         if not known:
             return NO_MATCH
         holders = self._holders
-        oldest = max(rank.cache_floor, rank.cache_clock - (rank.cache_capacity or _ASSUMED_CAPACITY))
+        oldest = _evicted_until(rank)
 
         def lacks(key: int) -> bool:
             return key not in holders or holders[key].get(rank, -1) <= oldest
@@ -127,6 +127,16 @@ class PrefixIndex:
             if (holders := self._holders.get(key)) and holders.pop(rank, None) and not holders:
                 del self._holders[key]
 
+    def held(self) -> Iterator[tuple[int, Rank, int]]:
+        """Each key that is still cached, with its rank and that rank's clock then. The index may change meanwhile."""
+        for key in list(self._holders):
+            for rank, used_at in list(self._holders.get(key, {}).items()):
+                if used_at > _evicted_until(rank):
+                    yield key, rank, int(min(used_at, rank.cache_clock))
+
+    def restore(self, key: int, rank: Rank, used_at: int) -> None:
+        self._hold([key], rank, used_at)
+
     def _hold(self, keys: list[int], rank: Rank, used_at: float) -> None:
         # The longest first, so that it is dropped before the prefixes that lead to it.
         for key in reversed(keys):
@@ -137,3 +147,7 @@ class PrefixIndex:
                 self._holders.move_to_end(key)
         while len(self._holders) > self._max_keys:
             self._holders.popitem(last=False)
+
+
+def _evicted_until(rank: Rank) -> float:
+    return max(rank.cache_floor, rank.cache_clock - (rank.cache_capacity or _ASSUMED_CAPACITY))

@@ -46,15 +46,18 @@ class Reservation:
         target.unanswered += 1
         target.suspects += is_suspect
         target.shared.busy.add(target)
-        #: The worker's requests when this one came, itself included.
-        self.in_flight, self.answered_at = target.in_flight, self.reserved_at
-        target.update_fullness()
+        #: The worker's requests from all routers when this one came, itself included.
+        self.in_flight, self.answered_at = target.all_in_flight, self.reserved_at
+        target.record_change()
 
     def queue_prompt(self, tokens: int, match: Match, *, is_visible: bool) -> None:
         load = self.rank.load
         # A prefix that is still being computed may be missed without having been evicted.
         self.expected_hit = match if match.tokens >= _MIN_EXPECTED_TOKENS and not load.is_prefilling else None
         self._prefill = load.begin_prefill(tokens - match.tokens, is_visible=is_visible, now=self.reserved_at)
+        self.target.shared.changed_tokens += self._prefill.tokens
+        if self._prefill.tokens and self.target.shared.peers:
+            self.target.shared.on_change()
         self.target.work.secs += load.prefill_secs(self._prefill.tokens)
         if match.tokens and self.target.worker.replica_of:
             self.target.work.record_hit(match.tokens)
@@ -80,8 +83,8 @@ class Reservation:
                 self._record_wait(now - self.reserved_at)
         self.target.unanswered -= not (self.is_answered or self.is_released)
         self.is_answered = True
-        self.target.update_fullness()
         self._end_prefill()
+        self.target.record_change()
 
     def record_timing(self, tokens: int | None) -> None:
         """For learning the worker's capacity. `tokens` is None for a stream."""
@@ -102,7 +105,7 @@ class Reservation:
         target.unanswered -= not self.is_answered
         target.unanswered_total += not self.is_answered
         target.suspects -= self._is_suspect
-        target.update_fullness()
+        target.record_change()
         if not target.in_flight:
             target.shared.busy.discard(target)
             if target.worker.lifecycle == "draining":
@@ -118,13 +121,16 @@ class Reservation:
     def _record_overlap(self) -> None:
         target = self.target
         if not self.is_released:
-            target.learned.record_output(bisect_right(target.open_turns, self._turn))
+            target.learned.record_output(
+                bisect_right(target.open_turns, self._turn) + target.others_in_flight - target.others_unanswered
+            )
             if target.learned.value:
                 target.update_limit()
 
     def _end_prefill(self) -> None:
         if self._prefill:
             self.rank.load.end_prefill(self._prefill, is_answered=self.is_answered, now=time.monotonic())
+            self.target.shared.changed_tokens -= self._prefill.tokens
             self._prefill = None
             if self.target.learned.prefills_in_turn_until:
                 self.target.shared.on_room()

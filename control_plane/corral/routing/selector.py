@@ -134,6 +134,17 @@ class ModelEntry:
         groups = self._groups if len(self._all) == len(self._groups) == 1 else self._best_groups(request)
         return not groups or any(group.has_room(request, kept_free) for group in groups)
 
+    def has_free_slots(self, request: RouteRequest, count: int) -> bool:
+        """Asked once it is known to have room."""
+        if not self._has_capacities and not self._shared.has_learned:
+            return True
+        pools = (pool for group in self._groups for pool in (group.answering, group.prefill) if pool)
+        return all(pool.has_free_slots(request, count) for pool in pools)
+
+    @cached_property
+    def _has_capacities(self) -> bool:
+        return any(worker.spec.capacity for worker in self.model.workers)
+
     @cached_property
     def only_pool(self) -> Pool | None:
         """Set if all its workers are regular ones."""
@@ -184,6 +195,8 @@ class Selection:
         self.first = first = self.prefill or self.answering
         self._match = group.prompt_pool.policy.commit(first.rank, request)
         first.queue_prompt(request.prompt.tokens, self._match, is_visible=request.streams or first.target.is_grpc)
+        if (shared := first.target.shared).peers:
+            shared.changed_pools.update((group.prompt_pool.policy.instance_name, group.answering.policy.instance_name))
 
     @property
     def config(self) -> PreprocessingConfig:

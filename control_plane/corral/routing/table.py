@@ -30,42 +30,42 @@ class RoutingTable:
         #: By worker id, and by model id.
         self.targets: dict[str, Target] = {}
         self.entries: dict[str, ModelEntry] = {}
-        self._shared = shared
+        self.shared = shared
         self._default_policies = default_policies
         self._default_parameters = default_parameters
-        #: They live across snapshots.
-        self._policies: dict[tuple[str, Role, Hashable, PolicyName], Policy] = {}
+        #: By their instance names. They live across snapshots.
+        self.policies: dict[str, Policy] = {}
         self._has_unprobed_workers = False
 
     def apply(self, snapshot: Snapshot, tokenizers: Mapping[str, Tokenizer | None]) -> list[Target]:
         """Returns the targets whose connections must take no more requests."""
         stale = [self.targets.pop(worker_id) for worker_id in self.targets.keys() - snapshot.workers.keys()]
-        self._shared.troubled.difference_update(stale)
-        self._shared.full.difference_update(stale)
+        self.shared.troubled.difference_update(stale)
+        self.shared.full.difference_update(stale)
         for worker in snapshot.workers.values():
             if (target := self.targets.get(worker.id)) is None:
-                self.targets[worker.id] = Target(worker, self._shared)
+                self.targets[worker.id] = Target(worker, self.shared)
             elif target.worker is not worker and target.update(worker):
                 stale.append(target)
-        earlier, self._policies = self._policies, {}
+        earlier, self.policies = self.policies, {}
 
         def policy_of(model: Model, role: Role, group: Hashable) -> Policy:
             settings, defaults = model.settings, self._default_parameters
-            key = model.id, role, group, settings.policy_in_force(role, self._default_policies)
-            if key not in self._policies:
-                computes = role in ("regular", "prefill")
-                self._policies[key] = earlier.get(key) or POLICIES[key[-1]](computes_prompts=computes)
-            self._policies[key].configure(
-                settings.parameters.applied_to(defaults, role) if settings.parameters else defaults
-            )
-            return self._policies[key]
+            kind = settings.policy_in_force(role, self._default_policies)
+            if (name := f"{kind} {role} {model.id} {group or ''}") not in self.policies:
+                self.policies[name] = earlier.get(name) or POLICIES[kind](
+                    computes_prompts=role in ("regular", "prefill")
+                )
+            (policy := self.policies[name]).instance_name = name
+            policy.configure(settings.parameters.applied_to(defaults, role) if settings.parameters else defaults)
+            return policy
 
         self.entries = {
-            model.id: ModelEntry(model, self.targets, tokenizers, policy_of, self._shared, snapshot.canary_percent)
+            model.id: ModelEntry(model, self.targets, tokenizers, policy_of, self.shared, snapshot.canary_percent)
             for model in snapshot.models.values()
             if model.workers
         }
-        if credit := self._shared.canary_credit:
+        if credit := self.shared.canary_credit:
             for revision in credit.keys() - {worker.replica_of for worker in snapshot.workers.values()}:
                 del credit[revision]
         self.snapshot = snapshot
@@ -152,7 +152,7 @@ class RoutingTable:
     def report(self) -> RouterReport:
         traffic = {worker_id: target.traffic for worker_id, target in self.targets.items()}
         # A restore can lose a worker that still has requests. They count for whichever worker has its address next.
-        for gone in self._shared.busy:
+        for gone in self.shared.busy:
             if self.targets.get(gone.worker.id) is not gone:
                 identity = gone.worker.endpoint.address.identity
                 for worker_id, target in self.targets.items():
@@ -163,8 +163,8 @@ class RoutingTable:
 
     def find_outliers(self) -> None:
         """Compare each worker that has had enough new requests with some of its peers."""
-        while self._shared.to_compare:
-            target = self._shared.to_compare.pop()
+        while self.shared.to_compare:
+            target = self.shared.to_compare.pop()
             pools = (
                 pool for name in target.worker.model_ids if name in self.entries for pool in self.entries[name].pools()
             )

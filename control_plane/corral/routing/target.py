@@ -31,6 +31,8 @@ _RECENT_SECS = 30
 # A worker that refuses at once has no load, and would otherwise get every first try.
 _COOLDOWN_SECS = 1.0
 _MAX_RANKS = 1024
+# With no more free slots than this for each router, the others must hear of a change at once.
+_NEAR_FULL = 4
 # Long enough for a report to reach the process that runs checks.
 _WAIT_DECAY = 0.99
 _SUSPICION_SECS = 3.0
@@ -81,6 +83,8 @@ class Shared:
     #: Those that are at their limit, and what is called when one no longer is.
     full: set["Target"] = field(default_factory=set)
     on_room: Callable[[], None] = lambda: None
+    #: Whether any has ever had a learned capacity.
+    has_learned: bool = False
     #: The latest of its targets' times of that name.
     prefills_in_turn_until: float = 0.0
     #: Those with enough new requests to compare with their peers'.
@@ -88,6 +92,14 @@ class Shared:
     #: For each canary, how far it has come toward its next request, in percent.
     canary_credit: dict[ReplicaOf, float] = field(default_factory=dict)
     turns: Iterator[int] = field(default_factory=lambda: count(1))
+    #: How many other routers this one hears. With none, nothing below is kept up.
+    peers: int = 0
+    #: What they have yet to hear of, and whether it could change their very next choice.
+    changed: set["Target"] = field(default_factory=set)
+    changed_pools: set[str] = field(default_factory=set)
+    changed_tokens: int = 0
+    is_urgent: bool = False
+    on_change: Callable[[], None] = lambda: None
 
 
 class Target:
@@ -103,6 +115,8 @@ class Target:
         self.open_requests: tuple[OpenRequest, ...] = ()
         #: Its reservations, those of them that it has not begun to answer, and those of suspected poison requests.
         self.in_flight = self.unanswered = self.suspects = 0
+        #: The same of the routers that this one hears.
+        self.others_in_flight = self.others_unanswered = 0
         #: The turns of its reservations, oldest first.
         self.open_turns: list[int] = []
         self.answered_at = self._refused_at = -math.inf
@@ -126,7 +140,7 @@ class Target:
         self._breaker, self._circuit_opened_at = Breaker(shared.breaker_settings), 0.0
         self._recent = RecentOutcomes()
         self.learned = LearnedCapacity()
-        #: The most requests that this router may have there, and its share of a declared capacity.
+        #: The most requests that this router and those that it hears may have there, and their share of a capacity.
         self.limit: float = worker.spec.capacity or math.inf
         self._share = 1.0
 
@@ -139,7 +153,7 @@ class Target:
         learned = None if self.worker.spec.capacity else self.learned.value
         work = (self.refusals_total, self.work.secs, self.work.queued_secs, self.work.cache_hits)
         activity = Activity(*counts, self.long_request, self.open_requests, self.requests_cut, *signs, learned, *work)
-        activity = replace(activity, unanswered=self.unanswered_total)
+        activity = replace(activity, unanswered=self.unanswered_total, peers=self.shared.peers if learned else 0)
         suspicion = "stalled" if self.is_stalled else self._outlier
         return Traffic(
             self.in_flight, self.requests_total, self._breaker.state, self._breaker.cause, suspicion, activity
@@ -163,7 +177,13 @@ class Target:
     @property
     def occupied(self) -> int:
         """A prefill leg stays open until decode has its KV cache, but takes a slot only until it has answered."""
-        return self.unanswered if self.worker.spec.worker_type == "prefill" else self.in_flight
+        if self.worker.spec.worker_type == "prefill":
+            return self.unanswered + self.others_unanswered
+        return self.in_flight + self.others_in_flight
+
+    @property
+    def all_in_flight(self) -> int:
+        return self.in_flight + self.others_in_flight
 
     @property
     def is_in_cooldown(self) -> bool:
@@ -205,6 +225,7 @@ class Target:
         self._share = self._share if share is None else share
         declared = self.worker.spec.capacity
         self.limit = max(round(declared * self._share), 1) if declared else self.learned.limit or math.inf
+        self.shared.has_learned |= self.learned.value is not None
         self.update_fullness()
 
     def update_fullness(self) -> None:
@@ -213,6 +234,14 @@ class Target:
         elif self in self.shared.full:
             self.shared.full.remove(self)
             self.shared.on_room()
+
+    def record_change(self) -> None:
+        """Of this router's requests there."""
+        self.update_fullness()
+        if (shared := self.shared).peers:
+            shared.changed.add(self)
+            shared.is_urgent |= self.limit < math.inf and self.limit - self.occupied <= _NEAR_FULL * (shared.peers + 1)
+            shared.on_change()
 
     def record_progress(self, now: float) -> None:
         self.answered_at = now

@@ -16,8 +16,20 @@ class _Collector(Collector):
         self._metrics = metrics
 
     def collect(self) -> Iterator[prometheus_client.Metric]:
-        yield from prometheus_client.PROCESS_COLLECTOR.collect()
         yield from map(_family, [build_metric(), *self._metrics])
+
+
+def process_metrics() -> Iterator[Metric]:
+    """The usual ones, on Linux."""
+    for family in prometheus_client.PROCESS_COLLECTOR.collect():
+        (sample,) = family.samples
+        yield Metric(
+            "counter" if family.type == "counter" else "gauge",
+            sample.name,
+            family.documentation,
+            (),
+            {(): sample.value},
+        )
 
 
 def render(metrics: Sequence[Metric]) -> bytes:

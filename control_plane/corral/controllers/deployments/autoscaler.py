@@ -17,6 +17,7 @@ from corral.domain.deployments import Deployment
 from corral.domain.routers import ModelDemand
 from corral.domain.snapshot import Snapshot
 from corral.domain.specs import Role
+from corral.domain.traffic import total_capacity
 from corral.domain.workers import Traffic
 from corral.fleet import deployment_commands
 from corral.fleet.feed import SnapshotFeed
@@ -110,7 +111,7 @@ def _load(state: DeploymentState, role: Role, span: Load, before: _Reports, now:
             work_secs += max(traffic.activity.work_secs - earlier.activity.work_secs, 0)
             queued_secs += max(traffic.activity.queued_secs - earlier.activity.queued_secs, 0)
             running += traffic.in_flight
-        capacities.append(worker.spec.capacity or sum(one.activity.learned_capacity or 0 for one in reports.values()))
+        capacities.append(worker.spec.capacity or total_capacity(one.activity for one in reports.values()))
     declared, known = state.deployment.in_force.spec.by_role[role].capacity, list(filter(None, capacities))
     capacity = declared or (fmean(known) if known else None)
     ready = state.count_ready(role)

@@ -26,7 +26,11 @@ class Policy(ABC):
         self.parameters = Parameters()
         #: Of the policies that keep one, for a role that has a prefix cache.
         self.index: PrefixIndex | None = None
-        self._pins = Pins()
+        self.pins = Pins()
+        #: What the other routers have yet to hear of: each prompt's rank, its keys, and its uncached tokens.
+        self.placed: list[tuple[Rank, list[int], int]] = []
+        #: The same in every router.
+        self.instance_name = ""
 
     def configure(self, parameters: Parameters) -> None:
         self.parameters = parameters
@@ -34,7 +38,7 @@ class Policy(ABC):
     def place(self, candidates: Candidates, request: RouteRequest) -> Rank:
         if (self.pins_keys or self.parameters.routing_key_override) and (key := request.routing_key):
             pinning = self.parameters if self.pins_keys else replace(self.parameters, assignment_mode="delegate")
-            return self._pins.choose(key, candidates, pinning, lambda: self.choose(candidates, request))
+            return self.pins.choose(key, candidates, pinning, lambda: self.choose(candidates, request))
         return self.choose(candidates, request)
 
     def is_pinned(self, request: RouteRequest) -> bool:
@@ -74,6 +78,8 @@ class IndexingPolicy(Policy):
         keys = request.prompt.keys(self.index.ends)
         match = self.index.match(self.index.known(keys), rank)
         self.index.record(keys, rank, request.prompt.tokens - match.tokens)
+        if keys and rank.target.shared.peers:
+            self.placed.append((rank, keys, request.prompt.tokens - match.tokens))
         return match
 
     def contenders(self, index: PrefixIndex, candidates: Candidates, request: RouteRequest) -> list[tuple[Rank, int]]:

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable
+from hashlib import blake2b
 from typing import NamedTuple
 
 from corral.domain.policies import Parameters
@@ -10,12 +11,16 @@ from corral.routing.candidates import Candidates
 from corral.routing.target import Rank
 
 _MAX_KEYS = 100_000
+_DIGEST_BYTES = 7
 
 
 class _Pin(NamedTuple):
     #: Its worker, and the one that stands in for it.
     ranks: tuple[Rank, ...]
     used_at: float
+    #: Where routers disagree, the pin that has moved more often wins, and then the older.
+    moves: int
+    made_at: float
 
 
 class Pins:
@@ -23,6 +28,8 @@ class Pins:
         self._pins: OrderedDict[int, _Pin] = OrderedDict()
         self._counts: Counter[Rank] = Counter()
         self._swept_at = 0.0
+        #: Those that the other routers have yet to hear of.
+        self._used: set[int] = set()
 
     def choose(self, key: str, candidates: Candidates, parameters: Parameters, delegate: Callable[[], Rank]) -> Rank:
         now = time.monotonic()
@@ -31,32 +38,57 @@ class Pins:
             while self._pins and now - next(iter(self._pins.values())).used_at > parameters.max_idle_secs:
                 self._drop(next(iter(self._pins)))
         # A header can be long, and two keys that share a hash only share a worker.
-        digest = hash(key)
-        ranks = self._drop(digest)
+        digest = int.from_bytes(blake2b(key.encode(errors="replace"), digest_size=_DIGEST_BYTES).digest())
+        ranks, _, moves, made_at = self._drop(digest) or _Pin((), now, -1, 0)
         chosen = next((rank for rank in ranks if rank in candidates), None)
-        if chosen is None:
-            chosen = self._assign(candidates, parameters, delegate)
-            ranks = (*ranks[-1:], chosen)
-        self._pins[digest] = _Pin(ranks, now)
-        self._counts.update(ranks)
-        if len(self._pins) > _MAX_KEYS:
-            self._drop(next(iter(self._pins)))
+        if is_new := chosen is None:
+            chosen = self._assign(digest, candidates, parameters, delegate)
+            ranks, moves, made_at = (*ranks[-1:], chosen), moves + 1, time.time()
+        assert chosen
+        self._keep(digest, _Pin(ranks, now, moves, made_at))
+        if (shared := chosen.target.shared).peers:
+            self._used.add(digest)
+            shared.is_urgent |= is_new
         return chosen
 
-    def _assign(self, candidates: Candidates, parameters: Parameters, delegate: Callable[[], Rank]) -> Rank:
+    def get(self, digest: int) -> _Pin | None:
+        return self._pins.get(digest)
+
+    def digests(self) -> list[int]:
+        return list(self._pins)
+
+    def take_used(self) -> set[int]:
+        used, self._used = self._used, set()
+        return used
+
+    def adopt(self, digest: int, ranks: tuple[Rank, ...], moves: int, made_at: float) -> None:
+        """Another router has used it."""
+        own, theirs = self._drop(digest), _Pin(ranks, 0, moves, made_at)
+        winner = own if own and (own.moves, -own.made_at) >= (moves, -made_at) else theirs
+        self._keep(digest, winner._replace(used_at=time.monotonic()))
+
+    def _assign(
+        self, digest: int, candidates: Candidates, parameters: Parameters, delegate: Callable[[], Rank]
+    ) -> Rank:
         match parameters.assignment_mode:
-            case "random":
-                return candidates.draw()
+            case "random":  # by the key, so that routers which get its first requests at once agree
+                return candidates.at_share(digest / 256**_DIGEST_BYTES)
             case "min_load":
                 return candidates.lightest()
             case "min_group":
                 return min(candidates.sample(), key=lambda rank: (self._counts[rank] + 1) * rank.cost)
         return delegate()
 
-    def _drop(self, digest: int) -> tuple[Rank, ...]:
-        ranks = self._pins.pop(digest).ranks if digest in self._pins else ()
-        for rank in ranks:
+    def _keep(self, digest: int, pin: _Pin) -> None:
+        self._pins[digest] = pin
+        self._counts.update(pin.ranks)
+        if len(self._pins) > _MAX_KEYS:
+            self._drop(next(iter(self._pins)))
+
+    def _drop(self, digest: int) -> _Pin | None:
+        pin = self._pins.pop(digest, None)
+        for rank in pin.ranks if pin else ():
             self._counts[rank] -= 1
             if not self._counts[rank]:
                 del self._counts[rank]
-        return ranks
+        return pin

@@ -1,9 +1,12 @@
-"""Accepting TLS connections. The event loop's own server has one fixed certificate, and no limit on handshakes."""
+"""Accepting connections, with TLS or in turns with other processes.
+
+The event loop's own server has one fixed certificate and no limit on handshakes, and takes every connection it can.
+"""
 
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -24,16 +27,24 @@ _LINGER_SECS = 1
 _CLOSE_TIMEOUT_SECS = 86_400
 
 
-class TlsListener:
+Accept = Callable[[socket.socket], Awaitable[socket.socket]]
+
+
+async def _accept_any(listener: socket.socket) -> socket.socket:
+    return (await asyncio.get_running_loop().sock_accept(listener))[0]
+
+
+class Listener:
     def __init__(
         self,
         listener: socket.socket,
-        tls: "ServerTls",
+        tls: "ServerTls | None",
         make_connection: Callable[[], asyncio.Protocol],
         clients: Clients,
         timeout_secs: float,
+        accept: Accept | None = None,
     ) -> None:
-        self._listener = listener
+        self._listener, self._next_client = listener, accept or _accept_any
         self._tls = tls
         self._make_connection = make_connection
         self._clients = clients
@@ -54,12 +65,12 @@ class TlsListener:
     async def _accept(self) -> None:
         while True:
             try:
-                client, _ = await self._loop.sock_accept(self._listener)
+                client = await self._next_client(self._listener)
             except OSError as error:
                 log.debug("Cannot accept a connection: %s", error)
                 await asyncio.sleep(_ACCEPT_RETRY_SECS)
                 continue
-            while len(self._handshakes) >= max(self._clients.room, _MIN_HANDSHAKES):
+            while self._tls and len(self._handshakes) >= max(self._clients.room, _MIN_HANDSHAKES):
                 oldest = next(iter(self._handshakes))
                 del self._handshakes[oldest]
                 oldest.cancel()
@@ -68,8 +79,14 @@ class TlsListener:
             handshake.add_done_callback(lambda done: self._handshakes.pop(done, None))
 
     async def _shake_hands(self, client: socket.socket) -> None:
+        client.setblocking(False)
         try:
             with client:  # the transport, once there is one, has taken over the descriptor
+                if self._tls is None:
+                    await self._loop.connect_accepted_socket(
+                        self._make_connection, socket.socket(fileno=client.detach())
+                    )
+                    return
                 async with asyncio.timeout(self._timeout_secs):
                     if await self._peek(client) != _HANDSHAKE_RECORD:
                         await self._refuse_plain_text(client)

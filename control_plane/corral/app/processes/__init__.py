@@ -1,0 +1,1 @@
+"""`--router-processes`: a supervisor, and the processes that serve its port."""

@@ -1,0 +1,3 @@
+from tests.teams.conftest import team
+
+__all__ = ["team"]
