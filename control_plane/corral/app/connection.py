@@ -17,7 +17,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from corral.domain.errors import ClientLeft, CorralError, InvalidRequest, Overloaded
 from corral.gateway.apis import error_format
-from corral.gateway.exchange import HOLD_HEAD, ON_DISCONNECT, REFUSAL
+from corral.gateway.exchange import BODY_WRITER, HOLD_HEAD, ON_DISCONNECT, REFUSAL
 
 _MAX_HEAD_BYTES = 64 << 10
 _MAX_HEADERS = 256
@@ -165,7 +165,8 @@ class Connection(HttpToolsProtocol):
         if self._is_refused:
             return
         super().on_headers_complete()
-        cast(dict[str, Any], self.scope)[HOLD_HEAD] = self._hold_head
+        scope = cast(dict[str, Any], self.scope)
+        scope[HOLD_HEAD], scope[BODY_WRITER] = self._hold_head, self
         self._expecting, self._secs_left, self._head_bytes = "body", self._timeouts.read_secs, 0
         if not self.pipeline:
             self._running = self.cycle
@@ -202,6 +203,15 @@ class Connection(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         self._stalled_secs = 0
+
+    def can_write_piece(self) -> bool:
+        cycle = self._running
+        if cycle is None or cycle.disconnected or not cycle.chunked_encoding or cycle.transport is not self.transport:
+            return False
+        return not (self.flow.write_paused or self.transport.is_closing())
+
+    def write_piece(self, data: bytes) -> None:
+        self.transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def _hold_head(self) -> None:
         if self._running:

@@ -28,7 +28,8 @@ class DisaggregatedEngine:
     async def generate(self, request: EngineRequest) -> Events:
         attempt, prefill, has_rooms = self._attempt, self._prefill, uses_rooms(self._prefill)
         encoders = attempt.add_encoders([image.content_hash for image in request.images]) if has_rooms else []
-        async with hand_off(attempt, prefill, partial(self._encode_and_prefill, request, encoders)) as handoff:
+        first_legs = partial(self._encode_and_prefill, replace(request, pass_on=None), encoders)
+        async with hand_off(attempt, prefill, first_legs) as handoff:
             transfer, prefilling = handoff
             # With neither a room nor parameters, decode may have to compute the prompt itself.
             needs_pixels = not (transfer.rooms or transfer.parameters)

@@ -84,6 +84,9 @@ class Attempt:
             await write(data)
         self.answering.waiting_since = JUST_NOW
 
+    def record_progress(self) -> None:
+        self.answering.waiting_since = JUST_NOW
+
     def end_output(self) -> None:
         self.answering.waiting_since = NOT_WAITING
 

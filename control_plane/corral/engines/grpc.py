@@ -248,23 +248,31 @@ class GrpcEngine(Engine):
             )
 
     async def generate(self, request: EngineRequest, metadata: Mapping[str, str]) -> AsyncGenerator[Tokens | Finish]:
-        read_chunk, finish = self.chunk_reader(request.sampling), None
+        read_chunk, parse = self.chunk_reader(request.sampling), self.messages.GenerateResponse.FromString
+        finish: Finish | None = None
+        tokens, pass_on = Tokens([]), None
+
+        def consume(message: bytes) -> bool:
+            nonlocal finish, tokens
+            response = parse(message)
+            # Engines differ in which ids `complete` repeats, so tokens are read from chunks only.
+            if response.HasField("complete"):
+                finish = self._read_finish(response.complete)
+                return True
+            tokens = read_chunk(response.chunk)
+            return pass_on is not None and pass_on(tokens)
+
         outgoing = self.generate_request(request)
         with ExitStack() as stack:
             if request.images:
                 packer = stack.enter_context(Packer(*request.pixels or PixelForm("float32", shared=False)))
                 await asyncio.to_thread(self.add_images, outgoing, request, packer)
-            parse = self.messages.GenerateResponse.FromString
             try:
                 call = stack.enter_context(closing(self._generate.call(outgoing.SerializeToString(), metadata)))
                 del outgoing
-                while (message := await call.read()) is not None:
-                    response = parse(message)
-                    # Engines differ in which ids `complete` repeats, so tokens are read from chunks only.
-                    if response.HasField("complete"):
-                        finish = self._read_finish(response.complete)
-                    else:
-                        yield read_chunk(response.chunk)
+                while await call.feed(consume):
+                    pass_on = request.pass_on if tokens.ids else pass_on
+                    yield tokens
             except RpcFailed as error:
                 raise self._explained(error, for_client=True) from None
             except DecodeError:

@@ -1,6 +1,6 @@
 """The requests and events of the inference interface, which are the same for every engine."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -98,6 +98,8 @@ class EngineRequest:
     image_rooms: Sequence[Room] = ()
     stream: bool = True
     deferred_grammars: DeferredGrammars | None = None
+    #: Is offered each chunk after the first, as it is read. Only those for which it returns False are yielded.
+    pass_on: "Callable[[Tokens], bool] | None" = None
 
     @property
     def room_fields(self) -> dict[str, Any] | None:

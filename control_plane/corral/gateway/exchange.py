@@ -24,6 +24,8 @@ REFUSAL = "corral.refusal"
 ON_DISCONNECT = "corral.on_disconnect"
 #: In a scope, what makes the server send the head with the first bytes of the body, and so saves a system call.
 HOLD_HEAD = "corral.hold_head"
+#: In a scope, the server's `BodyWriter`.
+BODY_WRITER = "corral.body_writer"
 END_OF_STREAM = b"data: [DONE]\n\n"
 JSON_HEADER = (b"content-type", b"application/json")
 #: Without it, nginx holds a stream's events back.
@@ -51,6 +53,14 @@ class ErrorFormat(NamedTuple):
 
 
 OPENAI_ERRORS = ErrorFormat(lambda error: error.body(), lambda body: sse(body) + END_OF_STREAM)
+
+
+class BodyWriter(Protocol):
+    """Writes a piece of a stream without ASGI's `send`, which needs a task."""
+
+    def can_write_piece(self) -> bool: ...
+
+    def write_piece(self, data: bytes) -> None: ...
 
 
 class Reply(Protocol):
@@ -98,6 +108,7 @@ class Exchange:
         #: For whatever response is sent. They replace a worker's headers of the same names.
         self.added_headers: list[tuple[bytes, bytes]] = []
         self._asgi_scope = scope
+        self._writer: BodyWriter | None = scope.get(BODY_WRITER)
         self._receive = receive
         self._send = send
         self._head: dict[str, Any] | None = None
@@ -177,6 +188,16 @@ class Exchange:
             raise
         if not more:
             self._has_ended = self.context.is_complete = True
+
+    def can_write_now(self) -> bool:
+        """Whether `write_now` may take the place of `write`, since nothing would have to be waited for."""
+        is_flowing = self.begun and not (self._head or self._unsent or self.watcher)
+        return is_flowing and self._writer is not None and self._writer.can_write_piece()
+
+    def write_now(self, data: bytes) -> None:
+        assert self._writer
+        self.quiet_checks = 0
+        self._writer.write_piece(data)
 
     async def end(self, data: bytes = b"") -> None:
         await self.write(data, more=False)

@@ -5,6 +5,7 @@ import re
 from corral.domain.engine_errors import EngineError
 
 _MAX_EVENT_BYTES = 16 << 20
+_NEWLINE = ord("\n")
 _BOUNDARIES = (b"\n\n", b"\n\r\n")
 # Quotes inside JSON strings are escaped, so generated text cannot match any of these.
 _FINISH = re.compile(rb'"finish_reason"\s*:\s*(?:"[^"]|\{)|"type"\s*:\s*"response\.(?:completed|incomplete|failed)"')
@@ -102,13 +103,28 @@ class EventFramer:
         # Some engines never send [DONE].
         return self.saw_done or self._unfinished <= 0
 
+    def take_token(self, chunk: bytes) -> bool:
+        """If it is one whole event, with one choice, which goes on, and no usage. It then needs no `push`.
+
+        Most chunks are, and searching them for usage, errors and an end would double their cost.
+        """
+        at = chunk.find(b'"finish_reason":')
+        is_token = (
+            at > 0
+            and chunk.startswith((b"null", b" null"), at + 16)
+            and chunk.find(b"\n") == len(chunk) - 2
+            and chunk[-1] == _NEWLINE
+            and chunk.find(b'"finish_r', at + 16) < 0
+            and b'_tokens"' not in chunk
+        )
+        if is_token and self.tokens and not self._partial:
+            self.tokens += 1
+            return True
+        return False
+
     def push(self, chunk: bytes) -> bytes:
         if not self._partial and chunk.endswith(b"\n\n"):
-            # Most chunks are one token. Searching them for usage, errors and an end would double their cost.
-            if self.tokens and chunk.find(b"\n") == len(chunk) - 2 and _is_unfinished(chunk):
-                self.tokens += 1
-                return chunk
-            return self._scan(chunk)
+            return chunk if self.take_token(chunk) else self._scan(chunk)
         searched = max(len(self._partial) - 2, 0)
         self._partial += chunk
         ends = [at + len(mark) for mark in _BOUNDARIES if (at := self._partial.rfind(mark, searched)) >= 0]
@@ -136,14 +152,3 @@ class EventFramer:
         if b"[DONE]" in events and _DONE.search(events):
             self.saw_done = True
         return events
-
-
-def _is_unfinished(event: bytes) -> bool:
-    """Whether it has one choice, which goes on, and no usage."""
-    at = event.find(b'"finish_reason":')
-    return (
-        at > 0
-        and event.startswith((b"null", b" null"), at + 16)
-        and event.rfind(b'"finish_r') == at
-        and b'_tokens"' not in event
-    )

@@ -17,7 +17,7 @@ from corral.domain.errors import InvalidRequest
 from corral.engines.http import MAX_RESPONSE_BYTES
 from corral.engines.inference import KvTransfer
 from corral.gateway import framing
-from corral.gateway.exchange import END_OF_STREAM, JSON_HEADER, NO_BUFFERING_HEADER, Headers, Reply
+from corral.gateway.exchange import END_OF_STREAM, JSON_HEADER, NO_BUFFERING_HEADER, Exchange, Headers, Reply
 from corral.gateway.reported_usage import Counts, UsageReader, needs_reader
 from corral.gateway.request import ClientRequest, decode_body
 from corral.routing.prefixes import TOKEN_BYTES
@@ -107,8 +107,10 @@ class Proxy:
         attempt, context, leg = self._attempt, self._attempt.context, self._attempt.answering
         framer = framing.EventFramer(max(self._request.choices, 1) if self._generates else 0)
         held = bytearray()
+        # Translating to another API needs the request's task.
+        pass_on = partial(self._pass_on, framer, reply) if isinstance(reply, Exchange) else None
         try:
-            while chunk := await response.read_some():
+            while chunk := await response.read_some(pass_on):
                 if not (events := framer.push(chunk)):
                     continue
                 if framer.error:
@@ -143,6 +145,14 @@ class Proxy:
         if not reply.begun:
             reply.begin(200, [*self._returned_headers(response), NO_BUFFERING_HEADER])
         await reply.end(bytes(held) + rest)
+
+    def _pass_on(self, framer: framing.EventFramer, exchange: Exchange, chunk: bytes) -> bool:
+        if not (exchange.can_write_now() and framer.take_token(chunk)):
+            return False
+        exchange.context.record_output(framer.tokens, is_timed=True)
+        exchange.write_now(chunk)
+        self._attempt.record_progress()
+        return True
 
     async def _relay_error(self, reply: Reply, status: int, error: bytes, last_events: bytes) -> NoReturn:
         """Engines send their status before they begin, so a later failure comes as an event."""

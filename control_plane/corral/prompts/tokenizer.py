@@ -49,6 +49,8 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self._special = frozenset(token for token, added in self._added.items() if added.special)
         self._is_byte_level = isinstance(self._backend.decoder, ByteLevel)
+        #: Filled as tokens are met. Only byte-level decoding does not depend on a token's neighbours.
+        self._texts: dict[int, str] | None = {} if self._is_byte_level else None
         self.size: int = max(self._backend.get_vocab_size(), max(self._added, default=0) + 1)
         self.eos_tokens = (*self.token_ids([named_tokens.get("eos_token", "")]), *bundle.eos_tokens(files))
 
@@ -133,14 +135,17 @@ class Tokenizer:
         context = [token for token in continuing[-_PROMPT_CONTEXT_TOKENS:] if token not in hidden]
         if self._backend.decode(context, skip_special_tokens=False).endswith("\ufffd"):
             context = []  # the decoder would repeat the prompt's text along with its unfinished character
-        return Detokenizer(self._backend, context, hidden)
+        return Detokenizer(self._backend, context, hidden, self._texts)
 
 
 class Detokenizer:
     """Emits text as soon as its characters are complete."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, context: list[int], hidden: Collection[int]) -> None:
-        self._backend = backend
+    def __init__(
+        self, backend: tokenizers.Tokenizer, context: list[int], hidden: Collection[int], texts: dict[int, str] | None
+    ) -> None:
+        """`texts` has each token's own text, which is empty if that is not whole characters."""
+        self._backend, self._texts = backend, texts
         self._hidden = hidden
         self._stream = DecodeStream(context, skip_special_tokens=False)
         self._held: list[int] = []
@@ -148,6 +153,13 @@ class Detokenizer:
     def push(self, token: int) -> str:
         if token in self._hidden:
             return ""
+        if self._texts is not None and not self._held:
+            if (known := self._texts.get(token)) is None:
+                known = self._decode([token])
+                if known:  # or it is no token, and a faulty engine could fill the table
+                    known = self._texts[token] = "" if "\ufffd" in known else known
+            if known:
+                return known
         self._held.append(token)
         try:
             text: str | None = self._stream.step(self._backend, token)

@@ -1,6 +1,7 @@
 """gRPC calls on our own HTTP/2 client. grpcio costs more for each message, and hides the state of its connections."""
 
 import asyncio
+import struct
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from functools import cached_property, partial
@@ -18,7 +19,8 @@ from corral.transport.sockets import CONNECT_TIMEOUT_SECS, connect
 from corral.transport.tls import SILENT_REFUSAL_HINT, SYSTEM_TLS, ClientTls, late_refusal
 
 #: A byte that says whether it is compressed, and four for its length.
-_PREFIX_BYTES = 5
+_PREFIX = struct.Struct(">BI")
+_PREFIX_BYTES = _PREFIX.size
 _NEVER_INDEXED = b"\x10"
 _CODES = {str(code.value[0]): code for code in StatusCode}
 
@@ -200,36 +202,55 @@ class Call:
 
     async def read(self) -> bytes | None:
         """The next response, or None after the last."""
-        buffer = self._buffer
+        found: list[bytes] = []
+        return found[0] if await self.feed(found.append) else None
+
+    async def feed(self, consume: Callable[[bytes], bool | None]) -> bool:
+        """Hands over each response as it comes, while `consume` returns True. Returns False after the last."""
         stream = self._stream or await self._begin()
         while True:
-            if len(buffer) >= _PREFIX_BYTES:
-                size = int.from_bytes(buffer[1:_PREFIX_BYTES])
-                if buffer[0] or size > self._limit:
-                    raise BadResponse("It sent a message that is compressed, or larger than --grpc-max-message-mb")
-                if len(buffer) >= (end := _PREFIX_BYTES + size):
-                    message = bytes(buffer[_PREFIX_BYTES:end])
-                    del buffer[:end]
-                    return message
-            if stream.unread:
-                self._body = None
-                buffer += stream.take()
-            elif stream.has_ended:
+            handler = partial(self._hand_over, stream, consume)
+            if not handler():
+                return True
+            if stream.has_ended:
                 _check_status(stream)
-                return None
-            elif isinstance(stream.failure, Unprocessed) and self._body:
+                return False
+            if isinstance(stream.failure, Unprocessed) and self._body:
                 stream = await self._begin()
                 self._body = None
             elif stream.failure:
                 raise stream.failure
-            else:
-                await stream.news()
+            elif await stream.waiter.wait(handler):
+                return True
 
     def close(self) -> None:
         """Cancels it, unless it has ended."""
         stream, self._stream = self._stream, None
         if stream:
             stream.close()
+
+    def _hand_over(self, stream: Stream, consume: Callable[[bytes], bool | None]) -> bool:
+        """Returns whether `consume` wants more."""
+        buffer = self._buffer
+        while True:
+            if len(buffer) >= _PREFIX_BYTES:
+                is_compressed, size = _PREFIX.unpack_from(buffer)
+                if is_compressed or size > self._limit:
+                    raise BadResponse("It sent a message that is compressed, or larger than --grpc-max-message-mb")
+                if len(buffer) >= (end := _PREFIX_BYTES + size):
+                    message = bytes(buffer[_PREFIX_BYTES:end])
+                    del buffer[:end]
+                    if not consume(message):
+                        return False
+                    continue
+            if not stream.unread:
+                return True
+            self._body, data = None, stream.take()
+            # Most frames are one whole message, which needs no buffer.
+            size = len(data) - _PREFIX_BYTES
+            if not buffer and 0 <= size <= self._limit and _PREFIX.unpack_from(data) == (0, size):
+                return bool(consume(data[_PREFIX_BYTES:]))
+            buffer += data
 
     async def _begin(self) -> Stream:
         assert self._body

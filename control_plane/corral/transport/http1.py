@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import cast
 
 import httptools
 
 from corral.domain.engine_errors import BadResponse, TransportError
 from corral.transport import tls
+from corral.transport.waiter import Handler, Waiter
 
 _MAX_UNREAD_BYTES = 64 << 10
 _MAX_HEAD_BYTES = 64 << 10
@@ -37,8 +39,7 @@ class Response(asyncio.Protocol):
         self.on_close: Callable[[Response], None] | None = None
         self._idle = idle
         self._parser = httptools.HttpResponseParser(self)
-        self._loop = asyncio.get_running_loop()
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter = Waiter(asyncio.get_running_loop())
         self._unread = b""
         self._head_bytes = 0
         self._is_complete = True
@@ -83,10 +84,10 @@ class Response(asyncio.Protocol):
         while not self.status:
             await self._more()
 
-    async def read_some(self) -> bytes:
-        """Empty at the end."""
+    async def read_some(self, pass_on: Callable[[bytes], bool] | None = None) -> bytes:
+        """Empty at the end. `pass_on` is offered what comes meanwhile, and what it takes is not returned."""
         while not self._unread and not self._is_complete:
-            await self._more()
+            await self._more(pass_on and partial(self._offer_unread, pass_on))
         data, self._unread = self._unread, b""
         if self._is_paused and self.is_open:
             self._is_paused = False
@@ -116,15 +117,16 @@ class Response(asyncio.Protocol):
         self._failure, self._is_reusable = self._failure or failure, False
         self.close()
 
-    def _more(self) -> "asyncio.Future[None]":
+    def _more(self, handler: Handler | None = None) -> "asyncio.Future[bool]":
         if self._failure:
             raise self._failure
-        self._waiter = self._loop.create_future()
-        return self._waiter
+        return self._waiter.wait(handler)
 
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+    def _offer_unread(self, pass_on: Callable[[bytes], bool]) -> bool:
+        if self._is_complete or self._is_paused or self._failure or not pass_on(self._unread):
+            return False
+        self._unread = b""
+        return True
 
     def _fail(self, message: str) -> None:
         self.fail(TransportError(message))
@@ -158,7 +160,7 @@ class Response(asyncio.Protocol):
         elif len(self._unread) > _MAX_UNREAD_BYTES and not self._is_paused and self.is_open:
             self._is_paused = self.was_paused = True
             self._transport.pause_reading()
-        self._wake()
+        self._waiter.offer()
 
     def connection_lost(self, exc: Exception | None) -> None:
         has_length = self.header(b"content-length") or self.header(b"transfer-encoding")
@@ -169,7 +171,7 @@ class Response(asyncio.Protocol):
         self._failure = self._failure or self._unanswered(exc)
         self._is_reusable = False
         del self._parser  # it refers back to this
-        self._wake()
+        self._waiter.wake()
         if on_close := self.on_close:
             self.on_close = None
             on_close(self)

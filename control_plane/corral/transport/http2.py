@@ -9,6 +9,7 @@ from typing import cast
 import hpack
 
 from corral.domain.engine_errors import NotDelivered, TransportError
+from corral.transport.waiter import Waiter
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE, _CONTINUATION = 0, 1, 3, 4, 6, 7, 8, 9
@@ -18,6 +19,7 @@ _ENABLE_PUSH, _MAX_CONCURRENT_STREAMS, _INITIAL_WINDOW_SIZE = 2, 3, 4
 _REFUSED_STREAM, _CANCEL = 7, 8
 #: Length and type in one word, then flags and the stream's id.
 _FRAME_HEAD = struct.Struct(">IBI")
+_HEAD_BYTES = _FRAME_HEAD.size
 _WORD = struct.Struct(">I")
 _SETTING = struct.Struct(">HI")
 _LARGEST = (1 << 31) - 1
@@ -42,8 +44,8 @@ class Stream:
         self.has_ended = False
         self.failure: TransportError | None = None
         self.connection = connection
+        self.waiter = Waiter(connection.loop)
         self._owed = 0
-        self._waiter: asyncio.Future[None] | None = None
 
     async def send(self, head: bytes, body: bytes) -> None:
         """The whole request. It stops early if the server has answered or failed."""
@@ -55,7 +57,7 @@ class Stream:
             size = min(len(rest), _FRAME_BYTES, self.send_window, connection.send_window)
             if size <= 0 or connection.is_paused:
                 connection.blocked.add(self)
-                await self.news()
+                await self.waiter.wait()
                 continue
             self.send_window -= size
             connection.send_window -= size
@@ -75,18 +77,10 @@ class Stream:
             self._owed = 0
         return data
 
-    def news(self) -> "asyncio.Future[None]":
-        self._waiter = self.connection.loop.create_future()
-        return self._waiter
-
-    def wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
     def fail(self, failure: TransportError) -> None:
         if not (self.has_ended or self.failure):
             self.failure = failure
-            self.wake()
+            self.waiter.wake()
 
     def close(self) -> None:
         if not self.has_ended:
@@ -141,6 +135,7 @@ class Connection(asyncio.Protocol):
 
     def forget(self, stream: Stream) -> None:
         del self._streams[stream.number]
+        stream.waiter.wake()  # its handler refers back to it
         self.blocked.discard(stream)
         if self.is_leaving and not self._streams:
             self.close()
@@ -208,17 +203,18 @@ class Connection(asyncio.Protocol):
         if self._answer:
             self._end_ping()
         data, at = self._partial + data, 0
+        size = len(data)
         try:
-            while len(data) - at >= _FRAME_HEAD.size:
+            while (start := at + _HEAD_BYTES) <= size:
                 word, flags, number = _FRAME_HEAD.unpack_from(data, at)
                 if word >> 8 > _FRAME_BYTES:
                     raise ValueError("a frame is too long")
-                if (end := at + _FRAME_HEAD.size + (word >> 8)) > len(data):
+                if (end := start + (word >> 8)) > size:
                     break
                 if word & 0xFF == _DATA:
-                    self._read_data(flags, number & _LARGEST, data[at + _FRAME_HEAD.size : end])
+                    self._read_data(flags, number & _LARGEST, data[start:end])
                 else:
-                    self._read_other(word & 0xFF, flags, number & _LARGEST, data[at + _FRAME_HEAD.size : end])
+                    self._read_other(word & 0xFF, flags, number & _LARGEST, data[start:end])
                 at = end
         except (ValueError, IndexError, struct.error, hpack.HPACKError) as error:
             self.fail(partial(TransportError, f"it does not speak HTTP/2 properly: {error}"))
@@ -238,7 +234,9 @@ class Connection(asyncio.Protocol):
                 raise ValueError("it sent more than its window")
             if flags & _END_STREAM:
                 stream.has_ended = True
-            stream.wake()
+                stream.waiter.wake()
+            else:
+                stream.waiter.offer()
 
     def _read_other(self, kind: int, flags: int, number: int, payload: bytes) -> None:
         stream = self._streams.get(number)
@@ -277,7 +275,7 @@ class Connection(asyncio.Protocol):
                 }
                 if self._headers_end_stream:
                     stream.has_ended = True
-                    stream.wake()
+                    stream.waiter.wake()
 
     def _read_settings(self, payload: bytes) -> None:
         for name, value in _SETTING.iter_unpack(payload):
@@ -293,7 +291,7 @@ class Connection(asyncio.Protocol):
 
     def _unblock(self) -> None:
         while self.blocked:
-            self.blocked.pop().wake()
+            self.blocked.pop().waiter.wake()
 
     def _end_ping(self) -> None:
         answer, self._answer = self._answer, None

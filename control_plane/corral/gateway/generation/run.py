@@ -1,8 +1,10 @@
 """Generating on gRPC workers, and streaming the output. A generation can move from one worker to another."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 
@@ -95,8 +97,11 @@ class Generation:
         if choice.prompt_tokens + len(self.request.sampling.logit_bias) > _LONG_PROMPT_TOKENS:
             for _ in range(choice.index):
                 await asyncio.sleep(0)
-        async with aclosing(engine.generate(self._engine_request(choice))) as events:
+        request = self._engine_request(choice, partial(self._pass_on, attempt, choice))
+        async with aclosing(engine.generate(request)) as events:
             async for event in events:
+                if choice.finish_reason:
+                    break
                 if isinstance(event, Tokens) and not (event.ids or event.prompt_logprobs):
                     continue
                 if not reservation.is_answered:
@@ -106,6 +111,17 @@ class Generation:
                 await attempt.write(write, self._read(attempt, choice, event))
                 if choice.finish_reason:
                     break
+
+    def _pass_on(self, attempt: Attempt, choice: Choice, tokens: Tokens) -> bool:
+        """Returns False to wake the choice's task: to wait for the client before these tokens, or to end after them."""
+        if not tokens.ids or (self.request.stream and not self._exchange.can_write_now()):
+            return False
+        if attempt.prefill:
+            tokens.cached_tokens = 0  # decode counts all that it was handed
+        if data := self._read(attempt, choice, tokens):
+            self._exchange.write_now(data)
+        attempt.record_progress()
+        return not choice.finish_reason
 
     def _read(self, attempt: Attempt, choice: Choice, event: Tokens | Finish) -> bytes:
         """Returns what to write. The caller must not await before it does, or a cut would lose these tokens."""
@@ -121,7 +137,7 @@ class Generation:
         self._exchange.begin(200, [*STREAM_HEADERS, attempt.routed_header])
         return self._encoder.opening(self.choices) + self._encoder.chunk(choice, delta)
 
-    def _engine_request(self, choice: Choice) -> EngineRequest:
+    def _engine_request(self, choice: Choice, pass_on: Callable[[Tokens], bool]) -> EngineRequest:
         """For what the choice still lacks."""
         sampling, prompt, made = self.request.sampling, choice.prompt, choice.ids
         if sampling.seed is not None:
@@ -141,6 +157,7 @@ class Generation:
             unexpanded_ids=prompt.unexpanded_ids + made if prompt.images else (),
             tensor_transport=self._images.loader.transport,
             deferred_grammars=self._deferred_grammars,
+            pass_on=pass_on,
         )
 
     async def _whole_response(self) -> bytes:
