@@ -15,7 +15,7 @@ CLIENTS = 32
 _WORKERS = 4
 _TOKEN_SECS = 0.01
 #: The most that Corral may take, as a multiple of SMG's time.
-_TARGETS = {"http-request": 1.25, "http-token": 1.5, "grpc-token": 2.0}
+_TARGETS = {"http-request": 1.1, "http-token": 1.1, "grpc-token": 1.3}
 
 
 def request_micros(router: Router, requests: int, *, tokens: int = 1, stream: bool = False) -> float:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,6 +62,7 @@ def start_router(name: str, urls: Sequence[str], flags: Sequence[object] = ()) -
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             server = Corral(folder, *arguments, program=CORRAL if name == "corral" else _baseline())
         stack.callback(server.kill)
+        stack.callback(_kill_children, server.pid)
         wait_for(lambda: _count_ready(server) == len(urls), lambda: f"the workers of {name}:\n{server.output}", 300)
         if name == "smg" and urls[0].startswith("grpc"):
             server.wait_models([MODEL])
@@ -80,6 +81,13 @@ def start_engines(module: str, *arguments: object) -> Iterator[tuple[list[str], 
 
 def load_polling(secs: int) -> list[object]:
     return ["--load-monitor-interval", secs]
+
+
+def _kill_children(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        (parent := psutil.Process(pid)).suspend()  # or it would replace them
+        for child in parent.children():
+            child.kill()
 
 
 def _baseline() -> list[str]:

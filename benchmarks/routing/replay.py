@@ -30,8 +30,8 @@ from benchmarks.routing.processes import (
 from benchmarks.routing.report import verdict
 from benchmarks.routing.trace import Row, read_rows
 
-_ENGINES = 8
-_SPEEDUP = 15
+ENGINES = 8
+SPEEDUP = 15
 #: The trace comes in bursts, about this many of its seconds apart.
 _BURST_SECS = 3
 #: In real seconds, at p99. A simulated request waits 15 times as long.
@@ -95,13 +95,13 @@ def start_fleet(name: str, setting: Setting, corral_flags: list[str]) -> Iterato
     program, own_flags = _CONTENDERS[name]
     flags = [*load_polling(1), *own_flags, *(corral_flags if program != "smg" else ())]
     with ExitStack() as stack:
-        urls, engines = stack.enter_context(start_engines("simulated", _ENGINES, _SPEEDUP, json.dumps(setting.engine)))
+        urls, engines = stack.enter_context(start_engines("simulated", ENGINES, SPEEDUP, json.dumps(setting.engine)))
         yield Fleet([stack.enter_context(start_router(program, urls, flags)) for _ in range(setting.routers)], engines)
 
 
 async def send_rows(fleet: Fleet, rows: list[Row], bodies: list[bytes], start: float) -> list[tuple[float, Reply]]:
     """When each row was due, and its reply. A row is sent whether or not earlier ones have been answered."""
-    dues = [start + (row.timestamp - rows[0].timestamp) / 1000 / _SPEEDUP for row in rows]
+    dues = [start + (row.timestamp - rows[0].timestamp) / 1000 / SPEEDUP for row in rows]
     with ExitStack() as stack:
         clients = [stack.enter_context(closing(Client(router.port))) for router in fleet.routers]
         asking = []
@@ -121,9 +121,9 @@ def collect(fleet: Fleet, rows: list[Row], sent: list[tuple[float, Reply]]) -> R
         (whole if reply.is_whole(row.output_length) else failures).append(reply)
     assert whole, f"Every request failed, the first with {failures[0]}"
     return Result(
-        first_token_secs=[(reply.first_token_at - reply.sent_at) * _SPEEDUP for reply in whole],
+        first_token_secs=[(reply.first_token_at - reply.sent_at) * SPEEDUP for reply in whole],
         engine_secs=tally.waits,
-        total_secs=[(reply.ended_at - reply.sent_at) * _SPEEDUP for reply in whole],
+        total_secs=[(reply.ended_at - reply.sent_at) * SPEEDUP for reply in whole],
         failures=failures,
         hit_share=tally.cached_tokens / tally.prompt_tokens,
         client_delays=[reply.sent_at - due for due, reply in sent],
@@ -131,10 +131,14 @@ def collect(fleet: Fleet, rows: list[Row], sent: list[tuple[float, Reply]]) -> R
     )
 
 
+def bodies_of(rows: list[Row]) -> list[bytes]:
+    return [chat([{"role": "user", "content": row.prompt()}], row.output_length, stream=True) for row in rows]
+
+
 def run(names: list[str], setting: Setting, rows: list[Row], corral_flags: list[str]) -> dict[str, Result]:
     """These contenders at the same time, shifted so that their bursts do not compete for the cores."""
-    bodies = [chat([{"role": "user", "content": row.prompt()}], row.output_length, stream=True) for row in rows]
-    shift = _BURST_SECS / _SPEEDUP / len(names)
+    bodies = bodies_of(rows)
+    shift = _BURST_SECS / SPEEDUP / len(names)
 
     async def send_all(fleets: list[Fleet]) -> list[list[tuple[float, Reply]]]:
         start = time.monotonic() + 0.1

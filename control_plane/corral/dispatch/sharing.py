@@ -25,6 +25,9 @@ _BATCH_SECS, _BURST = 0.05, 20
 # A change of this many prompt tokens moves the others' next choice.
 _URGENT_TOKENS = 2048
 _INDEX_PAUSE_SECS = 0.002
+# A placement that is heard of this soon after this router's own was made without knowing of that one.
+_CROSSING_SECS = 0.02
+_KEPT_WEIGHT = 0.95
 _DECODER = msgspec.msgpack.Decoder(Message)
 
 #: Sends to all routers, or to the one that is named. It must not wait.
@@ -52,6 +55,10 @@ class Sharing:
         #: A token bucket: when it was last empty.
         self._emptied_at = -math.inf
         self._has_index = False
+        #: When this router last told of a placement, until another's has crossed it.
+        self._placed_at = -math.inf
+        #: The routers and the snapshot that the ranks were last divided for.
+        self._divided_for: object = None
         self._index_senders: dict[str, asyncio.Task[None]] = {}
         self._sent_bytes = self._sent_batches = 0
 
@@ -66,6 +73,10 @@ class Sharing:
         self.send_whole()
         if self._peers and not self._has_index:
             self._ask_for_index()
+        ids = sorted([self._id, *self._peers])
+        if self._divided_for != (state := (ids, self._table.snapshot.revision)) and (self._peers or self._divided_for):
+            self._divided_for = state
+            peers.divide_ranks(self._table, ids.index(self._id), len(ids))
 
     def send_whole(self) -> None:
         self._flush(is_whole=True)
@@ -114,6 +125,9 @@ class Sharing:
         if hints.number <= peer.number:
             return
         peer.number, peer.heard_at = hints.number, time.monotonic()
+        if hints.pools and peer.heard_at - self._placed_at < _CROSSING_SECS:
+            self._placed_at = -math.inf
+            self._shared.crossed_share += 1 - _KEPT_WEIGHT
         for name, news in hints.pools.items():
             peers.apply_pool(self._table, name, news)
         peer.loads.take(hints.workers, is_whole=hints.is_whole)
@@ -168,6 +182,9 @@ class Sharing:
         pools = {name: peers.describe_pool(policies[name]) for name in shared.changed_pools if name in policies}
         queues = self._queues.describe(is_whole=is_whole)
         shared.changed, shared.changed_pools, shared.changed_tokens, shared.is_urgent = set(), set(), 0, False
+        if pools and (now := time.monotonic()) - self._placed_at > _CROSSING_SECS:
+            self._placed_at = now
+            shared.crossed_share *= _KEPT_WEIGHT
         if is_whole or workers or pools or queues:
             data = msgspec.msgpack.encode(
                 Hints(self._id, next(self._numbers), self._started_at, is_whole, workers, pools, queues)

@@ -31,6 +31,13 @@ def describe_pool(policy: Policy) -> PoolNews:
     return PoolNews(placements, _pins(policy, policy.pins.take_used()))
 
 
+def divide_ranks(table: RoutingTable, position: int, routers: int) -> None:
+    """Deals each pool's ranks out to the routers, as all of them do. `position` is this one's, by their ids."""
+    targets = sorted(table.targets.values(), key=_dealing_order)
+    for number, rank in enumerate(rank for target in targets for rank in target.ranks):
+        rank.is_anothers = number % routers != position
+
+
 def index_parts(table: RoutingTable, to: str) -> Iterator[IndexPart]:
     """Small enough to be made and applied between requests. The first is empty, so that there is always an answer."""
     yield IndexPart(to, "", [], [], [])
@@ -96,6 +103,11 @@ def apply_index_part(table: RoutingTable, part: IndexPart) -> None:
     for key, position, used_at in part.prefixes:
         if policy.index is not None and (rank := ranks[position]):
             policy.index.restore(key, rank, used_at + rank.cache_clock - part.places[position][1])
+
+
+def _dealing_order(target: Target) -> tuple[object, ...]:
+    worker = target.worker
+    return worker.status, list(worker.model_ids), worker.spec.worker_type, worker.id
 
 
 def _shares_index(policy: Policy) -> bool:

@@ -53,6 +53,8 @@ class Rank:
     cache_clock: int = 0
     cache_floor: float = 0
     cache_capacity: int | None = None
+    #: Whether another router prefers it, when routers place requests at the same moment.
+    is_anothers: bool = False
 
     @property
     def weighted_requests(self) -> float:
@@ -94,6 +96,8 @@ class Shared:
     turns: Iterator[int] = field(default_factory=lambda: count(1))
     #: How many other routers this one hears. With none, nothing below is kept up.
     peers: int = 0
+    #: The share of this router's recent placements that another router's crossed on the way.
+    crossed_share: float = 0.0
     #: What they have yet to hear of, and whether it could change their very next choice.
     changed: set["Target"] = field(default_factory=set)
     changed_pools: set[str] = field(default_factory=set)

@@ -11,6 +11,8 @@ from corral.routing.target import Rank
 
 # Less, such as a template's opening, is no reason to leave other workers idle.
 _MIN_WORTH_TOKENS = 64
+# What another router has likely just sent to a rank that it prefers. In a burst, all would otherwise pick the idlest.
+_UNHEARD_PROMPTS = 1.25
 
 
 class CacheAndLoad(IndexingPolicy):
@@ -39,6 +41,8 @@ class CacheAndLoad(IndexingPolicy):
             cached = cached if cached >= _MIN_WORTH_TOKENS else 0
             # An uncached token delays this request, all that queue behind it, and those whose prefix it evicts.
             work = rank.load.queued_tokens(now, usual) + per_uncached * (tokens - cached)
+            if rank.is_anothers:
+                work += rank.target.shared.crossed_share * _UNHEARD_PROMPTS * usual
             return (work + (ahead.get(rank, 0) if ahead else 0) + per_request * (rank.load.requests + 1)) * rank.cost
 
         rank, cached = min(self.contenders(self.index, candidates, request), key=score)
