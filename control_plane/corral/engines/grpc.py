@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from abc import abstractmethod
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -250,17 +251,22 @@ class GrpcEngine(Engine):
     async def generate(self, request: EngineRequest, metadata: Mapping[str, str]) -> AsyncGenerator[Tokens | Finish]:
         read_chunk, parse = self.chunk_reader(request.sampling), self.messages.GenerateResponse.FromString
         finish: Finish | None = None
-        tokens, pass_on = Tokens([]), None
+        chunks: list[Tokens] = []
+        pass_on = None
 
-        def consume(message: bytes) -> bool:
-            nonlocal finish, tokens
-            response = parse(message)
-            # Engines differ in which ids `complete` repeats, so tokens are read from chunks only.
-            if response.HasField("complete"):
-                finish = self._read_finish(response.complete)
-                return True
-            tokens = read_chunk(response.chunk)
-            return pass_on is not None and pass_on(tokens)
+        def consume(messages: deque[bytes]) -> bool:
+            nonlocal finish
+            while messages and (pass_on or not chunks):
+                response = parse(messages.popleft())
+                # Engines differ in which ids `complete` repeats, so tokens are read from chunks only.
+                if response.HasField("complete"):
+                    finish = self._read_finish(response.complete)
+                else:
+                    chunks.append(read_chunk(response.chunk))
+            if chunks and not (pass_on and pass_on(chunks)):
+                return False
+            chunks.clear()
+            return True
 
         outgoing = self.generate_request(request)
         with ExitStack() as stack:
@@ -271,8 +277,10 @@ class GrpcEngine(Engine):
                 call = stack.enter_context(closing(self._generate.call(outgoing.SerializeToString(), metadata)))
                 del outgoing
                 while await call.feed(consume):
-                    pass_on = request.pass_on if tokens.ids else pass_on
-                    yield tokens
+                    for tokens in chunks:
+                        pass_on = request.pass_on if tokens.ids else pass_on
+                        yield tokens
+                    chunks.clear()
             except RpcFailed as error:
                 raise self._explained(error, for_client=True) from None
             except DecodeError:

@@ -98,8 +98,8 @@ class EngineRequest:
     image_rooms: Sequence[Room] = ()
     stream: bool = True
     deferred_grammars: DeferredGrammars | None = None
-    #: Is offered each chunk after the first, as it is read. Only those for which it returns False are yielded.
-    pass_on: "Callable[[Tokens], bool] | None" = None
+    #: After the first token, it is offered the chunks of each read. They are yielded only if it returns False.
+    pass_on: "Callable[[list[Tokens]], bool] | None" = None
 
     @property
     def room_fields(self) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
 """Pass-through to HTTP workers: they get the client's bytes, and the client gets theirs."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, NoReturn
@@ -108,7 +108,7 @@ class Proxy:
         framer = framing.EventFramer(max(self._request.choices, 1) if self._generates else 0)
         held = bytearray()
         # Translating to another API needs the request's task.
-        pass_on = partial(self._pass_on, framer, reply) if isinstance(reply, Exchange) else None
+        pass_on = self._token_relay(framer, reply) if isinstance(reply, Exchange) else None
         try:
             while chunk := await response.read_some(pass_on):
                 if not (events := framer.push(chunk)):
@@ -146,13 +146,18 @@ class Proxy:
             reply.begin(200, [*self._returned_headers(response), NO_BUFFERING_HEADER])
         await reply.end(bytes(held) + rest)
 
-    def _pass_on(self, framer: framing.EventFramer, exchange: Exchange, chunk: bytes) -> bool:
-        if not (exchange.can_write_now() and framer.take_token(chunk)):
-            return False
-        exchange.context.record_output(framer.tokens, is_timed=True)
-        exchange.write_now(chunk)
-        self._attempt.record_progress()
-        return True
+    def _token_relay(self, framer: framing.EventFramer, exchange: Exchange) -> Callable[[bytes], bool]:
+        attempt, context = self._attempt, exchange.context
+
+        def pass_on(chunk: bytes) -> bool:
+            if not (exchange.can_write_now() and framer.take_token(chunk)):
+                return False
+            exchange.write_now(chunk)
+            context.record_output(framer.tokens, is_timed=True)
+            attempt.record_progress()
+            return True
+
+        return pass_on
 
     async def _relay_error(self, reply: Reply, status: int, error: bytes, last_events: bytes) -> NoReturn:
         """Engines send their status before they begin, so a later failure comes as an event."""

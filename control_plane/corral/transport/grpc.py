@@ -2,6 +2,7 @@
 
 import asyncio
 import struct
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from functools import cached_property, partial
@@ -198,20 +199,29 @@ class Call:
         #: Kept until the server has shown that it has it, and no longer, since images make it large.
         self._body: bytes | None = body
         self._stream: Stream | None = None
-        self._buffer = bytearray()
+        self._partial = bytearray()
+        self._responses: deque[bytes] = deque()
 
     async def read(self) -> bytes | None:
         """The next response, or None after the last."""
-        found: list[bytes] = []
-        return found[0] if await self.feed(found.append) else None
+        return self._responses.popleft() if await self.feed(lambda responses: False) else None
 
-    async def feed(self, consume: Callable[[bytes], bool | None]) -> bool:
-        """Hands over each response as it comes, while `consume` returns True. Returns False after the last."""
-        stream = self._stream or await self._begin()
-        while True:
-            handler = partial(self._hand_over, stream, consume)
-            if not handler():
-                return True
+    async def feed(self, consume: Callable[[deque[bytes]], bool]) -> bool:
+        """Hands over the responses as they come. `consume` removes those that it takes, and says if it wants more.
+
+        Returns True once it does not, and False after the last response.
+        """
+        stream, responses = self._stream or await self._begin(), self._responses
+
+        def hand_over() -> bool:
+            while responses or self._split(stream):
+                if not consume(responses):
+                    return False
+                if not (self._partial or stream.unread):
+                    break
+            return True
+
+        while hand_over():
             if stream.has_ended:
                 _check_status(stream)
                 return False
@@ -220,8 +230,9 @@ class Call:
                 self._body = None
             elif stream.failure:
                 raise stream.failure
-            elif await stream.waiter.wait(handler):
-                return True
+            elif await stream.waiter.wait(hand_over):
+                break
+        return True
 
     def close(self) -> None:
         """Cancels it, unless it has ended."""
@@ -229,28 +240,26 @@ class Call:
         if stream:
             stream.close()
 
-    def _hand_over(self, stream: Stream, consume: Callable[[bytes], bool | None]) -> bool:
-        """Returns whether `consume` wants more."""
-        buffer = self._buffer
-        while True:
-            if len(buffer) >= _PREFIX_BYTES:
-                is_compressed, size = _PREFIX.unpack_from(buffer)
-                if is_compressed or size > self._limit:
-                    raise BadResponse("It sent a message that is compressed, or larger than --grpc-max-message-mb")
-                if len(buffer) >= (end := _PREFIX_BYTES + size):
-                    message = bytes(buffer[_PREFIX_BYTES:end])
-                    del buffer[:end]
-                    if not consume(message):
-                        return False
-                    continue
-            if not stream.unread:
-                return True
+    def _split(self, stream: Stream) -> bool:
+        """Cuts what has come into responses, and returns whether there are any."""
+        buffer, responses = self._partial, self._responses
+        if stream.unread:
             self._body, data = None, stream.take()
-            # Most frames are one whole message, which needs no buffer.
+            # Most reads bring one whole response, which needs no buffer.
             size = len(data) - _PREFIX_BYTES
             if not buffer and 0 <= size <= self._limit and _PREFIX.unpack_from(data) == (0, size):
-                return bool(consume(data[_PREFIX_BYTES:]))
+                responses.append(data[_PREFIX_BYTES:])
+                return True
             buffer += data
+        while len(buffer) >= _PREFIX_BYTES:
+            is_compressed, size = _PREFIX.unpack_from(buffer)
+            if (is_bad := is_compressed or size > self._limit) and not responses:
+                raise BadResponse("It sent a message that is compressed, or larger than --grpc-max-message-mb")
+            if is_bad or len(buffer) < (end := _PREFIX_BYTES + size):
+                break
+            responses.append(bytes(buffer[_PREFIX_BYTES:end]))
+            del buffer[:end]
+        return bool(responses)
 
     async def _begin(self) -> Stream:
         assert self._body

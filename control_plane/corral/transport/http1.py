@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 from typing import cast
 
 import httptools
@@ -86,8 +85,15 @@ class Response(asyncio.Protocol):
 
     async def read_some(self, pass_on: Callable[[bytes], bool] | None = None) -> bytes:
         """Empty at the end. `pass_on` is offered what comes meanwhile, and what it takes is not returned."""
+
+        def offer() -> bool:
+            if self._is_complete or self._is_paused or self._failure or not (pass_on and pass_on(self._unread)):
+                return False
+            self._unread = b""
+            return True
+
         while not self._unread and not self._is_complete:
-            await self._more(pass_on and partial(self._offer_unread, pass_on))
+            await self._more(offer)
         data, self._unread = self._unread, b""
         if self._is_paused and self.is_open:
             self._is_paused = False
@@ -121,12 +127,6 @@ class Response(asyncio.Protocol):
         if self._failure:
             raise self._failure
         return self._waiter.wait(handler)
-
-    def _offer_unread(self, pass_on: Callable[[bytes], bool]) -> bool:
-        if self._is_complete or self._is_paused or self._failure or not pass_on(self._unread):
-            return False
-        self._unread = b""
-        return True
 
     def _fail(self, message: str) -> None:
         self.fail(TransportError(message))

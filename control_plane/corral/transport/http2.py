@@ -108,6 +108,7 @@ class Connection(asyncio.Protocol):
         #: Streams that wait for room to send.
         self.blocked: set[Stream] = set()
         self._streams: dict[int, Stream] = {}
+        self._with_news: dict[Stream, None] = {}
         self._next_number = 1
         self._max_streams = _LARGEST
         self._stream_window = _WINDOW
@@ -219,6 +220,13 @@ class Connection(asyncio.Protocol):
         except (ValueError, IndexError, struct.error, hpack.HPACKError) as error:
             self.fail(partial(TransportError, f"it does not speak HTTP/2 properly: {error}"))
         self._partial = data[at:]
+        # Only now, so that a stream handles all its frames at once.
+        streams, self._with_news = self._with_news, {}
+        for stream in streams:
+            if stream.has_ended:
+                stream.waiter.wake()
+            else:
+                stream.waiter.offer()
 
     def _read_data(self, flags: int, number: int, payload: bytes) -> None:
         self._owed += len(payload)
@@ -234,9 +242,7 @@ class Connection(asyncio.Protocol):
                 raise ValueError("it sent more than its window")
             if flags & _END_STREAM:
                 stream.has_ended = True
-                stream.waiter.wake()
-            else:
-                stream.waiter.offer()
+            self._with_news[stream] = None
 
     def _read_other(self, kind: int, flags: int, number: int, payload: bytes) -> None:
         stream = self._streams.get(number)

@@ -112,15 +112,21 @@ class Generation:
                 if choice.finish_reason:
                     break
 
-    def _pass_on(self, attempt: Attempt, choice: Choice, tokens: Tokens) -> bool:
+    def _pass_on(self, attempt: Attempt, choice: Choice, chunks: list[Tokens]) -> bool:
         """Returns False to wake the choice's task: to wait for the client before these tokens, or to end after them."""
-        if not tokens.ids or (self.request.stream and not self._exchange.can_write_now()):
+        if self.request.stream and not self._exchange.can_write_now():
             return False
-        if attempt.prefill:
-            tokens.cached_tokens = 0  # decode counts all that it was handed
-        if data := self._read(attempt, choice, tokens):
-            self._exchange.write_now(data)
-        attempt.record_progress()
+        data = b""
+        try:
+            for tokens in chunks:
+                if attempt.prefill:
+                    tokens.cached_tokens = 0  # decode counts all that it was handed
+                if tokens.ids and not choice.finish_reason:
+                    data += self._read(attempt, choice, tokens)
+                    attempt.record_progress()
+        finally:
+            if data:
+                self._exchange.write_now(data)
         return not choice.finish_reason
 
     def _read(self, attempt: Attempt, choice: Choice, event: Tokens | Finish) -> bytes:
@@ -137,7 +143,7 @@ class Generation:
         self._exchange.begin(200, [*STREAM_HEADERS, attempt.routed_header])
         return self._encoder.opening(self.choices) + self._encoder.chunk(choice, delta)
 
-    def _engine_request(self, choice: Choice, pass_on: Callable[[Tokens], bool]) -> EngineRequest:
+    def _engine_request(self, choice: Choice, pass_on: Callable[[list[Tokens]], bool]) -> EngineRequest:
         """For what the choice still lacks."""
         sampling, prompt, made = self.request.sampling, choice.prompt, choice.ids
         if sampling.seed is not None:
