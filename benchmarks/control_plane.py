@@ -17,7 +17,7 @@ import click
 import psutil
 import requests
 
-from tests.support.corral import Corral
+from tests.support.corral import MODEL, Corral
 from tests.support.http_engine import HttpEngine
 from tests.support.processes import BIN, Process
 from tests.support.smg import Smg
@@ -136,18 +136,21 @@ def show(name: str, values: list[float], unit: str, target: float | None = None)
     click.echo(f"{name:<34} median {median:7.2f} {unit:<2}  worst {worst:7.2f} {unit:<2}{verdict}")
 
 
-def compare_registration(urls: list[str], clients: int, runs: int, smg_program: str | None) -> None:
+def compare_registration(urls: list[str], clients: int, runs: int, smg_program: str | None, *, checks: bool) -> None:
     ours, theirs = [], []
     for _ in range(runs):
         with corral() as server:
+            if not checks:  # SMG has none
+                server.finish(server.accept("PUT", "/fleet", {"models": {MODEL: {"checks": []}}}))
             ours.append(asyncio.run(register(server.url, urls, clients)))
         if smg_program:
             with smg(smg_program) as url:
                 theirs.append(asyncio.run(register(url, urls, clients)))
+    click.echo("With the default check:" if checks else "With `checks: []`:")
     show(f"{len(urls)} workers, {clients} POST(s) at a time", ours, "s", 5 if len(urls) == 300 else None)
     if theirs:
         show("  the same with SMG", theirs, "s")
-        show("  ratio, run by run", [a / b for a, b in zip(ours, theirs, strict=True)], "x")
+        show("  ratio, run by run", [a / b for a, b in zip(ours, theirs, strict=True)], "x", None if checks else 2)
 
 
 @click.command()
@@ -167,7 +170,8 @@ def main(runs: int, workers: int, smg_program: str | None) -> None:
         stack.callback(engines.kill)
         urls = engines.expect(r"engines: (.*)\n")[1].split()
         for clients in _CLIENT_COUNTS:
-            compare_registration(urls, clients, runs, smg_program)
+            compare_registration(urls, clients, runs, smg_program, checks=True)
+        compare_registration(urls, _CLIENT_COUNTS[0], runs, smg_program, checks=False)
 
         render_workers_page(urls[:10], runs * 4)
 

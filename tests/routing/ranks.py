@@ -13,7 +13,8 @@ from corral.routing.target import Rank
 
 
 def make_rank(name, cost=1.0):
-    return Rank(SimpleNamespace(worker=SimpleNamespace(spec=SimpleNamespace(url=f"http://w{name}"))), None, cost)
+    worker = SimpleNamespace(spec=SimpleNamespace(url=f"http://w{name}"))
+    return Rank(SimpleNamespace(worker=worker, shared=SimpleNamespace(peers=0, crossed_share=0.0)), None, cost)
 
 
 def words(word, tokens):

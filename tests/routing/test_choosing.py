@@ -151,3 +151,13 @@ def test_bucket_gives_each_worker_a_range_of_lengths_unless_one_is_far_ahead():
 def test_the_ring_goes_by_relative_cost(costs, share):
     placer = Placer("consistent_hashing", costs)
     assert sum(placer.place(key=f"user-{n}") for n in range(4000)) / 4000 == pytest.approx(share, rel=0.25)
+
+
+def test_while_placements_cross_a_router_keeps_to_its_own_workers_unless_another_has_the_prefix():
+    placer = Placer("cache_and_load", [1, 1])
+    placer.ranks[0].is_anothers = True
+    placer.queue(1, 500)
+    assert placer.place(words("first ", 1000)) == 0
+    placer.ranks[0].target.shared.crossed_share = 1.0
+    assert placer.place(words("second ", 1000)) == 1
+    assert placer.place(words("first ", 1100)) == 0

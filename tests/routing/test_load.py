@@ -67,3 +67,14 @@ def test_another_routers_use_is_forgotten():
     for _ in range(40):
         load.take_report(RankLoad(), 0, now=0)
     assert load.queued_tokens(0, 1000) == 0
+
+
+def test_another_routers_hints_replace_each_other():
+    load = Load()
+    for _ in range(2):
+        load.take_hint("other", 3, [(1, 1000, True), (2, 500, True)], now=0)
+        assert (load.requests, load.queued_tokens(0, 0)) == (3, 1500)
+    load.take_hint("other", 2, [(2, 500, True)], now=0)
+    assert (load.requests, load.queued_tokens(0, 0), load.own_prefills()) == (2, 500, [])
+    load.take_hint("other", 0, [], now=0)
+    assert (load.requests, load.queued_tokens(0, 0)) == (0, 0)
