@@ -63,6 +63,7 @@ protos: setup
 bench: setup
 	$(BIN)/python -m benchmarks.control_plane $(ARGS)
 	for part in cpu processes scale memory teams; do $(BIN)/python -m benchmarks.routing $$part || exit; done
+	$(BIN)/python -m benchmarks.routing routers
 	$(BIN)/python -m benchmarks.routing replay --plot docs/replay.svg
 
 bench-cluster: setup

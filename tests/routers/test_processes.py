@@ -2,7 +2,7 @@
 
 import signal
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -104,6 +104,28 @@ def test_limits_are_the_servers_and_sigterm_lets_requests_end(start_server, http
     assert [content(answer.result()) for answer in answers] == ["Yes"] * 5
     assert (corral.wait(), slots.peak) == (0, 3)
     assert not any(map(is_alive, processes))
+
+
+def test_a_frozen_process_holds_up_neither_a_free_slot_nor_a_second_signal(start_server, http_engine):
+    corral = start_server(2, "--max-concurrent-requests", 1)
+    corral.add((engine := http_engine()).url)
+    engine.gate.clear()
+    stream = corral.open_stream()
+    (other,) = set(children(corral)) - {holder(corral, stream)}
+    with ExitStack() as queued:
+        # Until one of them waits in the other process.
+        while not any(one.status == "ESTABLISHED" and one.laddr.port == corral.port for one in other.net_connections()):
+            count = metric(corral, "corral_requests_queued")
+            queued.enter_context(corral.unanswered_chat())
+            wait_for(lambda: metric(corral, "corral_requests_queued") > count)  # noqa: B023
+        other.suspend()
+        engine.gate.set()
+        assert stream.finish().text == content(corral.chat()) == ANSWER
+    wait_for(lambda: metric(corral, "corral_router_processes") == 1)
+    corral.signal(signal.SIGTERM)
+    wait_for(lambda: sum(is_alive(child.pid) for child in children(corral)) == 1)
+    assert corral.terminate() == 0
+    assert not is_alive(other.pid)
 
 
 def test_they_serve_tls_and_end_after_their_supervisor(start_server, http_engine, tmp_path, monkeypatch):

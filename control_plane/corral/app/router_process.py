@@ -9,10 +9,11 @@ from typing import Any
 import uvloop
 
 from corral.app.http_server import serve_http
-from corral.app.processes.counters import Column, Counters
+from corral.app.processes.counters import HEARTBEAT_SECS, Column, Counters
 from corral.app.processes.member import Member
 from corral.app.serving import interruptible_start, open_plane, prepare_process
 from corral.domain.errors import CorralError, StartupError
+from corral.jobs.periodic import repeat
 
 
 async def _run(row: int, processes: int, channel: int, listening: int, memory: int) -> int:
@@ -36,6 +37,8 @@ async def _run(row: int, processes: int, channel: int, listening: int, memory: i
         gateway = plane.app.gateway
         assert gateway
         member.open_requests = lambda: gateway.open_requests
+        await member.heartbeat()
+        stack.callback(asyncio.create_task(repeat(member.heartbeat, HEARTBEAT_SECS)).cancel)
         member.set(Column.IS_SERVING, True)
         await plane.fleet.feed.current()  # a sibling may have just told a client of a change
         member.channel.tell("ready")

@@ -18,7 +18,7 @@ from corral.app.settings import Settings
 from corral.app.wiring import ControlPlane
 from corral.domain.errors import StartupError
 from corral.drivers.local import describe_exit
-from corral.jobs.periodic import stop
+from corral.jobs.periodic import repeat, stop
 from corral.store.database import Changes
 from corral.telemetry.merging import MergedMetrics
 from corral.telemetry.metrics import Metric, counter, single
@@ -31,6 +31,9 @@ _ANSWER_SECS = 3.0
 _SOUND_SECS, _MAX_PAUSE_SECS = 30.0, 30.0
 # After its grace period, for a process's last writes.
 _EXIT_SECS = 20.0
+_ABORT_SECS = 5.0
+# A second apart. Counting looks, and not time, spares the processes when the whole machine has been paused.
+_MAX_FROZEN_LOOKS = 30
 
 
 @dataclass
@@ -38,6 +41,11 @@ class _Child:
     process: asyncio.subprocess.Process
     channel: Channel
     started_at: float = field(default_factory=time.monotonic)
+    frozen_looks: int = 0
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            self.process.kill()
 
 
 class Supervisor:
@@ -62,8 +70,7 @@ class Supervisor:
     async def __aexit__(self, *_: object) -> None:
         await stop(self._keepers)
         for child in self._children.values():
-            with suppress(ProcessLookupError):
-                child.process.kill()
+            child.kill()
             await child.process.wait()
         self._memory.close()
 
@@ -72,6 +79,7 @@ class Supervisor:
         self._plane = plane
         plane.fleet.database.on_commit(self._on_own_commit)
         self._keepers = [asyncio.create_task(self._keep(row)) for row in self._children]
+        self._keepers.append(asyncio.create_task(repeat(self._kill_frozen, 1)))
         await self._started
 
     async def stop(self) -> int:
@@ -79,7 +87,7 @@ class Supervisor:
         await stop(self._keepers)
         self._listener.close()
         for row, child in self._children.items():
-            if row not in self._serving:
+            if row not in self._responsive:
                 with suppress(ProcessLookupError):
                     child.process.terminate()
         return sum((await self._ask_all("stop")).values())
@@ -87,6 +95,7 @@ class Supervisor:
     def abort(self) -> None:
         for child in self._children.values():
             child.channel.tell("abort")
+            asyncio.get_running_loop().call_later(_ABORT_SECS, child.kill)
 
     async def wait(self) -> None:
         with suppress(TimeoutError):
@@ -143,6 +152,18 @@ class Supervisor:
                 log.error("Router process %d cannot be started: %s", row + 1, error)
                 await asyncio.sleep(_ANSWER_SECS)
 
+    async def _kill_frozen(self) -> None:
+        for row in self._serving:
+            child = self._children[row]
+            child.frozen_looks = child.frozen_looks + 1 if self._counters.is_frozen(row) else 0
+            if child.frozen_looks == _MAX_FROZEN_LOOKS:
+                log.error("Router process %d (pid %d) has stopped responding", row + 1, child.process.pid)
+                child.kill()
+
+    @property
+    def _responsive(self) -> list[int]:
+        return [row for row in self._serving if not self._counters.is_frozen(row)]
+
     def _record_ready(self, row: int) -> None:
         self._serving.add(row)
         if len(self._serving) == len(self._children) and not self._started.done():
@@ -180,7 +201,7 @@ class Supervisor:
         async with self._scraping:
             theirs = await self._ask_all("own_metrics")
             own = [*process_metrics(), *(metric for source in self._plane.app.metrics for metric in source())]
-            own.append(single("corral_router_processes", "The processes that serve the port.", len(self._serving)))
+            own.append(single("corral_router_processes", "The processes that serve the port.", len(self._responsive)))
             own.append(counter("corral_router_restarts_total", "Those that were replaced.", (), {(): self._restarts}))
             return self._merged.merge(own, theirs)
 
@@ -192,6 +213,6 @@ class Supervisor:
             with suppress(ChannelClosed, TimeoutError):
                 answers[child.process.pid] = await asyncio.wait_for(child.channel.ask(call), _ANSWER_SECS)
 
-        await asyncio.gather(*(ask(self._children[row]) for row in self._serving))
+        await asyncio.gather(*(ask(self._children[row]) for row in self._responsive))
         alive = {self._children[row].process.pid for row in self._serving}
         return {pid: answer for pid, answer in answers.items() if pid in alive}

@@ -2,10 +2,14 @@
 
 import fcntl
 import mmap
+import time
 from collections.abc import Iterator
 from enum import IntEnum
 
 _NUMBER_BYTES = 8
+_LOCK_POLL_SECS = 0.0001
+#: A process that has missed its heartbeats for the second time is not waited for.
+HEARTBEAT_SECS, _FROZEN_SECS = 0.5, 3.0
 
 
 class Column(IntEnum):
@@ -17,9 +21,10 @@ class Column(IntEnum):
     #: The first of three each, for `SharedSlots`.
     REQUEST_SLOTS = 4
     IMAGE_SLOTS = 7
+    HEARTBEAT_AT = 10
 
 
-_COLUMNS = 10
+_COLUMNS = 11
 
 
 def size_for(processes: int) -> int:
@@ -40,8 +45,26 @@ class Counters:
     def column(self, column: int) -> list[float]:
         return list(self._numbers[column::_COLUMNS])
 
+    def is_frozen(self, row: int) -> bool:
+        return time.monotonic() - self.get(row, Column.HEARTBEAT_AT) > _FROZEN_SECS
+
     def others_serving(self, row: int) -> Iterator[int]:
-        return (other for other, is_serving in enumerate(self.column(Column.IS_SERVING)) if is_serving and other != row)
+        serving = (other for other, is_serving in enumerate(self.column(Column.IS_SERVING)) if is_serving)
+        return (other for other in serving if other != row and not self.is_frozen(other))
+
+    def lock(self) -> None:
+        """The kernel releases it however a process ends. One that froze while it held it is not waited for."""
+        while True:
+            try:
+                fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except (BlockingIOError, PermissionError):
+                if any(at and self.is_frozen(row) for row, at in enumerate(self.column(Column.HEARTBEAT_AT))):
+                    return
+                time.sleep(_LOCK_POLL_SECS)
+
+    def unlock(self) -> None:
+        fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
 
     def clear(self, row: int) -> None:
         for column in range(_COLUMNS):
@@ -64,17 +87,17 @@ class SharedSlots:
 
     def take(self, order: float) -> bool:
         counters, row = self._counters, self._row
-        # The kernel releases it however a process ends.
-        fcntl.lockf(counters.descriptor, fcntl.LOCK_EX)
+        counters.lock()
         try:
-            ahead = sum(0 < other < order for index, other in enumerate(counters.column(self._next)) if index != row)
+            earlier = (index for index, other in enumerate(counters.column(self._next)) if 0 < other < order)
+            ahead = sum(index != row and not counters.is_frozen(index) for index in earlier)
             if sum(counters.column(self._held)) + ahead >= self._limit:
                 return False
             for column in (self._held, self._taken):
                 counters.set(row, column, counters.get(row, column) + 1)
             return True
         finally:
-            fcntl.lockf(counters.descriptor, fcntl.LOCK_UN)
+            counters.unlock()
 
     def give_back(self) -> None:
         self._counters.set(self._row, self._held, self._counters.get(self._row, self._held) - 1)

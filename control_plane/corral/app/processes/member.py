@@ -47,6 +47,9 @@ class Member:
     def set(self, column: Column, value: float) -> None:
         self._counters.set(self.row, column, value)
 
+    async def heartbeat(self) -> None:
+        self.set(Column.HEARTBEAT_AT, time.monotonic())
+
     def slots(self, column: Column, limit: int) -> SharedSlots:
         return SharedSlots(self._counters, self.row, column, limit)
 
