@@ -20,7 +20,6 @@ class DataDir:
         self.processes = self.path / "processes"
         #: The pid files of the programs that exec steps are running.
         self.hook_pids = self.path / "hook-pids"
-        self.router_sockets = self.path / "routers"
         self.logs = self.path / "logs"
         #: What identifies the process of each local replica, and their logs.
         self.replicas, self.replica_logs = self.path / "replicas", self.logs / "replicas"

@@ -1,7 +1,10 @@
-"""Connecting a router to the others: by sockets in the data folder, and through Redis."""
+"""Connecting a router to the others: by sockets if they have one data folder, and through Redis."""
 
 import logging
+import os
+import tempfile
 from collections.abc import Collection
+from pathlib import Path
 
 from corral.app.data_dir import DataDir
 from corral.app.process import TICK_SECS, Process
@@ -24,12 +27,12 @@ async def start_sharing(process: Process, router: Router, data_dir: DataDir) -> 
     sharing = Sharing(router, process.id, send)
     process.stack.push_async_callback(sharing.close)
     process.metrics.append(sharing.metrics)
-    mesh = Mesh(data_dir.router_sockets, process.id, sharing.receive, sharing.send_whole, sharing.forget)
+    mesh = Mesh(_socket_folder(data_dir), process.id, sharing.receive, sharing.send_whole, sharing.forget)
     process.stack.callback(mesh.close)
     try:
         await mesh.open()
     except OSError as error:
-        log.warning("Routers on this machine cannot share placement through the data folder: %s", error)
+        log.warning("Routers on this machine cannot share placement through Unix sockets: %s", error)
     else:
         process.run_in_background(repeat(mesh.connect_to_others, TICK_SECS, mesh.has_news))
     if process.settings.redis_url:
@@ -41,3 +44,9 @@ async def start_sharing(process: Process, router: Router, data_dir: DataDir) -> 
         by_redis = link.send
     process.run_in_background(repeat(sharing.heartbeat, HEARTBEAT_SECS))
     return sharing.heard
+
+
+def _socket_folder(data_dir: DataDir) -> Path:
+    """Outside the data folder, since a folder with a socket in it cannot be copied whole."""
+    parent, identity = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), data_dir.path.stat()
+    return Path(parent, f"corral-routers-{os.geteuid()}-{identity.st_dev}-{identity.st_ino}")

@@ -105,6 +105,7 @@ async def _supervise(plane: ControlPlane, driver: UpDriver, stop: Callable[[], N
         driver.uid = None  # so that nothing is started in its place
         stop()
         raise StartupError(str(failures.exceptions[0])) from None
+    driver.has_come_up = True
     _print_welcome(plane, [registration.result() for registration in registrations])
     async with asyncio.TaskGroup() as group:
         for worker in workers:

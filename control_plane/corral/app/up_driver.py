@@ -64,6 +64,8 @@ class UpDriver(Driver):
         self.started: asyncio.Queue[LocalWorker] = asyncio.Queue()
         #: That of the deployment which this process has declared. An earlier one may still be stored.
         self.uid: str | None = None
+        #: Until then an exit ends `corral up` with the worker's own error, and the controller must not replace it.
+        self.has_come_up = False
         self._workers: dict[str, LocalWorker] = {}
         self._logs_begun: set[Path] = set()
 
@@ -72,7 +74,7 @@ class UpDriver(Driver):
         for replica, worker in self._workers.items():
             log_files.rotate(worker.log_path)
             url, pid = worker.url.result() if worker.url.done() else None, worker.process.pid
-            if (status := worker.process.returncode) is None:
+            if (status := worker.process.returncode) is None or not (self.has_come_up or worker.stopping_since):
                 instances[replica] = Instance("running" if url else "pending", url, pid=pid)
             else:
                 instances[replica] = Instance("exited", pid=pid, note=describe_exit(status))

@@ -1,4 +1,4 @@
-"""Messages between the routers that share a data folder. Each listens on a Unix socket there, and finds the others'."""
+"""Messages between routers on one machine. Each listens on a Unix socket in one folder, and finds the others' there."""
 
 import asyncio
 import os
@@ -36,7 +36,9 @@ class Mesh:
     async def open(self) -> None:
         """Raises OSError where the folder cannot hold a socket."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        self._descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)
+        self._descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        if (found := os.fstat(self._descriptor)).st_uid != os.geteuid() or found.st_mode & 0o077:
+            raise PermissionError(f"{self._folder} is open to another user")
         listener = socket.socket(socket.AF_UNIX)
         try:
             # Others delete a socket that refuses them, so it gets its name only once it listens.
