@@ -80,13 +80,12 @@ class RootApp:
             return None
 
     async def _serve_metrics(self, exchange: Exchange) -> None:
-        from corral.telemetry.exposition import process_metrics, render  # late, to keep start-up quick and small
+        from corral.telemetry.exposition import gather, render  # late, to keep start-up quick and small
 
         try:
             if exchange.method not in ("GET", "HEAD"):
                 raise InvalidRequest("/metrics takes GET", code="method_not_allowed", status=405)
-            own = (metric for source in (process_metrics, *self.metrics) for metric in source())
-            metrics = await self.member.server_metrics() if self.member else list(own)
+            metrics = await self.member.server_metrics() if self.member else gather(self.metrics)
         except CorralError as error:
             await exchange.fail(error)
             return

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from corral.app.connection import Clients, error_response
 from corral.domain.errors import InvalidRequest
+from corral.transport.sockets import wait_readable
 
 if TYPE_CHECKING:
     from corral.app.tls import ServerTls
@@ -102,12 +103,7 @@ class Listener:
             log.debug("A client's TLS handshake failed: %r", error)
 
     async def _peek(self, client: socket.socket) -> bytes:
-        readable = asyncio.Event()
-        self._loop.add_reader(client.fileno(), readable.set)
-        try:
-            await readable.wait()
-        finally:
-            self._loop.remove_reader(client.fileno())
+        await wait_readable(client)
         return client.recv(1, socket.MSG_PEEK)
 
     async def _refuse_plain_text(self, client: socket.socket) -> None:

@@ -194,13 +194,13 @@ class Supervisor:
             self._children[row].channel.tell("nudge", is_awaited)
 
     async def _metrics(self) -> list[Metric]:
-        from corral.telemetry.exposition import process_metrics  # late, to keep start-up quick and small
+        from corral.telemetry.exposition import gather  # late, to keep start-up quick and small
 
         assert self._plane
         # One at a time, so that no counter goes back between two scrapes.
         async with self._scraping:
             theirs = await self._ask_all("own_metrics")
-            own = [*process_metrics(), *(metric for source in self._plane.app.metrics for metric in source())]
+            own = gather(self._plane.app.metrics)
             own.append(single("corral_router_processes", "The processes that serve the port.", len(self._responsive)))
             own.append(counter("corral_router_restarts_total", "Those that were replaced.", (), {(): self._restarts}))
             return self._merged.merge(own, theirs)

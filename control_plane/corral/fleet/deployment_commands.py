@@ -59,7 +59,7 @@ def declare(tx: Transaction, name: str, spec: DeploymentSpec, source: str, actor
     if deployments.get(tx, name) is None:
         deployment = Deployment(name, uuid.uuid4().hex, source, tx.now, Revision(1, spec, 1))
         return _roll_out(tx, deployment, spec, "created", actor)
-    if removal := _open_job(tx, name, UNDEPLOY):
+    if removal := find_open_job(tx, name, UNDEPLOY):
         transitions.cancel(tx, UNDEPLOY, removal, "the deployment was declared again", actor, "superseded")
     return _roll_out(tx, replace(deployments.require(tx, name), source=source), spec, "changed", actor)
 
@@ -137,7 +137,7 @@ def remove(tx: Transaction, name: str, actor: str, *, force: bool = False) -> Jo
             transitions.cancel(tx, WORKFLOWS[job.workflow], job, "the deployment is being removed", actor, "superseded")
     deployment = deployments.require(tx, name)
     _save(tx, replace(deployment, is_removing=True, cuts_requests=force or deployment.cuts_requests))
-    if removal := _open_job(tx, name, UNDEPLOY):
+    if removal := find_open_job(tx, name, UNDEPLOY):
         return removal
     job = transitions.enqueue(tx, UNDEPLOY, deployment.as_subject, {"actor": actor})
     message = f"The deployment {name} is being removed" + (" by force" if force else "")
@@ -211,7 +211,7 @@ def _if_serving(tx: Transaction, deployment: Deployment) -> Revision | None:
 def _start_scaling(tx: Transaction, deployment: Deployment, actor: str) -> Job:
     """A job that is still waiting takes on the new number."""
     _save(tx, deployment)
-    open_job = _open_job(tx, deployment.name, SCALE)
+    open_job = find_open_job(tx, deployment.name, SCALE)
     return open_job or transitions.enqueue(tx, SCALE, deployment.as_subject, {"actor": actor})
 
 
@@ -220,7 +220,7 @@ def _save(tx: Transaction, deployment: Deployment) -> None:
     tx.bump_revision()  # which wakes its controller
 
 
-def _open_job(tx: Transaction, name: str, workflow: Workflow) -> Job | None:
+def find_open_job(tx: Transaction, name: str, workflow: Workflow) -> Job | None:
     return next((job for job in jobs.open_for_deployment(tx, name) if job.workflow == workflow.name), None)
 
 

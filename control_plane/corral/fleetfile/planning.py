@@ -59,10 +59,6 @@ class Plan:
     #: By id, the listed workers that have failed, each as it would be stored again.
     failed: dict[str, Upsert] = field(default_factory=dict)
 
-    @property
-    def removed_deployments(self) -> list[str]:
-        return [one.id for one in self.diff.deployments if one.action == "remove"]
-
     def retry_failed(self) -> None:
         for unready in self.diff.unready:
             if upsert := self.failed.get(unready.worker_id):
@@ -92,7 +88,8 @@ def plan(
 
     problems += missing_partner_roles(desired, staying, options.source)
     problems += alias_conflicts(desired, registry.snapshot, result.models, options)
-    would_prune = result.diff.removed or result.models.keys() - desired.models.keys() or result.removed_deployments
+    removes_deployment = None in result.deployments.values()
+    would_prune = result.diff.removed or result.models.keys() - desired.models.keys() or removes_deployment
     if would_prune and not (desired.workers or desired.deployments or problems):
         problems.append(Problem(Place(None), "The file lists no workers, so it will not prune. Remove them by name"))
     if problems:

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from corral.telemetry.build import build_metric
-from corral.telemetry.metrics import Histogram, Metric
+from corral.telemetry.metrics import Histogram, Metric, Source
 
 
 class _Collector(Collector):
@@ -19,7 +19,12 @@ class _Collector(Collector):
         yield from map(_family, [build_metric(), *self._metrics])
 
 
-def process_metrics() -> Iterator[Metric]:
+def gather(sources: Sequence[Source]) -> list[Metric]:
+    """All of one process's."""
+    return [metric for source in (_process_metrics, *sources) for metric in source()]
+
+
+def _process_metrics() -> Iterator[Metric]:
     """The usual ones, on Linux."""
     for family in prometheus_client.PROCESS_COLLECTOR.collect():
         (sample,) = family.samples

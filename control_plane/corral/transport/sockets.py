@@ -46,3 +46,12 @@ def _explain(error: OSError, address: Address) -> str:
         case TimeoutError():
             return f"cannot connect within {CONNECT_TIMEOUT_SECS} s"
     return f"cannot connect: {os.strerror(error.errno).lower() if error.errno else error}"
+
+
+async def wait_readable(sock: socket.socket) -> None:
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(sock.fileno(), readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(sock.fileno())

@@ -78,7 +78,7 @@ def _values(tx: Transaction, name: str, span: str, sent: Mapping[Role, Form]) ->
         "deployment": detail,
         "version": version_of(stored),
         "previous": previous and previous.number,
-        "removal": next((job for job in jobs.open_for_deployment(tx, name) if job.workflow == UNDEPLOY.name), None),
+        "removal": deployment_commands.find_open_job(tx, name, UNDEPLOY),
         "scale_forms": scale_forms,
         "to_yaml": export.to_yaml,
         "charts": load_charts.read(tx, name, detail.roles, load_charts.RANGES[span]),

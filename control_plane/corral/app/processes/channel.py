@@ -45,9 +45,6 @@ class Channel:
         finally:
             del self._waiting[number]
 
-    def close(self) -> None:
-        self._frames.close()
-
     def _receive(self, data: bytes) -> None:
         call, number, arguments = pickle.loads(data)
         if call != _REPLY:

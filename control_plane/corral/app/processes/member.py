@@ -14,6 +14,7 @@ from corral.fleet.feed import SnapshotFeed
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Changes
 from corral.telemetry.metrics import Metric, Source
+from corral.transport.sockets import wait_readable
 
 # For a sibling that has fewer connections to take a new one.
 _ACCEPT_DELAY_SECS = 0.002
@@ -82,14 +83,8 @@ class Member:
 
     async def accept(self, listener: socket.socket) -> socket.socket:
         """The kernel would give most connections to whichever process wakes first, and clients keep theirs."""
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
         while True:
-            loop.add_reader(listener.fileno(), readable.set)
-            try:
-                await readable.wait()
-            finally:
-                loop.remove_reader(listener.fileno())
-            readable.clear()
+            await wait_readable(listener)
             if not self._has_turn():
                 await asyncio.sleep(_ACCEPT_DELAY_SECS)
             with suppress(BlockingIOError):
@@ -120,6 +115,6 @@ class Member:
             self._feed.nudge()
 
     def _own_metrics(self) -> list[Metric]:
-        from corral.telemetry.exposition import process_metrics  # late, to keep start-up quick and small
+        from corral.telemetry.exposition import gather  # late, to keep start-up quick and small
 
-        return [*process_metrics(), *(metric for source in self._sources for metric in source())]
+        return gather(self._sources)
