@@ -26,7 +26,7 @@ def choices(corral, **fields):
 def shared_files(corral):
     """Other tests use shared memory too. A router's files are named after a lock that it holds open."""
     held = (str(descriptor.resolve()) for descriptor in Path(f"/proc/{corral.pid}/fd").iterdir())
-    locks = [Path(name) for name in held if name.startswith("/dev/shm/")]
+    locks = [Path(name) for name in held if name.startswith("/dev/shm/") and name.endswith(".lock")]
     return [file for lock in locks for file in lock.parent.glob(f"{lock.stem}*")]
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from corral.dispatch.router import Router
 from corral.dispatch.sharing import HEARTBEAT_SECS, Send, Sharing
 from corral.jobs.periodic import repeat
 from corral.transport.mesh import Mesh
+from corral_common.shm import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -48,5 +48,5 @@ async def start_sharing(process: Process, router: Router, data_dir: DataDir) -> 
 
 def _socket_folder(data_dir: DataDir) -> Path:
     """Outside the data folder, since a folder with a socket in it cannot be copied whole."""
-    parent, identity = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir(), data_dir.path.stat()
-    return Path(parent, f"corral-routers-{os.geteuid()}-{identity.st_dev}-{identity.st_ino}")
+    identity = data_dir.path.stat()
+    return scratch_folder() / f"corral-routers-{os.geteuid()}-{identity.st_dev}-{identity.st_ino}"

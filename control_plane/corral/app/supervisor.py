@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import socket
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from corral.jobs.periodic import repeat, stop
 from corral.store.database import Changes
 from corral.telemetry.merging import MergedMetrics
 from corral.telemetry.metrics import Metric, counter, single
+from corral_common.shm import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class _Child:
 class Supervisor:
     def __init__(self, settings: Settings, listener: socket.socket) -> None:
         self._settings, self._listener = settings, listener
-        self._memory = tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None)  # noqa: SIM115
+        self._memory = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
         self._memory.truncate(size_for(settings.router_processes))
         self._counters = Counters(self._memory.fileno(), settings.router_processes)
         self._children: dict[int, _Child] = {}
