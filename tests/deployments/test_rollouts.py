@@ -1,6 +1,7 @@
 """Rollouts under traffic, with scripted engines."""
 
 import json
+import re
 
 import psutil
 import pytest
@@ -50,11 +51,13 @@ def test_a_revision_surges_takes_its_share_and_replaces_the_rest(corral):
 
 def test_a_revision_that_fails_real_requests_is_rolled_back_and_no_client_sees_it(corral):
     old = deploy(corral, scripted(replicas=2))
+    # A refusal counts as unanswered at once, and as a failure only when another replica has answered.
+    refused = "it failed|unanswered"
     with chatting(corral) as answers:
         for arguments, reason in (
-            (("--status", 500), "it failed"),
-            (("--status", 400), "it failed"),
-            (("--status", 503), "it failed"),
+            (("--status", 500), refused),
+            (("--status", 400), refused),
+            (("--status", 503), refused),
             (("--secs", 0.6), "s to begin"),
             (("--crash", "out of memory"), "out of memory"),
         ):
@@ -62,17 +65,17 @@ def test_a_revision_that_fails_real_requests_is_rolled_back_and_no_client_sees_i
             job = corral.finish(corral.apply(json.dumps({"deployments": {"chat": spec}})), "failed")
             assert job["error_code"] == "rollout_failed"
             assert "rolled back to revision 1" in job["error"]
-            assert reason in job["error"]
+            assert re.search(reason, job["error"])
             info = corral.get("/deployments/chat")
             assert (info["revision"], info["spec"], info["replicas"]) == (1, old["spec"], old["replicas"])
-            assert reason in info["reason"]
+            assert re.search(reason, info["reason"])
     assert answers.keys() == {"one"}
     assert len(corral.events("deployment.rolled_back")) == 5
 
 
 def test_a_request_that_every_revision_refuses_is_not_held_against_the_canary(corral):
     deploy(corral, scripted("--status", 400))
-    with chatting(corral) as answers:
+    with chatting(corral, pause_secs=0.5) as answers:
         deploy(corral, scripted("--status", 400, "--answer", "two", rollout=BRIEF))
     assert {status for status, _ in answers} == {400}
 

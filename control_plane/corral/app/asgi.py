@@ -10,6 +10,7 @@ from litestar import Litestar
 from corral.admin import health
 from corral.admin.fleets import PLAN_PATH
 from corral.admin.inputs import forget_parsed_inputs
+from corral.admin.ui.app import LazyUi
 from corral.admin.ui.app import serves as ui_serves
 from corral.app.processes.member import Member
 from corral.domain.access import Access, Caller, Need, bearer
@@ -33,7 +34,7 @@ class RootApp:
     access: Access
     gateway: Gateway | None
     admin: Litestar
-    ui: Litestar | None
+    ui: LazyUi | None
     metrics: Sequence[Source]
     #: Set if other processes serve the same port.
     member: Member | None = None
@@ -41,7 +42,7 @@ class RootApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.ui and ui_serves(scope["path"]):
             # The UI checks access itself: it has sessions, and renders errors as pages.
-            await _call_litestar(self.ui, scope, receive, self._as_one_server(send))
+            await _call_litestar(await self.ui.get(), scope, receive, self._as_one_server(send))
             return
         exchange = Exchange(scope, receive, send)
         if is_inference_path(exchange.path):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from corral.admin.app import create_admin
-from corral.admin.ui.app import create_ui
+from corral.admin.ui.app import LazyUi
 from corral.admin.ui.context import Site
 from corral.app.asgi import App, RootApp
 from corral.app.cors import Cors
@@ -138,7 +138,7 @@ async def control_plane(
             certificates.router_verifiers if certificates and tls else None,
             settings.root_path,
         )
-        ui = create_ui(site) if "api" in process.parts else None
+        ui = LazyUi(site) if "api" in process.parts else None
         gateway = (
             await start_gateway(process, router, access, process_name(process, address), tracer) if router else None
         )

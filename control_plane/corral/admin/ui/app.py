@@ -1,5 +1,7 @@
 """The UI's Litestar application. It is separate from the REST API's, so that the API never accepts a session cookie."""
 
+import asyncio
+
 from litestar import Litestar, Router, get
 from litestar.datastructures import CacheControlHeader, MutableScopeHeaders, State
 from litestar.response import Redirect
@@ -27,7 +29,20 @@ def serves(path: str) -> bool:
     return path in ("/", "/ui") or path.startswith("/ui/")
 
 
-def create_ui(site: Site) -> Litestar:
+class LazyUi:
+    """Built for the first page, since that would be a quarter of a start's work, and many processes show none."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._building: asyncio.Task[Litestar] | None = None
+
+    async def get(self) -> Litestar:
+        # In a thread, so that streams go on meanwhile.
+        self._building = self._building or asyncio.create_task(asyncio.to_thread(_create_ui, self._site))
+        return await asyncio.shield(self._building)
+
+
+def _create_ui(site: Site) -> Litestar:
     # Long enough to spare each page some twenty requests, and short enough for an upgrade.
     caching = CacheControlHeader(private=True, max_age=_STATIC_CACHE_SECS)
     static = create_static_files_router("/static", directories=[WEB / "static"], cache_control=caching)
