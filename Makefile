@@ -17,9 +17,9 @@ setup: .venv/installed
 run: setup
 	@exec $(BIN)/corral up $(ARGS)
 
-# One more than a small machine's cores, since many tests wait for a timeout.
+# More than a small machine's cores, since many tests wait for a timeout.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(ARGS)
 
 test-engines: test-agents test-vllm
 
@@ -83,9 +83,14 @@ bench-split: setup
 bench-worker: setup
 	$(BIN)/python -m benchmarks.worker speed
 	$(BIN)/python -m benchmarks.worker memory
+	$(BIN)/python -m benchmarks.host $(ARGS)
 
-# With whatever $(PYTHON) has installed, which need be only torch, triton, numpy and pytest.
+# With whatever $(PYTHON) has installed. Each part runs even if one before it failed.
+gpu: export PYTHONPATH := workers:common:protos:$(PYTHONPATH)
 gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch sees no GPU" or 0)'
-	PYTHONPATH=workers $(PYTHON) -m pytest --confcutdir tests/worker/kernels tests/worker/kernels
-	PYTHONPATH=workers $(PYTHON) -m benchmarks.gpu
+	status=0; \
+	$(PYTHON) -m benchmarks.gpu.serving || status=1; \
+	$(PYTHON) -m benchmarks.gpu.kernels || status=1; \
+	$(PYTHON) -m pytest --confcutdir tests/worker/kernels tests/worker/kernels || status=1; \
+	exit $$status

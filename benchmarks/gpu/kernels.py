@@ -4,26 +4,27 @@ import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from corral_worker.engine.cuda_graphs import cuda_capture
-from corral_worker.engine.page_pool import pages_for
-from corral_worker.engine.request import Request
 from corral_worker.kernels.torch_ops import TorchKernels
 from corral_worker.kernels.triton_ops import TritonKernels
-from corral_worker.sampling_params import SamplingParams
-from tests.worker.kernels.synthetic import make_config, make_runner, run_to_end, scattered
+from tests.worker.kernels.synthetic import scattered
 
 GPU, DTYPE = torch.device("cuda"), torch.bfloat16
 HEADS, KV_HEADS = 32, 8
 _REPEATS = 20
-# Llama 3.2 1B's shape.
-_MODEL = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-_PROMPT_TOKENS, _NEW_TOKENS = 512, 128
+_VOCAB = 128_256
+_DECODES = {
+    "64 x 4,096": [4096] * 64,
+    "256 x 1,600": [1600] * 256,
+    "4 x 65,536": [65_536] * 4,
+    "100,000 and 63 x 200": [100_000] + [200] * 63,
+}
 
 
 def seconds(run: Callable[[], torch.Tensor]) -> float:
@@ -62,19 +63,15 @@ def flash_attention(count: int, length: int, head_size: int) -> float:
         return seconds(partial(scaled_dot_product_attention, queries, keys, values, is_causal=True, enable_gqa=True))
 
 
-def tokens_per_sec(kernels: Any, count: int) -> float:
-    config = make_config(**_MODEL, num_attention_heads=HEADS, num_key_value_heads=KV_HEADS)
-    pages = count * pages_for(_PROMPT_TOKENS + _NEW_TOKENS)
-    runner = make_runner(config, kernels, DTYPE, GPU, pages)
-    if kernels.name == "triton":
-        runner.capture_graphs(cuda_capture(), count, _PROMPT_TOKENS + _NEW_TOKENS)
-    for new_tokens in (2, _NEW_TOKENS):  # the first run only warms up
-        prompts = torch.randint(config.vocab_size, (count, _PROMPT_TOKENS)).tolist()
-        requests = [Request("r", prompt, new_tokens, sampling=SamplingParams(temperature=0)) for prompt in prompts]
+def sampling_millis(kernels: TritonKernels | TorchKernels, rows: int) -> float:
+    probs = (torch.randn(rows, _VOCAB, device=GPU) * 3).softmax(-1)
+    settings = np.array([[0.0], [0.9], [0.0], [0.5]]).repeat(rows, 1)
+    for _ in range(2):  # the first round compiles
         started = time.perf_counter()
-        made = sum(map(len, run_to_end(runner, requests, pages, 4096)))
-    assert made == count * _NEW_TOKENS
-    return made / (time.perf_counter() - started)
+        for _ in range(_REPEATS):
+            kernels.draw(probs.clone(), settings)
+        torch.cuda.synchronize()
+    return (time.perf_counter() - started) / _REPEATS * 1e3
 
 
 def main() -> None:
@@ -83,22 +80,18 @@ def main() -> None:
     rate = bandwidth()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: copies at {rate / 1e9:.0f} GB/s")
     for head_size in (64, 128):
-        for count, length in ((64, 4096), (4, 65_536)):
-            read = count * length * 2 * KV_HEADS * head_size * DTYPE.itemsize
-            share = read / attention([(1, length)] * count, head_size) / rate
-            report(f"decode, {count} x {length} tokens, heads of {head_size}, share of the bandwidth", share, 0.7)
+        for name, lengths in _DECODES.items():
+            read = sum(lengths) * 2 * KV_HEADS * head_size * DTYPE.itemsize
+            share = read / attention([(1, length) for length in lengths], head_size) / rate
+            report(f"decode, {name} tokens, heads of {head_size}, share of the bandwidth", share, 0.7)
         for count, length in ((8, 1024), (1, 8192)):
             speed = flash_attention(count, length, head_size) / attention([(length, length)] * count, head_size)
             report(
                 f"prefill, {count} x {length} tokens, heads of {head_size}, speed over flash attention's", speed, 0.8
             )
-    for count in (1, 64):
-        ours, plain = (tokens_per_sec(kernels, count) for kernels in (TritonKernels(), TorchKernels()))
-        report(
-            f"a 1B model, {count} at once, {ours:.0f} tokens a second over the torch path's {plain:.0f}",
-            ours / plain,
-            1,
-        )
+    for rows in (1, 256):
+        ours, plain = (sampling_millis(kernels, rows) for kernels in (TritonKernels(), TorchKernels()))
+        report(f"top-p on {rows} rows, {ours:.2f} ms, speed over a sort's", plain / ours, 1)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63orral_protos/transfer.proto\x12\x12\x63orral.transfer.v1\"\xa5\x01\n\x0fReceiverMessage\x12*\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x19.corral.transfer.v1.ClaimH\x00\x12.\n\x07waiting\x18\x02 \x01(\x0b\x32\x1b.corral.transfer.v1.WaitingH\x00\x12.\n\x07receipt\x18\x03 \x01(\x0b\x32\x1b.corral.transfer.v1.ReceiptH\x00\x42\x06\n\x04kind\"\xa3\x01\n\rSourceMessage\x12.\n\x07waiting\x18\x01 \x01(\x0b\x32\x1b.corral.transfer.v1.WaitingH\x00\x12*\n\x05offer\x18\x02 \x01(\x0b\x32\x19.corral.transfer.v1.OfferH\x00\x12.\n\x07outcome\x18\x03 \x01(\x0b\x32\x1b.corral.transfer.v1.OutcomeH\x00\x42\x06\n\x04kind\"&\n\x05\x43laim\x12\x0c\n\x04room\x18\x01 \x01(\x03\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\"\t\n\x07Waiting\"}\n\x05Offer\x12\x13\n\x0bheader_json\x18\x01 \x01(\t\x12\r\n\x05sizes\x18\x02 \x03(\x04\x12\x10\n\x06ticket\x18\x03 \x01(\x0cH\x00\x12\x35\n\x08mooncake\x18\x04 \x01(\x0b\x32!.corral.transfer.v1.MooncakeRouteH\x00\x42\x07\n\x05route\"0\n\rMooncakeRoute\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\x04\"\t\n\x07Receipt\"=\n\x07Outcome\x12\x12\n\x05\x65rror\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0c\x66\x61iled_peers\x18\x02 \x03(\tB\x08\n\x06_error2^\n\x08Transfer\x12R\n\x04Take\x12#.corral.transfer.v1.ReceiverMessage\x1a!.corral.transfer.v1.SourceMessage(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x63orral_protos/transfer.proto\x12\x12\x63orral.transfer.v1\"\xa5\x01\n\x0fReceiverMessage\x12*\n\x05\x63laim\x18\x01 \x01(\x0b\x32\x19.corral.transfer.v1.ClaimH\x00\x12.\n\x07waiting\x18\x02 \x01(\x0b\x32\x1b.corral.transfer.v1.WaitingH\x00\x12.\n\x07receipt\x18\x03 \x01(\x0b\x32\x1b.corral.transfer.v1.ReceiptH\x00\x42\x06\n\x04kind\"\xba\x01\n\rSourceMessage\x12.\n\x07waiting\x18\x01 \x01(\x0b\x32\x1b.corral.transfer.v1.WaitingH\x00\x12*\n\x05offer\x18\x02 \x01(\x0b\x32\x19.corral.transfer.v1.OfferH\x00\x12.\n\x07outcome\x18\x03 \x01(\x0b\x32\x1b.corral.transfer.v1.OutcomeH\x00\x12\x15\n\x0bpiece_bytes\x18\x04 \x01(\rH\x00\x42\x06\n\x04kind\"&\n\x05\x43laim\x12\x0c\n\x04room\x18\x01 \x01(\x03\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\"\t\n\x07Waiting\"\x8f\x01\n\x05Offer\x12\x13\n\x0bheader_json\x18\x01 \x01(\t\x12\r\n\x05sizes\x18\x02 \x03(\x04\x12\x10\n\x06ticket\x18\x03 \x01(\x0cH\x00\x12\x35\n\x08mooncake\x18\x04 \x01(\x0b\x32!.corral.transfer.v1.MooncakeRouteH\x00\x12\x10\n\x06inline\x18\x05 \x01(\x08H\x00\x42\x07\n\x05route\"0\n\rMooncakeRoute\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x11\n\taddresses\x18\x02 \x03(\x04\"\t\n\x07Receipt\"=\n\x07Outcome\x12\x12\n\x05\x65rror\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x0c\x66\x61iled_peers\x18\x02 \x03(\tB\x08\n\x06_error2^\n\x08Transfer\x12R\n\x04Take\x12#.corral.transfer.v1.ReceiverMessage\x1a!.corral.transfer.v1.SourceMessage(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,19 +34,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RECEIVERMESSAGE']._serialized_start=53
   _globals['_RECEIVERMESSAGE']._serialized_end=218
   _globals['_SOURCEMESSAGE']._serialized_start=221
-  _globals['_SOURCEMESSAGE']._serialized_end=384
-  _globals['_CLAIM']._serialized_start=386
-  _globals['_CLAIM']._serialized_end=424
-  _globals['_WAITING']._serialized_start=426
-  _globals['_WAITING']._serialized_end=435
-  _globals['_OFFER']._serialized_start=437
-  _globals['_OFFER']._serialized_end=562
-  _globals['_MOONCAKEROUTE']._serialized_start=564
-  _globals['_MOONCAKEROUTE']._serialized_end=612
-  _globals['_RECEIPT']._serialized_start=614
-  _globals['_RECEIPT']._serialized_end=623
-  _globals['_OUTCOME']._serialized_start=625
-  _globals['_OUTCOME']._serialized_end=686
-  _globals['_TRANSFER']._serialized_start=688
-  _globals['_TRANSFER']._serialized_end=782
+  _globals['_SOURCEMESSAGE']._serialized_end=407
+  _globals['_CLAIM']._serialized_start=409
+  _globals['_CLAIM']._serialized_end=447
+  _globals['_WAITING']._serialized_start=449
+  _globals['_WAITING']._serialized_end=458
+  _globals['_OFFER']._serialized_start=461
+  _globals['_OFFER']._serialized_end=604
+  _globals['_MOONCAKEROUTE']._serialized_start=606
+  _globals['_MOONCAKEROUTE']._serialized_end=654
+  _globals['_RECEIPT']._serialized_start=656
+  _globals['_RECEIPT']._serialized_end=665
+  _globals['_OUTCOME']._serialized_start=667
+  _globals['_OUTCOME']._serialized_end=728
+  _globals['_TRANSFER']._serialized_start=730
+  _globals['_TRANSFER']._serialized_end=824
 # @@protoc_insertion_point(module_scope)

@@ -17,14 +17,16 @@ class ReceiverMessage(_message.Message):
     def __init__(self, claim: _Optional[_Union[Claim, _Mapping]] = ..., waiting: _Optional[_Union[Waiting, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ...) -> None: ...
 
 class SourceMessage(_message.Message):
-    __slots__ = ("waiting", "offer", "outcome")
+    __slots__ = ("waiting", "offer", "outcome", "piece_bytes")
     WAITING_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    PIECE_BYTES_FIELD_NUMBER: _ClassVar[int]
     waiting: Waiting
     offer: Offer
     outcome: Outcome
-    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ...) -> None: ...
+    piece_bytes: int
+    def __init__(self, waiting: _Optional[_Union[Waiting, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., piece_bytes: _Optional[int] = ...) -> None: ...
 
 class Claim(_message.Message):
     __slots__ = ("room", "backend")
@@ -39,16 +41,18 @@ class Waiting(_message.Message):
     def __init__(self) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("header_json", "sizes", "ticket", "mooncake")
+    __slots__ = ("header_json", "sizes", "ticket", "mooncake", "inline")
     HEADER_JSON_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     MOONCAKE_FIELD_NUMBER: _ClassVar[int]
+    INLINE_FIELD_NUMBER: _ClassVar[int]
     header_json: str
     sizes: _containers.RepeatedScalarFieldContainer[int]
     ticket: bytes
     mooncake: MooncakeRoute
-    def __init__(self, header_json: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ..., ticket: _Optional[bytes] = ..., mooncake: _Optional[_Union[MooncakeRoute, _Mapping]] = ...) -> None: ...
+    inline: bool
+    def __init__(self, header_json: _Optional[str] = ..., sizes: _Optional[_Iterable[int]] = ..., ticket: _Optional[bytes] = ..., mooncake: _Optional[_Union[MooncakeRoute, _Mapping]] = ..., inline: _Optional[bool] = ...) -> None: ...
 
 class MooncakeRoute(_message.Message):
     __slots__ = ("port", "addresses")

@@ -26,7 +26,10 @@ if _version_not_supported:
 
 
 class TransferStub:
-    """Missing associated documentation comment in .proto file."""
+    """The calls can also run one after another on a plain TCP connection to that port, which is kept. The receiver opens it
+    with the 24 bytes "corral.transfer.v1 kept\n", and the source answers with a Waiting; one that closes it has only gRPC.
+    Each message is then preceded by its length, in four big-endian bytes.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -42,7 +45,10 @@ class TransferStub:
 
 
 class TransferServicer:
-    """Missing associated documentation comment in .proto file."""
+    """The calls can also run one after another on a plain TCP connection to that port, which is kept. The receiver opens it
+    with the 24 bytes "corral.transfer.v1 kept\n", and the source answers with a Waiting; one that closes it has only gRPC.
+    Each message is then preceded by its length, in four big-endian bytes.
+    """
 
     def Take(self, request_iterator, context):
         """One call hands over one room's payload. The receiver sends a Claim, and the source an Offer once it has the payload.
@@ -70,7 +76,10 @@ def add_TransferServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Transfer:
-    """Missing associated documentation comment in .proto file."""
+    """The calls can also run one after another on a plain TCP connection to that port, which is kept. The receiver opens it
+    with the 24 bytes "corral.transfer.v1 kept\n", and the source answers with a Waiting; one that closes it has only gRPC.
+    Each message is then preceded by its length, in four big-endian bytes.
+    """
 
     @staticmethod
     def Take(request_iterator,

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -16,9 +15,10 @@ from corral_worker.engine.request import Request
 from corral_worker.engine.runner import ModelRunner
 from corral_worker.engine.scheduler import Scheduler
 from corral_worker.kernels.torch_ops import TorchKernels
-from corral_worker.models.checkpoint import Checkpoint, Weights
+from corral_worker.models.checkpoint import Checkpoint
 from corral_worker.models.config import read_config
 from corral_worker.models.llama import Llama
+from corral_worker.models.weights import Weights
 from corral_worker.sampling_params import SamplingParams
 
 CPU = torch.device("cpu")
@@ -39,12 +39,14 @@ def random_prompt(length: int) -> list[int]:
     return Random(length).choices(range(3, 259), k=length)
 
 
-def load(model: Path | str, pages: int = 64) -> tuple[Llama, Sequence[torch.Tensor]]:
+def load(model: Path | str, pages: int = 64) -> tuple[Llama, torch.Tensor]:
     """The cache is full of NaN, so reading a slot that was never written shows."""
     files = Checkpoint(str(model))
     config = read_config(files.folder)
-    caches = [cache.fill_(torch.nan) for cache in allocate_cache(config, pages, torch.float32, CPU)]
-    return Llama(config, Weights(files.weights(), torch.float32, CPU), TorchKernels()), caches
+    weights = Weights(files.weights(), torch.float32, CPU)
+    llama = Llama(config, weights, TorchKernels())
+    weights.check_all_used()
+    return llama, allocate_cache(config, pages, torch.float32, CPU).fill_(torch.nan)
 
 
 def generate(
@@ -53,11 +55,11 @@ def generate(
     pages: int = 64,
     max_running: int = 16,
     step_tokens: int = 1024,
+    overlaps: bool = False,
 ) -> int:
     """Run the requests to their end. Returns the most that were ever preempted at once."""
     scheduler = Scheduler(PagePool(pages), max_running, step_tokens)
-    runner = ModelRunner(*load(model, pages))
-    engine = Engine(scheduler, runner.run, runner.swap_out)
+    engine = Engine(scheduler, ModelRunner(*load(model, pages)), overlaps=overlaps)
     for request in requests:
         engine.add(request)
     preempted = 0

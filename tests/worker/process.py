@@ -80,7 +80,7 @@ class Client:
         return (await self.stub.GetLoads(pb.GetLoadsRequest())).loads[0]
 
     async def until_healthy(self, healthy: bool = True) -> None:
-        await _until(self.health, lambda reply: reply.healthy == healthy)
+        await _until(self.standard_health, lambda status: (status == "SERVING") == healthy)
 
     async def until_load(self, running: int, waiting: int) -> None:
         await _until(self.load, lambda load: (load.num_running_reqs, load.num_waiting_reqs) == (running, waiting))

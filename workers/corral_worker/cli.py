@@ -11,7 +11,7 @@ from corral_common import logs
 from corral_worker.registration.addresses import control_plane_url
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-EXTRA_MODULES = ("torch", "numpy", "safetensors", "grpc_health", "llguidance")
+EXTRA_MODULES = ("torch", "numpy", "safetensors", "grpc_health", "h2", "llguidance")
 ROLES = ("regular", "encode", "prefill", "decode")
 DEFAULT_BOOTSTRAP_PORT = 8998
 POSITIVE = click.IntRange(min=1)
@@ -61,6 +61,12 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
     help="How embeddings and KV move. The same for all of a model's workers.",
 )
 @_option(
+    "--mooncake-protocol",
+    type=click.Choice(("tcp", "rdma"), case_sensitive=False),
+    default="tcp",
+    help="What the mooncake backend moves them over. The same for all of a model's workers.",
+)
+@_option(
     "--room-timeout-secs",
     type=click.FloatRange(min=0, min_open=True),
     default=120.0,
@@ -69,7 +75,7 @@ def _checked_key(context: click.Context, parameter: click.Parameter, value: str 
 @_option(
     "--transfer-buffer-mb",
     type=POSITIVE,
-    show_default="the KV cache's size, at least 1024",
+    show_default="the KV cache's size or 1024, up to a quarter of the memory",
     help="KV that a prefill or decode worker may hold in main memory, outside its cache.",
 )
 @_option("--language-only", is_flag=True, help="A prefill worker that leaves images to encode workers.")
@@ -156,7 +162,7 @@ def main(exit_with_stdin: bool, print_json: bool, log_format: str, log_level: st
         raise click.ClickException(f"{missing[0]} is missing; install Corral's `worker` extra: pip install '.[worker]'")
 
     from corral_worker import process
-    from corral_worker.errors import StartupError, describe
+    from corral_worker.errors import EngineFailed, StartupError, describe
     from corral_worker.settings import Settings
 
     if exit_with_stdin:
@@ -165,10 +171,11 @@ def main(exit_with_stdin: bool, print_json: bool, log_format: str, log_level: st
     options["threads"] = options["threads"] or process.available_cores()
     settings = Settings(**options)
     process.limit_threads(settings.threads)
+    process.allow_many_connections()
     process.quiet_libraries(log_format)
     logs.set_up_logging("corral_worker", log_format, log_level)
 
-    import asyncio
+    import uvloop
 
     from corral_worker.server.lifecycle import serve
 
@@ -176,9 +183,9 @@ def main(exit_with_stdin: bool, print_json: bool, log_format: str, log_level: st
         print(json.dumps({"url": url}) if print_json else f"listening on {url}", flush=True)
 
     try:
-        # Not asyncio.run: on exit it cancels open health watches, and gRPC prints a traceback for each.
-        asyncio.new_event_loop().run_until_complete(serve(settings, print_url))
-    except StartupError as error:
+        # Not `run`, which on exit would wait for threads that are inside torch or a download.
+        uvloop.new_event_loop().run_until_complete(serve(settings, print_url))
+    except (StartupError, EngineFailed) as error:
         click.echo(f"Error: {describe(error)}", err=True)
         process.exit_now(1)
     process.exit_now(0)

@@ -5,6 +5,10 @@ class StartupError(Exception):
     """The worker cannot start."""
 
 
+class EngineFailed(Exception):
+    """The worker served, and can no longer."""
+
+
 class InvalidRequest(ValueError):
     """The request is malformed. The message names the field."""
 
@@ -16,4 +20,4 @@ class QueueFull(Exception):
 def describe(error: BaseException) -> str:
     """Format an error as one line."""
     text = " ".join(str(error).split())
-    return text if isinstance(error, StartupError) else f"{type(error).__name__}: {text}"
+    return text if isinstance(error, StartupError | EngineFailed) else f"{type(error).__name__}: {text}"

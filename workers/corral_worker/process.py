@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 import sys
 import threading
 from pathlib import Path
@@ -17,6 +18,28 @@ def available_cores() -> int:
         return min(cores, math.ceil(int(quota) / int(period)))
     except (OSError, ValueError):  # no cgroup, or a quota of "max"
         return cores
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes of host memory that are free, or the limit of this process's container or service if that is less."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError, IndexError):
+        limits.append(int((root / "proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) << 10)
+    files = [root / "sys/fs/cgroup/memory.max", root / "sys/fs/cgroup/memory/memory.limit_in_bytes"]  # version 2, and 1
+    with contextlib.suppress(OSError):
+        own = Path((root / "proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        files += [root / "sys/fs/cgroup" / group / "memory.max" for group in (own, *own.parents)]
+    for file in files:
+        with contextlib.suppress(OSError, ValueError):  # no such cgroup, or a limit of "max"
+            limits.append(int(file.read_text()))
+    return min(limits)
+
+
+def allow_many_connections() -> None:
+    """Each transfer that waits has a connection, and the usual soft limit is 1,024 files."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def limit_threads(threads: int) -> None:

@@ -12,7 +12,7 @@ FLOAT_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 @dataclass(frozen=True, eq=False)
 class RawTensor:
-    """Little-endian, row-major and never written to. Converting to or from a CPU tensor does not copy."""
+    """Little-endian, row-major and never changed once filled. Converting to or from a CPU tensor does not copy."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -21,6 +21,13 @@ class RawTensor:
     def __post_init__(self) -> None:
         if self.dtype not in FLOAT_BYTES or self.data.nbytes != math.prod(self.shape) * FLOAT_BYTES[self.dtype]:
             raise ValueError(f"{self.data.nbytes} bytes do not make a {self.dtype} tensor of shape {list(self.shape)}")
+
+    @classmethod
+    def empty(cls, dtype: str, shape: tuple[int, ...]) -> "RawTensor":
+        """For its maker to fill. NumPy raises `MemoryError` if there is no room, where PyTorch's error has no type."""
+        import numpy as np
+
+        return cls(dtype, shape, np.empty(math.prod(shape) * FLOAT_BYTES[dtype], np.uint8).data)
 
     @classmethod
     def from_torch(cls, tensor: "Tensor") -> "RawTensor":

@@ -1,8 +1,11 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from corral_worker.errors import InvalidRequest
+
+GREEDY_BELOW = 1e-5
 
 
 @dataclass(frozen=True)
@@ -35,3 +38,15 @@ class SamplingParams:
         for token, bias in self.logit_bias.items():
             if not math.isfinite(bias):
                 raise InvalidRequest(f"logit_bias of token {token} must be finite, not {bias}")
+
+    @cached_property
+    def is_greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW or self.top_k == 1
+
+    @cached_property
+    def has_penalty(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+    @cached_property
+    def adjusts_logits(self) -> bool:
+        return self.has_penalty or bool(self.logit_bias)

@@ -12,6 +12,7 @@ class Settings:
     port: int
     bootstrap_port: int | None  # only encode and prefill have one
     transfer_backend: str
+    mooncake_protocol: str
     room_timeout_secs: float
     transfer_buffer_mb: int | None
     language_only: bool

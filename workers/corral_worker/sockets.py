@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import os
 import socket
 
 
@@ -11,30 +12,39 @@ def join_host_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def check_bindable(host: str, port: int) -> None:
-    """Raise `OSError` if any of the host's addresses has the port in use, or if none can be bound."""
-    addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-    failures = 0
-    for family, kind, _, _, address in addresses:
+def listen_on_all(host: str, port: int) -> list[socket.socket]:
+    """On each of the host's addresses that can be bound. Raises `OSError` if none can, or one has the port in use."""
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    listeners: list[socket.socket] = []
+    failure = None
+    for _, address in sorted({(family, str(address[0])) for family, *_, address in found}):
         try:
-            with socket.socket(family, kind) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(address)
+            listeners.append(listen(address, listeners[0].getsockname()[1] if listeners else port))
         except OSError as error:
-            failures += 1
-            if error.errno == errno.EADDRINUSE or failures == len(addresses):
+            failure = error
+            if error.errno == errno.EADDRINUSE and port:
                 raise
+    if failure and not listeners:
+        raise failure
+    return listeners
 
 
 def listen(host: str, port: int) -> socket.socket:
     host = host.strip("[]")
-    if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():  # as gRPC does for the worker's main port
+    if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
         listener = socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=1024)
     else:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
         listener = socket.create_server(address, family=family, backlog=1024)
     listener.setblocking(False)
     return listener
+
+
+def why_not_listening(error: OSError | UnicodeError) -> str:
+    """Without the address, which `socket.create_server` adds to its errors."""
+    if isinstance(error, OSError) and error.errno and not isinstance(error, socket.gaierror):
+        return os.strerror(error.errno)
+    return getattr(error, "strerror", None) or str(error)
 
 
 async def connect(host: str, port: int) -> socket.socket:

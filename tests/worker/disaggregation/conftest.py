@@ -11,7 +11,7 @@ from corral_worker.disaggregation.backends.mooncake import shared_engine
 from corral_worker.disaggregation.receiver import Receiver
 from corral_worker.disaggregation.sender import Sender
 from tests.support.processes import Process
-from tests.worker.disaggregation.peer import HOST, TEST_LIMITS
+from tests.worker.disaggregation.peer import HOST, TEST_SETTINGS
 
 
 async def until(condition):
@@ -24,12 +24,15 @@ async def until(condition):
 def mooncake():
     if not os.environ.get("CI"):
         pytest.importorskip("mooncake.engine", reason="Mooncake needs Debian's libibverbs1", exc_type=ImportError)
-    return shared_engine(HOST)
+    return shared_engine(HOST, "tcp")
 
 
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    """Runs the test once for each backend."""
+@pytest.fixture(params=[*BACKENDS, "released"])
+def backend(request, monkeypatch):
+    """Runs the test once for each backend, and once with a sender in this process that keeps no connections."""
+    if request.param == "released":
+        monkeypatch.setattr("corral_worker.disaggregation.sender.KEPT_OPENING", None)
+        return "grpc"
     if request.param == "mooncake":
         request.getfixturevalue("mooncake")
     return request.param
@@ -41,12 +44,12 @@ class Sides:
         self._stack = stack
 
     async def sender(self, host=HOST, port=0, **limits):
-        sender = await Sender.start(self.backend, host, port, replace(TEST_LIMITS, **limits))
+        sender = await Sender.start(self.backend, host, port, replace(TEST_SETTINGS, **limits))
         self._stack.push_async_callback(sender.close)
         return sender
 
     def receiver(self, backend=None, **limits):
-        receiver = Receiver(backend or self.backend, HOST, replace(TEST_LIMITS, **limits))
+        receiver = Receiver(backend or self.backend, HOST, replace(TEST_SETTINGS, **limits))
         self._stack.push_async_callback(receiver.close)
         return receiver
 

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import re
 import signal
 import socket
@@ -8,8 +9,9 @@ import weakref
 import numpy as np
 import pytest
 
+from corral_worker.disaggregation import connections
 from corral_worker.disaggregation.backends.mooncake import MooncakeEngine
-from corral_worker.disaggregation.base import Payload, TransferError, TransferLimits
+from corral_worker.disaggregation.base import Payload, TransferError, TransferSettings
 from corral_worker.disaggregation.receiver import Receiver
 from corral_worker.disaggregation.sender import Sender
 from corral_worker.errors import StartupError
@@ -162,7 +164,7 @@ async def test_cancelling_in_mid_transfer_frees_the_room_and_its_memory(sender, 
     room.fill(payload)
     del payload
     claiming = claim(1)
-    received = in_mid_transfer(receiver, claiming.cancel)
+    received = in_mid_transfer(claiming.cancel)
     with pytest.raises(TransferError, match="the receiver left"):
         await room.delivered()
     await until(lambda: memory() is None and received[0]() is None)
@@ -172,7 +174,7 @@ async def test_cancelling_in_mid_transfer_frees_the_room_and_its_memory(sender, 
 async def test_a_room_that_fails_in_mid_transfer_is_not_delivered_and_harms_no_other(sender, receiver, claim):
     room = sender.rooms.open(1)
     room.fill(big_payload())
-    in_mid_transfer(receiver, lambda: room.end("aborted"))
+    in_mid_transfer(lambda: room.end("aborted"))
     others = range(2, 10)
     for number in others:
         sender.rooms.open(number).fill(Payload({}, [np.ones(8 * 2**20, np.uint8).data]))
@@ -204,7 +206,7 @@ async def test_a_sender_that_dies_fails_claims_that_fetch_or_wait(sides, receive
     cleanup.callback(held.close)
     process = sides.process("sender", HOST, held.port)
     port = int(process.expect(r"port (\d+)\.")[1])
-    in_mid_transfer(receiver, process.kill)
+    in_mid_transfer(process.kill)
     claims = [asyncio.create_task(receiver.claim(HOST, port, number)) for number in (UNFILLED, FILLED)]
     for claiming in claims:
         with pytest.raises(TransferError, match=f"from {HOST}:{port}: the source cannot be reached"):
@@ -215,7 +217,7 @@ async def test_a_sender_that_hangs_fails_the_claim(sides):
     process = sides.process("sender")
     port = int(process.expect(r"port (\d+)\.")[1])
     receiver = sides.receiver(peer_timeout_secs=1)
-    in_mid_transfer(receiver, lambda: process.signal(signal.SIGSTOP))
+    in_mid_transfer(lambda: process.signal(signal.SIGSTOP))
     with pytest.raises(TransferError, match=f"from {HOST}:{port}: the source gave no sign of life for 1 s"):
         await receiver.claim(HOST, port, FILLED)
 
@@ -281,10 +283,10 @@ async def test_mooncake_has_memory_registered_only_while_it_moves(mooncake):
     def registered():
         return len(mooncake.registered.items() - before.items())
 
-    sender, receiver = await Sender.start("mooncake", HOST, 0, TransferLimits()), Receiver("mooncake", HOST)
+    sender, receiver = await Sender.start("mooncake", HOST, 0, TransferSettings()), Receiver("mooncake", HOST)
     sender.rooms.open(1).fill(big_payload())
     counts = [registered()]
-    in_mid_transfer(receiver, lambda: counts.append(registered()))
+    in_mid_transfer(lambda: counts.append(registered()))
     await receiver.claim(HOST, sender.port, 1)
     await receiver.close()
     await sender.close()
@@ -297,3 +299,34 @@ def test_a_missing_extra_or_unknown_backend_is_a_startup_error(monkeypatch):
         MooncakeEngine(HOST)
     with pytest.raises(StartupError, match="choose grpc or mooncake"):
         Receiver("nixl", HOST)
+
+
+async def test_one_connection_serves_one_transfer_after_another(monkeypatch):
+    connect, opened = connections.connect, []
+    monkeypatch.setattr(connections, "connect", lambda *address: opened.append(address) or connect(*address))
+    sender, receiver = await Sender.start("grpc", HOST, 0), Receiver("grpc", HOST)
+    for number, payload in enumerate(
+        [HELLO, Payload({}, []), Payload({}, [noise(9 * 2**20).data, noise(0).data]), HELLO]
+    ):
+        (room := sender.rooms.open(number)).fill(payload)
+        assert await receiver.claim(HOST, sender.port, number) == payload
+        room.end("too late")  # before its receipt is read
+    await receiver.close()
+    await sender.close()
+    assert len(opened) == 1
+
+
+async def test_a_kept_connection_to_a_sender_that_has_restarted_is_replaced(sides, receiver, cleanup):
+    cleanup.callback((held := HeldPort()).close)
+    for _ in range(2):
+        sender = await sides.sender(port=held.port)
+        sender.rooms.open(1).fill(HELLO)
+        assert await receiver.claim(HOST, held.port, 1) == HELLO
+        await sender.close()
+
+
+def test_mooncake_takes_rdma_only_when_told_to(mooncake, monkeypatch, tmp_path):
+    assert os.environ["MC_FORCE_TCP"] == "1"
+    monkeypatch.setattr("corral_worker.disaggregation.backends.mooncake._RDMA_ADAPTERS", tmp_path)
+    with pytest.raises(StartupError, match="needs an RDMA adapter"):
+        MooncakeEngine(HOST, "rdma")

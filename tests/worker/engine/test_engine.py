@@ -1,13 +1,17 @@
+import threading
 from random import Random
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from corral_worker.engine import kv_copier
 from corral_worker.engine.engine import Engine
 from corral_worker.engine.page_pool import PagePool
-from corral_worker.engine.request import Request
+from corral_worker.engine.request import HostKV, Request
 from corral_worker.engine.runner import ModelRunner
 from corral_worker.engine.scheduler import Scheduler
+from corral_worker.raw import RawTensor
 from corral_worker.sampling_params import SamplingParams
 from tests.worker.local import GREEDY, copy_model, generate, load, random_prompt, reference, reference_tokens
 
@@ -20,6 +24,7 @@ SCHEDULES = {
     "preempted": {"pages": 8},
     "chunked and preempted": {"pages": 8, "step_tokens": 7},
 }
+SCHEDULES |= {f"{name}, overlapped": options | {"overlaps": True} for name, options in SCHEDULES.items()}
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +42,10 @@ def test_greedy_tokens_match_transformers_however_they_are_scheduled(tiny, expec
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_imported_prompts_give_the_same_tokens_and_are_never_computed(tiny, expected, schedule):
-    engine = Engine(Scheduler(PagePool(64), max_running=16, step_tokens=30), ModelRunner(*load(tiny)).run)
+def test_imported_prompts_give_the_same_tokens_and_are_never_computed(tiny, expected, schedule, monkeypatch):
+    monkeypatch.setattr(kv_copier, "STAGING_BYTES", 5000)  # nine tokens at a time
+    scheduler = Scheduler(PagePool(64), max_running=16, step_tokens=30)
+    engine = Engine(scheduler, ModelRunner(*load(tiny)), overlaps="overlapped" in schedule)
     engine.add(*(Request("r", prompt, 1, prefill_only=True) for prompt in PROMPTS))
     updates = []
     while len(updates) < len(PROMPTS):
@@ -70,6 +77,49 @@ def test_a_seed_gives_the_same_tokens_however_they_are_scheduled(tiny):
         return [request.output for request in requests]
 
     assert outputs(1, "alone") == outputs(1, "chunked and preempted") != outputs(2, "batched")
+    assert outputs(1, "alone") == outputs(1, "chunked and preempted, overlapped")
+
+
+def test_a_stop_token_ends_a_request_whose_next_step_has_begun(tiny, expected):
+    stops = [output[5] for output in expected]
+    requests = [
+        Request("r", prompt, NEW_TOKENS, stop_tokens=frozenset({stop}), sampling=GREEDY)
+        for prompt, stop in zip(PROMPTS * 2, stops * 2, strict=True)
+    ]
+    generate(tiny, requests, pages=8, overlaps=True)
+    cut = [output[: output.index(stop) + 1] for output, stop in zip(expected, stops, strict=True)]
+    assert [request.output for request in requests] == cut * 2
+
+
+def test_a_step_is_started_before_the_last_ones_tokens_are_read(tiny):
+    request, runner, made_at_start = Request("r", PROMPTS[1], 4, sampling=GREEDY), ModelRunner(*load(tiny)), []
+    start = runner.start
+    runner.start = lambda chunks: made_at_start.append(len(request.output)) or start(chunks)
+    engine = Engine(Scheduler(PagePool(64), 1, 100), runner, overlaps=True)
+    engine.add(request)
+    while not request.has_ended:
+        engine.step()
+    assert made_at_start == [0, 0, 1, 2]
+
+
+def test_a_slow_copy_holds_up_no_decode_and_keeps_its_pages_from_others(tiny, expected, monkeypatch):
+    may_copy, write = threading.Event(), kv_copier.KvCopier._write
+    monkeypatch.setattr(kv_copier.KvCopier, "_write", lambda *given: may_copy.wait(60) and write(*given))
+    nonsense = RawTensor.from_torch(torch.full((2, 70, 4, 16), torch.nan))
+    state = RawTensor.from_torch(torch.zeros(64))
+    restored = Request("restored", PROMPTS[5], 9, remote_prefill=True, host_kv=HostKV(70, nonsense, state))
+    other = Request("other", PROMPTS[1], NEW_TOKENS, sampling=GREEDY)
+    scheduler = Scheduler(PagePool(64), 4, 100)
+    engine = Engine(scheduler, ModelRunner(*load(tiny)), overlaps=True)
+    engine.add(restored, other)
+    engine.step()
+    engine.abort(restored)
+    while len(other.output) < 25:
+        engine.step()
+    may_copy.set()
+    while not scheduler.idle:
+        engine.step()
+    assert (other.output, scheduler.pool.used) == (expected[1], 0)
 
 
 def test_repetition_penalty_matches_transformers(tiny, expected):

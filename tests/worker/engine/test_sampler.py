@@ -8,11 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.overrides import TorchFunctionMode
 
+from corral_worker.engine import sampler
+from corral_worker.engine.penalties import adjust_logits
 from corral_worker.engine.request import Request
-from corral_worker.engine.sampler import TOP_P_CANDIDATES, adjust_logits, sample
+from corral_worker.kernels.torch_ops import TorchKernels
+from corral_worker.kernels.torch_sampling import CANDIDATES
 from corral_worker.sampling_params import SamplingParams
 
 PROBS = [0.1, 0.4, 0.2, 0.3]
+
+
+def sample(logits, requests):
+    return sampler.sample(logits, requests, TorchKernels()).wait()
 
 
 def tokens_of(logits, requests):
@@ -52,9 +59,19 @@ def test_draws_follow_the_distribution(fields, weights):
 
 
 def test_a_wide_nucleus_is_kept_whole():
-    vocab = 4 * TOP_P_CANDIDATES
+    vocab = 4 * CANDIDATES
     seen = frequencies([1 - token * 1e-6 for token in range(vocab)], SamplingParams(top_p=0.5), draws=300)
-    assert TOP_P_CANDIDATES * 1.9 < max(token for token, share in enumerate(seen) if share) < vocab / 2
+    assert CANDIDATES * 1.9 < max(token for token, share in enumerate(seen) if share) < vocab / 2
+
+
+def test_only_the_wide_rows_are_sorted(monkeypatch):
+    vocab, shapes, topk = 4 * CANDIDATES, [], torch.Tensor.topk
+    monkeypatch.setattr(
+        torch.Tensor, "topk", lambda rows, width: shapes.append((len(rows), width)) or topk(rows, width)
+    )
+    logits = torch.stack([-torch.arange(vocab) * slope for slope in (1.0, 1e-6, 1.0)])
+    sample(logits, [Request("r", [0], 1, sampling=SamplingParams(top_p=0.9)) for _ in range(3)])
+    assert shapes == [(3, CANDIDATES), (1, vocab)]
 
 
 def test_each_row_keeps_its_own_settings():
@@ -138,7 +155,5 @@ VALID_SAMPLING = st.builds(
 @settings(max_examples=300, deadline=None)
 @given(VALID_SAMPLING, st.lists(st.integers(0, 4), max_size=5))
 def test_any_valid_settings_give_an_allowed_token(sampling, output):
-    request = Request(
-        "r", [1, 2], 9, 9, stop_tokens=frozenset({0, 4}), sampling=sampling, output=output, counts=Counter(output)
-    )
+    request = Request("r", [1, 2], 9, 9, stop_tokens=frozenset({0, 4}), sampling=sampling, output=output)
     assert tokens_of(torch.tensor([[9.0, 30.0, -30.0, 0.0, 9.0]]), [request])[0] in (1, 2, 3)

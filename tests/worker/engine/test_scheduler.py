@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral_worker.engine.page_pool import Block, Evicted, PagePool
-from corral_worker.engine.request import HostKV, Image, Request, SampledToken
+from corral_worker.engine.request import PENDING_TOKEN, HostKV, Image, Request, SampledToken
 from corral_worker.engine.scheduler import Scheduler
 from corral_worker.kernels import PAGE_SIZE
 
@@ -13,19 +13,30 @@ def slots_of(pages, count):
     return [(pages[at // PAGE_SIZE], at % PAGE_SIZE) for at in range(count)]
 
 
-def run_on_paper(chunks, swap_outs, cache):
+def prefixes_of(request, count):
+    """Each token that the model makes here is its own position."""
+    tokens = (request.prompt + list(range(len(request.prompt), count)))[:count]
+    return [tokens[: at + 1] for at in range(count)]
+
+
+def run_on_paper(chunks, cache):
     """Stand in for the model: a slot holds all the tokens up to its own, as keys depend on them all."""
-    for host_kv, pages in swap_outs:
-        host_kv.kv = [cache[slot] for slot in slots_of(pages, host_kv.tokens)]
     for chunk in chunks:
-        known = chunk.swap_in.tokens if chunk.swap_in else chunk.start
-        tokens = (chunk.request.prompt + chunk.request.output)[:known] + chunk.tokens
-        slots = slots_of(chunk.pages, len(tokens))
-        prefixes = [tokens[: at + 1] for at in range(len(tokens))]
-        written = chunk.swap_in.kv if chunk.swap_in else prefixes
-        cache.update(zip(slots[chunk.start :], written[chunk.start :], strict=True))
+        prefixes = prefixes_of(chunk.request, chunk.start + len(chunk.tokens))
+        assert chunk.tokens in (prefixes[-1][chunk.start :], [PENDING_TOKEN])
+        slots = slots_of(chunk.pages, len(prefixes))
+        if not chunk.hidden_state:
+            cache.update(zip(slots[chunk.start :], prefixes[chunk.start :], strict=True))
         assert [cache[slot] for slot in slots] == prefixes
-    return {chunk.request: SampledToken(chunk.request.length) for chunk in chunks if chunk.samples}
+    return {chunk.request: SampledToken(chunk.start + len(chunk.tokens)) for chunk in chunks if chunk.samples}
+
+
+def copy_on_paper(copy, cache):
+    slots = slots_of(copy.pages, copy.host_kv.tokens)
+    if (start := copy.restore_from) is None:
+        copy.host_kv.kv = [cache[slot] for slot in slots]
+    else:
+        cache.update(zip(slots[start:], copy.host_kv.kv[start:], strict=True))
 
 
 def follow(hashes, events):
@@ -62,8 +73,12 @@ def finish(scheduler, *prompts):
     forks=st.lists(st.integers(0, 60), min_size=8, max_size=8),
     flushes=st.sets(st.integers(0, 60), max_size=2),
     imported=st.booleans(),
+    overlaps=st.booleans(),
+    copy_steps=st.integers(1, 4),
 )
-def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, forks, flushes, imported):
+def test_every_request_ends_and_no_page_leaks(
+    plans, max_running, step_tokens, forks, flushes, imported, overlaps, copy_steps
+):
     pool = PagePool(POOL_PAGES)
     scheduler = Scheduler(pool, max_running, step_tokens)
     requests = {
@@ -71,9 +86,9 @@ def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, f
         for i, plan in enumerate(plans)
     }
     for request in requests if imported else ():
-        prefixes = [request.prompt[: at + 1] for at in range(request.length)]
-        request.remote_prefill, request.host_kv = True, HostKV(request.length, prefixes)
-    aborted, cache, announced = set(), {}, set()
+        request.host_kv = HostKV(request.length, prefixes_of(request, request.length), "a hidden state")
+        request.remote_prefill = True
+    aborted, cache, announced, copies, steps = set(), {}, set(), [], []
 
     step = 0
     while step <= 20 or not scheduler.idle:
@@ -82,7 +97,8 @@ def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, f
             if arrival == step:
                 scheduler.add(request)
         chunks = scheduler.schedule()
-        assert chunks or scheduler.idle
+        copies += [(step + copy_steps, copy) for copy in scheduler.take_copies()]
+        assert chunks or copies or steps or scheduler.idle
         assert len(chunks) <= max_running
         assert sum(len(chunk.tokens) for chunk in chunks) <= step_tokens
         for request, (arrival, abort) in requests.items():
@@ -91,10 +107,14 @@ def test_every_request_ends_and_no_page_leaks(plans, max_running, step_tokens, f
                 aborted.add(request)
         if step in flushes:
             pool.flush()
-        updates = scheduler.commit(chunks, run_on_paper(chunks, scheduler.take_swap_outs(), cache))
-        assert not aborted & {update.request for update in updates}
+        steps += [(step + overlaps, chunks, run_on_paper(chunks, cache))] if chunks else []
+        while steps and steps[0][0] <= step:
+            assert not aborted & {update.request for update in scheduler.commit(*steps.pop(0)[1:])}
+        while copies and copies[0][0] <= step:
+            copy_on_paper(copy := copies.pop(0)[1], cache)
+            scheduler.finish_copy(copy)
 
-        held = [page for request in requests for page in request.pages]
+        held = [page for holder in [*requests, *(copy for _, copy in copies)] for page in holder.pages]
         assert len(set(held)) == pool.used
         assert set(held) <= set(range(POOL_PAGES))
         announced = follow(announced, pool.take_events())
@@ -149,3 +169,10 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     old, new = [1] * 33, [2] * 33
     assert finish(scheduler, new, old, new, [3] * 33) == [0, 0, 32, 0]
     assert [scheduler.uncached_tokens(Request("r", prompt, 1)) for prompt in (old, new)] == [17, 1]
+
+
+def test_restores_count_against_the_steps_budget():
+    scheduler = Scheduler(PagePool(100), max_running=9, step_tokens=100)
+    for token in range(5):
+        scheduler.add(Request("r", [token] * 60, 5, remote_prefill=True, host_kv=HostKV(60)))
+    assert (scheduler.schedule(), len(scheduler.take_copies())) == ([], 2)

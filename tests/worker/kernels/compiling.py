@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -34,6 +35,7 @@ def launches(head_size):
     for architecture in ("LlamaForCausalLM", "Qwen3ForCausalLM"):
         config = make_config(architecture, hidden_size=32 * head_size, **sizes)
         Llama(config, RandomWeights(torch.bfloat16, CPU), TritonKernels())(batch, [cache])
+    TritonKernels.draw(torch.zeros(2, 128_256), np.zeros((4, 2)))
     return found
 
 
@@ -61,6 +63,11 @@ def spilled_bytes(cubin):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
+def prefetch_buffers(compiled):
+    """For each operand that the loop copies into shared memory ahead of its use, how many blocks that holds."""
+    return [int(count) for count in re.findall(r"local_alloc.*memdesc<(\d+)x\d+x\d+xbf16", compiled.asm["ttgir"])]
+
+
 def main(target_name):
     target, report = TARGETS[target_name], {}
     torch.version.hip = "any" if target.backend == "hip" else None
@@ -71,6 +78,7 @@ def main(target_name):
                 "kernel": kernel.__name__,
                 "head_size": head_size,
                 "shared": compiled.metadata.shared,
+                "buffers": prefetch_buffers(compiled),
                 "spilled": spilled_bytes(compiled.asm["cubin"]) if target.backend == "cuda" else None,
             }
     print(json.dumps(list(report.values())))

@@ -8,6 +8,7 @@ from corral_worker.engine.batch import build_batch
 from corral_worker.engine.engine import Engine
 from corral_worker.engine.kv_cache import allocate_cache
 from corral_worker.engine.page_pool import PagePool, pages_for
+from corral_worker.engine.page_table import PageTable
 from corral_worker.engine.request import Chunk, Request
 from corral_worker.engine.runner import ModelRunner
 from corral_worker.engine.scheduler import Scheduler
@@ -21,6 +22,9 @@ class RandomWeights:
 
     def __init__(self, dtype, device):
         self.dtype, self.device = dtype, device
+
+    def __contains__(self, name):
+        return True
 
     def take(self, name, *shape):
         generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
@@ -36,13 +40,13 @@ def make_config(architecture="LlamaForCausalLM", **changes):
 
 def make_runner(config, kernels, dtype, device, pages):
     """The cache is full of NaN, so reading a slot that was never written shows."""
-    caches = [cache.fill_(torch.nan) for cache in allocate_cache(config, pages + 1, dtype, device)]
-    return ModelRunner(Llama(config, RandomWeights(dtype, device), kernels), caches)
+    cache = allocate_cache(config, pages + 1, dtype, device).fill_(torch.nan)
+    return ModelRunner(Llama(config, RandomWeights(dtype, device), kernels), cache)
 
 
 def run_to_end(runner, requests, pages, step_tokens):
     scheduler = Scheduler(PagePool(pages), len(requests), step_tokens)
-    engine = Engine(scheduler, runner.run)
+    engine = Engine(scheduler, runner, overlaps=True)
     engine.add(*requests)
     while not scheduler.idle:
         engine.step()
@@ -59,4 +63,4 @@ def scattered(sequences, kv_heads, head_size, dtype, device):
         slots = (torch.tensor(pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()[:length]
         cache[slots.to(device)] = torch.randn(length, 2 * kv_heads, head_size, dtype=dtype, device=device)
         chunks.append(Chunk(Request("r", [], 1), [0] * new, length - new, pages, samples=True))
-    return build_batch(chunks, device), cache
+    return build_batch(chunks, PageTable(device)), cache

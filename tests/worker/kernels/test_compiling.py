@@ -8,7 +8,15 @@ import pytest
 
 from tests.worker.kernels.conftest import DEVICE
 
-KERNELS = {"_add_rms_norm", "_silu_and_multiply", "_rotate_and_store", "_attend_part", "_join_parts", "_attend"}
+KERNELS = {
+    "_add_rms_norm",
+    "_silu_and_multiply",
+    "_rotate_and_store",
+    "_attend_part",
+    "_join_parts",
+    "_attend",
+    "_draw",
+}
 SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}  # sm_80's is that of its consumer kin
 
 
@@ -21,3 +29,6 @@ def test_every_kernel_compiles_fits_and_spills_nothing(target, tmp_path):
     report = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[3]))
     assert {(entry["kernel"], entry["head_size"]) for entry in report} == {(k, s) for k in KERNELS for s in (64, 128)}
     assert [entry for entry in report if entry["spilled"] or entry["shared"] > SHARED_BYTES[target]] == []
+    if target != "gfx942":
+        attention = [entry for entry in report if entry["kernel"] in ("_attend_part", "_attend")]
+        assert all(len(entry["buffers"]) >= 2 <= min(entry["buffers"]) for entry in attention), "keys and values"

@@ -6,11 +6,11 @@ from pathlib import Path
 ABSENT = ("corral", "safetensors", "huggingface_hub", "llguidance", "grpc", "click", "tokenizers", "hypothesis")
 
 
-def test_the_gpu_tests_and_benchmarks_need_no_other_package():
+def test_the_kernels_tests_and_benchmarks_need_no_other_package():
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({ABSENT}))
-import benchmarks.gpu
-from tests.worker.kernels import test_attention, test_compiling, test_twins, test_whole_model
+import benchmarks.gpu.kernels
+from tests.worker.kernels import test_attention, test_compiling, test_sampling, test_twins, test_whole_model
 """
     subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[3])

@@ -75,8 +75,21 @@ def test_decodes_at_the_edges_of_pages_and_blocks(triton_kernels, dtype, shape):
     check_attention(triton_kernels, [(1, length) for length in (1, 16, 17, 64, 65)], *shape, dtype)
 
 
-def test_a_long_decode_has_several_blocks_in_each_part(triton_kernels, dtype):
-    check_attention(triton_kernels, [(1, 2100)], 4, 1, 64, dtype)
+@pytest.mark.parametrize("programs", [6, 1024], ids=["long parts", "more parts than are joined at once"])
+def test_a_long_decode_beside_short_ones(triton_kernels, dtype, monkeypatch, programs):
+    monkeypatch.setattr("corral_worker.kernels.triton_ops.decode._TARGET_PROGRAMS", programs)
+    check_attention(triton_kernels, [(1, 5), (1, 4300), (1, 129)], 4, 1, 64, dtype)
+
+
+@pytest.mark.parametrize("lengths", [[100_000] + [200] * 63, [1600] * 256, [1], [131_072], [129] * 300], ids=len)
+def test_no_part_of_a_decode_has_much_more_than_its_share_of_the_tokens(triton_kernels, lengths):
+    from corral_worker.kernels.triton_ops.decode import split
+
+    parts = split(torch.tensor(lengths, device=DEVICE), kv_heads=8)
+    counts = parts.firsts.diff().tolist()
+    assert int(parts.length) <= max(sum(lengths) / 128 + 64, 128)
+    assert counts == [-(-length // int(parts.length)) for length in lengths]
+    assert parts.owners.bincount()[: len(lengths)].tolist() == counts
 
 
 @pytest.mark.parametrize("shape", [*SHAPES[:2], (2, 1, 128), SHAPES[3]], ids=str)

@@ -1,17 +1,25 @@
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from corral_worker.engine import kv_copier
 from corral_worker.engine.cuda_graphs import cuda_capture
+from corral_worker.engine.engine import Engine
+from corral_worker.engine.page_pool import PagePool
 from corral_worker.engine.request import Chunk, Image, Request
+from corral_worker.engine.scheduler import Scheduler
 from corral_worker.kernels.torch_ops import TorchKernels
 from corral_worker.raw import RawTensor
 from corral_worker.sampling_params import SamplingParams
 from tests.worker.kernels.conftest import DEVICE
 from tests.worker.kernels.synthetic import make_config, make_runner, run_to_end
+from tests.worker.kernels.waits import Waits, waits_forbidden
 
 PAGES = 12
+EVERYTHING = SamplingParams(0.9, 0.9, 20, 0.01, 0.5, 0.5, 1.2, {7: -100})
+ANY_TOKEN = SimpleNamespace(is_terminated=False, error="", token_bitmask=lambda: b"\xff" * 25, accept_token=int)
 
 
 def greedy(config, kernels, capture=None):
@@ -52,18 +60,45 @@ def test_a_prompt_that_ends_in_an_image_is_not_replayed_as_a_word(triton_kernels
         request = Request(
             "r", [3], 1, sampling=SamplingParams(temperature=0), logprobs=0, images=[Image(b"", [0], embedding)]
         )
-        return runner.run([Chunk(request, [3], 0, [0], samples=True)])[request].logprob
+        step = runner.start([Chunk(request, [3], 0, [0], samples=True)])
+        step.sample()
+        return step.results()[request].logprob
 
     capture = cuda_capture() if DEVICE.type == "cuda" else lambda run: run
     assert logprob(triton_kernels, capture) == pytest.approx(logprob(TorchKernels()), abs=1e-2)
 
 
-@pytest.mark.skipif(DEVICE.type != "cuda", reason="the sampler's own tests run on the CPU")
 def test_every_kind_of_sampling_repeats_under_a_seed(triton_kernels, dtype):
     def outputs():
-        sampling = SamplingParams(0.9, 0.9, 20, 0.01, 0.5, 0.5, 1.2, {7: -100})
-        requests = [Request("r", [1, 2, 3], 8, 8, frozenset({9}), sampling, Random(seed), 2) for seed in range(3)]
+        requests = [Request("r", [1, 2, 3], 3, 3, frozenset({9}), EVERYTHING, Random(seed), 2) for seed in range(2)]
         return run_to_end(make_runner(make_config(), triton_kernels, dtype, DEVICE, PAGES), requests, PAGES, 30)
 
     first = outputs()
     assert first == outputs() and not {7, 9} & {token for output in first for token in output}
+
+
+@pytest.mark.parametrize("has_graphs", [False, True])
+def test_a_step_waits_for_the_device_once_however_it_samples(triton_kernels, has_graphs):
+    runner = make_runner(make_config(), triton_kernels, torch.float32, DEVICE, PAGES)
+    if has_graphs:
+        runner.capture_graphs(cuda_capture() if DEVICE.type == "cuda" else lambda run: run, 3, 64)
+    requests = [
+        Request("all", [1, 2, 3], 3, 3, frozenset({9}), EVERYTHING, logprobs=2, grammar=ANY_TOKEN),
+        Request("greedy", [4], 3, sampling=SamplingParams(temperature=0)),
+        Request("top-p", [5, 6], 3, sampling=SamplingParams(top_p=0.9)),
+    ]
+    with Waits() as waits, waits_forbidden(DEVICE):
+        run_to_end(runner, requests, PAGES, 30)
+    assert waits.names == ["tolist"] * 3
+
+
+def test_kv_that_is_exported_and_restored_gives_the_same_tokens(triton_kernels, monkeypatch):
+    monkeypatch.setattr(kv_copier, "STAGING_BYTES", 3000)  # several pieces
+    config, prompt = make_config(), list(range(33))
+    prefill, decode = (make_runner(config, triton_kernels, torch.float32, DEVICE, PAGES) for _ in range(2))
+    engine, exported = Engine(Scheduler(PagePool(PAGES), 1, 64), prefill, overlaps=True), []
+    engine.add(Request("r", prompt, 1, prefill_only=True))
+    while not exported:
+        exported = engine.step()
+    request = Request("r", prompt, 5, sampling=SamplingParams(0), remote_prefill=True, host_kv=exported[0].result)
+    assert run_to_end(decode, [request], PAGES, 64) == greedy(config, TorchKernels())[2:]

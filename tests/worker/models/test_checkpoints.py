@@ -1,4 +1,8 @@
+import json
+
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from corral_worker.errors import StartupError
 from corral_worker.models.config import read_config
@@ -17,6 +21,16 @@ from tests.worker.local import copy_model, edit_json, load
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope scaling linear; supported: default"),
         ({"hidden_act": "gelu"}, "activation gelu; supported: silu"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
+        ({"compression_config": {"format": "int"}}, "quantized checkpoint: config.json sets compression_config"),
+        ({"model_type": "granite"}, "model_type granite, but LlamaForCausalLM needs llama"),
+        ({"sliding_window": 8}, "sets sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types entry sliding_attention"),
+        ({"attention_chunk_size": 8}, "sets attention_chunk_size"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope_parameters for each kind of layer"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"num_hidden_layers": 1}, "tensor model.layers.1.input_layernorm.weight and 8 more, which"),
         ({"hidden_size": "wide"}, "is invalid"),
         (
             {"intermediate_size": 96},
@@ -45,3 +59,42 @@ def test_a_bad_sampling_default_is_refused(tiny, tmp_path):
     edit_json(copy_model(tiny, tmp_path) / "generation_config.json", top_p=3)
     with pytest.raises(StartupError, match="top_p"):
         read_config(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["hf_quant_config.json", "quantize_config.json", "adapter_config.json"])
+def test_a_file_that_changes_what_the_weights_mean_is_refused(tiny, tmp_path, name):
+    (copy_model(tiny, tmp_path) / name).write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(StartupError, match=name):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("mlp.up_proj.weight", torch.ones(128, 64).to(torch.float8_e4m3fn), "up_proj.weight is F8_E4M3"),
+        ("mlp.up_proj.weight", torch.ones(128, 64, dtype=torch.int8), "up_proj.weight is I8"),
+        ("mlp.up_proj.weight_scale", torch.ones(()), "up_proj.weight_scale, which"),
+        ("self_attn.q_proj.bias", torch.ones(64), "q_proj.bias, which"),
+        ("self_attn.q_norm.weight", torch.ones(16), "q_norm.weight, which"),
+    ],
+)
+def test_a_tensor_that_config_json_does_not_explain_is_refused(tiny, tmp_path, name, tensor, message):
+    weights = load_file(tiny / "model.safetensors") | {f"model.layers.1.{name}": tensor}
+    save_file(weights, copy_model(tiny, tmp_path) / "model.safetensors")
+    with pytest.raises(StartupError, match=message):
+        load(tmp_path)
+
+
+def test_a_tensor_in_two_shards_is_refused(tiny, tmp_path):
+    (copy_model(tiny, tmp_path) / "model.safetensors").rename(tmp_path / "a.safetensors")
+    save_file({"model.norm.weight": torch.zeros(64)}, tmp_path / "b.safetensors")
+    shards = {"lm_head.weight": "a.safetensors", "model.norm.weight": "b.safetensors"}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    with pytest.raises(StartupError, match=r"model\.norm\.weight in two files"):
+        load(tmp_path)
+
+
+def test_a_generation_default_that_is_not_applied_is_named(tiny, tmp_path, caplog):
+    edit_json(copy_model(tiny, tmp_path) / "generation_config.json", suppress_tokens=[5])
+    read_config(tmp_path)
+    assert "suppress_tokens" in caplog.text

@@ -5,9 +5,10 @@ import torch
 from PIL import Image as Picture
 
 from corral_worker.engine.request import Image, Request
-from corral_worker.models.checkpoint import Checkpoint, Weights
+from corral_worker.models.checkpoint import Checkpoint
 from corral_worker.models.config import read_config
 from corral_worker.models.idefics3 import Idefics3Tower
+from corral_worker.models.weights import Weights
 from corral_worker.raw import RawTensor
 from tests.support.reference import SMOLVLM
 from tests.worker.images import inline

@@ -1,8 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from corral_worker.cli import DEFAULT_MODEL
 from corral_worker.engine.batch import build_batch
+from corral_worker.engine.page_table import PageTable
 from corral_worker.engine.request import Chunk, Request
 from tests.worker.local import (
     CPU,
@@ -20,8 +24,8 @@ from tests.worker.local import (
 def assert_same_logits(model, expected_model, prompt):
     """At every position, over pages that are out of order."""
     llama, caches = load(model)
-    batch = build_batch([Chunk(Request("r", prompt, 1), prompt, 0, [5, 2, 9, 0], samples=True)], CPU)
-    batch.logit_rows.set_(torch.arange(len(prompt)))
+    batch = build_batch([Chunk(Request("r", prompt, 1), prompt, 0, [5, 2, 9, 0], samples=True)], PageTable(CPU))
+    batch = replace(batch, logit_rows=torch.arange(len(prompt)))
     with torch.no_grad():
         expected = expected_model(torch.tensor([prompt])).logits[0]
     torch.testing.assert_close(llama(batch, caches), expected, atol=1e-3, rtol=1e-4)
@@ -62,6 +66,22 @@ def test_logits_match_transformers(tiny, tmp_path, changes):
             parameter.data.uniform_(0.5, 1.5)
     model.save_pretrained(tmp_path)
     assert_same_logits(tmp_path, model, random_prompt(50))
+
+
+@pytest.mark.parametrize("dropped", [None, "lm_head.weight", "model.embed_tokens.weight"])
+def test_a_tied_model_uses_the_tables_that_are_stored(tiny, tmp_path, dropped):
+    weights = {name: tensor for name, tensor in load_file(tiny / "model.safetensors").items() if name != dropped}
+    weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.zeros(8)  # as in old checkpoints
+    save_file(weights, copy_model(tiny, tmp_path, tie_word_embeddings=True) / "model.safetensors")
+    assert_same_logits(tmp_path, reference(tmp_path), random_prompt(50))
+
+
+@pytest.mark.parametrize("place", [{}, {"original_max_position_embeddings": 32}])
+def test_the_original_context_is_found_where_transformers_finds_it(tiny, tmp_path, place):
+    rope = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    rope |= dict.fromkeys(place, 512)
+    copy_model(tiny, tmp_path, rope_parameters=None, rope_scaling=rope, **place)
+    assert_same_logits(tmp_path, reference(tmp_path), random_prompt(50))
 
 
 def test_sharded_bfloat16_checkpoint_with_the_old_rope_spelling(tiny, tmp_path):

@@ -7,22 +7,24 @@ from grpc import StatusCode
 from tests.worker.hub import MODEL, serve_hub
 from tests.worker.process import PATIENCE_SECS, read_all, refusal, request
 
-# A step that holds the request "stuck" never ends, and one that holds "fatal" raises.
+# A step that holds the request "stuck" never ends, one that holds "fatal" raises, and "huge" finds no memory.
 FAULTY_RUNNER = """
 import threading
 from corral_worker.engine.runner import ModelRunner
 
-run = ModelRunner.run
+start = ModelRunner.start
 
 def faulty(self, chunks):
     ids = {chunk.request.id for chunk in chunks}
     if "fatal" in ids:
         raise RuntimeError("the device fell off the bus")
+    if "huge" in ids:
+        raise MemoryError
     if "stuck" in ids:
         threading.Event().wait()
-    return run(self, chunks)
+    return start(self, chunks)
 
-ModelRunner.run = faulty
+ModelRunner.start = faulty
 """
 
 
@@ -68,17 +70,21 @@ async def test_a_second_signal_ends_it_at_once(launch, roomy):
     await refusal(read_all(call), StatusCode.UNAVAILABLE)
 
 
-async def test_a_dead_engine_fails_its_requests_and_turns_health_off(launch, roomy):
+async def test_a_dead_engine_fails_its_requests_and_exits_1(launch, roomy):
     client = await launch.healthy("--model", roomy, prelude=FAULTY_RUNNER)
     bystander = client.endless("bystander")
     await bystander.read()
     for call in (client.endless("fatal"), bystander):
         assert "fell off the bus" in await refusal(read_all(call), StatusCode.INTERNAL)
+    assert await client.process.exit_status() == 1
+    assert client.process.stderr.endswith("Error: the engine failed: RuntimeError: the device fell off the bus\n")
 
-    await client.until_healthy(False)
-    assert "fell off the bus" in (await client.health()).message
-    assert await client.standard_health() == "NOT_SERVING"
-    await refusal(client.complete(request()), StatusCode.UNAVAILABLE)
+
+async def test_a_request_that_finds_no_memory_is_shed_and_the_worker_serves_on(launch, roomy):
+    client = await launch.healthy("--model", roomy, prelude=FAULTY_RUNNER)
+    expected = await client.complete(request())
+    assert "out of memory" in await refusal(read_all(client.endless("huge")), StatusCode.RESOURCE_EXHAUSTED)
+    assert await client.complete(request()) == expected
 
 
 @pytest.mark.parametrize("how", ["stdin", "sigterm"])

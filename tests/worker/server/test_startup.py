@@ -7,6 +7,7 @@ import sys
 from random import Random
 
 import pytest
+import requests
 from grpc import StatusCode
 from grpc.aio import AioRpcError
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -15,6 +16,8 @@ from safetensors.torch import load_file, save_file
 from smg_grpc_proto.generated import common_pb2
 from smg_grpc_proto.generated import tokenspeed_scheduler_pb2 as pb
 
+from tests.support.smg import Smg
+from tests.support.waiting import wait_for
 from tests.worker.hub import MODEL, serve_hub
 from tests.worker.local import copy_model, edit_json
 from tests.worker.process import read_all, refusal, request
@@ -27,9 +30,9 @@ async def test_a_hub_model_loads_behind_an_open_port_and_then_needs_no_hub(launc
     with serve_hub(folder, tmp_path / "home") as hub:
         hub.open.clear()
         client = launch.client("--model", MODEL, env=hub.env)
-        assert await client.health() == pb.HealthCheckResponse(healthy=False, message=f"loading {MODEL}")
         assert await client.standard_health() == "NOT_SERVING"
         for call in (
+            client.health(),
             client.complete(request()),
             client.load(),
             client.abort("a"),
@@ -101,18 +104,19 @@ async def test_ipv6(launch, tiny):
         pytest.skip("this machine has no IPv6 loopback")
     client = launch.client("--model", tiny, "--host", "::1")
     assert client.process.address.startswith("[::1]:")
-    assert (await client.health()).message
+    assert await client.standard_health()
 
 
 async def test_what_cannot_be_loaded_is_one_line(launch, tiny, tmp_path):
     corrupt = copy_model(tiny, tmp_path / "corrupt")
     (corrupt / "model.safetensors").write_bytes(b"garbage")
-    foreign = copy_model(tiny, tmp_path / "foreign", architectures=["GPT2LMHeadModel"])
-    with serve_hub(foreign, tmp_path / "home") as hub:
+    quantized = copy_model(tiny, tmp_path / "quantized")
+    (quantized / "hf_quant_config.json").touch()
+    with serve_hub(quantized, tmp_path / "home") as hub:
         cases = {
             f"{tmp_path / 'absent'} not found": ("--model", tmp_path / "absent"),
             "corral/absent not found": ("--model", "corral/absent"),
-            "GPT2LMHeadModel; supported: LlamaForCausalLM": ("--model", MODEL),
+            "has the file hf_quant_config.json": ("--model", MODEL),
             "cannot read checkpoint": ("--model", corrupt),
             "needs a vision model": ("--model", tiny, "--role", "encode", "--bootstrap-port", 0),
             "cuda:99 is not available": ("--model", tiny, "--device", "cuda:99"),
@@ -122,6 +126,21 @@ async def test_what_cannot_be_loaded_is_one_line(launch, tiny, tmp_path):
         for message, process in processes.items():
             assert message in await process.error_line()
         assert "model.safetensors" not in hub.downloaded
+
+
+async def test_corral_shows_why_a_worker_waits_and_smg_waits_for_its_name(launch, tiny, tmp_path, corral, cleanup):
+    with serve_hub(tiny, tmp_path) as hub:
+        hub.open.clear()
+        url = f"grpc://{launch.process('--model', MODEL, env=hub.env).address}"
+        smg = Smg("--enable-igw", "--worker-startup-check-interval", 1)
+        cleanup.callback(smg.kill)
+        assert requests.post(f"{smg.url}/workers", json={"url": url}, timeout=60).ok
+        worker_id = corral.post_worker(url)["worker_id"]
+        wait_for(lambda: f"loading {MODEL}" in json.dumps(corral.worker(worker_id)))
+        assert corral.worker(worker_id)["status"] == "pending"
+        hub.open.set()
+        corral.wait_worker(worker_id, status="ready")
+    smg.wait_models([MODEL])
 
 
 async def test_without_the_extra_it_says_what_to_install(launch):

@@ -30,11 +30,12 @@ class Payload:
 
 
 @dataclass(frozen=True)
-class TransferLimits:
+class TransferSettings:
     timeout_secs: float = 60.0  # for a filled room to be claimed, and for a claimed room to be opened
     heartbeat_secs: float = 1.0  # between the sender's heartbeats, each of which the receiver answers
     peer_timeout_secs: float = 10.0  # of silence, before the peer counts as dead
     max_early_claims: int = 4096  # for rooms that are not open yet
+    mooncake_protocol: str = "tcp"
 
 
-DEFAULT_LIMITS = TransferLimits()
+DEFAULT_SETTINGS = TransferSettings()

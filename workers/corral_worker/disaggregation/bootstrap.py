@@ -14,14 +14,14 @@ from corral_worker.sockets import configure_connection, connect
 
 log = logging.getLogger(__name__)
 
-# What every HTTP/2 connection starts with. A plain connection starts with a ticket of the same length.
+# What every HTTP/2 connection starts with. A plain one starts with as many bytes: `KEPT_OPENING`, or a ticket.
 HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 TICKET_BYTES = len(HTTP2_PREFACE)
 
-ServeTicket = Callable[[bytes, socket.socket], Awaitable[None]]
+ServePlain = Callable[[bytes, socket.socket], Awaitable[None]]
 
 
-async def serve(listener: socket.socket, grpc_port: int, serve_ticket: ServeTicket, peer_timeout_secs: float) -> None:
+async def serve(listener: socket.socket, grpc_port: int, serve_plain: ServePlain, peer_timeout_secs: float) -> None:
     """Runs until cancelled, which closes all connections."""
     loop = asyncio.get_running_loop()
 
@@ -33,7 +33,7 @@ async def serve(listener: socket.socket, grpc_port: int, serve_ticket: ServeTick
             if opening == HTTP2_PREFACE:
                 await _proxy(connection, grpc_port)
             else:
-                await serve_ticket(opening, connection)
+                await serve_plain(opening, connection)
 
     async with asyncio.TaskGroup() as connections:
         while True:

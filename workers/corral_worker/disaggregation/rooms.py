@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cachetools import TTLCache
 
-from corral_worker.disaggregation.base import Payload, TransferError, TransferLimits
+from corral_worker.disaggregation.base import Payload, TransferError, TransferSettings
 
 # Ended rooms are remembered, so that a side that arrives late gets the error at once.
 ENDED_ROOM_SECS = 120.0
@@ -66,7 +66,7 @@ class Room:
         self._table.record_end(self)
 
     def start_timeout(self, reason: str) -> None:
-        secs = self._table.limits.timeout_secs
+        secs = self._table.settings.timeout_secs
         self._timer = asyncio.get_running_loop().call_later(secs, self.end, f"{reason} within {secs:g} s")
 
     def cancel_timeout(self) -> None:
@@ -75,8 +75,8 @@ class Room:
 
 
 class RoomTable:
-    def __init__(self, limits: TransferLimits) -> None:
-        self.limits = limits
+    def __init__(self, settings: TransferSettings) -> None:
+        self.settings = settings
         self._open: dict[int, Room] = {}
         self._claimed_early: dict[int, Room] = {}
         self._ended: TTLCache[int, _EndedRoom] = TTLCache(MAX_ENDED_ROOMS, ENDED_ROOM_SECS)
@@ -110,7 +110,7 @@ class RoomTable:
             )
         room = self.find(number)
         if room is None:
-            if len(self._claimed_early) >= self.limits.max_early_claims:
+            if len(self._claimed_early) >= self.settings.max_early_claims:
                 raise TransferError(f"{len(self._claimed_early)} claims are waiting already for rooms to open")
             room = self._claimed_early[number] = Room(number, self)
             room.start_timeout("it was not opened")

@@ -1,13 +1,11 @@
 """CUDA graphs for decode-only steps, whose small kernels take longer to launch than to run."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from corral_worker.engine.batch import build_batch
-from corral_worker.engine.request import Chunk, Request
 from corral_worker.kernels import PAGE_SIZE
 from corral_worker.kernels.base import Batch
 
@@ -49,7 +47,7 @@ class DecodeGraphs:
         padding_page: int,
     ) -> None:
         self._sizes = _SIZES[: bisect_left(_SIZES, max_requests) + 1]
-        self._padding = Chunk(Request("padding", [0], 1), [0], 0, [padding_page], samples=True)
+        self._padding_page = padding_page
         largest = self._sizes[-1]
         self._tokens = torch.zeros(largest, dtype=torch.int64, device=device)
         self._positions = torch.zeros_like(self._tokens)
@@ -59,16 +57,22 @@ class DecodeGraphs:
         # Capture the largest first, so that the others reuse its memory pool.
         self._replays = {size: self._capture(forward, capture, size) for size in reversed(self._sizes)}
 
-    def can_run(self, chunks: Sequence[Chunk]) -> bool:
-        return len(chunks) <= self._sizes[-1] and all(map(_is_plain_decode, chunks))
+    def can_run(self, batch: Batch) -> bool:
+        # A prompt's last token may be an image placeholder, which a graph would embed as text.
+        rows = len(batch.query_lengths)
+        return rows == len(batch.tokens) == len(batch.logit_rows) <= self._sizes[-1] and not batch.images
 
-    def run(self, chunks: Sequence[Chunk]) -> Tensor:
+    def run(self, batch: Batch) -> Tensor:
         """The logits are valid until the next call."""
-        size = self._sizes[bisect_left(self._sizes, len(chunks))]
-        batch = build_batch([*chunks, *[self._padding] * (size - len(chunks))], self._tokens.device)
-        self._tokens[:size], self._positions[:size], self._slots[:size] = batch.tokens, batch.positions, batch.slots
-        self._page_table[:size, : batch.page_table.shape[1]] = batch.page_table
-        return self._replays[size]()[: len(chunks)]
+        rows, width = batch.page_table.shape
+        size = self._sizes[bisect_left(self._sizes, rows)]
+        self._tokens[:rows], self._positions[:rows], self._slots[:rows] = batch.tokens, batch.positions, batch.slots
+        self._page_table[:rows, :width] = batch.page_table
+        if rows < size:
+            self._positions[rows:size].zero_()
+            self._slots[rows:size].fill_(self._padding_page * PAGE_SIZE)
+            self._page_table[rows:size, 0].fill_(self._padding_page)
+        return self._replays[size]()[:rows]
 
     def _capture(self, forward: Callable[[Batch], Tensor], capture: Capture, size: int) -> Callable[[], Tensor]:
         inputs = (tensor[:size] for tensor in (self._tokens, self._positions, self._slots, self._page_table))
@@ -77,8 +81,3 @@ class DecodeGraphs:
             tokens, positions, slots, page_table, self._rows[: size + 1], self._rows[:size], [1] * size, [1] * size
         )
         return capture(lambda: forward(batch))
-
-
-def _is_plain_decode(chunk: Chunk) -> bool:
-    # A prompt's last token may be an image placeholder, which a graph would embed as text.
-    return len(chunk.tokens) == 1 and chunk.samples and not (chunk.is_in_prompt and chunk.request.images)

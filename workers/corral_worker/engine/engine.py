@@ -1,18 +1,46 @@
-"""One engine step: schedule a batch, run the model, commit the results."""
+"""The engine's loop: schedule a batch, run the model, commit the results."""
 
+import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
 from corral_worker.engine.page_pool import CacheEvent
-from corral_worker.engine.request import Chunk, EngineOutput, Request, StepResult, SwapOut
+from corral_worker.engine.request import Chunk, EngineOutput, KvCopy, Request, StepResult
 from corral_worker.engine.scheduler import Scheduler
+from corral_worker.errors import describe
 from corral_worker.kernels import PAGE_SIZE
 
-RunStep = Callable[[Sequence[Chunk]], Mapping[Request, StepResult]]
+log = logging.getLogger(__name__)
+
 THROUGHPUT_WINDOW_SECS = 5.0
+#: If this many requests in a row find no memory for one token, shedding load does not help.
+MAX_SHED_IN_A_ROW = 3
+
+
+class Step(Protocol):
+    """A forward pass that the device has been given."""
+
+    chunks: Sequence[Chunk]
+
+    def sample(self) -> None:
+        """Give the device the sampling too. The step before must have been committed."""
+
+    def results(self) -> Mapping[Request, StepResult]:
+        """Wait for the device. There is a result for each chunk that `samples`."""
+
+
+class Runner(Protocol):
+    """Raises `MemoryError` if a step or a copy does not fit. Running such a step again is safe."""
+
+    def start(self, chunks: Sequence[Chunk]) -> Step: ...
+
+    def copy(self, copy: KvCopy) -> Future[None]: ...
 
 
 @dataclass(frozen=True)
@@ -29,13 +57,14 @@ class Load:
 class Engine:
     """One thread calls `step`. Any thread may call the other methods, which never wait for the model."""
 
-    def __init__(
-        self, scheduler: Scheduler, run_step: RunStep, swap_out: Callable[[SwapOut], None] | None = None
-    ) -> None:
-        """`swap_out` is needed only for `remote_prefill` requests."""
+    def __init__(self, scheduler: Scheduler, runner: Runner, *, overlaps: bool = False) -> None:
+        """With `overlaps`, each step is started before the last one's tokens are read, so a GPU never waits."""
         self._scheduler = scheduler
-        self._run_step = run_step
-        self._swap_out = swap_out
+        self._runner = runner
+        self._overlaps = overlaps
+        self._in_flight: Step | None = None
+        self._ended_copies: list[tuple[KvCopy, Future[None]]] = []
+        self._shed_in_a_row = 0
         self._lock = threading.Condition()
         self._recent_steps: deque[tuple[float, int]] = deque()  # when, and tokens generated
 
@@ -49,6 +78,7 @@ class Engine:
         with self._lock:
             for request in requests:
                 self._scheduler.remove(request)
+            self._lock.notify()  # a waiting request may fit now
 
     def flush_cache(self) -> None:
         with self._lock:
@@ -73,19 +103,72 @@ class Engine:
             )
 
     def step(self) -> list[EngineOutput]:
-        """Wait until there is work, and do one step of it."""
+        """Wait until there is work, and do one step of it. After an exception the engine is unusable."""
+        outputs, chunks = self._wait_for_work()
+        step: Step | None = None
+        shortage = None
+        try:
+            step = self._runner.start(chunks) if chunks else None
+        except MemoryError as error:
+            shortage = describe(error)
+        # Penalties and grammars need the earlier step's tokens, but the forward pass did not.
+        outputs += self._commit_in_flight()
+        try:
+            if step:
+                step.sample()
+        except MemoryError as error:
+            shortage = describe(error)
+        if shortage:
+            return outputs + self._shed(chunks, shortage)
+        self._in_flight = step
+        return outputs if self._overlaps else outputs + self._commit_in_flight()
+
+    def _wait_for_work(self) -> tuple[list[EngineOutput], list[Chunk]]:
         with self._lock:
-            self._lock.wait_for(lambda: not self._scheduler.idle)
-            chunks, swap_outs = self._scheduler.schedule(), self._scheduler.take_swap_outs()
-        for swap_out in swap_outs:
-            assert self._swap_out
-            self._swap_out(swap_out)
-        results = self._run_step(chunks)
+            while True:
+                had_copies = bool(self._ended_copies)
+                outputs, chunks = self._finish_copies(), self._scheduler.schedule()
+                for copy in self._scheduler.take_copies():
+                    self._runner.copy(copy).add_done_callback(partial(self._on_copy_end, copy))
+                if chunks or had_copies or self._in_flight:
+                    return outputs, chunks
+                if not self._ended_copies:
+                    self._lock.wait()
+
+    def _on_copy_end(self, copy: KvCopy, future: Future[None]) -> None:
         with self._lock:
-            outputs = self._scheduler.commit(chunks, results)
+            self._ended_copies.append((copy, future))
+            self._lock.notify()
+
+    def _finish_copies(self) -> list[EngineOutput]:
+        ended, self._ended_copies = self._ended_copies, []
+        outputs = []
+        for copy, future in ended:
+            if (error := future.exception()) and not isinstance(error, MemoryError):
+                raise error
+            outputs += self._scheduler.finish_copy(copy, had_memory=error is None)
+        return outputs
+
+    def _commit_in_flight(self) -> list[EngineOutput]:
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return []
+        results = step.results()
+        self._shed_in_a_row = 0
+        with self._lock:
+            outputs = self._scheduler.commit(step.chunks, results)
             self._recent_steps.append((time.monotonic(), len(outputs)))
             self._forget_old_steps()
         return outputs
+
+    def _shed(self, chunks: Sequence[Chunk], shortage: str) -> list[EngineOutput]:
+        with self._lock:
+            failed = self._scheduler.shed(chunks)
+        self._shed_in_a_row += len(failed)
+        if self._shed_in_a_row >= MAX_SHED_IN_A_ROW:
+            raise MemoryError(f"there is no memory for a step of one token ({shortage})")
+        log.warning("out of memory, so steps are cut to %d tokens for now: %s", self._scheduler.budget, shortage)
+        return failed
 
     def _forget_old_steps(self) -> None:
         horizon = time.monotonic() - THROUGHPUT_WINDOW_SECS

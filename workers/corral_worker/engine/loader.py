@@ -22,12 +22,13 @@ from corral_worker.engine.runner import ModelRunner, VisionRunner
 from corral_worker.engine.scheduler import Scheduler
 from corral_worker.errors import StartupError, describe
 from corral_worker.kernels import PAGE_SIZE
-from corral_worker.kernels.base import Kernels
-from corral_worker.models.checkpoint import Checkpoint, Weights
+from corral_worker.models.checkpoint import Checkpoint
 from corral_worker.models.config import ModelConfig, VisionConfig, read_config
-from corral_worker.models.idefics3 import Idefics3Tower
-from corral_worker.models.llama import Llama
+from corral_worker.models.idefics3 import VISION_PREFIXES, Idefics3Tower
+from corral_worker.models.llama import TEXT_PREFIXES, Llama
+from corral_worker.models.weights import Weights
 from corral_worker.raw import RawTensor
+from corral_worker.sampling_params import SamplingParams
 from corral_worker.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -53,9 +54,11 @@ def load_model(settings: Settings) -> LoadedModel:
     weights = Weights(checkpoint.weights(), dtype, device)
     has_tower = settings.role != "decode" and not settings.language_only
     tower = _load_tower(config, config.vision, weights) if config.vision and has_tower else None
+    model = None if settings.role == "encode" else Llama(config, weights, kernels)
+    weights.check_all_used((VISION_PREFIXES if config.vision and not tower else ()) + (() if model else TEXT_PREFIXES))
     engine, pages, context_length = None, 0, wanted_context
-    if settings.role != "encode":
-        engine, pages, context_length = _load_engine(settings, config, weights, kernels, wanted_context)
+    if model:
+        engine, pages, context_length = _load_engine(settings, config, weights, model, wanted_context)
     return LoadedModel(
         engine=engine,
         tower=tower,
@@ -86,10 +89,10 @@ def _load_tower(config: ModelConfig, vision: VisionConfig, weights: Weights) -> 
 
 
 def _load_engine(
-    settings: Settings, config: ModelConfig, weights: Weights, kernels: Kernels, wanted_context: int
+    settings: Settings, config: ModelConfig, weights: Weights, model: Llama, wanted_context: int
 ) -> tuple[Engine, int, int]:
     """Also returns the cache's pages, and the context length that fits in them."""
-    model, dtype, device = Llama(config, weights, kernels), weights.dtype, weights.device
+    kernels, dtype, device = model.kernels, weights.dtype, weights.device
     max_running = settings.max_running_requests
     step_tokens = STEP_TOKENS[device.type] + max_running
     pages = _count_pages(settings, config, weights, wanted_context, step_tokens)
@@ -103,7 +106,9 @@ def _load_engine(
     wants_graphs = settings.role != "prefill" and not settings.disable_cuda_graphs
     if device.type == "cuda" and kernels.name == "triton" and wants_graphs:
         runner.capture_graphs(cuda_capture(), max_running, context_length)
-    engine = Engine(Scheduler(PagePool(pages), max_running, step_tokens), runner.run, runner.swap_out)
+    # A CPU has finished a step when it has been given it. Triton's interpreter takes the GPU's path, to test it.
+    overlaps = device.type == "cuda" or kernels.name == "triton"
+    engine = Engine(Scheduler(PagePool(pages), max_running, step_tokens), runner, overlaps=overlaps)
     _warm_up(engine)
     return engine, pages, context_length
 
@@ -133,13 +138,14 @@ def _fit_context(wanted: int, cache_tokens: int) -> int:
 
 def _warm_up(engine: Engine) -> None:
     """Prefill, decode and sample once, by the path that requests take."""
-    engine.add(Request("warm-up", prompt=[0, 1, 2, 3], max_new_tokens=2))
+    engine.add(Request("warm-up", prompt=[0, 1, 2, 3], max_new_tokens=2, sampling=SamplingParams(top_p=0.9)))
     finish = None
     try:
         while finish is None:
-            (output,) = engine.step()
-            finish = output.finish
+            finish = next((output.finish for output in engine.step()), None)
     except Exception as error:
         raise StartupError(f"warm-up failed: {describe(error)}") from error
     if finish == "error":
         raise StartupError("warm-up failed: the model's logits are not finite")
+    if finish == "out_of_memory":
+        raise StartupError("warm-up failed: there is no memory for a step; lower --cache-mb")

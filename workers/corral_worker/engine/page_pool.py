@@ -92,9 +92,8 @@ class PagePool:
         return True
 
     def release(self, pages: list[int]) -> None:
-        """Release the pages and empty the list. The last become evictable first, so prefixes shrink from the end."""
-        while pages:
-            page = pages.pop()
+        """The last become evictable first, so prefixes shrink from the end."""
+        for page in reversed(pages):
             self._ref_counts[page] -= 1
             if self._ref_counts[page]:
                 continue

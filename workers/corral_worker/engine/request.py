@@ -1,19 +1,21 @@
 """A request's state in the engine, and what the scheduler and the runner exchange about it."""
 
 from array import array
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from random import Random
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from corral_worker.engine.page_pool import Block
+from corral_worker.engine.token_counts import TokenCounts
 from corral_worker.kernels import PAGE_SIZE
 from corral_worker.raw import RawTensor
 from corral_worker.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "out_of_memory"]
+#: In a chunk, stands for the token that the step before is still sampling.
+PENDING_TOKEN = -1
 
 
 class Grammar(Protocol):
@@ -50,13 +52,6 @@ class HostKV:
     hidden_state: RawTensor | None = None
 
 
-class SwapOut(NamedTuple):
-    """A preempted request's pages, to be copied into `host_kv` before the next step overwrites them."""
-
-    host_kv: HostKV
-    pages: list[int]
-
-
 @dataclass(eq=False)
 class Request:
     """One sequence. A Generate call with `n` choices has `n` of these."""
@@ -78,22 +73,26 @@ class Request:
     host_kv: HostKV | None = None  # copied into its pages when it is next admitted
 
     output: list[int] = field(default_factory=list)
-    counts: Counter[int] = field(default_factory=Counter)  # of the output's tokens
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # only ever appended to, and replaced when they are released
     computed: int = 0  # leading tokens whose keys and values are in `pages`
+    scheduled: int = 0  # the same, once the steps in flight have run
+    stored_pages: int = 0  # leading pages that have been offered to the prefix cache
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     computed_prompt_tokens: int = 0
     was_admitted: bool = False
+    is_copying: bool = False  # its KV is moving to or from host memory
+    has_ended: bool = False
     _blocks: list[Block] = field(default_factory=list)
+    _draw: float | None = None
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
     @cached_property
-    def unique_prompt_tokens(self) -> bytes:
-        """As packed 64-bit integers."""
-        return array("q", set(self.prompt)).tobytes()
+    def counts(self) -> TokenCounts:
+        """Only the repetition penalty counts the prompt."""
+        return TokenCounts(self.prompt if self.sampling.repetition_penalty != 1 else (), self.output)
 
     @cached_property
     def tile_keys(self) -> dict[int, bytes]:
@@ -118,31 +117,49 @@ class Request:
             self._blocks.append(Block.after(parent, self.tokens(start, PAGE_SIZE), tiles))
         return self._blocks
 
+    def draw(self) -> float:
+        """The random number for the next token. A step that is run again gets the same one."""
+        if self._draw is None:
+            self._draw = self.random.random()
+        return self._draw
+
     def append(self, token: int) -> FinishReason | None:
         self.output.append(token)
-        self.counts[token] += 1
+        self._draw = None
         if token in self.stop_tokens:
             return "stop"
         return "length" if len(self.output) >= self.max_new_tokens else None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Chunk:
-    """One request's tokens in a step. `pages` is a copy, since an abort may release them mid-step."""
+    """One request's tokens in a step."""
 
     request: Request
     tokens: list[int]
     start: int
     pages: list[int]
     samples: bool  # it includes the request's last token, so the step yields a result
-    swap_in: HostKV | None = None  # copy this into the pages from `start` on; `tokens` is then empty
+    hidden_state: RawTensor | None = None  # of its one token, from a prefill worker; the model does not run on it
 
     @property
     def is_in_prompt(self) -> bool:
         return self.start < len(self.request.prompt)
 
 
-class SampledToken(NamedTuple):
+@dataclass(eq=False)
+class KvCopy:
+    """A copy that runs beside the steps. It holds its pages, so that none is reused before it has ended."""
+
+    request: Request
+    host_kv: HostKV
+    pages: list[int]
+    #: For a copy into the pages, the first token; those before it are in the prefix cache. None for one out of them.
+    restore_from: int | None = None
+
+
+@dataclass(slots=True)
+class SampledToken:
     token: int
     logprob: float | None = None
     top_logprobs: Sequence[tuple[int, float]] = ()
@@ -152,7 +169,7 @@ class SampledToken(NamedTuple):
 StepResult = SampledToken | HostKV | None
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class EngineOutput:
     request: Request
     result: StepResult

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -72,3 +74,10 @@ class Kernels(Protocol):
 
     def silu_and_multiply(self, x: Tensor) -> Tensor:
         """SiLU of the first half of each row, times its second half."""
+
+    def draw(self, probs: Tensor, settings: NDArray[np.float64]) -> Tensor:
+        """Apply top-k, top-p and min-p to each row, in that order, and draw a token from what is left.
+
+        `settings` is `[4, rows]`: top-k (0 or less for none), top-p, min-p, and a random number below 1, at which the
+        cumulative distribution is read. Tokens that tie with the last one kept are kept. `probs` may be overwritten.
+        """

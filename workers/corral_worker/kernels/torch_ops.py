@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import embedding_bag, scaled_dot_product_attention
 
-from corral_worker.kernels import PAGE_SIZE
+from corral_worker.copies import upload_ints
+from corral_worker.kernels import PAGE_SIZE, torch_sampling
 from corral_worker.kernels.base import Batch, HeadNorm, PagedAttention, Rotation
 
 # Beyond this context length, keys fall out of the CPU's cache between the query heads that share them.
@@ -23,6 +24,8 @@ warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invaria
 
 class TorchKernels:
     name = "torch"
+
+    draw = staticmethod(torch_sampling.draw)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(residual.add_(x), weight.shape, weight, eps)
@@ -99,11 +102,11 @@ class _Prefill:
 class _DecodeGroup:
     def __init__(self, batch: Batch, sequences: list[int]) -> None:
         device = batch.slots.device
-        self.rows = torch.tensor(sequences, device=device)
+        (self.rows,) = upload_ints(device, sequences)
         context = torch.arange(max(batch.context_lengths[i] for i in sequences), device=device)
         last = batch.positions[self.rows, None]
         # Padding repeats the sequence's own last slot: an unwritten one may hold NaN, which survives masking.
-        self._slots = _slots(batch.page_table[sequences], context.minimum(last))
+        self._slots = _slots(batch.page_table[self.rows], context.minimum(last))
         self._visible = (context <= last)[:, None, None]
 
     def attend(self, queries: Tensor, cache: Tensor) -> Tensor:

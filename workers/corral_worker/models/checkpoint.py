@@ -6,15 +6,13 @@ import zipfile
 from collections.abc import Sequence
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
-from safetensors import SafetensorError, safe_open
 
 from corral_worker.errors import StartupError, describe
 from corral_worker.models.config import ModelConfig, read_json
+from corral_worker.models.support import REFUSED_FILES
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +48,7 @@ class Checkpoint:
         if self.is_local:
             self.folder = path.resolve()
         else:
-            self.folder = self._find_cached() or self._download([*METADATA_FILES, WEIGHTS_INDEX])
+            self.folder = self._find_cached() or self._download([*METADATA_FILES, *REFUSED_FILES, WEIGHTS_INDEX])
 
     def weights(self) -> list[Path]:
         names = _weight_names(self.folder)
@@ -128,30 +126,3 @@ def _has_vocabulary(folder: Path) -> bool:
 
 def _all_exist(folder: Path, names: Sequence[str]) -> bool:
     return all((folder / name).is_file() for name in names)
-
-
-class Weights:
-    """Reads tensors from safetensors files. It returns copies, so dropping this object unmaps the files."""
-
-    def __init__(self, paths: Sequence[Path], dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype = dtype
-        self.device = device
-        self.loaded_bytes = 0
-        self._files: dict[str, Any] = {}
-        for path in paths:
-            try:
-                file: Any = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read checkpoint {path}: {error}") from error
-            self._files.update(dict.fromkeys(file.keys(), file))
-
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        if name not in self._files:
-            raise StartupError(f"the checkpoint has no tensor {name}")
-        tensor: torch.Tensor = self._files[name].get_tensor(name)
-        if tensor.shape != shape:
-            raise StartupError(
-                f"the checkpoint's {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
-            )
-        self.loaded_bytes += tensor.numel() * self.dtype.itemsize
-        return tensor.to(self.device, self.dtype, copy=True)

@@ -1,17 +1,28 @@
 """Parses a model's `config.json` and `generation_config.json`."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from corral_worker.errors import StartupError
+from corral_worker.models import support
+from corral_worker.models.support import IDEFICS3, require
 from corral_worker.sampling_params import SamplingParams
 
-IDEFICS3 = "Idefics3ForConditionalGeneration"
-ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM", IDEFICS3)
+log = logging.getLogger(__name__)
+
 SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+#: Defaults of transformers' `generate` that a request cannot express.
+_IGNORED_DEFAULTS = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+    "suppress_tokens",
+)
 
 
 @dataclass(frozen=True)
@@ -82,9 +93,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> ModelConfig:
+    support.check_files(folder)
     config = read_json(folder / "config.json")
     generation_path = folder / "generation_config.json"
     generation = read_json(generation_path) if generation_path.exists() else {}
+    if ignored := [name for name in _IGNORED_DEFAULTS if generation.get(name)]:
+        log.warning("generation_config.json sets %s, which this worker does not apply", ", ".join(ignored))
     try:
         return parse_config(config, generation)
     except KeyError as error:
@@ -94,20 +108,18 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def parse_config(config: dict[str, Any], generation: dict[str, Any]) -> ModelConfig:
-    architecture = (config.get("architectures") or [config["model_type"]])[0]
-    _require("architecture", architecture, ARCHITECTURES)
-    if config.get("quantization_config"):
-        raise StartupError("unsupported quantized checkpoint; supported: float32, float16, bfloat16")
+    """The fallbacks are transformers' defaults, which checkpoints omit."""
+    architecture = support.check_architecture(config)
+    support.check_fields(config)
     vision = None
     if architecture == IDEFICS3:
         vision, config = _vision(config), _language_model(config, generation)
-    _require("activation", config.get("hidden_act", "silu"), ("silu",))
-    if config.get("use_sliding_window"):
-        raise StartupError("unsupported sliding-window attention; supported: full attention")
-
-    # transformers 5 replaced `rope_theta` and `rope_scaling` with `rope_parameters`.
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    is_qwen2 = architecture == "Qwen2ForCausalLM"
+    require("activation", config.get("hidden_act", "silu"), ("silu", "swish"))
+    is_qwen2, is_qwen3 = architecture == "Qwen2ForCausalLM", architecture == "Qwen3ForCausalLM"
+    is_qwen = is_qwen2 or is_qwen3
+    context_length = int(config.get("max_position_embeddings", 32768 if is_qwen else 2048))
+    support.check_attention(config, context_length, is_qwen=is_qwen)
+    rope = _rope_parameters(config, context_length)
     heads = int(config["num_attention_heads"])
     vocab_size = int(config["vocab_size"])
     defaults = {name: generation[name] for name in SAMPLING_DEFAULTS if generation.get(name) is not None}
@@ -121,16 +133,16 @@ def parse_config(config: dict[str, Any], generation: dict[str, Any]) -> ModelCon
         intermediate_size=int(config["intermediate_size"]),
         layers=int(config["num_hidden_layers"]),
         heads=heads,
-        kv_heads=int(config.get("num_key_value_heads") or heads),
-        head_size=int(config.get("head_dim") or config["hidden_size"] // heads),
-        context_length=int(config.get("max_position_embeddings", 2048)),
+        kv_heads=int(config.get("num_key_value_heads", 32 if is_qwen else None) or heads),
+        head_size=int(config.get("head_dim") or (128 if is_qwen3 else config["hidden_size"] // heads)),
+        context_length=context_length,
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         rope_theta=float(rope.get("rope_theta") or config.get("rope_theta") or 10000),
         rope_scaling=_rope_scaling(rope),
         qkv_bias=is_qwen2 or bool(config.get("attention_bias")),
         output_bias=not is_qwen2 and bool(config.get("attention_bias")),
-        head_norms=architecture == "Qwen3ForCausalLM",
-        mlp_bias=bool(config.get("mlp_bias")),
+        head_norms=is_qwen3,
+        mlp_bias=not is_qwen and bool(config.get("mlp_bias")),
         tied_embeddings=bool(config.get("tie_word_embeddings")),
         dtype=config.get("dtype") or config.get("torch_dtype"),
         bos_token=config.get("bos_token_id"),
@@ -142,9 +154,9 @@ def parse_config(config: dict[str, Any], generation: dict[str, Any]) -> ModelCon
 
 
 def _vision(config: dict[str, Any]) -> VisionConfig:
-    """The fallbacks are transformers' defaults, which checkpoints omit."""
     tower = config["vision_config"]
-    _require("vision activation", tower.get("hidden_act", "gelu_pytorch_tanh"), ("gelu_pytorch_tanh",))
+    support.check_fields(tower)
+    require("vision activation", tower.get("hidden_act", "gelu_pytorch_tanh"), ("gelu_pytorch_tanh",))
     vision = VisionConfig(
         hidden_size=int(tower.get("hidden_size", 1152)),
         intermediate_size=int(tower.get("intermediate_size", 3072)),
@@ -163,24 +175,31 @@ def _vision(config: dict[str, Any]) -> VisionConfig:
 
 def _language_model(config: dict[str, Any], generation: dict[str, Any]) -> dict[str, Any]:
     text: dict[str, Any] = config["text_config"]
-    _require("language model", text.get("model_type", "llama"), ("llama",))
+    support.check_fields(text)
+    require("language model", text.get("model_type", "llama"), ("llama",))
     whole = {name: config.get(name) for name in ("model_type", "tie_word_embeddings", "dtype", "torch_dtype")}
     # text_config's EOS token is the base language model's, and may be wrong for the vision model.
     return text | whole | {"eos_token_id": generation.get("eos_token_id", text.get("eos_token_id"))}
 
 
+def _rope_parameters(config: dict[str, Any], context_length: int) -> dict[str, Any]:
+    # transformers 5 replaced `rope_theta` and `rope_scaling` with `rope_parameters`.
+    rope: dict[str, Any] = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if nested := [name for name, value in rope.items() if isinstance(value, dict)]:
+        raise StartupError(f"unsupported rope_parameters for each kind of layer: config.json sets {nested[0]}")
+    share = rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1
+    require("partial_rotary_factor", share, (1,))
+    original = "original_max_position_embeddings"
+    return rope | {original: config.get(original) or rope.get(original) or context_length}
+
+
 def _rope_scaling(rope: dict[str, Any]) -> RopeScaling | None:
     kind = rope.get("rope_type") or rope.get("type") or "default"
-    _require("rope scaling", kind, ("default", "llama3"))
+    require("rope scaling", kind, ("default", "llama3"))
     if kind == "default":
         return None
     factor, low, high = (float(rope[name]) for name in ("factor", "low_freq_factor", "high_freq_factor"))
     return RopeScaling(factor, low, high, int(rope["original_max_position_embeddings"]))
-
-
-def _require(what: str, value: str, supported: tuple[str, ...]) -> None:
-    if value not in supported:
-        raise StartupError(f"unsupported {what} {value}; supported: {', '.join(supported)}")
 
 
 def _token_set(value: int | list[int] | None) -> set[int]:

@@ -7,6 +7,7 @@ from corral_worker.models.config import VisionConfig
 from corral_worker.models.layers import Linear, WeightSource, load_linear
 
 _TOWER = "model.vision_model"
+VISION_PREFIXES = (f"{_TOWER}.", "model.connector.")
 
 
 class LayerNorm:

@@ -42,6 +42,8 @@ class WeightSource(Protocol):
     dtype: torch.dtype
     device: torch.device
 
+    def __contains__(self, name: str) -> bool: ...
+
     def take(self, name: str, *shape: int) -> Tensor: ...
 
 

@@ -9,6 +9,9 @@ from corral_worker.kernels.base import Batch, HeadNorm, Kernels, PagedAttention,
 from corral_worker.models.config import ModelConfig
 from corral_worker.models.layers import Linear, Rotary, WeightSource, load_linear
 
+#: Of the language model's tensors in a vision model.
+TEXT_PREFIXES = ("model.text_model.", "lm_head.")
+
 
 class Attention:
     def __init__(self, config: ModelConfig, weights: WeightSource, prefix: str, kernels: Kernels) -> None:
@@ -52,18 +55,26 @@ class Layer:
         self.feed_forward = FeedForward(config, weights, f"{prefix}.mlp", kernels)
 
 
+def _load_tables(config: ModelConfig, weights: WeightSource, embeddings_name: str) -> tuple[Tensor, Tensor]:
+    """The embeddings and the output layer. As in transformers, tying only fills in the one that is not stored."""
+    names = [embeddings_name, "lm_head.weight"]
+    if config.tied_embeddings:
+        names = [name for name in names if name in weights] or names
+    tables = [weights.take(name, config.vocab_size, config.hidden_size) for name in names]
+    embeddings, head = tables[0], tables[-1]
+    return embeddings, embeddings if config.tied_embeddings and head.equal(embeddings) else head
+
+
 class Llama:
     def __init__(self, config: ModelConfig, weights: WeightSource, kernels: Kernels) -> None:
-        self._kernels = kernels
+        self.kernels = kernels
         self._eps = config.norm_eps
         self._rotary = Rotary(config, weights.dtype, weights.device)
-        table_shape = (config.vocab_size, config.hidden_size)
         prefix = "model.text_model" if config.vision else "model"
-        self._embeddings = weights.take(f"{prefix}.embed_tokens.weight", *table_shape)
+        self._embeddings, head = _load_tables(config, weights, f"{prefix}.embed_tokens.weight")
+        self._head = Linear(head)
         self._layers = [Layer(config, weights, f"{prefix}.layers.{i}", kernels) for i in range(config.layers)]
         self._norm = weights.take(f"{prefix}.norm.weight", config.hidden_size)
-        tied = config.tied_embeddings
-        self._head = Linear(self._embeddings if tied else weights.take("lm_head.weight", *table_shape))
 
     def __call__(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
         """Store the batch's keys and values, and return float32 logits for its `logit_rows`."""
@@ -73,9 +84,9 @@ class Llama:
         return self._head(states).float()
 
     def hidden_states(self, batch: Batch, caches: Sequence[Tensor]) -> Tensor:
-        add_norm = self._kernels.add_rms_norm
+        add_norm = self.kernels.add_rms_norm
         rotation = self._rotary(batch.positions)
-        attend = self._kernels.paged_attention(batch)
+        attend = self.kernels.paged_attention(batch)
 
         x = self._embeddings[batch.tokens]
         if batch.images:

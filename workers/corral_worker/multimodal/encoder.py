@@ -1,6 +1,7 @@
 """Runs the vision tower on one image at a time, and caches the embeddings. Use it on the event loop only."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -26,8 +27,9 @@ class _Job:
 
 
 class ImageEncoder:
-    def __init__(self, tower: VisionTower, cache_bytes: int) -> None:
-        self._tower = tower
+    def __init__(self, tower: VisionTower, cache_bytes: int, on_failure: Callable[[BaseException], None]) -> None:
+        """`on_failure` is told of any error but a lack of memory, since the next image would meet it too."""
+        self._tower, self._on_failure = tower, on_failure
         # Not the engine's thread: a tile takes as long as a hundred decode steps.
         self._thread = ThreadPoolExecutor(1, "tower")
         self._one_at_a_time = asyncio.Lock()
@@ -88,6 +90,8 @@ class ImageEncoder:
         if error := job.task.exception():
             for waiter, _ in waiters:
                 waiter.set_exception(error)
+            if not isinstance(error, MemoryError):
+                self._on_failure(error)
             return
         embedding = job.task.result()
         if embedding.data.nbytes <= self._cache.maxsize:

@@ -6,11 +6,10 @@ import logging
 import re
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from grpc import StatusCode
-from grpc.aio import BaseError
 from smg_grpc_proto.generated.tokenspeed_encoder_pb2 import EncodeRequest
 from smg_grpc_proto.generated.tokenspeed_scheduler_pb2 import GenerateRequest
 
@@ -47,7 +46,9 @@ def as_request_error(error: BaseException) -> RequestError:
         return RequestError(StatusCode.INVALID_ARGUMENT, str(error))
     if isinstance(error, QueueFull):
         return RequestError(StatusCode.RESOURCE_EXHAUSTED, str(error))
-    if isinstance(error, asyncio.CancelledError | BaseError):  # the latter comes from a write to a closed call
+    if isinstance(error, MemoryError):
+        return RequestError(StatusCode.RESOURCE_EXHAUSTED, "the worker is out of memory")
+    if isinstance(error, asyncio.CancelledError):
         return RequestError(StatusCode.CANCELLED, "cancelled")
     return RequestError(StatusCode.INTERNAL, f"{type(error).__name__}: {error}")
 
@@ -59,10 +60,9 @@ class RequestContext:
         self,
         message: GenerateRequest | EncodeRequest,
         role: str,
-        metadata: Iterable[tuple[str, str | bytes]],
+        headers: Mapping[str, str],
         metrics: Metrics | None,
     ) -> None:
-        headers = {name: value for name, value in metadata if isinstance(value, str)}
         traceparent = _TRACEPARENT.match(headers.get("traceparent", ""))
         self.id = message.request_id
         #: The router's id for the client's request. Its encode, prefill and decode calls share it.

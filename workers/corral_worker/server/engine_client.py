@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from grpc import StatusCode
 
 from corral_worker.engine.engine import Engine
 from corral_worker.engine.request import EngineOutput, HostKV, Request, SampledToken
-from corral_worker.server.context import RequestContext, RequestError
+from corral_worker.server.context import RequestContext, RequestError, as_request_error
 from corral_worker.server.kv_events import KvEventPublisher
 from corral_worker.server.responses import ResponseStream
 
@@ -19,18 +20,24 @@ class EngineClient:
     def __init__(self, engine: Engine) -> None:
         self.kv_events = KvEventPublisher()
         self._engine = engine
+        self._loop = asyncio.get_running_loop()
         self._handlers: dict[Request, OnOutput] = {}
+        self._steps: deque[list[EngineOutput]] = deque()
+        self._is_behind = False
 
     async def generate(
-        self, ctx: RequestContext, stream: ResponseStream, on_token: Callable[[], None] = lambda: None
+        self, ctx: RequestContext, stream: ResponseStream, on_first_token: Callable[[], None] | None = None
     ) -> None:
         """Run a call's choices and write their tokens. It is complete at the last token, however slow its reader."""
 
         def on_output(output: EngineOutput) -> None:
+            nonlocal on_first_token
             assert isinstance(output.result, SampledToken)
-            stream.push(output.request.index, output.result, output.finish)
+            stream.push(output.request.index, output.result, output.finish, has_more=self._is_behind)
             ctx.record_token(output.request.index)
-            on_token()
+            if on_first_token:
+                on_first_token()
+                on_first_token = None
             if output.finish:
                 ctx.unfinished -= 1
                 if not ctx.unfinished:
@@ -47,15 +54,23 @@ class EngineClient:
         assert isinstance(host_kv, HostKV)
         return host_kv
 
-    def handle_step(self, outputs: list[EngineOutput]) -> None:
-        self.kv_events.publish(self._engine.take_cache_events())
-        for output in outputs:
-            if handler := self._handlers.get(output.request):
-                handler(output)
+    def take_step(self, outputs: list[EngineOutput]) -> None:
+        """Called on the engine's thread."""
+        self._steps.append(outputs)
+        self._loop.call_soon_threadsafe(self._handle_steps)
 
     def flush_cache(self) -> None:
         self._engine.flush_cache()
         self.kv_events.publish(self._engine.take_cache_events())
+
+    def _handle_steps(self) -> None:
+        """If the loop has fallen behind the engine, each call gets the tokens of several steps in one message."""
+        self.kv_events.publish(self._engine.take_cache_events())
+        for later_steps in reversed(range(len(self._steps))):
+            self._is_behind = later_steps > 0
+            for output in self._steps.popleft():
+                if handler := self._handlers.get(output.request):
+                    handler(output)
 
     @contextlib.contextmanager
     def _submit(self, ctx: RequestContext, requests: Sequence[Request], on_output: OnOutput) -> Iterator[None]:
@@ -70,7 +85,9 @@ class EngineClient:
         def handle(output: EngineOutput) -> None:
             if output.finish:
                 record_finished(output.request)
-            if output.result is None:
+            if output.finish == "out_of_memory":
+                ctx.fail(as_request_error(MemoryError()))
+            elif output.result is None:
                 ctx.fail(_sampling_error(output.request))
             else:
                 on_output(output)

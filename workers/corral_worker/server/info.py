@@ -64,6 +64,7 @@ def server_info(worker: Worker, started: datetime) -> pb.GetServerInfoResponse:
         "device": model.device,
         "kernels": model.kernels,
         "context_length": model.context_length,
+        "transfer_buffer_mb": worker.buffer.size >> 20,
         "language_only": bool(model.config.vision and not model.tower),
         # TokenSpeed's names.
         "disaggregation_mode": "null" if settings.role == "regular" else settings.role,

@@ -18,9 +18,10 @@ from corral_worker.engine.request import Image, Request
 from corral_worker.errors import InvalidRequest, QueueFull
 from corral_worker.multimodal.inputs import parse_images, read_pixels
 from corral_worker.raw import RawTensor
+from corral_worker.rpc.call import Call
 from corral_worker.server.context import RequestContext, RequestError
 from corral_worker.server.handoff import RemoteRoom, open_room, send
-from corral_worker.server.responses import ResponseStream, Write
+from corral_worker.server.responses import ResponseStream
 from corral_worker.server.worker import Worker
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _background_tasks: set[asyncio.Task[None]] = set()  # the event loop keeps only 
 
 
 class EncodeWorker(Worker):
-    async def generate(self, ctx: RequestContext, message: pb.GenerateRequest, write: Write) -> None:
+    async def generate(self, ctx: RequestContext, message: pb.GenerateRequest, call: Call) -> None:
         raise RequestError(StatusCode.UNIMPLEMENTED, "an encode worker does not serve Generate")
 
     async def encode(self, ctx: RequestContext, message: EncodeRequest) -> None:
@@ -65,14 +66,14 @@ class EncodeWorker(Worker):
         try:
             with resources:
                 await send(ctx, room, compute, "prefill")
-        except RequestError:
+        except (RequestError, MemoryError):
             pass  # Encode has returned already, and the prefill worker gets the error through the room
         except Exception:
             log.exception("cannot encode an image", extra=fields(request_id=ctx.client_request_id))
 
 
 class PrefillWorker(Worker):
-    async def generate(self, ctx: RequestContext, message: pb.GenerateRequest, write: Write) -> None:
+    async def generate(self, ctx: RequestContext, message: pb.GenerateRequest, call: Call) -> None:
         assert self._sender
         with self._tracker.admit(ctx):
             if not message.HasField("kv_bootstrap_info"):
@@ -87,7 +88,7 @@ class PrefillWorker(Worker):
             complete = pb.GenerateComplete(
                 finish_reason="length", prompt_tokens=len(request.prompt), cached_tokens=request.cached_tokens
             )
-            await write(pb.GenerateResponse(request_id=request.id, complete=complete))
+            call.send(pb.GenerateResponse(request_id=request.id, complete=complete))
 
     async def _compute_kv(
         self, ctx: RequestContext, request: Request, pixels: dict[int, RawTensor], encoder_rooms: dict[int, RemoteRoom]
@@ -109,24 +110,24 @@ class PrefillWorker(Worker):
         """Refuses rather than waits. Waiting could deadlock with a decode worker that has reserved space for it."""
         assert self._sender
         held = self._sender.rooms.bytes_held
-        if held and held + kv_bytes(self.model, request) > self._buffer.size:
+        if held and held + kv_bytes(self.model, request) > self.buffer.size:
             raise QueueFull(f"the transfer buffer is full: {held >> 20} MiB of KV wait for decode workers")
 
 
 class DecodeWorker(Worker):
-    async def generate(self, ctx: RequestContext, message: pb.GenerateRequest, write: Write) -> None:
+    async def generate(self, ctx: RequestContext, message: pb.GenerateRequest, call: Call) -> None:
         assert self.engine
         with self._tracker.admit(ctx, message.sampling_params.n or 1):
             if not message.HasField("kv_bootstrap_info"):
                 raise InvalidRequest("a decode worker needs kv_bootstrap_info, and a prefill worker to send it KV")
             room = RemoteRoom.parse("prefill", "kv_bootstrap_info", message.kv_bootstrap_info)
             requests, _ = await self._parse(ctx, message, local_images=())
-            with self._buffer.reserve(kv_bytes(self.model, requests[0])) as reservation:
+            with self.buffer.reserve(kv_bytes(self.model, requests[0])) as reservation:
                 await ctx.gather(reservation)
                 await self._receive_kv(ctx, room, requests)
                 # By the first token, the KV has moved from the buffer into the cache.
-                release = partial(self._buffer.release, reservation)
-                await self.engine.generate(ctx, ResponseStream(message, requests, write), on_token=release)
+                release = partial(self.buffer.release, reservation)
+                await self.engine.generate(ctx, ResponseStream(message, requests, call), on_first_token=release)
 
     async def _receive_kv(self, ctx: RequestContext, room: RemoteRoom, requests: Sequence[Request]) -> None:
         assert self._receiver

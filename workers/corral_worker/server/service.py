@@ -5,9 +5,7 @@ import logging
 import re
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
-from typing import Any, TypeAlias
 
-import grpc
 from grpc import StatusCode
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from smg_grpc_proto.generated import common_pb2, tokenspeed_encoder_pb2_grpc, tokenspeed_scheduler_pb2_grpc
@@ -18,28 +16,21 @@ from corral_common.logs import fields
 from corral_protos import worker_admin_pb2 as admin_pb
 from corral_protos import worker_admin_pb2_grpc
 from corral_worker.errors import InvalidRequest, QueueFull, StartupError
+from corral_worker.rpc.call import Call
+from corral_worker.rpc.server import Server
 from corral_worker.server import info
 from corral_worker.server.context import RequestContext, RequestError, RequestTracker, as_request_error
 from corral_worker.server.metrics import Metrics
 from corral_worker.server.worker import Worker
 from corral_worker.settings import Settings
-from corral_worker.sockets import check_bindable, join_host_port
+from corral_worker.sockets import join_host_port, listen_on_all, why_not_listening
 
 log = logging.getLogger(__name__)
-
-Call: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["TokenSpeedScheduler"].full_name
 FAILED_PEER_TRAILER = "corral-failed-peer"
 # A request may give any text as a host, but gRPC metadata must be short and printable ASCII.
 _TRAILER_VALUE = re.compile(r"[!-~]{1,300}")
-SERVER_OPTIONS = (
-    # With SO_REUSEPORT, a second worker would silently share the port.
-    ("grpc.so_reuseport", 0),
-    # Routers ping idle connections as often as every 10 s. By default gRPC disconnects them for that.
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
-)
 
 
 class Service(
@@ -56,22 +47,21 @@ class Service(
         self._standard_health = health.aio.HealthServicer()  # type: ignore[attr-defined]
         self._started = datetime.now(UTC)
 
-    def bind(self) -> tuple[grpc.aio.Server, str]:
-        """Returns the server, not started yet, and its address with the port that it got."""
+    async def listen(self) -> tuple[Server, str]:
+        """Returns the server, and its address with the port that it got."""
         host, port = self._settings.host, self._settings.port
-        max_message = ("grpc.max_receive_message_length", self._settings.grpc_max_message_mb << 20)
-        server = grpc.aio.server(options=(*SERVER_OPTIONS, max_message))
+        server = Server(self._settings.grpc_max_message_mb << 20)
         tokenspeed_scheduler_pb2_grpc.add_TokenSpeedSchedulerServicer_to_server(self, server)
         tokenspeed_encoder_pb2_grpc.add_TokenSpeedEncoderServicer_to_server(self, server)
         worker_admin_pb2_grpc.add_WorkerAdminServicer_to_server(self, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._standard_health, server)
         try:
-            # gRPC gives no reason for a failed bind, and succeeds if just one of a name's addresses is free.
-            check_bindable(host, port)
-            return server, join_host_port(host, server.add_insecure_port(join_host_port(host, port)))
-        except (OSError, RuntimeError, UnicodeError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise StartupError(f"cannot listen on {join_host_port(host, port)}: {reason}") from error
+            sockets = listen_on_all(host, port)
+        except (OSError, UnicodeError) as error:
+            raise StartupError(f"cannot listen on {join_host_port(host, port)}: {why_not_listening(error)}") from error
+        address = join_host_port(host, sockets[0].getsockname()[1])
+        await server.start(sockets)
+        return server, address
 
     async def set_health(self, healthy: bool, message: str) -> None:
         """For both `HealthCheck` and `grpc.health.v1`. An unhealthy worker admits no requests."""
@@ -84,9 +74,8 @@ class Service(
         return {"serving": self._health.healthy} | (info.gauges(self.worker) if self.worker else {})
 
     async def Generate(self, request: pb.GenerateRequest, call: Call) -> None:
-        # Not a generator, because gRPC would leave a cancelled one suspended, with its request still running.
         async with self._handle(request, call) as (worker, ctx):
-            await worker.generate(ctx, request, call.write)
+            await worker.generate(ctx, request, call)
 
     async def Encode(self, request: encoder_pb.EncodeRequest, call: Call) -> encoder_pb.EncodeResponse:
         async with self._handle(request, call) as (worker, ctx):
@@ -99,6 +88,8 @@ class Service(
         return pb.AbortResponse(success=found, message="aborted" if found else "no such request")
 
     async def HealthCheck(self, request: pb.HealthCheckRequest, call: Call) -> pb.HealthCheckResponse:
+        # Not `healthy=false`, which SMG ignores: it would list a loading worker under the model "unknown" for good.
+        await self._require_loaded(call)
         return self._health
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, call: Call) -> pb.GetModelInfoResponse:
@@ -148,7 +139,7 @@ class Service(
         self, request: pb.GenerateRequest | encoder_pb.EncodeRequest, call: Call
     ) -> AsyncIterator[tuple[Worker, RequestContext]]:
         """Turns the block's error into a gRPC status, after removing the request's /dev/shm files."""
-        ctx = RequestContext(request, self._settings.role, call.invocation_metadata() or (), self.metrics)
+        ctx = RequestContext(request, self._settings.role, call.metadata, self.metrics)
         try:
             try:
                 if self.worker is None or not self._health.healthy:
@@ -156,10 +147,8 @@ class Service(
                 yield self.worker, ctx
             finally:
                 ctx.shm_files.remove()
-        except grpc.aio.BaseError:  # the client has disconnected, so no status can be sent
-            raise
         except Exception as error:
-            if not isinstance(error, RequestError | InvalidRequest | QueueFull):
+            if not isinstance(error, RequestError | InvalidRequest | QueueFull | MemoryError):
                 log.exception("a request failed", extra=fields(request_id=ctx.client_request_id))
             failure = as_request_error(error)
             # One entry, since a client may keep only the last of repeated ones.

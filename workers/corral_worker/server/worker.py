@@ -20,14 +20,22 @@ from corral_worker.errors import InvalidRequest
 from corral_worker.kernels import PAGE_SIZE
 from corral_worker.multimodal.encoder import ImageEncoder
 from corral_worker.multimodal.inputs import read_pixels
+from corral_worker.process import available_memory
 from corral_worker.raw import RawTensor
+from corral_worker.rpc.call import Call
 from corral_worker.server.context import RequestContext, RequestError, RequestTracker
 from corral_worker.server.engine_client import EngineClient
 from corral_worker.server.parsing import is_slow_to_parse, parse_request
-from corral_worker.server.responses import ResponseStream, Write
+from corral_worker.server.responses import ResponseStream
 from corral_worker.settings import Settings
 
 MIN_DEFAULT_BUFFER_BYTES = 1 << 30
+# A host may have several workers, and a GPU's cache can be larger than all of its memory.
+MAX_DEFAULT_BUFFER_SHARE = 0.25
+
+
+def default_buffer_bytes(cache_bytes: int) -> int:
+    return min(max(cache_bytes, MIN_DEFAULT_BUFFER_BYTES), int(available_memory() * MAX_DEFAULT_BUFFER_SHARE))
 
 
 class Worker:
@@ -38,19 +46,25 @@ class Worker:
         tracker: RequestTracker,
         sender: Sender | None,
         receiver: Receiver | None,
+        on_failure: Callable[[BaseException], None],
     ) -> None:
-        """Encode and prefill workers have a `sender`. Prefill and decode workers have a `receiver`."""
+        """Encode and prefill workers have a `sender`. Prefill and decode workers have a `receiver`.
+
+        `on_failure` is called if the vision tower can no longer be used.
+        """
         self.settings = settings
         self.model = model
         self.engine = EngineClient(model.engine) if model.engine else None
-        self._encoder = ImageEncoder(model.tower, settings.embedding_cache_mb << 20) if model.tower else None
+        self._encoder = (
+            ImageEncoder(model.tower, settings.embedding_cache_mb << 20, on_failure) if model.tower else None
+        )
         self._tracker = tracker
         self._sender = sender
         self._receiver = receiver
         buffer_bytes = (settings.transfer_buffer_mb or 0) << 20
-        self._buffer = TransferBuffer(buffer_bytes or max(model.cache_bytes, MIN_DEFAULT_BUFFER_BYTES))
+        self.buffer = TransferBuffer(buffer_bytes or default_buffer_bytes(model.cache_bytes))
 
-    async def generate(self, ctx: RequestContext, message: GenerateRequest, write: Write) -> None:
+    async def generate(self, ctx: RequestContext, message: GenerateRequest, call: Call) -> None:
         assert self.engine
         with self._tracker.admit(ctx, message.sampling_params.n or 1):
             for field in ("kv_bootstrap_info", "encode_bootstrap_info"):
@@ -58,7 +72,7 @@ class Worker:
                     raise InvalidRequest(f"a regular worker does not accept {field}; see --role")
             requests, pixels = await self._parse(ctx, message, local_images=range(len(message.mm_inputs.items)))
             await self._embed_images(ctx, requests[0].images, pixels, remote={})
-            await self.engine.generate(ctx, ResponseStream(message, requests, write))
+            await self.engine.generate(ctx, ResponseStream(message, requests, call))
 
     async def encode(self, ctx: RequestContext, message: EncodeRequest) -> None:
         raise RequestError(StatusCode.UNIMPLEMENTED, f"a {self.settings.role} worker does not serve Encode")
@@ -83,7 +97,7 @@ class Worker:
             rooms=rooms,
             running=load.running,
             waiting=load.waiting,
-            buffered_bytes=self._queued_pixel_bytes() + outgoing_bytes + self._buffer.used,
+            buffered_bytes=self._queued_pixel_bytes() + outgoing_bytes + self.buffer.used,
         )
 
     async def _parse(

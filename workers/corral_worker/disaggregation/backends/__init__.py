@@ -1,4 +1,4 @@
-"""Transfer backends, which move a payload's bytes once the sender and the receiver have met over gRPC."""
+"""Transfer backends, which move a payload's bytes once the sender and the receiver have met."""
 
 import socket
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from typing import Protocol
 from corral_protos.transfer_pb2 import Offer
 from corral_worker.disaggregation.backends.mooncake import MooncakeBackend
 from corral_worker.disaggregation.backends.tcp import TcpBackend
-from corral_worker.disaggregation.base import TransferLimits
+from corral_worker.disaggregation.base import TransferSettings
 from corral_worker.errors import StartupError
 
 
@@ -25,14 +25,14 @@ class TransferBackend(Protocol):
         """On the receiver: fill the buffers, or raise `OSError` or `TransferError`."""
 
 
-BACKENDS: dict[str, Callable[[str, TransferLimits], TransferBackend]] = {
+BACKENDS: dict[str, Callable[[str, TransferSettings], TransferBackend]] = {
     TcpBackend.name: TcpBackend,
     MooncakeBackend.name: MooncakeBackend,
 }
 
 
-def create_backend(name: str, host: str, limits: TransferLimits) -> TransferBackend:
+def create_backend(name: str, host: str, settings: TransferSettings) -> TransferBackend:
     """`host` is the one that this worker listens on. Raises `StartupError`."""
     if name not in BACKENDS:
         raise StartupError(f"unknown transfer backend {name!r}: choose {' or '.join(BACKENDS)}")
-    return BACKENDS[name](host.strip("[]"), limits)
+    return BACKENDS[name](host.strip("[]"), settings)

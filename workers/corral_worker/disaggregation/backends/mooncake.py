@@ -6,12 +6,13 @@ import functools
 import os
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from corral_protos.transfer_pb2 import MooncakeRoute, Offer
-from corral_worker.disaggregation.base import TransferError, TransferLimits
+from corral_worker.disaggregation.base import TransferError, TransferSettings
 from corral_worker.errors import StartupError
 from corral_worker.sockets import join_host_port
 
@@ -20,12 +21,17 @@ CHUNK_BYTES = 64 * 2**20
 # Poll, because Mooncake's blocking calls spin and take a core from the transfer.
 POLL_SECS = 0.001
 DONE, RUNNING = 1, 0
+_RDMA_ADAPTERS = Path("/dev/infiniband")
 
 
 class MooncakeEngine:
     """Mooncake's engine, and the memory that is registered with it."""
 
-    def __init__(self, host: str) -> None:
+    def __init__(self, host: str, protocol: str = "tcp") -> None:
+        if protocol == "tcp":
+            os.environ["MC_FORCE_TCP"] = "1"  # or it takes any RDMA adapter, whatever protocol it is given
+        elif not any(_RDMA_ADAPTERS.glob("*")):  # it would silently take TCP
+            raise StartupError(f"--mooncake-protocol rdma needs an RDMA adapter, and {_RDMA_ADAPTERS} has none")
         os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
         # A peer's registered memory changes with every payload, so it must not be cached.
         os.environ.setdefault("MC_DISABLE_METACACHE", "1")
@@ -39,7 +45,7 @@ class MooncakeEngine:
                 f"libnuma1 and libcurl4: {error}"
             ) from error
         self.native: Any = TransferEngine()
-        if self.native.initialize(join_host_port(host, 0), "P2PHANDSHAKE", "tcp", ""):
+        if self.native.initialize(join_host_port(host, 0), "P2PHANDSHAKE", protocol, ""):
             raise StartupError(f"Mooncake's transfer engine cannot start on {host}")
         self.registered: dict[int, int] = {}  # start address to end address
 
@@ -65,17 +71,17 @@ class MooncakeEngine:
 
 
 @functools.cache
-def shared_engine(host: str) -> MooncakeEngine:
+def shared_engine(host: str, protocol: str) -> MooncakeEngine:
     """One per process, since an engine's ports and threads cannot be closed."""
-    return MooncakeEngine(host)
+    return MooncakeEngine(host, protocol)
 
 
 class MooncakeBackend:
     name = "mooncake"
 
-    def __init__(self, host: str, limits: TransferLimits) -> None:
-        self._engine = shared_engine(host)
-        self._timeout_secs = limits.timeout_secs
+    def __init__(self, host: str, settings: TransferSettings) -> None:
+        self._engine = shared_engine(host, settings.mooncake_protocol)
+        self._timeout_secs = settings.timeout_secs
         self._reads: set[asyncio.Task[bool]] = set()
 
     @contextlib.asynccontextmanager

@@ -1,6 +1,7 @@
-"""The default transfer backend: the offer has a one-time ticket, and the bytes go over a plain TCP connection.
+"""The default transfer backend: the bytes go over plain TCP.
 
-In gRPC messages they would be copied several more times, for three to seven times the CPU time.
+In gRPC messages they would be copied several more times, for three to seven times the CPU time. So a peer that meets
+over gRPC, and not on a kept connection, gets a one-time ticket for them.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from corral_protos.transfer_pb2 import Offer
-from corral_worker.disaggregation.base import TransferError, TransferLimits
+from corral_worker.disaggregation.base import TransferError, TransferSettings
 from corral_worker.disaggregation.bootstrap import TICKET_BYTES
 from corral_worker.sockets import connect
 
@@ -22,8 +23,8 @@ CHUNK_BYTES = 4 * 2**20
 class TcpBackend:
     name = "grpc"
 
-    def __init__(self, host: str, limits: TransferLimits) -> None:
-        self._peer_timeout_secs = limits.peer_timeout_secs
+    def __init__(self, host: str, settings: TransferSettings) -> None:
+        self._peer_timeout_secs = settings.peer_timeout_secs
         self._offered: dict[bytes, Sequence[memoryview]] = {}
         self._sending: dict[bytes, asyncio.Task[None] | None] = {}
 

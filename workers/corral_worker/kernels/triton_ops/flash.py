@@ -21,9 +21,15 @@ def padded(size: int) -> int:
     return max(1 << (size - 1).bit_length(), 16)
 
 
-def pipeline_stages(dtype: torch.dtype) -> int:
-    """Stages prefetch into shared memory. AMD GPUs have too little for that, and float32 needs too much."""
-    return 1 if torch.version.hip or dtype.itemsize > 2 else 3
+def pipeline_stages(dtype: torch.dtype, head_size: int) -> int:
+    """Stages prefetch into shared memory. AMD GPUs have too little for that, and float32 needs too much.
+
+    A key's address depends on a load of its page, which takes half of the stages. So five give two buffers for keys
+    and two for values, and three give one each, which is all that fits for the widest heads.
+    """
+    if torch.version.hip or dtype.itemsize > 2:
+        return 1
+    return 5 if head_size <= 128 else 3
 
 
 @triton.jit

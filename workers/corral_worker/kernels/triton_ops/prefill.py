@@ -71,5 +71,5 @@ def attend(batch: Batch, first_sequence: int, queries: Tensor, cache: Tensor, ou
         *(first_sequence, queries.stride(0), batch.page_table.stride(0), score_scale(head_size)),
         *(kv_heads, heads // kv_heads, head_size, padded(head_size), query_block, _KEY_BLOCK),
         num_warps=max(query_block // 16, 4),
-        num_stages=pipeline_stages(queries.dtype),
+        num_stages=pipeline_stages(queries.dtype, head_size),
     )

@@ -1,0 +1,1 @@
+"""What `make gpu` measures, with random weights and no network."""

@@ -1,0 +1,49 @@
+"""Copies between the host and the device that do not make the host wait for the device's queue."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """On a CPU the result shares its memory with `values`."""
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    # From pageable memory, a copy may wait even if it is asked not to.
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def upload_ints(device: torch.device, *lists: Sequence[int]) -> list[Tensor]:
+    """A tensor for each list, in one copy."""
+    packed: list[int] = []
+    spans = []
+    for values in lists:
+        spans.append(slice(len(packed), len(packed) + len(values)))
+        packed += values
+        # Each starts at a multiple of 16 bytes, or Triton would compile its kernels for both alignments.
+        packed += [0] * (len(packed) % 2)
+    whole = upload(np.array(packed, np.int64), device)
+    return [whole[span] for span in spans]
+
+
+def record_event(device: torch.device) -> Any:
+    """Marks the work that the current stream has been given so far. Waiting for it sleeps, and does not spin."""
+    event: Any = torch.cuda.Event(blocking=True) if device.type == "cuda" else torch.cpu.Event()  # type: ignore[no-untyped-call]
+    event.record()
+    return event
+
+
+class Download:
+    """A copy to the host that has been started."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._host = tensor.to("cpu", non_blocking=True)
+        self._copied = record_event(tensor.device)
+
+    def wait(self) -> Tensor:
+        """It does not wait for work that the device was given later."""
+        self._copied.synchronize()
+        return self._host
