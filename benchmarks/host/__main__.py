@@ -72,7 +72,7 @@ def main(baseline: Path | None, runs: int) -> None:
     checkouts = {"this version": ROOT} | ({"baseline": baseline.resolve()} if baseline else {})
     parts = [
         ("CPU time for a streamed token, µs", "nothing", (), _token_micros, runs, 0.25),
-        ("Scheduling, building and committing a step, ms", "scheduling", (), _step_millis, runs, 0.2),
+        ("Scheduling a step and building its batch, ms", "scheduling", (), _step_millis, runs, 0.2),
         ("Waits on the device in a step with top-p", "waits", ("--kernels", "triton"), _waits, 1, None),
     ]
     with tempfile.TemporaryDirectory() as folder:

@@ -37,22 +37,26 @@ def _time_scheduling() -> None:
     scheduler = _find("engine.scheduler", "scheduler.scheduler").Scheduler
     spent = 0.0
 
-    def timed(function: Callable[..., Any], *, ends_step: bool = False) -> Callable[..., Any]:
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             nonlocal spent
             started = time.thread_time()
             result = function(*arguments)
             spent += time.thread_time() - started
-            if ends_step:
-                print(f"step of {len(result)}: {spent}")
-                spent = 0.0
             return result
 
         return call
 
-    runner = _find("engine.runner", "runner.runner")
+    def commit_and_print(*arguments: Any) -> Any:
+        nonlocal spent
+        outputs = commit(*arguments)
+        print(f"step of {len(outputs)}: {spent}")
+        spent = 0.0
+        return outputs
+
+    runner, commit = _find("engine.runner", "runner.runner"), scheduler.commit
     runner.build_batch = timed(runner.build_batch)
-    scheduler.schedule, scheduler.commit = timed(scheduler.schedule), timed(scheduler.commit, ends_step=True)
+    scheduler.schedule, scheduler.commit = timed(scheduler.schedule), commit_and_print
 
 
 def _count_waits() -> None:

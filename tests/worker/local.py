@@ -49,6 +49,10 @@ def load(model: Path | str, pages: int = 64) -> tuple[Llama, torch.Tensor]:
     return llama, allocate_cache(config, pages, torch.float32, CPU).fill_(torch.nan)
 
 
+def make_runner(model: Llama, cache: torch.Tensor) -> ModelRunner:
+    return ModelRunner(model, cache, 16, cache.shape[1])
+
+
 def generate(
     model: Path | str,
     requests: list[Request],
@@ -59,7 +63,7 @@ def generate(
 ) -> int:
     """Run the requests to their end. Returns the most that were ever preempted at once."""
     scheduler = Scheduler(PagePool(pages), max_running, step_tokens)
-    engine = Engine(scheduler, ModelRunner(*load(model, pages)), overlaps=overlaps)
+    engine = Engine(scheduler, make_runner(*load(model, pages)), overlaps=overlaps)
     for request in requests:
         engine.add(request)
     preempted = 0

@@ -16,17 +16,15 @@ def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def upload_ints(device: torch.device, *lists: Sequence[int]) -> list[Tensor]:
+def upload_ints(device: torch.device, *lists: Sequence[int] | NDArray[np.int64]) -> list[Tensor]:
     """A tensor for each list, in one copy."""
-    packed: list[int] = []
-    spans = []
-    for values in lists:
-        spans.append(slice(len(packed), len(packed) + len(values)))
-        packed += values
-        # Each starts at a multiple of 16 bytes, or Triton would compile its kernels for both alignments.
-        packed += [0] * (len(packed) % 2)
-    whole = upload(np.array(packed, np.int64), device)
-    return [whole[span] for span in spans]
+    # Each starts at a multiple of 16 bytes, or Triton would compile its kernels for both alignments.
+    sizes = [size for values in lists for size in (len(values), len(values) % 2)]
+    packed, start = np.zeros(sum(sizes), np.int64), 0
+    for values, size in zip(lists, sizes[::2], strict=True):
+        packed[start : start + size] = values
+        start += size + size % 2
+    return list(upload(packed, device).split_with_sizes(sizes)[::2])
 
 
 def record_event(device: torch.device) -> Any:

@@ -46,7 +46,3 @@ class SamplingParams:
     @cached_property
     def has_penalty(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
-
-    @cached_property
-    def adjusts_logits(self) -> bool:
-        return self.has_penalty or bool(self.logit_bias)

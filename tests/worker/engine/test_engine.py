@@ -9,11 +9,19 @@ from corral_worker.engine import kv_copier
 from corral_worker.engine.engine import Engine
 from corral_worker.engine.page_pool import PagePool
 from corral_worker.engine.request import HostKV, Request
-from corral_worker.engine.runner import ModelRunner
 from corral_worker.engine.scheduler import Scheduler
 from corral_worker.raw import RawTensor
 from corral_worker.sampling_params import SamplingParams
-from tests.worker.local import GREEDY, copy_model, generate, load, random_prompt, reference, reference_tokens
+from tests.worker.local import (
+    GREEDY,
+    copy_model,
+    generate,
+    load,
+    make_runner,
+    random_prompt,
+    reference,
+    reference_tokens,
+)
 
 PROMPTS = [random_prompt(length) for length in (1, 15, 16, 17, 40, 70)]
 NEW_TOKENS = 40
@@ -45,7 +53,7 @@ def test_greedy_tokens_match_transformers_however_they_are_scheduled(tiny, expec
 def test_imported_prompts_give_the_same_tokens_and_are_never_computed(tiny, expected, schedule, monkeypatch):
     monkeypatch.setattr(kv_copier, "STAGING_BYTES", 5000)  # nine tokens at a time
     scheduler = Scheduler(PagePool(64), max_running=16, step_tokens=30)
-    engine = Engine(scheduler, ModelRunner(*load(tiny)), overlaps="overlapped" in schedule)
+    engine = Engine(scheduler, make_runner(*load(tiny)), overlaps="overlapped" in schedule)
     engine.add(*(Request("r", prompt, 1, prefill_only=True) for prompt in PROMPTS))
     updates = []
     while len(updates) < len(PROMPTS):
@@ -92,9 +100,9 @@ def test_a_stop_token_ends_a_request_whose_next_step_has_begun(tiny, expected):
 
 
 def test_a_step_is_started_before_the_last_ones_tokens_are_read(tiny):
-    request, runner, made_at_start = Request("r", PROMPTS[1], 4, sampling=GREEDY), ModelRunner(*load(tiny)), []
+    request, runner, made_at_start = Request("r", PROMPTS[1], 4, sampling=GREEDY), make_runner(*load(tiny)), []
     start = runner.start
-    runner.start = lambda chunks: made_at_start.append(len(request.output)) or start(chunks)
+    runner.start = lambda plan: made_at_start.append(len(request.output)) or start(plan)
     engine = Engine(Scheduler(PagePool(64), 1, 100), runner, overlaps=True)
     engine.add(request)
     while not request.has_ended:
@@ -110,7 +118,7 @@ def test_a_slow_copy_holds_up_no_decode_and_keeps_its_pages_from_others(tiny, ex
     restored = Request("restored", PROMPTS[5], 9, remote_prefill=True, host_kv=HostKV(70, nonsense, state))
     other = Request("other", PROMPTS[1], NEW_TOKENS, sampling=GREEDY)
     scheduler = Scheduler(PagePool(64), 4, 100)
-    engine = Engine(scheduler, ModelRunner(*load(tiny)), overlaps=True)
+    engine = Engine(scheduler, make_runner(*load(tiny)), overlaps=True)
     engine.add(restored, other)
     engine.step()
     engine.abort(restored)

@@ -8,11 +8,10 @@ import torch
 from corral_worker.engine.engine import MAX_SHED_IN_A_ROW, Engine
 from corral_worker.engine.page_pool import PagePool
 from corral_worker.engine.request import Request
-from corral_worker.engine.runner import ModelRunner
 from corral_worker.engine.scheduler import Scheduler
 from corral_worker.kernels.torch_ops import TorchKernels
 from corral_worker.sampling_params import SamplingParams
-from tests.worker.local import generate, load, random_prompt
+from tests.worker.local import generate, load, make_runner, random_prompt
 
 pytestmark = pytest.mark.parametrize("overlaps", [False, True])
 
@@ -40,7 +39,7 @@ def short_of_memory(function, is_too_much):
 def run(model, cache, requests, overlaps):
     """Each request's ending, and the scheduler."""
     scheduler, endings = Scheduler(PagePool(64), 16, 256), {}
-    engine = Engine(scheduler, ModelRunner(model, cache), overlaps=overlaps)
+    engine = Engine(scheduler, make_runner(model, cache), overlaps=overlaps)
     engine.add(*requests)
     while not scheduler.idle:
         endings |= {output.request: output.finish for output in engine.step()}

@@ -101,7 +101,7 @@ def test_penalties(fields, expected):
     for token in (1, 2, 1):
         plain.append(token)
         penalized.append(token)
-    adjust_logits(logits, [plain, penalized, plain])
+    adjust_logits(logits, dict(enumerate([plain, penalized, plain])))
     assert logits.tolist() == [[4, -4, 4, 4], expected, [4, -4, 4, 4]]
 
 

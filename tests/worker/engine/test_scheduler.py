@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral_worker.engine.page_pool import Block, Evicted, PagePool
-from corral_worker.engine.request import PENDING_TOKEN, HostKV, Image, Request, SampledToken
+from corral_worker.engine.request import Chunk, HostKV, Image, Request, SampledToken
 from corral_worker.engine.scheduler import Scheduler
 from corral_worker.kernels import PAGE_SIZE
 
@@ -19,16 +19,25 @@ def prefixes_of(request, count):
     return [tokens[: at + 1] for at in range(count)]
 
 
+def chunks_of(plan):
+    """Its decodes as chunks too."""
+    decodes, chunks = plan.decodes, []
+    for request, row, at, page in zip(decodes.requests, decodes.rows, decodes.positions, decodes.pages, strict=True):
+        assert (row, page) == (request.row, request.pages[at // PAGE_SIZE])
+        chunks.append(Chunk(request, [at], at, request.pages, samples=True))
+    return chunks + plan.chunks
+
+
 def run_on_paper(chunks, cache):
     """Stand in for the model: a slot holds all the tokens up to its own, as keys depend on them all."""
     for chunk in chunks:
         prefixes = prefixes_of(chunk.request, chunk.start + len(chunk.tokens))
-        assert chunk.tokens in (prefixes[-1][chunk.start :], [PENDING_TOKEN])
+        assert chunk.tokens == prefixes[-1][chunk.start :]
         slots = slots_of(chunk.pages, len(prefixes))
         if not chunk.hidden_state:
             cache.update(zip(slots[chunk.start :], prefixes[chunk.start :], strict=True))
         assert [cache[slot] for slot in slots] == prefixes
-    return {chunk.request: SampledToken(chunk.start + len(chunk.tokens)) for chunk in chunks if chunk.samples}
+    return [SampledToken(chunk.start + len(chunk.tokens)) for chunk in chunks if chunk.samples]
 
 
 def copy_on_paper(copy, cache):
@@ -55,8 +64,8 @@ def finish(scheduler, *prompts):
     requests = [Request("r", prompt, 1) for prompt in prompts]
     for request in requests:
         scheduler.add(request)
-    while chunks := scheduler.schedule():
-        scheduler.commit(chunks, {chunk.request: SampledToken(0) for chunk in chunks})
+    while plan := scheduler.schedule():
+        scheduler.commit(plan, [SampledToken(0) for _ in plan.sampled])
     return [request.cached_tokens for request in requests]
 
 
@@ -73,11 +82,12 @@ def finish(scheduler, *prompts):
     forks=st.lists(st.integers(0, 60), min_size=8, max_size=8),
     flushes=st.sets(st.integers(0, 60), max_size=2),
     imported=st.booleans(),
+    shortages=st.sets(st.integers(0, 60), max_size=3),
     overlaps=st.booleans(),
     copy_steps=st.integers(1, 4),
 )
 def test_every_request_ends_and_no_page_leaks(
-    plans, max_running, step_tokens, forks, flushes, imported, overlaps, copy_steps
+    plans, max_running, step_tokens, forks, flushes, imported, shortages, overlaps, copy_steps
 ):
     pool = PagePool(POOL_PAGES)
     scheduler = Scheduler(pool, max_running, step_tokens)
@@ -96,7 +106,9 @@ def test_every_request_ends_and_no_page_leaks(
         for request, (arrival, _) in requests.items():
             if arrival == step:
                 scheduler.add(request)
-        chunks = scheduler.schedule()
+        plan = scheduler.schedule()
+        chunks = chunks_of(plan) if plan else []
+        assert len({request.row for request in scheduler.running}) == len(scheduler.running)
         copies += [(step + copy_steps, copy) for copy in scheduler.take_copies()]
         assert chunks or copies or steps or scheduler.idle
         assert len(chunks) <= max_running
@@ -107,9 +119,11 @@ def test_every_request_ends_and_no_page_leaks(
                 aborted.add(request)
         if step in flushes:
             pool.flush()
-        steps += [(step + overlaps, chunks, run_on_paper(chunks, cache))] if chunks else []
+        steps += [(step + overlaps, plan, run_on_paper(chunks, cache))] if plan else []
+        is_shed = plan and step in shortages and scheduler.budget > 1 and steps.pop()
         while steps and steps[0][0] <= step:
             assert not aborted & {update.request for update in scheduler.commit(*steps.pop(0)[1:])}
+        assert not (is_shed and scheduler.shed(plan))
         while copies and copies[0][0] <= step:
             copy_on_paper(copy := copies.pop(0)[1], cache)
             scheduler.finish_copy(copy)
@@ -135,9 +149,9 @@ def test_a_long_prompt_does_not_stall_a_decode():
     scheduler.add(short)
     scheduler.add(long)
     for _ in range(5):
-        chunks = scheduler.schedule()
-        assert [(chunk.request, len(chunk.tokens)) for chunk in chunks] == [(short, 1), (long, 9)]
-        scheduler.commit(chunks, {short: SampledToken(7)})
+        plan = scheduler.schedule()
+        assert [(chunk.request, len(chunk.tokens)) for chunk in chunks_of(plan)] == [(short, 1), (long, 9)]
+        scheduler.commit(plan, [SampledToken(7)])
 
 
 def test_released_pages_are_used_before_fresh_ones():
@@ -175,4 +189,4 @@ def test_restores_count_against_the_steps_budget():
     scheduler = Scheduler(PagePool(100), max_running=9, step_tokens=100)
     for token in range(5):
         scheduler.add(Request("r", [token] * 60, 5, remote_prefill=True, host_kv=HostKV(60)))
-    assert (scheduler.schedule(), len(scheduler.take_copies())) == ([], 2)
+    assert (scheduler.schedule(), len(scheduler.take_copies())) == (None, 2)

@@ -8,8 +8,9 @@ from corral_worker.engine.batch import build_batch
 from corral_worker.engine.engine import Engine
 from corral_worker.engine.kv_cache import allocate_cache
 from corral_worker.engine.page_pool import PagePool, pages_for
-from corral_worker.engine.page_table import PageTable
+from corral_worker.engine.plan import NO_DECODES
 from corral_worker.engine.request import Chunk, Request
+from corral_worker.engine.request_table import RequestTable
 from corral_worker.engine.runner import ModelRunner
 from corral_worker.engine.scheduler import Scheduler
 from corral_worker.kernels import PAGE_SIZE
@@ -41,7 +42,7 @@ def make_config(architecture="LlamaForCausalLM", **changes):
 def make_runner(config, kernels, dtype, device, pages):
     """The cache is full of NaN, so reading a slot that was never written shows."""
     cache = allocate_cache(config, pages + 1, dtype, device).fill_(torch.nan)
-    return ModelRunner(Llama(config, RandomWeights(dtype, device), kernels), cache)
+    return ModelRunner(Llama(config, RandomWeights(dtype, device), kernels), cache, 3, 64)
 
 
 def run_to_end(runner, requests, pages, step_tokens):
@@ -63,4 +64,10 @@ def scattered(sequences, kv_heads, head_size, dtype, device):
         slots = (torch.tensor(pages)[:, None] * PAGE_SIZE + torch.arange(PAGE_SIZE)).flatten()[:length]
         cache[slots.to(device)] = torch.randn(length, 2 * kv_heads, head_size, dtype=dtype, device=device)
         chunks.append(Chunk(Request("r", [], 1), [0] * new, length - new, pages, samples=True))
-    return build_batch(chunks, PageTable(device)), cache
+    return batch_of(chunks, device), cache
+
+
+def batch_of(chunks, device):
+    for row, chunk in enumerate(chunks):
+        chunk.request.row = row
+    return build_batch(NO_DECODES, chunks, RequestTable(len(chunks), max(len(chunk.pages) for chunk in chunks), device))

@@ -1,12 +1,11 @@
 import pytest
 import torch
 
-from corral_worker.engine.batch import build_batch
 from corral_worker.engine.page_pool import pages_for
-from corral_worker.engine.page_table import PageTable
 from corral_worker.engine.request import Chunk, Request
 from corral_worker.kernels import PAGE_SIZE
 from corral_worker.kernels.torch_ops import GatheredAttention
+from tests.worker.kernels.synthetic import batch_of
 
 CPU = torch.device("cpu")
 # (new tokens, all tokens): page edges, resumed prefills, and decodes too unlike to share one group
@@ -37,5 +36,5 @@ def test_paged_attention_matches_dense_and_reads_no_unwritten_slot(heads, kv_hea
         queries.append(torch.randn(new, heads, HEAD_SIZE))
         expected.append(dense_attention(queries[-1], *cache[slots].chunk(2, dim=1)))
 
-    attend = GatheredAttention(build_batch(chunks, PageTable(CPU)), gathers_decodes=gathers_decodes)
+    attend = GatheredAttention(batch_of(chunks, CPU), gathers_decodes=gathers_decodes)
     torch.testing.assert_close(attend(torch.cat(queries), cache), torch.cat(expected))

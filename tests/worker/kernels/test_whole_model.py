@@ -8,6 +8,7 @@ from corral_worker.engine import kv_copier
 from corral_worker.engine.cuda_graphs import cuda_capture
 from corral_worker.engine.engine import Engine
 from corral_worker.engine.page_pool import PagePool
+from corral_worker.engine.plan import Plan
 from corral_worker.engine.request import Chunk, Image, Request
 from corral_worker.engine.scheduler import Scheduler
 from corral_worker.kernels.torch_ops import TorchKernels
@@ -25,7 +26,7 @@ ANY_TOKEN = SimpleNamespace(is_terminated=False, error="", token_bitmask=lambda:
 def greedy(config, kernels, capture=None):
     runner = make_runner(config, kernels, torch.float32, DEVICE, PAGES)
     if capture:
-        runner.capture_graphs(capture, 3, 64)
+        runner.capture_graphs(capture)
     plans = [(40, 3), (15, 6), (33, 5)]
     requests = [Request("r", list(range(length)), new, sampling=SamplingParams(temperature=0)) for length, new in plans]
     outputs = run_to_end(runner, requests, PAGES, step_tokens=30)
@@ -55,14 +56,14 @@ def test_a_prompt_that_ends_in_an_image_is_not_replayed_as_a_word(triton_kernels
     def logprob(kernels, capture=None):
         runner = make_runner(make_config(), kernels, torch.float32, DEVICE, PAGES)
         if capture:
-            runner.capture_graphs(capture, 1, 64)
+            runner.capture_graphs(capture)
         embedding = RawTensor.from_torch(torch.randn(1, 1, 64, generator=torch.Generator().manual_seed(0)))
         request = Request(
             "r", [3], 1, sampling=SamplingParams(temperature=0), logprobs=0, images=[Image(b"", [0], embedding)]
         )
-        step = runner.start([Chunk(request, [3], 0, [0], samples=True)])
+        step = runner.start(Plan([Chunk(request, [3], 0, [0], samples=True)]))
         step.sample()
-        return step.results()[request].logprob
+        return step.results()[0].logprob
 
     capture = cuda_capture() if DEVICE.type == "cuda" else lambda run: run
     assert logprob(triton_kernels, capture) == pytest.approx(logprob(TorchKernels()), abs=1e-2)
@@ -81,7 +82,7 @@ def test_every_kind_of_sampling_repeats_under_a_seed(triton_kernels, dtype):
 def test_a_step_waits_for_the_device_once_however_it_samples(triton_kernels, has_graphs):
     runner = make_runner(make_config(), triton_kernels, torch.float32, DEVICE, PAGES)
     if has_graphs:
-        runner.capture_graphs(cuda_capture() if DEVICE.type == "cuda" else lambda run: run, 3, 64)
+        runner.capture_graphs(cuda_capture() if DEVICE.type == "cuda" else lambda run: run)
     requests = [
         Request("all", [1, 2, 3], 3, 3, frozenset({9}), EVERYTHING, logprobs=2, grammar=ANY_TOKEN),
         Request("greedy", [4], 3, sampling=SamplingParams(temperature=0)),

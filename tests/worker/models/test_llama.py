@@ -5,9 +5,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from corral_worker.cli import DEFAULT_MODEL
-from corral_worker.engine.batch import build_batch
-from corral_worker.engine.page_table import PageTable
 from corral_worker.engine.request import Chunk, Request
+from tests.worker.kernels.synthetic import batch_of
 from tests.worker.local import (
     CPU,
     GREEDY,
@@ -24,7 +23,7 @@ from tests.worker.local import (
 def assert_same_logits(model, expected_model, prompt):
     """At every position, over pages that are out of order."""
     llama, caches = load(model)
-    batch = build_batch([Chunk(Request("r", prompt, 1), prompt, 0, [5, 2, 9, 0], samples=True)], PageTable(CPU))
+    batch = batch_of([Chunk(Request("r", prompt, 1), prompt, 0, [5, 2, 9, 0], samples=True)], CPU)
     batch = replace(batch, logit_rows=torch.arange(len(prompt)))
     with torch.no_grad():
         expected = expected_model(torch.tensor([prompt])).logits[0]

@@ -14,15 +14,15 @@ from corral_worker.engine.runner import ModelRunner
 
 start = ModelRunner.start
 
-def faulty(self, chunks):
-    ids = {chunk.request.id for chunk in chunks}
+def faulty(self, plan):
+    ids = {request.id for request in plan.sampled}
     if "fatal" in ids:
         raise RuntimeError("the device fell off the bus")
     if "huge" in ids:
         raise MemoryError
     if "stuck" in ids:
         threading.Event().wait()
-    return start(self, chunks)
+    return start(self, plan)
 
 ModelRunner.start = faulty
 """

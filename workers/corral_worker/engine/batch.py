@@ -1,71 +1,86 @@
 """Builds the model's input tensors from a step's chunks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from corral_worker.copies import upload, upload_ints
-from corral_worker.engine.page_table import PageTable
-from corral_worker.engine.request import PENDING_TOKEN, Chunk
+from corral_worker.engine.page_pool import pages_for
+from corral_worker.engine.plan import Decodes, Ints
+from corral_worker.engine.request import Chunk
+from corral_worker.engine.request_table import RequestTable
 from corral_worker.kernels import PAGE_SIZE
 from corral_worker.kernels.base import Batch, ImageRows
 
 
-class LastTokens(NamedTuple):
-    """What the last step sampled, on the device, and each request's place in that."""
+def build_batch(decodes: Decodes, chunks: Sequence[Chunk], table: RequestTable) -> Batch:
+    """`chunks` must be in a plan's order."""
+    count, stride = len(decodes.requests), table.pages.shape[1]
+    page_numbers, offsets = np.divmod(decodes.positions, PAGE_SIZE)
+    # A decode writes only its current page to the table, and a chunk all of its request's.
+    columns = [
+        (
+            decodes.rows,
+            decodes.positions,
+            decodes.pages * PAGE_SIZE + offsets,
+            decodes.rows * stride + page_numbers,
+            decodes.pages,
+        )
+    ]
+    columns += (_chunk_columns(chunk, stride) for chunk in chunks)
+    chunk_lengths = [len(chunk.tokens) for chunk in chunks]
+    chunk_rows = list(accumulate(chunk_lengths, initial=count))
+    chunk_logit_rows = [end - 1 for chunk, end in zip(chunks, chunk_rows[1:], strict=True) if chunk.samples]
+    context_lengths = (decodes.positions + 1).tolist() + [chunk.start + len(chunk.tokens) for chunk in chunks]
 
-    tokens: torch.Tensor
-    places: Mapping[int, int]  # by `id`, so that an idle worker keeps no request's images alive
-
-
-def decodes_first(chunks: Sequence[Chunk]) -> list[Chunk]:
-    return [chunk for chunk in chunks if len(chunk.tokens) == 1] + [chunk for chunk in chunks if len(chunk.tokens) > 1]
-
-
-def build_batch(chunks: Sequence[Chunk], table: PageTable, last: LastTokens | None = None) -> Batch:
-    """`chunks` must be ordered by `decodes_first`. `last` is needed if any has a `PENDING_TOKEN`."""
-    query_lengths = [len(chunk.tokens) for chunk in chunks]
-    decodes = chunks[: query_lengths.count(1)]
-    tokens = [chunk.tokens[0] for chunk in decodes]
-    positions = [chunk.start for chunk in decodes]
-    slots = [chunk.pages[chunk.start // PAGE_SIZE] * PAGE_SIZE + chunk.start % PAGE_SIZE for chunk in decodes]
-    pending = [row for row, token in enumerate(tokens) if token == PENDING_TOKEN]
-    sources = [last.places[id(chunks[row].request)] for row in pending] if last else []
-    for chunk in chunks[len(decodes) :]:
-        end = chunk.start + len(chunk.tokens)
-        tokens += chunk.tokens
-        positions += range(chunk.start, end)
-        slots += slots_of(chunk.pages, chunk.start, end)
-    first_rows = [0, *accumulate(query_lengths)]
-    logit_rows = [end - 1 for chunk, end in zip(chunks, first_rows[1:], strict=True) if chunk.samples]
-
-    *inputs, pending_at, sources_at = upload_ints(
-        table.device, tokens, positions, slots, first_rows, logit_rows, pending, sources
+    rows, positions, slots, places, pages, first_rows, logit_rows, known_tokens = upload_ints(
+        table.device,
+        *(map(np.concatenate, zip(*columns, strict=True)) if chunks else columns[0]),
+        _after_range(count, chunk_rows),
+        _after_range(count, chunk_logit_rows),
+        [token for chunk in chunks for token in chunk.tokens],
     )
-    if last and pending:
-        inputs[0].index_copy_(0, pending_at, last.tokens.index_select(0, sources_at))
+    table.write_pages(places, pages)
     return Batch(
-        tokens=inputs[0],
-        positions=inputs[1],
-        slots=inputs[2],
-        page_table=table.select([chunk.pages for chunk in chunks]),
-        first_rows=inputs[3],
-        logit_rows=inputs[4],
-        query_lengths=query_lengths,
-        context_lengths=[chunk.start + len(chunk.tokens) for chunk in chunks],
-        images=_image_rows(chunks, first_rows, table.device),
+        tokens=_tokens(table, rows, count, known_tokens),
+        positions=positions,
+        slots=slots,
+        page_table=table.pages[:, : pages_for(max(context_lengths))].index_select(0, rows),
+        first_rows=first_rows,
+        logit_rows=logit_rows,
+        query_lengths=[1] * count + chunk_lengths,
+        context_lengths=context_lengths,
+        images=_image_rows(chunks, chunk_rows, table.device),
     )
 
 
-def slots_of(pages: list[int], start: int, stop: int) -> list[int]:
+def slots_of(pages: list[int], start: int, stop: int) -> Ints:
     """Where in the cache a sequence's tokens from `start` to `stop` are."""
-    first_page, skipped = divmod(start, PAGE_SIZE)
-    spanned = np.array(pages[first_page : stop // PAGE_SIZE + 1], np.int64)
-    slots = (spanned[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE)).ravel()[skipped : skipped + stop - start]
-    return list(slots.tolist())
+    page_numbers, offsets = np.divmod(np.arange(start, stop), PAGE_SIZE)
+    slots: Ints = np.array(pages)[page_numbers] * PAGE_SIZE + offsets
+    return slots
+
+
+def _chunk_columns(chunk: Chunk, stride: int) -> tuple[Ints, Ints, Ints, Ints, Ints]:
+    row, end = chunk.request.row, chunk.start + len(chunk.tokens)
+    pages = chunk.pages[: pages_for(end)]
+    places = row * stride + np.arange(len(pages))
+    return np.array([row]), np.arange(chunk.start, end), slots_of(pages, chunk.start, end), places, np.array(pages)
+
+
+def _after_range(count: int, values: list[int]) -> Ints:
+    numbers = np.arange(count + len(values))
+    numbers[count:] = values
+    return numbers
+
+
+def _tokens(table: RequestTable, rows: Tensor, decodes: int, known_tokens: Tensor) -> Tensor:
+    if not len(known_tokens):
+        return table.last_tokens.index_select(0, rows)
+    return torch.cat([table.last_tokens.index_select(0, rows[:decodes]), known_tokens])
 
 
 def _image_rows(chunks: Sequence[Chunk], first_rows: list[int], device: torch.device) -> ImageRows | None:

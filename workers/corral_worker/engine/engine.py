@@ -4,14 +4,15 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
 from corral_worker.engine.page_pool import CacheEvent
-from corral_worker.engine.request import Chunk, EngineOutput, KvCopy, Request, StepResult
+from corral_worker.engine.plan import Plan
+from corral_worker.engine.request import EngineOutput, KvCopy, Request, StepResult
 from corral_worker.engine.scheduler import Scheduler
 from corral_worker.errors import describe
 from corral_worker.kernels import PAGE_SIZE
@@ -26,19 +27,19 @@ MAX_SHED_IN_A_ROW = 3
 class Step(Protocol):
     """A forward pass that the device has been given."""
 
-    chunks: Sequence[Chunk]
+    plan: Plan
 
     def sample(self) -> None:
         """Give the device the sampling too. The step before must have been committed."""
 
-    def results(self) -> Mapping[Request, StepResult]:
-        """Wait for the device. There is a result for each chunk that `samples`."""
+    def results(self) -> Sequence[StepResult]:
+        """Wait for the device. There is a result for each of `plan.sampled`."""
 
 
 class Runner(Protocol):
     """Raises `MemoryError` if a step or a copy does not fit. Running such a step again is safe."""
 
-    def start(self, chunks: Sequence[Chunk]) -> Step: ...
+    def start(self, plan: Plan) -> Step: ...
 
     def copy(self, copy: KvCopy) -> Future[None]: ...
 
@@ -104,11 +105,11 @@ class Engine:
 
     def step(self) -> list[EngineOutput]:
         """Wait until there is work, and do one step of it. After an exception the engine is unusable."""
-        outputs, chunks = self._wait_for_work()
+        outputs, plan = self._wait_for_work()
         step: Step | None = None
         shortage = None
         try:
-            step = self._runner.start(chunks) if chunks else None
+            step = self._runner.start(plan) if plan else None
         except MemoryError as error:
             shortage = describe(error)
         # Penalties and grammars need the earlier step's tokens, but the forward pass did not.
@@ -118,20 +119,20 @@ class Engine:
                 step.sample()
         except MemoryError as error:
             shortage = describe(error)
-        if shortage:
-            return outputs + self._shed(chunks, shortage)
+        if plan and shortage:
+            return outputs + self._shed(plan, shortage)
         self._in_flight = step
         return outputs if self._overlaps else outputs + self._commit_in_flight()
 
-    def _wait_for_work(self) -> tuple[list[EngineOutput], list[Chunk]]:
+    def _wait_for_work(self) -> tuple[list[EngineOutput], Plan | None]:
         with self._lock:
             while True:
                 had_copies = bool(self._ended_copies)
-                outputs, chunks = self._finish_copies(), self._scheduler.schedule()
+                outputs, plan = self._finish_copies(), self._scheduler.schedule()
                 for copy in self._scheduler.take_copies():
                     self._runner.copy(copy).add_done_callback(partial(self._on_copy_end, copy))
-                if chunks or had_copies or self._in_flight:
-                    return outputs, chunks
+                if plan or had_copies or self._in_flight:
+                    return outputs, plan
                 if not self._ended_copies:
                     self._lock.wait()
 
@@ -156,14 +157,14 @@ class Engine:
         results = step.results()
         self._shed_in_a_row = 0
         with self._lock:
-            outputs = self._scheduler.commit(step.chunks, results)
+            outputs = self._scheduler.commit(step.plan, results)
             self._recent_steps.append((time.monotonic(), len(outputs)))
             self._forget_old_steps()
         return outputs
 
-    def _shed(self, chunks: Sequence[Chunk], shortage: str) -> list[EngineOutput]:
+    def _shed(self, plan: Plan, shortage: str) -> list[EngineOutput]:
         with self._lock:
-            failed = self._scheduler.shed(chunks)
+            failed = self._scheduler.shed(plan)
         self._shed_in_a_row += len(failed)
         if self._shed_in_a_row >= MAX_SHED_IN_A_ROW:
             raise MemoryError(f"there is no memory for a step of one token ({shortage})")

@@ -99,13 +99,13 @@ def _load_engine(
     context_length = _fit_context(wanted_context, pages * PAGE_SIZE)
     try:
         # The extra page is for the padding rows of CUDA graphs.
-        runner = ModelRunner(model, allocate_cache(config, pages + 1, dtype, device))
+        runner = ModelRunner(model, allocate_cache(config, pages + 1, dtype, device), max_running, context_length)
     except RuntimeError as error:
         size = pages * page_bytes(config, dtype) >> 20
         raise StartupError(f"cannot allocate {size} MiB of KV cache on {device}; lower --cache-mb") from error
     wants_graphs = settings.role != "prefill" and not settings.disable_cuda_graphs
     if device.type == "cuda" and kernels.name == "triton" and wants_graphs:
-        runner.capture_graphs(cuda_capture(), max_running, context_length)
+        runner.capture_graphs(cuda_capture())
     # A CPU has finished a step when it has been given it. Triton's interpreter takes the GPU's path, to test it.
     overlaps = device.type == "cuda" or kernels.name == "triton"
     engine = Engine(Scheduler(PagePool(pages), max_running, step_tokens), runner, overlaps=overlaps)

@@ -5,12 +5,12 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from typing import NamedTuple
 
 from corral_worker.kernels import PAGE_SIZE
 
 
-@dataclass(frozen=True, slots=True)
-class Block:
+class Block(NamedTuple):
     """The tokens of one full page. Its hash covers them and, through its parent's, the whole prefix."""
 
     hash: int

@@ -1,7 +1,7 @@
 """Changes logits before a token is chosen: penalties, bias, `min_new_tokens` and grammars. Nothing here waits."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from itertools import chain
 
 import numpy as np
@@ -15,13 +15,9 @@ from corral_worker.engine.request import Request
 LOGIT_LIMIT = 1e30
 
 
-def adjust_logits(logits: Tensor, requests: Sequence[Request]) -> None:
-    """In place, and in the order above."""
-    rows = [
-        (row, request)
-        for row, request in enumerate(requests)
-        if request.sampling.adjusts_logits or request.min_new_tokens or request.grammar
-    ]
+def adjust_logits(logits: Tensor, requests: Mapping[int, Request]) -> None:
+    """In place, in the order above, and for the rows that are given."""
+    rows = requests.items()
     if penalized := {row: r for row, r in rows if r.sampling.has_penalty}:
         _penalize(logits, penalized)
     if biased := {row: r.sampling.logit_bias for row, r in rows if r.sampling.logit_bias}:

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from random import Random
 from typing import Literal, Protocol
 
@@ -14,8 +13,6 @@ from corral_worker.raw import RawTensor
 from corral_worker.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error", "out_of_memory"]
-#: In a chunk, stands for the token that the step before is still sampling.
-PENDING_TOKEN = -1
 
 
 class Grammar(Protocol):
@@ -52,7 +49,7 @@ class HostKV:
     hidden_state: RawTensor | None = None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     """One sequence. A Generate call with `n` choices has `n` of these."""
 
@@ -73,36 +70,40 @@ class Request:
     host_kv: HostKV | None = None  # copied into its pages when it is next admitted
 
     output: list[int] = field(default_factory=list)
+    row: int = 0  # while it runs, its place in the tables that last from step to step
     pages: list[int] = field(default_factory=list)  # only ever appended to, and replaced when they are released
     computed: int = 0  # leading tokens whose keys and values are in `pages`
-    scheduled: int = 0  # the same, once the steps in flight have run
+    scheduled: int = 0  # the same, once the steps in flight have run; not kept up while `is_decoding`
     stored_pages: int = 0  # leading pages that have been offered to the prefix cache
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     computed_prompt_tokens: int = 0
     was_admitted: bool = False
+    is_decoding: bool = False  # it is in the scheduler's `Decoders`
     is_copying: bool = False  # its KV is moving to or from host memory
     has_ended: bool = False
     _blocks: list[Block] = field(default_factory=list)
     _draw: float | None = None
+    _counts: TokenCounts | None = None
+    #: Extra bytes for each page's hash, which identify the image tiles that start in that page.
+    tile_keys: dict[int, bytes] = field(init=False)
+    #: Whether its logits are sampled as they are, and only the token is reported.
+    is_plain: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.tile_keys = _tile_keys(self.images)
+        adjusts_logits = self.sampling.has_penalty or self.sampling.logit_bias or self.min_new_tokens or self.grammar
+        self.is_plain = not adjusts_logits and self.logprobs is None
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
-    @cached_property
+    @property
     def counts(self) -> TokenCounts:
         """Only the repetition penalty counts the prompt."""
-        return TokenCounts(self.prompt if self.sampling.repetition_penalty != 1 else (), self.output)
-
-    @cached_property
-    def tile_keys(self) -> dict[int, bytes]:
-        """Extra bytes for each page's hash, which identify the image tiles that start in that page."""
-        keys: dict[int, bytes] = {}
-        for image in self.images:
-            for tile, offset in enumerate(image.offsets):
-                page = offset // PAGE_SIZE
-                keys[page] = keys.get(page, b"") + image.hash + array("I", (tile, offset)).tobytes()
-        return keys
+        if self._counts is None:
+            self._counts = TokenCounts(self.prompt if self.sampling.repetition_penalty != 1 else (), self.output)
+        return self._counts
 
     def tokens(self, start: int, count: int) -> list[int]:
         """Up to `count` tokens from position `start` of the prompt followed by the output."""
@@ -131,9 +132,18 @@ class Request:
         return "length" if len(self.output) >= self.max_new_tokens else None
 
 
+def _tile_keys(images: Sequence[Image]) -> dict[int, bytes]:
+    keys: dict[int, bytes] = {}
+    for image in images:
+        for tile, offset in enumerate(image.offsets):
+            page = offset // PAGE_SIZE
+            keys[page] = keys.get(page, b"") + image.hash + array("I", (tile, offset)).tobytes()
+    return keys
+
+
 @dataclass(slots=True)
 class Chunk:
-    """One request's tokens in a step."""
+    """Tokens of one request that are known to the host: of its prompt, or of an output that is computed again."""
 
     request: Request
     tokens: list[int]

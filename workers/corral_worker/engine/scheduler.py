@@ -2,18 +2,18 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from corral_worker.engine.decoders import Decoders
 from corral_worker.engine.page_pool import Block, PagePool
+from corral_worker.engine.plan import Plan
 from corral_worker.engine.request import (
-    PENDING_TOKEN,
     Chunk,
     EngineOutput,
     FinishReason,
     HostKV,
     KvCopy,
     Request,
-    SampledToken,
     StepResult,
 )
 from corral_worker.kernels import PAGE_SIZE
@@ -36,6 +36,8 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self.waiting: deque[Request] = deque()
         self.prompt_tokens = self.cached_tokens = 0  # totals over all admitted requests
+        self._decoders = Decoders(max_running)
+        self._free_rows = list(reversed(range(max_running)))
         self._in_flight = 0  # steps and copies
         self._good_steps = 0
         self._new_copies: list[KvCopy] = []
@@ -50,60 +52,66 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         """Safe during a step: whatever gets the freed pages runs after it."""
         if request in self.running:
-            self.running.remove(request)
+            self._stop_running(request)
         elif request in self.waiting:
             self.waiting.remove(request)
         request.has_ended = True
-        self._release(request)
 
-    def schedule(self) -> list[Chunk]:
-        """Plan a step. Only the youngest request can be mid-prompt, so a long prompt stalls no decode.
-
-        A plan that is not empty must be given to `commit` or to `shed`.
-        """
+    def schedule(self) -> Plan | None:
+        """Plan a step, which must then be given to `commit` or to `shed`. A long prompt stalls no decode."""
+        if not self._add_pages():
+            return None
+        decodes = self._decoders.take(self.budget)
         chunks: list[Chunk] = []
-        budget, running, place = self.budget, self.running, 0
-        while budget > 0:
-            if place == len(running):
-                if not self._admit():
-                    break
-                if running[place].host_kv:
-                    budget -= self._restore(running[place])
-            request = running[place]
-            if chunk := _next_chunk(request, budget):
-                if chunk.start >= len(chunk.pages) * PAGE_SIZE and not self.pool.grow(chunk.pages, chunk.start + 1):
-                    if self._in_flight:  # it may free pages, and its requests cannot be preempted
-                        return []
-                    self._preempt_youngest()
-                    continue
-                chunks.append(chunk)
-                budget -= len(chunk.tokens)
-            place += 1
-        for chunk in chunks:
-            chunk.request.scheduled += len(chunk.tokens)
-        self._in_flight += bool(chunks)
-        return chunks
+        budget = self.budget - len(decodes.requests)
+        for request in [request for request in self.running if not request.is_decoding]:
+            if budget and not request.is_copying and request.scheduled < request.length:
+                budget -= self._add_chunk(chunks, request, budget)
+        while budget > 0 and (new := self._admit()):
+            budget -= self._restore(new) if new.host_kv else self._add_chunk(chunks, new, budget)
+        if not (chunks or decodes.requests):
+            return None
+        self._in_flight += 1
+        return Plan(chunks, decodes)
 
-    def commit(self, chunks: Sequence[Chunk], results: Mapping[Request, StepResult]) -> list[EngineOutput]:
-        """Record a step that has run."""
+    def commit(self, plan: Plan, results: Sequence[StepResult]) -> list[EngineOutput]:
+        """Record a step that has run. There is a result for each of `plan.sampled`."""
         self._in_flight -= 1
         self._good_steps += 1
         if self._good_steps % RECOVERY_STEPS == 0:
             self.budget = min(2 * self.budget, self.step_tokens)
+        ends = (plan.decodes.positions + 1).tolist()
+        for chunk in plan.chunks:
+            end = self._commit_chunk(chunk)
+            if chunk.samples:
+                ends.append(end)
         outputs = []
-        for chunk in chunks:
-            if not chunk.request.has_ended and (output := self._commit_chunk(chunk, results.get(chunk.request))):
-                outputs.append(output)
+        for request, end, result in zip(plan.sampled, ends, results, strict=True):
+            if request.has_ended:
+                continue
+            request.computed = end
+            if result is None:
+                outputs.append(self._end(request, None, "error"))
+            elif isinstance(result, HostKV):
+                self._store_filled_pages(request)
+                self._copy(request, result)
+            else:
+                finish = request.append(result.token)
+                if end // PAGE_SIZE > request.stored_pages:
+                    self._store_filled_pages(request)
+                outputs.append(self._end(request, result, finish) if finish else EngineOutput(request, result, None))
         return outputs
 
-    def shed(self, chunks: Sequence[Chunk]) -> list[EngineOutput]:
+    def shed(self, plan: Plan) -> list[EngineOutput]:
         """Take back a step that ran out of memory, and halve the next. A request fails if one token is too much."""
         self._in_flight -= 1
         self._good_steps = 0
-        for chunk in chunks:
-            chunk.request.scheduled = chunk.request.computed
-        was_smallest, self.budget = self.budget == 1, max(sum(len(chunk.tokens) for chunk in chunks) // 2, 1)
-        return [self._end(chunks[0].request, None, "out_of_memory")] if was_smallest else []
+        for request in self.running:
+            self._decoders.remove(request)
+            request.scheduled = request.computed
+        was_smallest, self.budget = self.budget == 1, max(plan.tokens // 2, 1)
+        request = plan.chunks[0].request if plan.chunks else plan.sampled[0]
+        return [self._end(request, None, "out_of_memory")] if was_smallest else []
 
     def take_copies(self) -> list[KvCopy]:
         """The copies to start now. Each must then be given to `finish_copy`."""
@@ -134,22 +142,33 @@ class Scheduler:
         cached_pages = bisect_left(request.blocks(), True, key=lambda block: not self.pool.match_prefix([block]))
         return request.length - cached_pages * PAGE_SIZE
 
-    def _admit(self) -> bool:
+    def _add_pages(self) -> bool:
+        """Give each decode the page for its next token. Returns False if that must wait for what is in flight."""
+        for request, position in self._decoders.at_new_page():
+            while request.is_decoding and not self.pool.grow(request.pages, position + 1):
+                if self._in_flight:  # it may free pages, and its requests cannot be preempted
+                    return False
+                self._preempt_youngest()
+            if request.is_decoding:
+                self._decoders.set_page(request)
+        return True
+
+    def _admit(self) -> Request | None:
         if not self.waiting or len(self.running) >= self.max_running or self.waiting[0].is_copying:
-            return False
+            return None
         request = self.waiting[0]
         blocks = request.blocks()
         pages = self.pool.match_prefix(blocks)
         found = len(pages)
         # If another request is computing this one's next block, as with n > 1, wait and find it in the cache.
         if found < len(blocks) and any(_will_store(other, found, blocks[found]) for other in self.running):
-            return False
+            return None
         self.pool.share(pages)
         # Allocate for the whole prompt now, so that a chunked prefill cannot run out of pages midway.
         if not self.pool.grow(pages, request.length):
             self.pool.release(pages)
-            return False
-        request.pages, request.stored_pages = pages, found
+            return None
+        request.row, request.pages, request.stored_pages = self._free_rows.pop(), pages, found
         request.computed = request.scheduled = found * PAGE_SIZE
         if not request.was_admitted:
             request.was_admitted = True
@@ -158,25 +177,29 @@ class Scheduler:
             self.prompt_tokens += len(request.prompt)
             self.cached_tokens += request.computed
         self.running.append(self.waiting.popleft())
-        return True
+        return request
 
-    def _commit_chunk(self, chunk: Chunk, result: StepResult) -> EngineOutput | None:
-        request = chunk.request
-        request.computed = chunk.start + len(chunk.tokens)
-        if chunk.hidden_state:
-            request.host_kv = None
-        elif chunk.start < len(request.prompt):
-            request.computed_prompt_tokens += min(request.computed, len(request.prompt)) - chunk.start
-        if chunk.samples and result is None:
-            return self._end(request, None, "error")
-        finish = request.append(result.token) if isinstance(result, SampledToken) else None
-        if request.computed // PAGE_SIZE > request.stored_pages:
+    def _add_chunk(self, chunks: list[Chunk], request: Request, budget: int) -> int:
+        """Returns the tokens that it takes."""
+        start, tokens = request.scheduled, request.tokens(request.scheduled, budget)
+        request.scheduled += len(tokens)
+        samples = request.scheduled == request.length
+        if samples and not request.prefill_only:
+            self._decoders.add(request)
+        hidden_state = request.host_kv.hidden_state if request.host_kv else None
+        chunks.append(Chunk(request, tokens, start, request.pages, samples, hidden_state))
+        return len(tokens)
+
+    def _commit_chunk(self, chunk: Chunk) -> int:
+        """Returns where it ends."""
+        request, end = chunk.request, chunk.start + len(chunk.tokens)
+        request.host_kv = None
+        if not chunk.hidden_state:
+            request.computed_prompt_tokens += max(min(end, len(request.prompt)) - chunk.start, 0)
+        if not (chunk.samples or request.has_ended):
+            request.computed = end
             self._store_filled_pages(request)
-        if isinstance(result, SampledToken):
-            return self._end(request, result, finish) if finish else EngineOutput(request, result, None)
-        if result:
-            self._copy(request, result)
-        return None
+        return end
 
     def _store_filled_pages(self, request: Request) -> None:
         blocks = request.blocks()
@@ -190,11 +213,11 @@ class Scheduler:
 
         A `remote_prefill` request cannot be recomputed, so it is swapped out to host memory.
         """
-        request = self.running.pop()
+        request = self.running[-1]
         if request.remote_prefill and not request.host_kv:
             request.host_kv = HostKV(request.computed)
             self._copy(request, request.host_kv)
-        self._release(request)
+        self._stop_running(request)
         self.waiting.appendleft(request)
 
     def _restore(self, request: Request) -> int:
@@ -213,22 +236,12 @@ class Scheduler:
         self.remove(request)
         return EngineOutput(request, result, finish)
 
-    def _release(self, request: Request) -> None:
+    def _stop_running(self, request: Request) -> None:
+        self.running.remove(request)
+        self._decoders.remove(request)
+        self._free_rows.append(request.row)
         self.pool.release(request.pages)
         request.pages, request.computed, request.scheduled = [], 0, 0
-
-
-def _next_chunk(request: Request, budget: int) -> Chunk | None:
-    if request.is_copying:
-        return None
-    start, made = request.scheduled, len(request.output)
-    unscheduled = len(request.prompt) + made - start
-    if not unscheduled:  # the step in flight samples its next token
-        is_last = request.prefill_only or made + 1 >= request.max_new_tokens
-        return None if is_last else Chunk(request, [PENDING_TOKEN], start, request.pages, True)
-    tokens = request.output[-1:] if unscheduled == 1 and made else request.tokens(start, budget)
-    hidden_state = request.host_kv.hidden_state if request.host_kv else None
-    return Chunk(request, tokens, start, request.pages, len(tokens) == unscheduled, hidden_state)
 
 
 def _will_store(request: Request, number: int, block: Block) -> bool:

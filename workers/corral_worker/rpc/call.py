@@ -1,11 +1,13 @@
 """One call, as its handler sees it."""
 
 import asyncio
+import struct
 from typing import NoReturn, Protocol
 
 from google.protobuf.message import Message
 from grpc import StatusCode
 from h2.connection import H2Connection
+from h2.stream import H2Stream
 
 from corral_worker.rpc.messages import ENCODINGS, PREFIX, Headers, Status
 
@@ -14,6 +16,8 @@ _RESPONSE_HEADERS = (
     ("content-type", "application/grpc"),
     ("grpc-accept-encoding", ",".join(ENCODINGS)),
 )
+# A frame's length (3 bytes) with the type DATA (0), no flags, and the stream.
+_DATA_HEADER = struct.Struct(">IxI")
 
 
 class Http2(Protocol):
@@ -23,7 +27,8 @@ class Http2(Protocol):
     #: Whether the socket takes no more for now.
     is_paused: bool
 
-    def flush_soon(self) -> None: ...
+    def write(self, frames: bytes = b"") -> None:
+        """Send these, or else what h2 has queued, with all else from this turn of the event loop."""
 
 
 class Call:
@@ -36,25 +41,23 @@ class Call:
         self.is_blocked = False
         self.is_closed = False
         self._connection = connection
-        self._has_headers = False
+        self._stream: H2Stream | None = None  # once the response's headers are sent
         self._unsent = bytearray()
         self._unblocked = asyncio.Event()
 
     def send(self, message: Message) -> None:
         if self.is_closed:
             return
-        connection, data = self._connection, message.SerializeToString()
-        h2, data = connection.h2, PREFIX.pack(0, len(data)) + data
-        if not self._has_headers:
-            self._has_headers = True
-            h2.send_headers(self.stream_id, _RESPONSE_HEADERS)
-        if self.is_blocked or connection.is_paused or len(data) > self._room():
+        if self._stream is None:
+            self._stream = self._connection.h2.streams[self.stream_id]
+            self._connection.h2.send_headers(self.stream_id, _RESPONSE_HEADERS)
+            self._connection.write()
+        data = message.SerializeToString()
+        data = PREFIX.pack(0, len(data)) + data
+        if self.is_blocked or not self._send_frame(data):
             self._unsent += data
             self.is_blocked = True
             self.resume()
-        else:
-            h2.send_data(self.stream_id, data)
-        connection.flush_soon()
 
     async def drain(self) -> None:
         """Wait until all that was sent is on its way."""
@@ -71,21 +74,33 @@ class Call:
 
     def resume(self) -> None:
         """Send what waits, as far as the client has room."""
-        while self._unsent and not self._connection.is_paused and (size := self._room()) > 0:
-            self._connection.h2.send_data(self.stream_id, bytes(self._unsent[:size]))
+        h2 = self._connection.h2
+        while self._unsent:
+            size = min(h2.local_flow_control_window(self.stream_id), h2.max_outbound_frame_size)
+            if size <= 0 or not self._send_frame(bytes(self._unsent[:size])):
+                return
             del self._unsent[:size]
-        if not self._unsent:
-            self.is_blocked = False
-            self._unblocked.set()
+        self.is_blocked = False
+        self._unblocked.set()
 
     def finish(self, status: Status) -> None:
         """Messages that still wait are dropped."""
         if not self.is_closed:
             self.is_closed = True
-            headers = status.trailers if self._has_headers else [*_RESPONSE_HEADERS, *status.trailers]
+            headers = status.trailers if self._stream else [*_RESPONSE_HEADERS, *status.trailers]
             self._connection.h2.send_headers(self.stream_id, headers, end_stream=True)
-            self._connection.flush_soon()
+            self._connection.write()
 
-    def _room(self) -> int:
-        h2 = self._connection.h2
-        return min(h2.local_flow_control_window(self.stream_id), h2.max_outbound_frame_size)
+    def _send_frame(self, data: bytes) -> bool:
+        """False if the client has no room for it. h2's own `send_data` would be a third of a token's cost."""
+        connection, stream, size = self._connection, self._stream, len(data)
+        h2 = connection.h2
+        assert stream
+        if size > stream.outbound_flow_control_window or size > h2.outbound_flow_control_window:
+            return False
+        if size > h2.max_outbound_frame_size or connection.is_paused:
+            return False
+        stream.outbound_flow_control_window -= size
+        h2.outbound_flow_control_window -= size
+        connection.write(_DATA_HEADER.pack(size << 8, self.stream_id) + data)
+        return True

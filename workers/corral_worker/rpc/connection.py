@@ -36,7 +36,7 @@ class Connection(asyncio.Protocol):
         self._handle, self._max_message_bytes = handle, max_message_bytes
         self._calls: dict[int, Call] = {}
         self._bodies: dict[int, bytearray] = {}  # of the requests that are still arriving
-        self._is_flush_due = False
+        self._unwritten: list[bytes] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -59,6 +59,7 @@ class Connection(asyncio.Protocol):
         if any(isinstance(event, events.ConnectionTerminated) for event in received):
             self._disconnect()
             return
+        self.write()  # its acknowledgements go before any data that new settings allow
         reset = {event.stream_id for event in received if isinstance(event, events.StreamReset)}
         for stream_id in reset & self._calls.keys():
             self._calls[stream_id].is_closed = True
@@ -66,7 +67,7 @@ class Connection(asyncio.Protocol):
             self._on_event(event)
             if isinstance(event, events.RequestReceived) and event.stream_id in reset:
                 self._calls[event.stream_id].is_closed = True
-        self.flush_soon()
+        self.write()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._handshake_timer.cancel()
@@ -80,10 +81,10 @@ class Connection(asyncio.Protocol):
         self.is_paused = False
         self._resume(*self._calls.values())
 
-    def flush_soon(self) -> None:
-        if not self._is_flush_due:
-            self._is_flush_due = True
+    def write(self, frames: bytes = b"") -> None:
+        if not self._unwritten:
             self._loop.call_soon(self._flush)
+        self._unwritten.append(frames or self.h2.data_to_send())
 
     def close(self) -> None:
         """Cancels the calls that are left."""
@@ -127,7 +128,6 @@ class Connection(asyncio.Protocol):
         for call in calls:
             if call.is_blocked and not call.is_closed:
                 call.resume()
-        self.flush_soon()
 
     def _drop(self, stream_id: int) -> None:
         self._bodies.pop(stream_id, None)
@@ -151,6 +151,6 @@ class Connection(asyncio.Protocol):
         self._transport.close()
 
     def _flush(self) -> None:
-        self._is_flush_due = False
-        if (data := self.h2.data_to_send()) and not self._transport.is_closing():
+        data, self._unwritten = b"".join([*self._unwritten, self.h2.data_to_send()]), []
+        if data and not self._transport.is_closing():
             self._transport.write(data)

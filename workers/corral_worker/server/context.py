@@ -125,14 +125,14 @@ class RequestContext:
             together.add_done_callback(lambda done: done.exception())  # or asyncio logs it as never retrieved
 
     def record_token(self, choice: int) -> None:
-        now, last = time.monotonic(), self._last_token_at.get(choice)
-        self._last_token_at[choice] = now
         self._output_tokens += 1
         if self._first_token_secs is None:
-            self._first_token_secs = now - self._started_at
+            self._first_token_secs = time.monotonic() - self._started_at
             if self._metrics:
                 self._metrics.time_to_first_token.observe(self._first_token_secs)
         if self._metrics:
+            now, last = time.monotonic(), self._last_token_at.get(choice)
+            self._last_token_at[choice] = now
             self._metrics.output_tokens.inc()
             if last is not None:
                 self._metrics.token_gap.observe(now - last)

@@ -1,7 +1,7 @@
 """Turns one call's tokens into `GenerateResponse` messages, streamed or whole."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,8 +18,8 @@ class _Choice:
     unsent: list[SampledToken] = field(default_factory=list)
     count: int = 0
     finish: str | None = None
-    #: Its last chunk, which is reused because changing a message costs less than making one.
-    response: pb.GenerateResponse | None = None
+    #: A sent chunk of one token and no logprobs, and its parts. Changing it costs less than making another.
+    response: tuple[pb.GenerateResponse, pb.GenerateStreamChunk, MutableSequence[int]] | None = None
 
 
 class ResponseStream:
@@ -37,14 +37,16 @@ class ResponseStream:
     def push(self, index: int, sampled: SampledToken, finish: str | None, *, has_more: bool) -> None:
         """With `has_more`, a later step's tokens are about to be pushed too, and this one is sent with them."""
         choice = self._choices[index]
-        choice.unsent.append(sampled)
         choice.count += 1
+        if choice.response and not (finish or has_more or choice.unsent or self._call.is_blocked):
+            response, chunk, token_ids = choice.response
+            token_ids[0], chunk.completion_tokens = sampled.token, choice.count
+            self._call.send(response)
+            return
+        choice.unsent.append(sampled)
         choice.finish = finish
-        if finish or (self._chunked and (has_more or self._call.is_blocked)):
+        if finish or self._chunked:
             self._changed.set()
-        elif self._chunked:
-            self._send_chunk(choice, choice.unsent)
-            choice.unsent = []
 
     def fail(self, failure: RequestError) -> None:
         self._failure = failure
@@ -85,16 +87,15 @@ class ResponseStream:
 
     def _send_chunk(self, choice: _Choice, new: Sequence[SampledToken]) -> None:
         request = choice.request
-        if choice.response is None:
-            choice.response = pb.GenerateResponse(request_id=request.id, chunk=_constant_fields(request))
-        response = choice.response
-        chunk = response.chunk
-        chunk.token_ids[:] = [sampled.token for sampled in new]
-        chunk.completion_tokens = choice.count
-        if request.logprobs is not None:
-            chunk.output_logprobs.CopyFrom(_logprobs(new))
-            choice.response = None  # protobuf frees replaced parts only with the whole message
-        self._call.send(response)
+        chunk = pb.GenerateStreamChunk(
+            token_ids=[sampled.token for sampled in new],
+            completion_tokens=choice.count,
+            output_logprobs=None if request.logprobs is None else _logprobs(new),
+            **_constant_fields(request),
+        )
+        self._call.send(response := pb.GenerateResponse(request_id=request.id, chunk=chunk))
+        if len(new) == 1 and request.logprobs is None:
+            choice.response = response, response.chunk, response.chunk.token_ids
 
 
 def _constant_fields(request: Request) -> dict[str, Any]:
