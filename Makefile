@@ -80,7 +80,7 @@ bench-transfer: setup
 bench-split: setup
 	$(BIN)/python -m benchmarks.disaggregation $(ARGS)
 
-bench-worker: setup
+bench-worker: setup $(VLLM)/installed
 	$(BIN)/python -m benchmarks.worker speed
 	$(BIN)/python -m benchmarks.worker memory
 	$(BIN)/python -m benchmarks.host $(ARGS)

@@ -16,6 +16,7 @@ import time
 from multiprocessing.connection import Connection
 
 import numpy as np
+import uvloop
 
 from corral_worker.disaggregation.backends import BACKENDS
 from corral_worker.disaggregation.backends.tcp import CHUNK_BYTES
@@ -49,7 +50,7 @@ def run_sender(pipe: Connection, backends: list[str], largest: int) -> None:
             await sender.close()
 
     threading.Thread(target=serve_socket, daemon=True).start()
-    asyncio.run(serve_rooms())
+    uvloop.run(serve_rooms())
 
 
 def copy_by_socket(connection: socket.socket, size: int) -> memoryview:
@@ -108,7 +109,7 @@ def main() -> None:
     sender = context.Process(target=run_sender, args=(far_end, options.backends, max(sizes)), daemon=True)
     sender.start()
     far_end.close()
-    asyncio.run(measure(pipe, options.backends, sizes, options.rounds))
+    uvloop.run(measure(pipe, options.backends, sizes, options.rounds))
     pipe.send(None)
     sender.join()
 

@@ -4,7 +4,7 @@ import asyncio
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
@@ -18,6 +18,7 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.control_plane import corral, show
 from tests.engines.gguf_model import write_gguf
+from tests.real_vllm import servers
 from tests.support.ports import HeldPort
 from tests.support.processes import BIN, Process, WorkerProcess
 from tests.support.programs import require_program
@@ -64,11 +65,21 @@ def static_batch() -> Any:
     return generate
 
 
-def start_engines(stack: ExitStack, peers: bool) -> dict[str, str]:
+def start_vllm(stack: ExitStack) -> str:
+    """With all cores, and room for the whole batch."""
+    servers.ENVIRONMENT["OMP_NUM_THREADS"] = _THREADS
+    vllm = servers.VllmHttp(servers.smollm(), "vLLM", "--max-num-seqs", _AT_ONCE)
+    stack.callback(vllm.close)
+    return str(vllm.wait_ready().url)
+
+
+def start_engines(stack: ExitStack, peers: Collection[str]) -> dict[str, str]:
     worker = WorkerProcess(SMOLLM, "--threads", _THREADS)
     stack.callback(worker.kill)
     urls = {_OURS: worker.url}
-    if not peers:
+    if "vllm" in peers:
+        urls["vLLM"] = start_vllm(stack)
+    if "others" not in peers:
         return urls
     folder = Path(snapshot_download(SMOLLM, allow_patterns=["model.safetensors", "config.json", "tokenizer*.json"]))
     gguf = write_gguf(folder, Path(stack.enter_context(tempfile.TemporaryDirectory())) / "model.gguf")
@@ -111,8 +122,15 @@ def main() -> None:
 
 @main.command()
 @click.option("--runs", default=3, show_default=True)
-@click.option("--peers/--no-peers", default=True, help="Also run transformers serve and llama.cpp.")
-def speed(runs: int, peers: bool) -> None:
+@click.option(
+    "--peer",
+    "peers",
+    type=click.Choice(("vllm", "others", "none")),
+    multiple=True,
+    default=("vllm", "others"),
+    help="The others are transformers serve and llama.cpp.",
+)
+def speed(runs: int, peers: Collection[str]) -> None:
     with ExitStack() as stack:
         router = stack.enter_context(corral())
         engines = {_STATIC: static_batch()}

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 #: What a kept connection starts with. It is as long as the other openings of the bootstrap port.
 KEPT_OPENING = b"corral.transfer.v1 kept\n"
 MAX_MESSAGE_BYTES = 1 << 20
-_LENGTH_BYTES, _READ_BYTES = 4, 4096
+_LENGTH_BYTES, _READ_BYTES, _WAKE_BYTES = 4, 4096, 1 << 20
 
 Incoming = TypeVar("Incoming", bound=Message, covariant=True)
 
@@ -51,8 +51,15 @@ class KeptConnection(Generic[Incoming]):
         count = min(len(self._unread), len(rest))
         rest[:count] = self._unread[:count]
         del self._unread[:count]
-        while rest := rest[count:]:
-            count = await self._receive(rest)
+        if count == len(rest):
+            return
+        try:
+            while rest := rest[count:]:
+                # Otherwise each of the network's packets would wake the event loop.
+                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, min(len(rest), _WAKE_BYTES))
+                count = await self._receive(rest)
+        finally:
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
     async def write(self, *messages: Message, then: memoryview | bytes = b"") -> None:
         framed = b"".join(

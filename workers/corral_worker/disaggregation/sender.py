@@ -172,5 +172,6 @@ async def _send_pieces(room: Room, connection: KeptConnection[ReceiverMessage]) 
             piece = buffer[start : start + CHUNK_BYTES]
             await connection.write(*unsent, SourceMessage(piece_bytes=len(piece)), then=piece)
             unsent = []
-    await connection.write(*unsent)
+    if unsent:
+        await connection.write(*unsent)
     return True

@@ -4,7 +4,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from corral_worker.models.config import VisionConfig
-from corral_worker.models.layers import Linear, WeightSource, load_linear
+from corral_worker.models.layers import WeightSource, load_linear
+from corral_worker.models.linear import Linear
 
 _TOWER = "model.vision_model"
 VISION_PREFIXES = (f"{_TOWER}.", "model.connector.")

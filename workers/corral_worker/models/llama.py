@@ -7,7 +7,8 @@ from torch import Tensor
 
 from corral_worker.kernels.base import Batch, HeadNorm, Kernels, PagedAttention, Rotation
 from corral_worker.models.config import ModelConfig
-from corral_worker.models.layers import Linear, Rotary, WeightSource, load_linear
+from corral_worker.models.layers import Rotary, WeightSource, load_linear
+from corral_worker.models.linear import Linear
 
 #: Of the language model's tensors in a vision model.
 TEXT_PREFIXES = ("model.text_model.", "lm_head.")
