@@ -28,7 +28,7 @@ if _version_not_supported:
 class TransferStub:
     """The calls can also run one after another on a plain TCP connection to that port, which is kept. The receiver opens it
     with the 24 bytes "corral.transfer.v1 kept\n", and the source answers with a Waiting; one that closes it has only gRPC.
-    Each message is then preceded by its length, in four big-endian bytes.
+    Each message is then preceded by its length, in four big-endian bytes, and padded to a multiple of 64 with them.
     """
 
     def __init__(self, channel):
@@ -47,7 +47,7 @@ class TransferStub:
 class TransferServicer:
     """The calls can also run one after another on a plain TCP connection to that port, which is kept. The receiver opens it
     with the 24 bytes "corral.transfer.v1 kept\n", and the source answers with a Waiting; one that closes it has only gRPC.
-    Each message is then preceded by its length, in four big-endian bytes.
+    Each message is then preceded by its length, in four big-endian bytes, and padded to a multiple of 64 with them.
     """
 
     def Take(self, request_iterator, context):
@@ -78,7 +78,7 @@ def add_TransferServicer_to_server(servicer, server):
 class Transfer:
     """The calls can also run one after another on a plain TCP connection to that port, which is kept. The receiver opens it
     with the 24 bytes "corral.transfer.v1 kept\n", and the source answers with a Waiting; one that closes it has only gRPC.
-    Each message is then preceded by its length, in four big-endian bytes.
+    Each message is then preceded by its length, in four big-endian bytes, and padded to a multiple of 64 with them.
     """
 
     @staticmethod
