@@ -17,7 +17,7 @@ from benchmarks.routing import replay
 from benchmarks.routing.cpu import alternate, request_micros
 from benchmarks.routing.processes import Router, load_polling, start_engines, start_router
 from benchmarks.routing.report import paired_ratio, spread, verdict
-from benchmarks.routing.trace import Row, read_rows
+from benchmarks.routing.trace import Row, read_rows, spread_out
 from tests.support.metrics import metric
 from tests.support.servers import Postgres, Redis
 from tests.support.waiting import wait_for
@@ -67,10 +67,12 @@ def _replay(layout: str, rows: list[Row], bodies: list[bytes]) -> tuple[replay.R
 @click.option("--layout", "layouts", type=click.Choice(_LAYOUTS), multiple=True, default=_LAYOUTS)
 @click.option("--first-row", type=click.IntRange(0), default=replay.Setting.first_row)
 @click.option("--rows", "count", type=click.IntRange(1), default=2500)
-def routers(trace: Path, layouts: list[str], first_row: int, count: int) -> None:
+@click.option("--spread-out", "is_spread", is_flag=True, help="Space out the requests that have one timestamp.")
+def routers(trace: Path, layouts: list[str], first_row: int, count: int, is_spread: bool) -> None:
     """The replay through one router, then through four: as processes of one server, and as servers on Redis."""
     if not (rows := read_rows(trace, first_row, count)):
         raise click.UsageError(f"The trace has no row {first_row}.")
+    rows = spread_out(rows) if is_spread else rows
     bodies = replay.bodies_of(rows)
     runs = {layout: _replay(layout, rows, bodies) for layout in layouts}
     replay.show({layout: result for layout, (result, _, _) in runs.items()})

@@ -1,6 +1,7 @@
 """A Mooncake trace, whose rows have block ids in place of text."""
 
 import hashlib
+from itertools import groupby
 from pathlib import Path
 
 import msgspec
@@ -26,3 +27,14 @@ class Row(msgspec.Struct):
 
 def read_rows(path: Path, first: int, count: int) -> list[Row]:
     return [msgspec.json.decode(line, type=Row) for line in path.read_bytes().splitlines()[first : first + count]]
+
+
+def spread_out(rows: list[Row]) -> list[Row]:
+    """The trace's clock ticks about every 3 s. This spaces each tick's rows evenly until the next."""
+    ticks = [list(group) for _, group in groupby(rows, lambda row: row.timestamp)]
+    ends = [tick[0].timestamp for tick in ticks[1:]] + [rows[-1].timestamp]
+    return [
+        msgspec.structs.replace(row, timestamp=row.timestamp + (end - row.timestamp) * number // len(tick))
+        for tick, end in zip(ticks, ends, strict=True)
+        for number, row in enumerate(tick)
+    ]

@@ -128,6 +128,25 @@ def test_a_frozen_process_holds_up_neither_a_free_slot_nor_a_second_signal(start
     assert not is_alive(other.pid)
 
 
+def test_a_process_that_stays_frozen_is_replaced(start_server, http_engine):
+    corral = start_server(2)
+    corral.add(http_engine().url)
+    frozen = children(corral)[0]
+    frozen.suspend()
+    wait_for(lambda: not is_alive(frozen.pid), timeout=120)
+    wait_for(lambda: metric(corral, "corral_router_processes") == 2)
+    assert [content(corral.chat()) for _ in range(4)] == [ANSWER] * 4
+
+
+def test_corral_up_serves_through_them(start_corral, tiny_model, cleanup):
+    corral = start_corral("--router-processes", 2, "--model", tiny_model, command="up")
+    cleanup.callback(end_children, corral)
+    corral.expect("Ctrl-C stops")
+    assert all(corral.chat(str(tiny_model), max_tokens=2).ok for _ in range(4))
+    assert metric(corral, "corral_router_processes") == 2
+    assert corral.terminate() == 0
+
+
 def test_they_serve_tls_and_end_after_their_supervisor(start_server, http_engine, tmp_path, monkeypatch):
     authority = Authority(tmp_path)
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(authority.path))

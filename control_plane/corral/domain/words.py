@@ -12,3 +12,9 @@ def quote(text: str, secrets: Iterable[str], limit: int, *, mask: str = "[secret
 
 def describe_cut(count: int) -> str:
     return "1 request was cut" if count == 1 else f"{count:,} requests were cut"
+
+
+def gist(reason: str) -> str:
+    """For where there is little room. A reason that quotes a log has the cause in its last line."""
+    first, *rest = reason.strip().split("\n")
+    return " … ".join([first, *rest[-1:]])

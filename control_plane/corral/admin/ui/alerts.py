@@ -7,12 +7,12 @@ from typing import Literal, get_args
 
 from corral.admin.ui.context import url
 from corral.admin.ui.fleet_view import FleetView, WorkerRow
-from corral.admin.ui.templating import duration, gist, plural
+from corral.admin.ui.templating import duration, plural
 from corral.controllers.health import Prober
 from corral.domain.jobs import Job
 from corral.domain.snapshot import Snapshot
 from corral.domain.usage import SLOT_SECS
-from corral.domain.words import describe_cut
+from corral.domain.words import describe_cut, gist
 from corral.domain.workers import Worker
 from corral.fleet import approvals
 from corral.store import declarations, deployments, discovery, events, jobs, leases, queues, routers, usage

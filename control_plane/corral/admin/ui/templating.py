@@ -1,13 +1,13 @@
 """The templates in web/, and the filters that they use. Every value is escaped."""
 
 import json
-import re
 import time
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import click
 import jinja2
 from markupsafe import Markup
 
@@ -15,7 +15,7 @@ from corral.admin.ui.context import Page, PageContext, url
 from corral.admin.ui.forms import fingerprint
 from corral.admin.ui.graph import lay_out
 from corral.domain import sources
-from corral.domain.words import describe_cut
+from corral.domain.words import describe_cut, gist
 
 _PACKAGE = Path(__file__).parents[2]
 # A wheel carries the folder inside the package; a checkout has it at its root.
@@ -23,7 +23,6 @@ WEB = _PACKAGE / "web" if (_PACKAGE / "web").is_dir() else _PACKAGE.parents[1] /
 
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 _MAX_JSON_CHARACTERS = 4000
-_ESCAPE_SEQUENCE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
 def render(ctx: PageContext, page: Page, *, full_page: bool, **frame: str) -> str:
@@ -47,16 +46,6 @@ def number(value: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def gist(reason: str) -> str:
-    """For where there is little room. A reason that quotes a log has the cause in its last line."""
-    first, *rest = _unstyled(reason).strip().split("\n")
-    return " … ".join([first, *rest[-1:]])
-
-
-def _unstyled(log: str) -> str:
-    return _ESCAPE_SEQUENCE.sub("", log)
 
 
 def _stamp(seconds: float) -> str:
@@ -96,7 +85,7 @@ def _environment(root_path: str) -> jinja2.Environment:
         number=number,
         plural=plural,
         gist=gist,
-        unstyled=_unstyled,
+        unstyled=click.unstyle,
         stamp=_stamp,
         relative=_relative,
         pretty=_pretty,

@@ -4,7 +4,8 @@ from textwrap import indent
 from typing import Any
 
 from corral.app.commands.listing import Item, Listing
-from corral.app.commands.output import follow_hint, gist, local_time, printable, table
+from corral.app.commands.output import follow_hint, local_time, printable, table
+from corral.domain.words import gist
 
 _PHASES = {"surge": "starting its canary", "canary": "watching its canary", "replace": "replacing replicas"}
 _MAX_NOTE = 240
@@ -79,5 +80,5 @@ def _paragraph(label: str, text: str) -> str:
 
 
 def _cut(reason: str | None) -> str:
-    note = gist(reason or "")
+    note = gist(printable(reason or ""))
     return note if len(note) <= _MAX_NOTE else f"{note[:_MAX_NOTE]}…"

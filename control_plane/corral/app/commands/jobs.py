@@ -10,7 +10,6 @@ from corral.app.commands.listing import Item, Listing, filter_option, watch_opti
 from corral.app.commands.output import (
     describe_outcomes,
     describe_step,
-    gist,
     is_full_id,
     local_time,
     printable,
@@ -19,6 +18,7 @@ from corral.app.commands.output import (
 )
 from corral.app.commands.workers import find_worker_in_history
 from corral.domain.jobs import JobState
+from corral.domain.words import gist
 
 _PAGE_SIZE = 1000
 
@@ -29,7 +29,7 @@ def _subject(job: Item) -> str | None:
 
 def _row(job: Item) -> tuple[Any, ...]:
     waiting = (f"{step['name']} {describe_step(step)}" for step in job["steps"] if step["state"] == "waiting")
-    note = gist(job["error"] or next(waiting, ""))
+    note = gist(printable(job["error"] or next(waiting, "")))
     return short(job["id"]), job["workflow"], job["state"], _subject(job), local_time(job["created_at"]), note
 
 

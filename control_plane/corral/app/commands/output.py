@@ -92,12 +92,6 @@ def printable(text: str) -> str:
     return "\n".join("\t".join(map(one_line, line.split("\t"))) for line in lines)
 
 
-def gist(reason: str) -> str:
-    """For a table's cell. A reason that quotes a log has the cause in its last line."""
-    first, *rest = printable(reason).strip().split("\n")
-    return " … ".join([first, *rest[-1:]])
-
-
 def table(rows: Sequence[Sequence[Any]], widths: list[int] | None = None) -> str:
     """`widths` keeps the columns in line from one call to the next."""
     cells = [["-" if cell in (None, "") else one_line(str(cell)) for cell in row] for row in rows]

@@ -1,8 +1,8 @@
 """A replica's life: from its instance to a registered worker, and through a drain to its end."""
 
-import re
 from dataclasses import dataclass
 
+import click
 from msgspec.structs import replace
 
 from corral.domain.deployment_status import DeploymentState
@@ -24,7 +24,6 @@ _SOUND_SECS = 60.0
 # Routers may still be passing on what a dead replica had sent.
 _DEAD_DRAIN_SECS = 5.0
 _LOG_LINES, _LOG_CHARACTERS = 8, 1200
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 @dataclass(frozen=True)
@@ -191,7 +190,7 @@ class ReplicaTracker:
 
     def _last_lines(self, replica: Replica) -> str:
         log, _ = replicas.read_log(self._tx, replica.deployment, replica.name)
-        lines = [line.rstrip() for line in _COLOURS.sub("", log).splitlines() if line.strip()]
+        lines = [line.rstrip() for line in click.unstyle(log).splitlines() if line.strip()]
         return ". Its log ends:\n" + "\n".join(lines[-_LOG_LINES:])[-_LOG_CHARACTERS:] if lines else ""
 
     def _set_failure(self, replica: Replica, failure: Failure | None) -> None:
