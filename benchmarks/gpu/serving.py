@@ -18,7 +18,7 @@ import click
 import numpy as np
 import psutil
 
-from benchmarks.worker_client import Answer, Ask, generate, wait_until_serving
+from benchmarks.worker_client import Answer, Ask, Prefill, generate, wait_until_serving
 
 _VOCAB_USED = 200
 _SAMPLINGS: list[dict[str, Any]] = [
@@ -38,16 +38,18 @@ class Size:
     median_prompt: int
     longest_prompt: int
     new_tokens: int
+    long_probe: int
+    kv_bytes: int  # of a token
 
 
-_SIZES = {"8b": Size("cuda", 256, 700, 100_000, 256), "tiny": Size("cpu", 4, 12, 140, 3)}
+_SIZES = {"8b": Size("cuda", 256, 700, 100_000, 256, 5000, 131_072), "tiny": Size("cpu", 5, 12, 40, 3, 140, 128)}
 
 
 @dataclass(frozen=True)
 class Worker:
     address: str
     process: Any
-    bootstrap_port: int
+    as_prefill: Prefill
 
 
 @contextmanager
@@ -65,23 +67,36 @@ def start_worker(model: str, size: Size, *flags: str) -> Iterator[Worker]:
                 f"{found['role']} worker on {found['device']} with {found['kernels']} kernels: ready after "
                 f"{time.perf_counter() - started:.0f} s, with a cache of {info.max_total_num_tokens:,} tokens"
             )
-            yield Worker(address, psutil.Process(process.pid), int(found["disaggregation_bootstrap_port"] or 0))
+            port, buffer_mb = int(found["disaggregation_bootstrap_port"] or 0), int(found["transfer_buffer_mb"])
+            yield Worker(
+                address, psutil.Process(process.pid), Prefill(address, port, (buffer_mb << 20) // size.kv_bytes)
+            )
         finally:
             process.kill()
 
 
-def probe(size: Size, seed: int = 0) -> Ask:
-    """The bias fixes its tokens, so its logprobs can be compared. Every seed's prompt ends alike."""
-    prompt = [*Random(seed).choices(range(_VOCAB_USED), k=40), 7]
-    fields = {"temperature": 0, "logit_bias": {"7": 100.0}, "logprobs": True}
-    return prompt, fields | {"max_new_tokens": min(size.new_tokens, 32)}
+def probes(size: Size, seed: int = 0) -> list[Ask]:
+    """A short prompt and a long one, which end alike for every seed. The bias fixes their output.
+
+    The long one is a few runs of one token each, since attention would average many random tokens to nothing.
+    """
+    random = Random(seed)
+    short = random.choices(range(_VOCAB_USED), k=40)
+    long = [token for token in random.sample(range(_VOCAB_USED), 7) for _ in range(size.long_probe // 7)]
+    fields = {
+        "temperature": 0,
+        "logit_bias": {"7": 100.0},
+        "logprobs": True,
+        "max_new_tokens": min(size.new_tokens, 32),
+    }
+    return [([*prompt, 7], fields) for prompt in (short, long)]
 
 
 def mixed_load(size: Size, longest_prompt: int) -> list[Ask]:
     random = Random(1)
     lengths = [
         min(round(size.median_prompt * random.lognormvariate(0, 1)) + 1, longest_prompt)
-        for _ in range(size.requests - 2)
+        for _ in range(size.requests - 3)
     ]
     return [
         (
@@ -93,14 +108,16 @@ def mixed_load(size: Size, longest_prompt: int) -> list[Ask]:
     ]
 
 
-def run_load(name: str, size: Size, longest_prompt: int, worker: Worker, prefill: Worker | None = None) -> Answer:
-    """Returns the answer to the probe, which runs in the middle of the load."""
+def run_load(
+    name: str, size: Size, longest_prompt: int, worker: Worker, prefill: Prefill | None = None
+) -> list[Answer]:
+    """Returns the answers to the probes, which run in the middle of the load."""
     asks = mixed_load(size, longest_prompt)
-    asks.insert(middle := len(asks) // 2, probe(size))
+    middle = len(asks) // 2
+    asks[middle:middle] = probes(size)
+    own_cpu_before = time.process_time()
     cpu_before, started = sum(worker.process.cpu_times()[:2]), time.perf_counter()
-    answers = asyncio.run(
-        generate(worker.address, asks, (prefill.address, prefill.bootstrap_port) if prefill else None)
-    )
+    answers = asyncio.run(generate(worker.address, asks, prefill))
     cpu_secs, secs = sum(worker.process.cpu_times()[:2]) - cpu_before, time.perf_counter() - started
     if [len(answer.tokens) for answer in answers] != [fields["max_new_tokens"] for _, fields in asks]:
         raise click.ClickException(f"{name}: an answer has another length than was asked for")
@@ -111,9 +128,10 @@ def run_load(name: str, size: Size, longest_prompt: int, worker: Worker, prefill
         f"{tokens / secs:,.0f} new tokens a second\n"
         f"  first token: median {np.median([answer.arrivals[0] for answer in answers]):.2f} s; "
         f"gaps: median {np.median(gaps):.1f} ms, p99 {np.percentile(gaps, 99):.1f} ms; "
-        f"host CPU time: {cpu_secs / tokens * 1e6:,.0f} µs a new token"
+        f"host CPU time: {cpu_secs / tokens * 1e6:,.0f} µs a new token; "
+        f"this client took {(time.process_time() - own_cpu_before) / secs:.0%} of a core"
     )
-    return answers[middle]
+    return answers[middle : middle + 2]
 
 
 def difference(answer: Answer, reference: Answer) -> float:
@@ -127,16 +145,19 @@ def main(size_name: str) -> None:
     with tempfile.TemporaryDirectory() as model:
         # In a process of its own, so that this one holds none of the GPU's memory when the worker sizes its cache.
         subprocess.run([sys.executable, "-m", "benchmarks.gpu.checkpoint", model, size_name], check=True)
-        with start_worker(model, size, "--kernels", "torch", "--cache-mb", "256") as worker:
-            reference, other = asyncio.run(generate(worker.address, [probe(size), probe(size, seed=1)]))
+        with start_worker(
+            model, size, "--kernels", "torch", "--cache-mb", "2048", "--context-length", str(2 * size.long_probe)
+        ) as worker:
+            references, controls = (asyncio.run(generate(worker.address, probes(size, seed))) for seed in (0, 1))
 
-        def check(answer: Answer) -> None:
-            ours, others = difference(answer, reference), difference(other, reference)
-            verdicts.append(ours <= _TOLERANCE * others)
-            click.echo(
-                f"  logprobs differ from the PyTorch kernels' by {ours:.4f}, and another prompt's by {others:.4f}: "
-                + ("right" if verdicts[-1] else "WRONG")
-            )
+        def check(answers: list[Answer]) -> None:
+            for name, answer, reference, control in zip(("short", "long"), answers, references, controls, strict=True):
+                ours, others = difference(answer, reference), difference(control, reference)
+                verdicts.append(ours <= _TOLERANCE * others)
+                click.echo(
+                    f"  a {name} prompt's logprobs differ from the PyTorch kernels' by {ours:.4f}, "
+                    f"and another prompt's by {others:.4f}: {'right' if verdicts[-1] else 'WRONG'}"
+                )
 
         with start_worker(model, size, "--kernels", "triton") as worker:
             check(run_load("whole requests", size, size.longest_prompt, worker))
@@ -145,7 +166,7 @@ def main(size_name: str) -> None:
             start_worker(model, size, *half, "prefill", "--bootstrap-port", "0") as prefill,
             start_worker(model, size, *half, "decode") as decode,
         ):
-            check(run_load("prefill and decode", size, size.longest_prompt // 4, decode, prefill))
+            check(run_load("prefill and decode", size, size.longest_prompt // 4, decode, prefill.as_prefill))
     sys.exit(not all(verdicts))
 
 

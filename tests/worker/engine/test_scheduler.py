@@ -190,3 +190,11 @@ def test_restores_count_against_the_steps_budget():
     for token in range(5):
         scheduler.add(Request("r", [token] * 60, 5, remote_prefill=True, host_kv=HostKV(60)))
     assert (scheduler.schedule(), len(scheduler.take_copies())) == (None, 2)
+
+
+def test_a_restore_leaves_the_running_requests_a_page_to_go_on_with():
+    scheduler = Scheduler(PagePool(5), max_running=4, step_tokens=100)
+    scheduler.add(running := Request("running", [1] * 16, 10))
+    scheduler.add(Request("restored", [2] * 64, 1, remote_prefill=True, host_kv=HostKV(64)))
+    while not running.has_ended:
+        scheduler.commit(scheduler.schedule(), [SampledToken(7)])

@@ -23,7 +23,9 @@ from tests.worker.local import copy_model, edit_json, load
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"compression_config": {"format": "int"}}, "quantized checkpoint: config.json sets compression_config"),
         ({"model_type": "granite"}, "model_type granite, but LlamaForCausalLM needs llama"),
-        ({"sliding_window": 8}, "sets sliding_window"),
+        ({"sliding_window": 8}, "sliding_window is 8"),
+        ({"model_type": "mistral", "max_position_embeddings": 8192}, "sliding_window is 4096"),
+        ({"rope_scaling": {"type": "llama3", "factor": 8, "low_freq_factor": 4, "high_freq_factor": 1}}, "low_freq"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types entry sliding_attention"),
         ({"attention_chunk_size": 8}, "sets attention_chunk_size"),
         ({"is_causal": False}, "is_causal"),
@@ -83,6 +85,24 @@ def test_a_tensor_that_config_json_does_not_explain_is_refused(tiny, tmp_path, n
     save_file(weights, copy_model(tiny, tmp_path) / "model.safetensors")
     with pytest.raises(StartupError, match=message):
         load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sliding_window": -1},
+        {"sliding_window": 8, "use_sliding_window": False},
+        {"is_causal": None},
+        {"model_type": "mistral", "sliding_window": None},
+    ],
+    ids=str,
+)
+def test_what_changes_no_logit_is_accepted(tiny, tmp_path, changes):
+    extras = {"v_head.summary.weight": torch.ones(1, 64), "model.rotary_emb.cos_cached": torch.ones(4)}
+    save_file(
+        load_file(tiny / "model.safetensors") | extras, copy_model(tiny, tmp_path, **changes) / "model.safetensors"
+    )
+    assert load(tmp_path)[0].logits(torch.ones(1, 64)).equal(load(tiny)[0].logits(torch.ones(1, 64)))
 
 
 def test_a_tensor_in_two_shards_is_refused(tiny, tmp_path):

@@ -15,3 +15,9 @@ def test_the_product_has_float32s_precision_however_the_weights_are_kept(stored,
     )
     expected = x.double() @ weight.double().T + bias
     assert (Linear(weight, bias)(x) - expected).norm() < 1e-6 * expected.norm()
+
+
+def test_one_row_that_is_too_small_for_float16_keeps_its_precision():
+    weight = torch.randn(70, 300).bfloat16().float()
+    weight[5] *= 2**-20
+    torch.testing.assert_close(Linear(weight)(weight[None, 5])[0, 5], weight[5].square().sum(), rtol=1e-5, atol=0)

@@ -1,9 +1,12 @@
 import asyncio
 import signal
 
+import grpc
 import pytest
 from grpc import StatusCode
+from smg_grpc_proto.generated.tokenspeed_scheduler_pb2_grpc import TokenSpeedSchedulerStub
 
+from corral_worker.server.lifecycle import FLUSH_SECS
 from tests.worker.hub import MODEL, serve_hub
 from tests.worker.process import PATIENCE_SECS, read_all, refusal, request
 
@@ -46,6 +49,21 @@ async def test_sigterm_turns_health_off_and_lets_accepted_requests_finish(launch
     assert sum(len(response.chunk.token_ids) for response in chunks) == last.complete.completion_tokens == 50
     assert await client.process.exit_status() == 0
     assert client.process.popen.stdout.read() == ""
+
+
+async def test_sigterm_waits_for_a_reader_that_is_behind(launch, tiny):
+    client = await launch.healthy("--model", tiny, "--shutdown-grace-secs", 600)
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    async with grpc.aio.insecure_channel(client.process.address, small_window) as channel:
+        message = request(n=8, max_new_tokens=200, return_logprob=True, top_logprobs_num=128)
+        call = TokenSpeedSchedulerStub(channel).Generate(message)
+        await call.initial_metadata()
+        await client.until_load(running=0, waiting=0)
+        client.process.popen.terminate()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(client.process.exit_status(), 3 * FLUSH_SECS)
+        assert len(await read_all(call)) == 8
+    assert await client.process.exit_status() == 0
 
 
 async def test_a_stuck_step_blocks_neither_health_nor_the_end_of_the_grace(launch, tiny):

@@ -58,6 +58,7 @@ async def served(caplog):
         servicer.follow = lambda data, **options: channel.unary_stream("/test/endless", **CODERS)(
             BytesValue(value=data), **options
         )
+        servicer.channel = channel
         yield servicer
     await server.stop(1)
     errors = [record.getMessage() for record in caplog.get_records("call") if record.levelname == "ERROR"]
@@ -78,6 +79,18 @@ async def test_a_status_keeps_its_text_and_metadata(served):
     assert await refusal(call, StatusCode.NOT_FOUND) == "100% né\nx"
     assert (await call.trailing_metadata())["said"] == "hello"
     await refusal(served.ask("absent", b""), StatusCode.UNIMPLEMENTED)
+
+
+async def test_odd_metadata_and_an_unknown_streaming_method_harm_no_other_call(served):
+    other = served.follow(b"a" * 100_000)
+    await other.read()
+    for value in ("ends in a space ", "a" * 70_000):
+        assert (await served.ask("echo", b"a", metadata=[("says", value)])).value == b"a"
+    await refusal(
+        served.channel.stream_stream("/grpc.reflection.v1.ServerReflection/Info")().read(), StatusCode.UNIMPLEMENTED
+    )
+    assert served.ended == 0
+    other.cancel()
 
 
 async def test_a_reader_that_stalls_holds_up_no_other_and_loses_nothing(served):

@@ -25,7 +25,7 @@ class KvCopier:
         self._cache = cache
         self._backend: Any = torch.get_device_module(cache.device)
         self._stream = self._backend.Stream()
-        self._thread = ThreadPoolExecutor(1, "kv-copies")
+        self._thread = ThreadPoolExecutor(1, "kv-copies", self._backend.set_device, (cache.device,))
         self._piece_tokens = max(STAGING_BYTES // cache[:, 0].nbytes, 1)
 
     def start(self, copy: KvCopy) -> Future[None]:

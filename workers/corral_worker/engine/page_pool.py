@@ -81,10 +81,10 @@ class PagePool:
             self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
             self._evictable.pop(page, None)
 
-    def grow(self, pages: list[int], tokens: int) -> bool:
-        """Extend `pages` until it holds `tokens`. If there are too few pages, change nothing and return False."""
+    def grow(self, pages: list[int], tokens: int, spare: int = 0) -> bool:
+        """Extend `pages` to hold `tokens`. If that would not leave `spare` pages, change nothing and return False."""
         missing = pages_for(tokens) - len(pages)
-        if missing > self.size - self.used:
+        if missing + spare > self.size - self.used:
             return False
         for _ in range(missing):
             pages.append(self._take())

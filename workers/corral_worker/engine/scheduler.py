@@ -165,7 +165,8 @@ class Scheduler:
             return None
         self.pool.share(pages)
         # Allocate for the whole prompt now, so that a chunked prefill cannot run out of pages midway.
-        if not self.pool.grow(pages, request.length):
+        # A page stays free for each running request, or the next decode to need one would stop them all.
+        if not self.pool.grow(pages, request.length, spare=len(self.running)):
             self.pool.release(pages)
             return None
         request.row, request.pages, request.stored_pages = self._free_rows.pop(), pages, found

@@ -199,6 +199,8 @@ def _rope_scaling(rope: dict[str, Any]) -> RopeScaling | None:
     if kind == "default":
         return None
     factor, low, high = (float(rope[name]) for name in ("factor", "low_freq_factor", "high_freq_factor"))
+    if not low < high:
+        raise ValueError("low_freq_factor must be below high_freq_factor")
     return RopeScaling(factor, low, high, int(rope["original_max_position_embeddings"]))
 
 

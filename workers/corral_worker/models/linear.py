@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _TYPICAL_BATCH_ROWS = 16
-_FLOAT32_ROUNDING = 2**-24
+_FLOAT32_ERROR = 2**-22
 
 
 class Linear:
@@ -37,5 +37,5 @@ def _product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
 
 
 def _fits_float16(weight: Tensor) -> bool:
-    """Whether it would lose less than float32 itself rounds away, as most weights that were stored in 16 bits do."""
-    return bool(weight.half().float().sub_(weight).norm() <= weight.norm() * _FLOAT32_ROUNDING)
+    """Whether each output loses no more than float32's own sums do, as with most 16-bit checkpoints."""
+    return bool((weight.half().float().sub_(weight).norm(dim=1) <= weight.norm(dim=1) * _FLOAT32_ERROR).all())

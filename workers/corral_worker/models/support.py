@@ -14,6 +14,8 @@ ARCHITECTURES = {
     "Qwen3ForCausalLM": "qwen3",
     IDEFICS3: "idefics3",
 }
+# Without its window, Mistral computes what Llama does.
+_SAME_AS = {"llama": "mistral"}
 _QUANTIZED = "quantized checkpoint"
 _MERGE_IT = "adapter that is not merged into the weights"
 #: Files that change what the weights mean, whatever config.json says.
@@ -59,15 +61,17 @@ def check_architecture(config: dict[str, Any]) -> str:
     architecture: str = (config.get("architectures") or [config["model_type"]])[0]
     require("architecture", architecture, ARCHITECTURES)
     expected = ARCHITECTURES[architecture]
-    if config.get("model_type", expected) != expected:
+    if config.get("model_type", expected) not in (expected, _SAME_AS.get(expected, expected)):
         raise StartupError(f"config.json has model_type {config['model_type']}, but {architecture} needs {expected}")
     return architecture
 
 
 def check_attention(config: dict[str, Any], context_length: int, *, is_qwen: bool) -> None:
-    require("is_causal", config.get("is_causal", True), (True,))
+    if config.get("is_causal") is False:
+        raise StartupError("unsupported bidirectional attention: config.json sets is_causal to false")
     for kind in config.get("layer_types") or ():
         require("layer_types entry", kind, ("full_attention",))
+    window = config.get("sliding_window", 4096 if config.get("model_type") == "mistral" else None) or 0
     # Qwen's checkpoints name a window that counts only with use_sliding_window.
-    if not is_qwen and (config.get("sliding_window") or context_length) < context_length:
-        raise StartupError("unsupported sliding-window attention: config.json sets sliding_window")
+    if 0 < window < context_length and config.get("use_sliding_window", not is_qwen):
+        raise StartupError(f"unsupported sliding-window attention: the model's sliding_window is {window}")

@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors, and accounts for every one of them."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 from corral_worker.errors import StartupError
 
 _FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")
-# Old checkpoints store these constants, which transformers also computes anew.
-_IGNORED_SUFFIXES = ("rotary_emb.inv_freq", "embeddings.position_ids")
+# These change no logit: constants that old checkpoints store, and the value head of one that was trained with TRL.
+_IGNORED = re.compile(r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$|embeddings\.position_ids$|^v_head\.")
 
 
 class Weights:
@@ -55,7 +56,7 @@ class Weights:
         except (SafetensorError, OSError) as error:
             raise StartupError(f"cannot read checkpoint {path}: {error}") from error
         for name in file.keys():  # noqa: SIM118
-            if name.endswith(_IGNORED_SUFFIXES):
+            if _IGNORED.search(name):
                 continue
             if (dtype := file.get_slice(name).get_dtype()) not in _FLOAT_DTYPES:
                 raise StartupError(

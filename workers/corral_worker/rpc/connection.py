@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from typing import cast
 
+from grpc import StatusCode
 from h2 import events
 from h2.config import H2Configuration
 from h2.connection import H2Connection
@@ -19,7 +20,9 @@ log = logging.getLogger(__name__)
 
 # Large, so that pixels arrive at the network's speed.
 _WINDOW_BYTES, _FRAME_BYTES = 16 << 20, 1 << 20
-_CONFIGURATION = H2Configuration(client_side=False, header_encoding="latin-1")
+_MAX_HEADER_BYTES = 1 << 20
+# A header that h2 found fault with, such as one that ends in a space, would end every call on the connection.
+_CONFIGURATION = H2Configuration(client_side=False, header_encoding="latin-1", validate_inbound_headers=False)
 HANDSHAKE_SECS = 120.0
 
 #: Runs a call with its request's bytes, and finishes it.
@@ -27,13 +30,13 @@ Handle = Callable[[Call, bytearray], Awaitable[None]]
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, handle: Handle, max_message_bytes: int) -> None:
+    def __init__(self, handle: Handle, paths: Container[str], max_message_bytes: int) -> None:
         self.h2 = H2Connection(_CONFIGURATION)
         self.is_paused = False
         self._loop = asyncio.get_running_loop()
         self.closed: asyncio.Future[None] = self._loop.create_future()
         self.tasks: dict[int, asyncio.Task[None]] = {}
-        self._handle, self._max_message_bytes = handle, max_message_bytes
+        self._handle, self._paths, self._max_message_bytes = handle, paths, max_message_bytes
         self._calls: dict[int, Call] = {}
         self._bodies: dict[int, bytearray] = {}  # of the requests that are still arriving
         self._unwritten: list[bytes] = []
@@ -44,6 +47,7 @@ class Connection(asyncio.Protocol):
         sizes = {SettingCodes.INITIAL_WINDOW_SIZE: _WINDOW_BYTES, SettingCodes.MAX_FRAME_SIZE: _FRAME_BYTES}
         self.h2.local_settings = Settings(client=False, initial_values=sizes)
         self.h2.max_inbound_frame_size = _FRAME_BYTES
+        self.h2.decoder.max_header_list_size = _MAX_HEADER_BYTES
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(_WINDOW_BYTES)
         self._flush()
@@ -64,9 +68,10 @@ class Connection(asyncio.Protocol):
         for stream_id in reset & self._calls.keys():
             self._calls[stream_id].is_closed = True
         for event in received:
-            self._on_event(event)
-            if isinstance(event, events.RequestReceived) and event.stream_id in reset:
-                self._calls[event.stream_id].is_closed = True
+            if isinstance(event, events.RequestReceived):
+                self._on_request(event, is_reset=event.stream_id in reset)
+            else:
+                self._on_event(event)
         self.write()
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -91,12 +96,15 @@ class Connection(asyncio.Protocol):
         self.h2.close_connection()
         self._disconnect()
 
+    def _on_request(self, event: events.RequestReceived, *, is_reset: bool) -> None:
+        metadata = {str(name): str(value) for name, value in event.headers if str(value).isprintable()}
+        call = self._calls[event.stream_id] = Call(self, event.stream_id, metadata)
+        call.is_closed, self._bodies[event.stream_id] = is_reset, bytearray()
+        if metadata.get(":path", "") not in self._paths:  # now, since a streaming client would not end its request
+            self._refuse(event.stream_id, Status(StatusCode.UNIMPLEMENTED, "Method not found!"))
+
     def _on_event(self, event: events.Event) -> None:
         match event:
-            case events.RequestReceived():
-                metadata = {str(name): str(value) for name, value in event.headers}
-                self._calls[event.stream_id] = Call(self, event.stream_id, metadata)
-                self._bodies[event.stream_id] = bytearray()
             case events.DataReceived():
                 self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
                 self._on_data(event.stream_id, event.data)
@@ -119,10 +127,13 @@ class Connection(asyncio.Protocol):
         try:
             check_size(body, self._max_message_bytes)
         except Status as status:
-            self._calls[stream_id].finish(status)
-            self._drop(stream_id)
-            with suppress(StreamClosedError):  # it had sent all
-                self.h2.reset_stream(stream_id)
+            self._refuse(stream_id, status)
+
+    def _refuse(self, stream_id: int, status: Status) -> None:
+        self._calls[stream_id].finish(status)
+        self._drop(stream_id)
+        with suppress(StreamClosedError):  # it had sent all
+            self.h2.reset_stream(stream_id)
 
     def _resume(self, *calls: Call) -> None:
         for call in calls:

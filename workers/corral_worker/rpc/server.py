@@ -55,7 +55,7 @@ class Server:
             await asyncio.wait(closing, timeout=grace_secs)
 
     def _connect(self) -> Connection:
-        connection = Connection(self._handle, self._max_message_bytes)
+        connection = Connection(self._handle, self._methods, self._max_message_bytes)
         self._connections.add(connection)
         connection.closed.add_done_callback(lambda _: self._connections.discard(connection))
         return connection
@@ -70,9 +70,8 @@ class Server:
         call.finish(status)
 
     async def _run(self, call: Call, body: bytearray) -> Status:
+        method = self._methods[call.metadata[":path"]]
         try:
-            if (method := self._methods.get(call.metadata.get(":path", ""))) is None:
-                raise Status(StatusCode.UNIMPLEMENTED, "Method not found!")
             request = self._decode(method, call, body)
             body.clear()  # pixels are large, and the call may be long
             if method.unary_stream:

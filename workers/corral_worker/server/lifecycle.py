@@ -171,7 +171,7 @@ def _as_startup_error(settings: Settings, error: BaseException) -> StartupError:
 
 
 def _failure_message(error: BaseException) -> str:
-    return f"the engine failed: {describe(error)[:500]}"  # gRPC transfer_settings the size of a status
+    return f"the engine failed: {describe(error)[:500]}"  # gRPC limits the size of a status
 
 
 def _log_ready(settings: Settings, model: LoadedModel) -> None:

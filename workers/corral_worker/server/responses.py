@@ -65,6 +65,7 @@ class ResponseStream:
             unfinished = [choice for choice in unfinished if not choice.finish]
             if self._failure:
                 raise self._failure
+        await self._call.drain()  # so that a shutdown waits for a slow reader
 
     def _send_rest(self, choice: _Choice) -> None:
         request, new, choice.unsent = choice.request, choice.unsent, []
