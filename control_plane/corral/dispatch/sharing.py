@@ -25,8 +25,6 @@ _BATCH_SECS, _BURST = 0.05, 20
 # A change of this many prompt tokens moves the others' next choice.
 _URGENT_TOKENS = 2048
 _INDEX_PAUSE_SECS = 0.002
-# A placement that is heard of this soon after this router's own was made without knowing of that one.
-_CROSSING_SECS = 0.02
 _KEPT_WEIGHT = 0.95
 _DECODER = msgspec.msgpack.Decoder(Message)
 
@@ -55,8 +53,8 @@ class Sharing:
         #: A token bucket: when it was last empty.
         self._emptied_at = -math.inf
         self._has_index = False
-        #: When this router last told of a placement, until another's has crossed it.
-        self._placed_at = -math.inf
+        #: A Lamport clock of placements, and its value at this router's last one, until another's has crossed that.
+        self._clock = self._placed_at = 0
         #: The routers and the snapshot that the ranks were last divided for.
         self._divided_for: object = None
         self._index_senders: dict[str, asyncio.Task[None]] = {}
@@ -125,9 +123,10 @@ class Sharing:
         if hints.number <= peer.number:
             return
         peer.number, peer.heard_at = hints.number, time.monotonic()
-        if hints.pools and peer.heard_at - self._placed_at < _CROSSING_SECS:
-            self._placed_at = -math.inf
+        if hints.pools and hints.clock <= self._placed_at:  # it had not heard of that one
+            self._placed_at = 0
             self._shared.crossed_share += 1 - _KEPT_WEIGHT
+        self._clock = max(self._clock, hints.clock)
         for name, news in hints.pools.items():
             peers.apply_pool(self._table, name, news)
         peer.loads.take(hints.workers, is_whole=hints.is_whole)
@@ -182,12 +181,12 @@ class Sharing:
         pools = {name: peers.describe_pool(policies[name]) for name in shared.changed_pools if name in policies}
         queues = self._queues.describe(is_whole=is_whole)
         shared.changed, shared.changed_pools, shared.changed_tokens, shared.is_urgent = set(), set(), 0, False
-        if pools and (now := time.monotonic()) - self._placed_at > _CROSSING_SECS:
-            self._placed_at = now
+        if pools:
+            self._clock = self._placed_at = self._clock + 1
             shared.crossed_share *= _KEPT_WEIGHT
         if is_whole or workers or pools or queues:
             data = msgspec.msgpack.encode(
-                Hints(self._id, next(self._numbers), self._started_at, is_whole, workers, pools, queues)
+                Hints(self._id, next(self._numbers), self._started_at, is_whole, workers, pools, queues, self._clock)
             )
             self._sent_batches, self._sent_bytes = self._sent_batches + 1, self._sent_bytes + len(data)
             self._send(data, None)

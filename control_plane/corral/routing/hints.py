@@ -85,6 +85,8 @@ class Hints(Struct, tag=1, array_like=True):
     #: By the name of the pool's policy instance.
     pools: dict[str, PoolNews]
     queues: dict[str, QueueState]
+    #: Above that of every placement that the sender had heard of, if this has placements.
+    clock: int
 
 
 class IndexWanted(Struct, tag=2, array_like=True):
