@@ -24,7 +24,7 @@ from tests.support.smg import Smg
 from tests.support.waiting import wait_for
 
 _CLIENT_COUNTS = (16, 1)
-_IDLE_SECS = 5
+_IDLE_SECS = 15  # by when the UI is built
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from corral.admin.ui.templating import WEB
 
 _MAX_BODY_BYTES = 2 << 20
 _STATIC_CACHE_SECS = 60
+_BUILD_AFTER_SECS = 10
 _HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -30,16 +31,20 @@ def serves(path: str) -> bool:
 
 
 class LazyUi:
-    """Built for the first page, since that would be a quarter of a start's work, and many processes show none."""
+    """Built for the first page or a while after the start, since it would be a quarter of the start's work."""
 
     def __init__(self, site: Site) -> None:
         self._site = site
         self._building: asyncio.Task[Litestar] | None = None
+        asyncio.get_running_loop().call_later(_BUILD_AFTER_SECS, self._build)
 
     async def get(self) -> Litestar:
+        return await asyncio.shield(self._build())
+
+    def _build(self) -> asyncio.Task[Litestar]:
         # In a thread, so that streams go on meanwhile.
         self._building = self._building or asyncio.create_task(asyncio.to_thread(_create_ui, self._site))
-        return await asyncio.shield(self._building)
+        return self._building
 
 
 def _create_ui(site: Site) -> Litestar:
