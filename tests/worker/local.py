@@ -17,6 +17,7 @@ from corral_worker.engine.scheduler import Scheduler
 from corral_worker.kernels.torch_ops import TorchKernels
 from corral_worker.models.checkpoint import Checkpoint
 from corral_worker.models.config import read_config
+from corral_worker.models.idefics3 import VISION_PREFIXES
 from corral_worker.models.llama import Llama
 from corral_worker.models.weights import Weights
 from corral_worker.sampling_params import SamplingParams
@@ -45,7 +46,7 @@ def load(model: Path | str, pages: int = 64) -> tuple[Llama, torch.Tensor]:
     config = read_config(files.folder)
     weights = Weights(files.weights(), torch.float32, CPU)
     llama = Llama(config, weights, TorchKernels())
-    weights.check_all_used()
+    weights.check_all_used(VISION_PREFIXES if config.vision else ())
     return llama, allocate_cache(config, pages, torch.float32, CPU).fill_(torch.nan)
 
 

@@ -16,7 +16,7 @@ async def test_an_image_is_refused_while_a_gibibyte_of_pixels_waits():
     # Never written, so it takes no memory.
     half = RawTensor("float32", (1, 1 << 27), memoryview(mmap.mmap(-1, 1 << 29)))
     tiny = RawTensor("float32", (1, 1), memoryview(bytes(4)))
-    queue = ImageEncoder(Mock(max_batch_tiles=1, run=lambda tiles: tiny), 0)
+    queue = ImageEncoder(Mock(max_batch_tiles=1, run=lambda tiles: tiny), 0, on_failure=Mock())
     waiting = [queue.submit(name, half, Record()) for name in (b"first", b"second")]
     with pytest.raises(QueueFull):
         queue.submit(b"third", tiny, Record())

@@ -1,10 +1,12 @@
 from itertools import groupby
+from math import ceil
 
 import pytest
 import torch
 from PIL import Image as Picture
 
 from corral_worker.engine.request import Image, Request
+from corral_worker.kernels import PAGE_SIZE
 from corral_worker.models.checkpoint import Checkpoint
 from corral_worker.models.config import read_config
 from corral_worker.models.idefics3 import Idefics3Tower
@@ -45,12 +47,14 @@ def test_greedy_tokens_match_transformers_however_tiles_fall_into_steps(vision):
     weights = Weights([vision / "model.safetensors"], torch.float32, CPU)
     embedding = RawTensor.from_torch(Idefics3Tower(config.vision, config.hidden_size, weights)(pixels))
     assert len(offsets) == 9 and len(tokens) == 40
+    # Admits both prompts, since one page is left for the first request to grow into.
+    pages = 2 * ceil(len(prompt) / PAGE_SIZE) + 1
 
     for step_tokens in (1, 7, 1024):
         # Under different hashes they share nothing, and outgrow the cache.
         images = [Image(bytes([i] * 32), offsets, embedding) for i in range(2)]
         requests = [Request("r", prompt, 40, sampling=GREEDY, images=[image]) for image in images]
-        preempted = generate(vision, requests, pages=12, step_tokens=step_tokens)
+        preempted = generate(vision, requests, pages=pages, step_tokens=step_tokens)
         assert [request.output for request in requests] == [tokens] * 2
     assert preempted
 
