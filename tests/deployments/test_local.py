@@ -108,6 +108,12 @@ def test_a_crash_loop_shows_the_log_and_backs_off(corral):
     assert deploy(corral, scripted())["reason"] is None
 
 
+def test_a_reason_marks_where_it_cuts_a_long_line_of_the_log(corral):
+    corral.finish(put(corral, scripted("--crash", "x" * 2000 + " the cause")), "failed")
+    reason = wait_deployment(corral, status="failing")["reason"]
+    assert reason.endswith("Its log ends:\n…" + "x" * 1190 + " the cause")
+
+
 def test_a_change_that_leaves_a_model_unserved_says_so(corral):
     idle = scripted(model="idle", replicas={"min": 0, "max": 1, "idle_secs": 1})
     deploy(corral, idle)

@@ -191,7 +191,10 @@ class ReplicaTracker:
     def _last_lines(self, replica: Replica) -> str:
         log, _ = replicas.read_log(self._tx, replica.deployment, replica.name)
         lines = [line.rstrip() for line in click.unstyle(log).splitlines() if line.strip()]
-        return ". Its log ends:\n" + "\n".join(lines[-_LOG_LINES:])[-_LOG_CHARACTERS:] if lines else ""
+        text = "\n".join(lines[-_LOG_LINES:])
+        if len(text) > _LOG_CHARACTERS:
+            text = "…" + text[-_LOG_CHARACTERS:]
+        return f". Its log ends:\n{text}" if text else ""
 
     def _set_failure(self, replica: Replica, failure: Failure | None) -> None:
         key = replica.template, replica.role
