@@ -197,4 +197,6 @@ def test_a_restore_leaves_the_running_requests_a_page_to_go_on_with():
     scheduler.add(running := Request("running", [1] * 16, 10))
     scheduler.add(Request("restored", [2] * 64, 1, remote_prefill=True, host_kv=HostKV(64)))
     while not running.has_ended:
-        scheduler.commit(scheduler.schedule(), [SampledToken(7)])
+        plan = scheduler.schedule()
+        assert plan and plan.sampled == [running]
+        scheduler.commit(plan, [SampledToken(7)])

@@ -1,4 +1,4 @@
-"""The two ways in which a transfer's messages travel: a kept TCP connection, and a gRPC call for older peers."""
+"""A transfer's messages on a kept TCP connection. `grpc_links.py` has the same interface for older peers."""
 
 import asyncio
 import socket
