@@ -112,12 +112,14 @@ async def test_what_cannot_be_loaded_is_one_line(launch, tiny, tmp_path):
     (corrupt / "model.safetensors").write_bytes(b"garbage")
     quantized = copy_model(tiny, tmp_path / "quantized")
     (quantized / "hf_quant_config.json").touch()
+    shortened = copy_model(tiny, tmp_path / "shortened", num_hidden_layers=1)
     with serve_hub(quantized, tmp_path / "home") as hub:
         cases = {
             f"{tmp_path / 'absent'} not found": ("--model", tmp_path / "absent"),
             "corral/absent not found": ("--model", "corral/absent"),
             "has the file hf_quant_config.json": ("--model", MODEL),
             "cannot read checkpoint": ("--model", corrupt),
+            "which the model in config.json does not use": ("--model", shortened),
             "needs a vision model": ("--model", tiny, "--role", "encode", "--bootstrap-port", 0),
             "cuda:99 is not available": ("--model", tiny, "--device", "cuda:99"),
             "4096 is more than the model's 2048": ("--model", tiny, "--context-length", 4096),
