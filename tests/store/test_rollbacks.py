@@ -3,23 +3,18 @@
 import asyncio
 import sqlite3
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 
 from corral.domain.keys import Key
-from corral.domain.routers import RouterReport
 from corral.domain.snapshot import Snapshot
-from corral.domain.specs import DrainOptions, WorkerRequest
-from corral.domain.workers import Traffic
 from corral.fleet import commands, processes
 from corral.fleet.feed import SnapshotFeed
-from corral.fleet.reporter import Reporter
 from corral.fleet.service import Fleet
 from corral.jobs.periodic import stop
 from corral.jobs.runner import Runner
 from corral.prompts import bundle
-from corral.store import calls, events, jobs, keys, routers, snapshots, tokenizers, workers
+from corral.store import calls, events, jobs, keys, routers, snapshots, tokenizers
 from corral.store.backends import open_url
 from corral.store.calls import StoreUnavailable
 from corral.store.database import Database
@@ -49,47 +44,6 @@ def end_hold(tx):
 
 def add_key(tx, name):
     keys.insert(tx, Key(name, name, name, "inference", (), "", tx.now, "test", None, None))
-
-
-class Router:
-    """With one worker."""
-
-    def __init__(self, database, name, worker_id):
-        self.database, self.worker_id = database, worker_id
-        self.snapshot, self.in_flight, self.sent = Snapshot(), 0, 0
-        self.reporter = Reporter(database, self, name, name)
-
-    def report(self):
-        traffic = {self.worker_id: Traffic(self.in_flight), "gone": Traffic(requests_total=self.sent)}
-        return RouterReport(self.snapshot.revision, traffic)
-
-    async def load(self):
-        self.snapshot = await self.database.read(snapshots.load, self.snapshot)
-
-    async def send(self):
-        self.sent += 1  # or an idle router would not report yet
-        await self.reporter.report()
-
-    async def sync(self):
-        await self.load()
-        await self.send()
-
-
-@pytest.fixture
-async def fleet(database, monkeypatch):
-    monkeypatch.setattr(routers, "LEASE_SECS", 1000)
-    worker_id = (await database.write(commands.add, WorkerRequest("http://gpu:1"), "test", "test")).worker.id
-    router = Router(database, "a", worker_id)
-    await router.reporter.join()
-    await router.sync()
-
-    async def status():
-        return (await database.read(workers.require, worker_id)).status
-
-    def drain(command=commands.drain, timeout_secs=60):
-        return database.write(command, worker_id, DrainOptions(), timeout_secs, "test")
-
-    return SimpleNamespace(worker_id=worker_id, router=router, status=status, drain=drain)
 
 
 @pytest.mark.parametrize("changes_since", [0, 2, 5])

@@ -98,6 +98,8 @@ class BlockingRouter:
     silent: bool
     #: The oldest first.
     requests: tuple[OpenRequest, ...] = ()
+    #: If not, its count is from before the drain, and requests may have begun or ended since.
+    has_seen_drain: bool = False
 
     def describe(self, now: float) -> str:
         if self.silent:

@@ -91,6 +91,11 @@ def silent_secs(tx: Transaction) -> dict[str, float]:
     return {row.id: tx.now - (row.lease_until - LEASE_SECS) for row in tx.execute(routers.select())}
 
 
+def have_reported_since(tx: Transaction, moment: float) -> bool:
+    """Whether every router has, apart from the silent ones."""
+    return not any(tx.now - moment < secs <= LEASE_SECS for secs in silent_secs(tx).values())
+
+
 def remove(tx: Transaction, router_id: str) -> None:
     """Forget a router that is known to have stopped, keeping its request counts."""
     own = traffic.c.router_id == router_id
@@ -138,15 +143,16 @@ def _mark_drained(tx: Transaction) -> None:
 
 
 def blocking(tx: Transaction, worker: Worker) -> list[BlockingRouter]:
+    has_seen_drain = routers.c.revision >= workers.c.drain_revision
     query = (
-        sa.select(routers.c.address, routers.c.lease_until, traffic.c.in_flight, traffic.c.activity)
+        sa.select(routers.c.address, routers.c.lease_until, traffic.c.in_flight, traffic.c.activity, has_seen_drain)
         .join_from(routers, workers, workers.c.id == worker.id)
         .outerjoin(traffic, _same_pair)
-        .where((routers.c.revision < workers.c.drain_revision) | (traffic.c.in_flight > 0))
+        .where(~has_seen_drain | (traffic.c.in_flight > 0))
     )
     return [
-        BlockingRouter(address, count or 0, until < tx.now, activity.open_requests if activity else ())
-        for address, until, count, activity in tx.execute(query)
+        BlockingRouter(address, count or 0, until < tx.now, activity.open_requests if activity else (), has_seen)
+        for address, until, count, activity, has_seen in tx.execute(query)
     ]
 
 

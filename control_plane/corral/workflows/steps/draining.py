@@ -25,18 +25,21 @@ def await_requests(tx: Transaction, context: WorkerContext) -> Outcome:
     options = msgspec.convert(context.job.params, DrainOptions)
     timeout, is_silent = options.timeout_secs or 0, _any_silent(blocking)
     left = (context.record.started_at or tx.now) + timeout - tx.now
-    in_flight = sum(router.in_flight for router in blocking)
     if left > 0 and (options.force or not is_silent):
         return Wait(min(left, _POLL_SECS), _describe(tx, blocking))
-    # With no request known to be running, the routers are about to confirm, and the last step waits for that.
-    if options.force or not (in_flight or is_silent):
-        return Done({"in_flight": in_flight})
+    # The last step waits out a hold on all drains.
+    if options.force or not blocking:
+        return Done({"in_flight": sum(router.in_flight for router in blocking)})
     if _is_recovering(tx):
         return Wait(_POLL_SECS, _describe(tx, blocking))
-    if left > 0:
+    # A report from before the drain does not tell whether the deadline was met.
+    is_busy = any(router.has_seen_drain and router.in_flight for router in blocking)
+    if left <= 0 and (is_busy or is_silent):
+        code = "router_silent" if is_silent else "drain_deadline_passed"
+        return Fail(f"the deadline of {timeout:g} s passed: {_describe(tx, blocking)}. {_STAYS}", code)
+    if is_silent or -left > routers.LEASE_SECS:
         return _no_proof(tx, context, blocking)
-    code = "router_silent" if is_silent else "drain_deadline_passed"
-    return Fail(f"the deadline of {timeout:g} s passed: {_describe(tx, blocking)}. {_STAYS}", code)
+    return Wait(_POLL_SECS, _describe(tx, blocking))
 
 
 @sql_step
