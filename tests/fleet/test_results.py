@@ -3,7 +3,8 @@
 import json
 
 from tests.fleet.test_apply import apply, fleet, statuses
-from tests.support.corral import MODEL, bearer, error, steps
+from tests.support.corral import MODEL, NO_CHECKS, NO_PROBES, bearer, error, steps
+from tests.support.http_engine import answering
 from tests.support.visitor import Visitor
 from tests.support.waiting import wait_for
 
@@ -194,3 +195,18 @@ def test_a_change_of_models_whose_probe_failed_is_tried_again(corral, http_engin
     engine.api_key = None
     apply(corral, renamed, "wait=true")
     assert corral.model_names() == ["other"]
+
+
+def test_an_apply_counts_a_recovery_that_no_router_has_reported_yet(start_corral, http_engine):
+    first, second = (start_corral("--cb-failure-threshold", 1, *NO_PROBES, *NO_CHECKS) for _ in range(2))
+    engine = http_engine()
+    worker_id = second.add(engine.url)
+    engine.on_chat(answering(500))
+    assert second.chat().status_code == 500
+    first.wait_worker(worker_id, circuit="open")
+    fleet = f"pools: {{default: {{workers: ['{engine.url}']}}}}"
+    assert first.finish(first.apply(fleet, adopt=True, wait=True), "failed")["error_code"] == "not_serving"
+
+    engine.routes.clear()
+    assert first.chat().ok
+    first.finish(first.apply(fleet + "\nmodels: {test-model: {policy: random}}", wait=True))

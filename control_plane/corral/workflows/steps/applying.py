@@ -122,7 +122,9 @@ def prune_workers(tx: Transaction, context: FleetContext) -> Outcome:
         job_items.replace(tx, job.id, "removals", sorted({*removals} - {*batch}))
     if len(batch) == len(removals):
         return Done({"jobs": job.params["removed"]})
-    return Wait(0, "starting child jobs") if batch else _wait_or_fail(holds, snapshot)
+    if batch:
+        return Wait(0, "starting child jobs")
+    return _wait_for_reports(tx, context, snapshot) or _wait_or_fail(holds, snapshot)
 
 
 @sql_step
@@ -137,6 +139,8 @@ def await_serving(tx: Transaction, context: FleetContext) -> Outcome:
         return Wait(children.poll_secs(len(snapshot.workers)), f"{len(verdict.unsettled)} worker(s) left; {example}")
     if verdict.deploying:
         return Wait(children.POLL_SECS, f"{len(verdict.deploying)} deployment(s) left; {verdict.deploying[0]}")
+    if verdict.problems and (wait := _wait_for_reports(tx, context, snapshot)):
+        return wait
     urls = {spec.url for spec in listed.specs.values()}
     outcomes.decide(tx, job, [*(one for one in outcomes.decided(tx, job) if one.url not in urls), *verdict.workers])
     if verdict.problems:
@@ -148,6 +152,13 @@ def await_serving(tx: Transaction, context: FleetContext) -> Outcome:
 def _with_circuits(tx: Transaction, context: FleetContext) -> Snapshot:
     snapshot, failing = snapshots.load(tx, context.services.feed.snapshot), routers.failing(tx)
     return replace(snapshot, failing=failing) if failing else snapshot
+
+
+def _wait_for_reports(tx: Transaction, context: FleetContext, snapshot: Snapshot) -> Wait | None:
+    """A step fails for an open circuit only on new reports: a worker may have recovered since the last ones."""
+    if not snapshot.failing or routers.have_reported_since(tx, context.record.started_at or tx.now):
+        return None
+    return Wait(children.POLL_SECS, "a circuit is open, and the routers have yet to report whether it still is")
 
 
 def _set_models(tx: Transaction, context: FleetContext, *, is_expanded: bool) -> Outcome | None:
