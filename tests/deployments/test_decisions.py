@@ -80,6 +80,14 @@ def test_decode_replicas_without_prefill_are_not_called_ready():
     assert (state.status, state.reason) == ("stopped", "it has 0 prefill replicas, so the others cannot answer")
 
 
+@pytest.mark.parametrize(("wanted", "words"), [(0, "1 replica(s) to stop"), (2, "0 of 2 replica(s) ready, 1 to stop")])
+def test_progress_counts_ready_replicas_only_if_some_are_wanted(wanted, words):
+    spec = convert({"command": ["x"], "replicas": wanted}, DeploymentSpec)
+    replica = Replica("chat-1", "chat", "regular", 1, 0, state="stopping")
+    deployment = Deployment("chat", "uid", "api", 0, Revision(1, spec, 1), promoted=(1,))
+    assert DeploymentState(deployment, [replica], {}).progress == words
+
+
 def test_a_canary_that_hangs_fails_and_one_with_no_traffic_passes():
     comparison = Comparison(0)
     assert comparison.secs_left(Canary(), 20) == 0

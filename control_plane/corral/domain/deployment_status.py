@@ -130,7 +130,7 @@ class DeploymentState:
         if deployment.phase == "canary":
             words = f"revision {deployment.target.number} is being watched as a canary"
         if not deployment.has_canary and (left := sum(not one.is_live or one in self.old for one in self.replicas)):
-            words += f", {left} to stop"
+            words = f"{words}, {left} to stop" if wanted else f"{left} replica(s) to stop"
         if not self.has_controller:
             return f"{words}; {_NO_CONTROLLER[deployment.driver]}"
         waiting = (one for one in self.replicas if not self.is_ready(one) and self.note_of(one))

@@ -64,8 +64,7 @@ def await_rollouts(tx: Transaction, context: FleetContext) -> Outcome:
     """Wait for the rollouts of its deployments, and fail if one does not succeed."""
     rollouts, _ = jobs.page(tx, parent_id=context.job.id, workflow=ROLL_OUT.name, limit=None)
     if left := [one for one in rollouts if one.is_open]:
-        note = f"{len(left)} of {len(rollouts)} rollouts left; {left[0].deployment}: {left[0].waiting_for or 'queued'}"
-        return Wait(children.POLL_SECS, note)
+        return Wait(children.POLL_SECS, f"{len(left)} of {len(rollouts)} rollouts left{_example(left[0])}")
     if stopped := [one for one in rollouts if one.state != "succeeded"]:
         reasons = (
             f"the rollout of {one.deployment} {'failed' if one.state == 'failed' else 'was cancelled'}: {one.error}"
@@ -84,7 +83,7 @@ def prune_deployments(tx: Transaction, context: FleetContext) -> Outcome:
             jobs.adopt(tx, job.id, deployment_commands.remove(tx, name, job.params["actor"]).id)
     removals, _ = jobs.page(tx, parent_id=job.id, workflow=UNDEPLOY.name, limit=None)
     if left := [one for one in removals if one.is_open]:
-        return Wait(children.POLL_SECS, f"{len(left)} left; {left[0].deployment}: {left[0].waiting_for or 'queued'}")
+        return Wait(children.POLL_SECS, f"{len(left)} left{_example(left[0])}")
     if stopped := next((one for one in removals if one.state != "succeeded"), None):
         return Fail(f"the deployment {stopped.deployment} was not removed: {stopped.error}", "child_failed")
     return Done({"jobs": len(removals)})
@@ -147,6 +146,10 @@ def await_serving(tx: Transaction, context: FleetContext) -> Outcome:
         more = f"; and {len(verdict.problems) - _EXAMPLES} more" if verdict.problems[_EXAMPLES:] else ""
         return Fail("; ".join(verdict.problems[:_EXAMPLES]) + more, "not_serving")
     return Done({"workers": len(urls) - len(verdict.workers)})
+
+
+def _example(child: Job) -> str:
+    return f"; {child.deployment}" + (f": {child.waiting_for}" if child.waiting_for else "")
 
 
 def _with_circuits(tx: Transaction, context: FleetContext) -> Snapshot:
