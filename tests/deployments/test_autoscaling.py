@@ -63,7 +63,7 @@ def test_a_queue_brings_more_replicas(corral):
 def test_the_replica_whose_cache_is_worth_least_goes_first(start_corral):
     corral, router = start_corral(*ALLOW_COMMANDS, "--only", "api,jobs"), start_corral("--only", "router")
     replicas = deploy(corral, scripted(replicas=3))["replicas"]
-    wait_for(lambda: router.get("/readiness")["healthy_workers"] == 3)
+    wait_for(lambda: router.request("GET", "/readiness").json()["healthy_workers"] == 3)
 
     def chat(text):
         return routed_to(router.chat(messages=[{"role": "user", "content": text * 500}]))
