@@ -26,7 +26,8 @@ def full_worker(corral, http_engine, capacity=1):
     return worker_id, slots
 
 
-def test_classes_go_in_order_and_a_client_that_leaves_frees_its_place(corral, http_engine, team, in_background):
+def test_classes_go_in_order_and_a_client_that_leaves_frees_its_place(start_corral, http_engine, team, in_background):
+    corral = start_corral("--slow-request-secs", 0.001)  # so that a record is kept however short the wait is
     _, slots = full_worker(corral, http_engine)
     with corral.unanswered_chat(), corral.unanswered_chat():
         wait_for(lambda: (slots.running, waiting(corral)) == (1, 1))

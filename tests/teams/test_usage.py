@@ -146,6 +146,14 @@ def test_any_process_tells_each_try_of_a_request_and_none_of_its_content(start_c
     assert error(api.request("GET", "/requests/none"), 404)["code"] == "request_not_found"
 
 
+@pytest.mark.parametrize(("queue_secs", "secs", "kept"), [(0.2, 1.9, 0), (0.25, 0.3, 1), (0, 2, 1)])
+def test_a_request_that_succeeds_has_a_record_only_if_it_waited_or_was_slow(queue_secs, secs, kept):
+    log, context = RequestLog("router", 2), RequestContext()
+    context.status, context.queue_secs = 200, queue_secs
+    log.consider(context, "/v1/completions", secs)
+    assert len(log.take()) == kept
+
+
 def test_a_batch_counts_each_prompt():
     def event(**fields):
         return b"data: %b\n\n" % json.dumps(fields).encode()
