@@ -148,6 +148,8 @@ def test_a_check_that_queues_behind_real_work_blames_nobody(corral, http_engine,
     busy.gate.clear()
     busy.on_chat(one_at_a_time)
     stream = corral.open_stream()
+    # The check's timeout is shorter than the time between a router's reports.
+    wait_for(lambda: corral.get("/queues")["queues"])
     check = {"name": "quick", "timeout_secs": 0.5, "every_secs": 0.5}
     corral.ok("PUT", f"/models/{MODEL}", {"checks": [check], "first_token_timeout_secs": 1})
     more_checks(busy, 1)
