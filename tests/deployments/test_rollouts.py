@@ -73,6 +73,15 @@ def test_a_revision_that_fails_real_requests_is_rolled_back_and_no_client_sees_i
     assert len(corral.events("deployment.rolled_back")) == 5
 
 
+def test_a_watch_that_is_shorter_than_the_time_between_reports_still_sees_its_requests(corral):
+    deploy(corral, scripted())
+    with chatting(corral):
+        # Refusals open no circuit, so no router reports early.
+        for status in (400, 413, 422):
+            spec = scripted("--status", status, rollout={"canary": {"percent": 50, "secs": 0.1}})
+            assert steps(corral.finish(put(corral, spec), "failed"))["watch_canary"]["state"] == "failed"
+
+
 def test_a_request_that_every_revision_refuses_is_not_held_against_the_canary(corral):
     deploy(corral, scripted("--status", 400))
     with chatting(corral, pause_secs=0.5) as answers:

@@ -39,11 +39,14 @@ def watch_canary(tx: Transaction, context: DeploymentContext) -> Outcome:
         rollouts.begin_canary(tx, deployment)
     comparison = _compare(tx, context, state)
     left = comparison.secs_left(limits, tx.now)
-    if failure := comparison.fault(limits, tx.now, is_final=left <= 0) or _canary_failure(state):
+    # Until the routers report, a short watch cannot tell failing requests from none.
+    is_over = left <= 0 and routers.have_reported_since(tx, comparison.began_at + limits.secs)
+    if failure := comparison.fault(limits, tx.now, is_final=is_over) or _canary_failure(state):
         return _abort(tx, state, failure)
-    if left > 0:
+    if not is_over:
         counts = f"{comparison.new.requests} so far, {comparison.new.faults} failed"
-        return Wait(_POLL_SECS, f"it gets {limits.percent:g}% of the requests: {counts}; {left:.0f} s left", "watching")
+        rest = f"{left:.0f} s left" if left > 0 else "waiting for the routers' reports"
+        return Wait(_POLL_SECS, f"it gets {limits.percent:g}% of the requests: {counts}; {rest}", "watching")
     return Done({"new": comparison.new.shown, "old": comparison.old.shown})
 
 

@@ -60,6 +60,8 @@ def _observe(tx: Transaction, attempt: Declared, worker: Worker) -> Outcome:
     job_items.replace(tx, attempt.job.id, _STATE, [watched])
     if (left := watched.began_at + limits.secs - tx.now) > 0:
         return Wait(min(left, _POLL_SECS), f"watching its traffic for {limits.secs:g} s", "watching")
+    if not routers.have_reported_since(tx, watched.began_at + limits.secs):
+        return Wait(_POLL_SECS, "waiting for the routers to report its last requests", "watching")
     return _judge(watched.own, watched.peers, limits)
 
 
