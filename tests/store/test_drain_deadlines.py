@@ -26,6 +26,16 @@ async def test_a_count_from_before_the_drain_decides_nothing(database, fleet, be
     assert await run(database, job) == ending
 
 
+async def test_a_router_that_seems_silent_at_the_deadline_gets_a_second_look(database, fleet, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(routers, "LEASE_SECS", -1)
+        await fleet.router.send()
+    job = (await fleet.drain(timeout_secs=0)).job
+    assert await run(database, job) == ("waiting", None)
+    await fleet.router.sync()
+    assert await run(database, job) == ("succeeded", None)
+
+
 async def test_a_router_that_reports_but_never_sees_the_drain_fails_it(database, fleet, monkeypatch):
     job = (await fleet.drain(timeout_secs=0)).job
     assert await run(database, job) == ("waiting", None)

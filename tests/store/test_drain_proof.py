@@ -49,3 +49,19 @@ async def test_the_proof_of_an_earlier_drain_does_not_count(database, draining, 
     again = (await database.write(commands.drain, draining.id, DrainOptions(), 60, "test")).worker
     assert await status_after_report("b", again.drain_revision, 0) == "draining"
     assert await status_after_report("a", again.drain_revision, 0) == "drained"
+
+
+@pytest.mark.parametrize(
+    ("reported_ago", "outage_ago", "expected"), [(1, 99, True), (5, 99, False), (20, 99, True), (20, 5, False)]
+)
+async def test_a_step_waits_for_new_reports_from_routers_that_may_be_alive(
+    database, reported_ago, outage_ago, expected
+):
+    def ask(tx):
+        now = tx.now
+        tx.now = now - reported_ago
+        routers.join(tx, "a", "a")
+        tx.now, tx.secs_since_outage = now, outage_ago
+        return routers.have_reported_since(tx, now - 2)
+
+    assert await database.write(ask) == expected

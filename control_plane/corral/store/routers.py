@@ -92,8 +92,9 @@ def silent_secs(tx: Transaction) -> dict[str, float]:
 
 
 def have_reported_since(tx: Transaction, moment: float) -> bool:
-    """Whether every router has, apart from the silent ones."""
-    return not any(tx.now - moment < secs <= LEASE_SECS for secs in silent_secs(tx).values())
+    """Whether every router has, apart from the silent ones. After an outage, those get time to reconnect."""
+    late = [secs for secs in silent_secs(tx).values() if secs > tx.now - moment]
+    return all(min(secs, tx.secs_since_outage) > LEASE_SECS for secs in late)
 
 
 def remove(tx: Transaction, router_id: str) -> None:

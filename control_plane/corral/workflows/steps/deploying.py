@@ -40,7 +40,7 @@ def watch_canary(tx: Transaction, context: DeploymentContext) -> Outcome:
     comparison = _compare(tx, context, state)
     left = comparison.secs_left(limits, tx.now)
     # Until the routers report, a short watch cannot tell failing requests from none.
-    is_over = left <= 0 and routers.have_reported_since(tx, comparison.began_at + limits.secs)
+    is_over = left <= 0 and routers.have_reported_since(tx, tx.now + left)
     if failure := comparison.fault(limits, tx.now, is_final=is_over) or _canary_failure(state):
         return _abort(tx, state, failure)
     if not is_over:

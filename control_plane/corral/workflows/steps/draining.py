@@ -33,10 +33,9 @@ def await_requests(tx: Transaction, context: WorkerContext) -> Outcome:
     if _is_recovering(tx):
         return Wait(_POLL_SECS, _describe(tx, blocking))
     # A report from before the drain does not tell whether the deadline was met.
-    is_busy = any(router.has_seen_drain and router.in_flight for router in blocking)
-    if left <= 0 and (is_busy or is_silent):
-        code = "router_silent" if is_silent else "drain_deadline_passed"
-        return Fail(f"the deadline of {timeout:g} s passed: {_describe(tx, blocking)}. {_STAYS}", code)
+    if not is_silent and any(router.has_seen_drain and router.in_flight for router in blocking):
+        reason = f"the deadline of {timeout:g} s passed: {_describe(tx, blocking)}. {_STAYS}"
+        return Fail(reason, "drain_deadline_passed")
     if is_silent or -left > routers.LEASE_SECS:
         return _no_proof(tx, context, blocking)
     return Wait(_POLL_SECS, _describe(tx, blocking))
