@@ -129,6 +129,7 @@ def test_corral_is_killed_in_every_phase(start_corral, tmp_path, status, ending,
     router, corral = start_corral("--only", "api,router"), start_corral(*ALLOW_COMMANDS, "--only", "api,jobs")
     mark, go, hold = ("--note", tmp_path), tmp_path / "go", tmp_path / "hold"
     deploy(corral, scripted(*mark, "--hold", hold, replicas=2))
+    wait_for(lambda: router.request("GET", "/readiness").json()["healthy_workers"] == 2)
 
     def crash():
         corral.kill()
