@@ -204,9 +204,9 @@ def test_an_apply_counts_a_recovery_that_no_router_has_reported_yet(start_corral
     engine.on_chat(answering(500))
     assert second.chat().status_code == 500
     first.wait_worker(worker_id, circuit="open")
-    fleet = f"pools: {{default: {{workers: ['{engine.url}']}}}}"
-    assert first.finish(first.apply(fleet, adopt=True, wait=True), "failed")["error_code"] == "not_serving"
+    adopting = first.accept("PUT", "/fleet?adopt=true&wait=true", fleet(engine.url))
+    assert first.finish(adopting, "failed")["error_code"] == "not_serving"
 
     engine.routes.clear()
     assert first.chat().ok
-    first.finish(first.apply(fleet + "\nmodels: {test-model: {policy: random}}", wait=True))
+    first.finish(first.accept("PUT", "/fleet?wait=true", fleet(engine.url, **{MODEL: {"policy": "random"}})))

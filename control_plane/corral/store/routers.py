@@ -19,10 +19,9 @@ from corral.store.tables import registry, routers, traffic, workers
 LEASE_SECS = 10.0
 
 _same_pair = (traffic.c.router_id == routers.c.id) & (traffic.c.worker_id == workers.c.id)
+_has_seen_drain = routers.c.revision >= workers.c.drain_revision
 # A drain still waits for a router whose lease has expired, since that router may still be serving.
-_blocks_drain = (routers.c.revision < workers.c.drain_revision) | sa.exists().where(
-    _same_pair, traffic.c.in_flight > 0
-).correlate(routers, workers)
+_blocks_drain = ~_has_seen_drain | sa.exists().where(_same_pair, traffic.c.in_flight > 0).correlate(routers, workers)
 _HOLD = sa.select(registry.c.incarnation, registry.c.drains_held_until)
 _PROVEN = workers.select().where(
     workers.c.lifecycle == "draining", ~sa.exists().select_from(routers).where(_blocks_drain).correlate(workers)
@@ -144,12 +143,11 @@ def _mark_drained(tx: Transaction) -> None:
 
 
 def blocking(tx: Transaction, worker: Worker) -> list[BlockingRouter]:
-    has_seen_drain = routers.c.revision >= workers.c.drain_revision
     query = (
-        sa.select(routers.c.address, routers.c.lease_until, traffic.c.in_flight, traffic.c.activity, has_seen_drain)
+        sa.select(routers.c.address, routers.c.lease_until, traffic.c.in_flight, traffic.c.activity, _has_seen_drain)
         .join_from(routers, workers, workers.c.id == worker.id)
         .outerjoin(traffic, _same_pair)
-        .where(~has_seen_drain | (traffic.c.in_flight > 0))
+        .where(~_has_seen_drain | (traffic.c.in_flight > 0))
     )
     return [
         BlockingRouter(address, count or 0, until < tx.now, activity.open_requests if activity else (), has_seen)
